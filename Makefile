@@ -1,0 +1,29 @@
+# Each target installs what it needs into .venv, so Python and make are enough.
+PYTHON ?= python3
+BIN := .venv/bin
+
+export MLFLOW_DISABLE_TELEMETRY := true
+
+.PHONY: demo test lint
+
+demo: .venv/demo.installed
+	$(BIN)/python examples/digits.py
+
+test: .venv/dev.installed
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+	$(BIN)/lint-imports
+
+# The stem names a dependency group of pyproject.toml; pip reads those from 25.1 on.
+.venv/%.installed: pyproject.toml | $(BIN)/python
+	@echo "Installing into .venv; the first time, this takes a few minutes."
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install --quiet --editable ".[all]" --group $*
+	@touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv

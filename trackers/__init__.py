@@ -1,0 +1,62 @@
+"""Trackers: they record what a training loop logs, and publish it as events on a bus."""
+
+from .base import ResultTracker
+from .common.errors import ConfigError, InvalidValueError, JournalError, MissingExtraError, ResultbusError
+from .common.notices import ResultbusWarning
+from .console.tracker import ConsoleTracker
+from .csv import CSVTracker
+from .events import (
+    CheckpointDeleted,
+    CheckpointSaved,
+    Event,
+    LoopEnded,
+    LoopStarted,
+    MetricsLogged,
+    MonitorUpdated,
+    ParamsLogged,
+    RunEnded,
+    RunRenamed,
+    RunStarted,
+    RunStopped,
+    StepEnded,
+)
+from .factory import make_tracker, tracker_resolver
+from .journal import JournalTracker
+from .journal_format import read_journal
+from .memory import MemoryTracker
+from .mlflow.tracker import MLflowTracker
+from .multi import MultiTracker
+from .tensorboard import TensorBoardTracker
+
+__all__ = [
+    "CSVTracker",
+    "CheckpointDeleted",
+    "CheckpointSaved",
+    "ConfigError",
+    "ConsoleTracker",
+    "Event",
+    "InvalidValueError",
+    "JournalError",
+    "JournalTracker",
+    "LoopEnded",
+    "LoopStarted",
+    "MLflowTracker",
+    "MemoryTracker",
+    "MetricsLogged",
+    "MissingExtraError",
+    "MonitorUpdated",
+    "MultiTracker",
+    "ParamsLogged",
+    "ResultTracker",
+    "ResultbusError",
+    "ResultbusWarning",
+    "RunEnded",
+    "RunRenamed",
+    "RunStarted",
+    "RunStopped",
+    "StepEnded",
+    "TensorBoardTracker",
+    "make_tracker",
+    "read_journal",
+    "tracker_resolver",
+]

@@ -1,0 +1,209 @@
+"""The tracker interface: log calls in, events out."""
+
+import os
+import traceback
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+from .bus import Bus
+from .common.errors import InvalidValueError
+from .common.notices import FailureReporter, warn
+from .events import Event, FrozenDict, MetricsLogged, ParamsLogged, RunEnded, RunRenamed, RunStarted, Status, frozen
+from .exits import end_at_exit, forget_at_exit, status_after
+from .values import to_metrics, to_params, to_step, to_text
+
+TrackerT = TypeVar("TrackerT", bound="ResultTracker")
+
+
+class ResultTracker(ABC):
+    """Records a run's params and metrics, and publishes each as an event on its `bus`.
+
+    A backend implements :meth:`write`, and as needed :meth:`wait_until_stored`, :meth:`release` and :meth:`views`.
+    A backend's failure is reported and never raised into a log call.
+
+    Any thread may log. A tracker belongs to the process that made it: in a forked child it warns once and does nothing.
+    As a context manager it starts a run, and ends it as finished, failed (an exception) or killed (Ctrl-C).
+    A run that is still open when the script exits is ended then.
+    """
+
+    def __init__(self) -> None:
+        self.bus = Bus()
+        self._owner_pid = os.getpid()
+        self._run_started: RunStarted | None = None
+        self._run_is_open = False
+        self._loop_step: int | None = None
+        self._last_steps: dict[str, int] = {}
+        self._warned: set[Hashable] = set()
+        self._lost_events = False
+        self._report_failure = FailureReporter(type(self).__name__)
+
+    # What users call
+
+    def start_run(self, run_name: str | None = None) -> None:
+        """Start a run. If one is under way, only give it the name."""
+        if self._in_forked_child():
+            return
+        name = None if run_name is None else to_text(run_name)
+        with self.bus.lock:
+            if not self._run_is_open:
+                started = self._describe_start(name)
+                end_at_exit(self._end_after)
+                self.emit(started)
+            elif name is not None:
+                self.emit(RunRenamed(name))
+
+    def log_params(self, params: Mapping[str, Any], prefix: str | None = None) -> None:
+        """Record settings. Nested mappings are flattened with ``/``; other objects are stored as their text."""
+        if self._in_forked_child():
+            return
+        if flat := to_params(params, prefix):
+            with self.bus.lock:
+                if self._run_started is None:
+                    self.start_run()
+                self.emit(ParamsLogged(frozen(flat)))
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None, prefix: str | None = None) -> None:
+        """Record values as one event. When this returns, local files hold them and every receiver has run.
+
+        `prefix` and nested mappings join with ``/``. An omitted `step` is one more than the last step of these keys,
+        or the loop step if that is larger. After `end_run`, values are added to the run that ended.
+
+        Raises :class:`InvalidValueError` for what is not a number, after the call's other values are logged.
+        """
+        if self._in_forked_child():
+            return
+        values, refused = to_metrics(metrics, prefix)
+        step = None if step is None else to_step(step)
+        if values:
+            with self.bus.lock:
+                if self._run_started is None:
+                    self.start_run()
+                step = self._next_step(values) if step is None else step
+                self._last_steps.update(dict.fromkeys(values, step))
+                self.emit(MetricsLogged(FrozenDict(values), step, self._loop_step))
+        if refused:
+            raise InvalidValueError(f"not logged: {'; '.join(refused)}")
+
+    def flush(self, timeout: float = 30) -> bool:
+        """Wait up to `timeout` seconds, and say whether every backend has stored everything logged so far."""
+        if self._in_forked_child():
+            return False
+        try:
+            return self.wait_until_stored(timeout) and not self._lost_events
+        except Exception as error:
+            self._report_failure(error)
+            return False
+
+    def end_run(self, success: bool = True) -> None:
+        """End the run as finished or failed, and release its files and threads. Repeating it is harmless."""
+        self._end_as("finished" if success else "failed", None)
+
+    def __enter__(self: TrackerT) -> TrackerT:
+        self.start_run()
+        return self
+
+    def __exit__(self, error_type: object, error: BaseException | None, trace: object) -> None:
+        self._end_after(error)
+
+    # What backends implement
+
+    @abstractmethod
+    def write(self, event: Event) -> None:
+        """Store one event, and ignore the kinds that this backend has no use for.
+
+        Calls never overlap. A run's first event is :class:`RunStarted`.
+        """
+
+    def wait_until_stored(self, timeout: float) -> bool:
+        """Wait for writes that are still under way, and say whether they are done. May overlap :meth:`write`."""
+        return True
+
+    def release(self) -> None:  # noqa: B027 - optional for backends
+        """Free files and threads. Called after :class:`RunEnded`, and again after each event that comes later."""
+
+    def views(self) -> list[tuple[str, str]]:
+        """For the summary: this backend's name, with the command, address or path that shows the run."""
+        return []
+
+    # What listeners and wrapping trackers call
+
+    def emit(self, event: Event) -> None:
+        """Write a ready-made event to the backend, then publish it."""
+        if self._in_forked_child():
+            return
+        with self.bus.lock:
+            if type(event) is RunStarted:
+                if self._run_is_open:
+                    self.end_run()
+                self._run_started, self._run_is_open, self._lost_events = event, True, False
+                self._last_steps.clear()
+                self._warned.clear()
+            elif type(event) is RunEnded:
+                self._run_is_open = False
+                forget_at_exit(self._end_after)
+            try:
+                self._guarded(self.write, event)
+                self.bus.publish(event)
+            finally:
+                if not self._run_is_open:
+                    self._guarded(self.release)
+
+    def warn_once(self, topic: Hashable, message: str) -> None:
+        """Warn, unless this run was already warned about `topic`. Several listeners often notice the same thing."""
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(message)
+
+    # Internals, some of which Run extends
+
+    def _describe_start(self, name: str | None) -> RunStarted:
+        return RunStarted(uuid.uuid4().hex, name)
+
+    def _describe_end(self, status: Status, error: str | None) -> RunEnded:
+        views: list[tuple[str, str]] = []
+        self._guarded(lambda: views.extend((name, to_text(view)) for name, view in self.views()))
+        return RunEnded(status, error, views=tuple(views))
+
+    def _end_after(self, error: BaseException | None) -> None:
+        status = status_after(error)
+        described = None if status == "finished" else to_text("".join(traceback.format_exception_only(error)).strip())
+        self._end_as(status, described)
+
+    def _end_as(self, status: Status, error: str | None) -> None:
+        if self._in_forked_child():
+            return
+        with self.bus.lock:
+            if self._run_is_open:
+                self.emit(self._describe_end(status, error))
+
+    def _next_step(self, keys: Mapping[str, float]) -> int:
+        last_steps = self._last_steps
+        step = max([last_steps[key] for key in keys if key in last_steps], default=0) + 1
+        return step if self._loop_step is None else max(step, self._loop_step)
+
+    def _guarded(self, backend_call: Callable[..., object], *args: object) -> None:
+        try:
+            backend_call(*args)
+        except Exception as error:
+            self._lost_events = True
+            self._report_failure(error)
+
+    def _in_forked_child(self) -> bool:
+        # Asked before taking the lock: a child may have inherited it from a thread that does not exist there.
+        pid = os.getpid()
+        if pid == self._owner_pid:
+            return False
+        self.warn_once(
+            ("forked", pid),
+            f"this {type(self).__name__} belongs to process {self._owner_pid}; calls in its fork {pid} are ignored",
+        )
+        return True
+
+
+def output_folder(run: RunStarted) -> Path:
+    """Where a backend that was given no path writes: the run folder, or else a new one under ``runs/``."""
+    return run.dir or Path("runs", f"{datetime.fromtimestamp(run.time):%Y%m%d-%H%M%S}-{run.id[:6]}").absolute()

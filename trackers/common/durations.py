@@ -1,0 +1,47 @@
+"""Reading and writing lengths of time."""
+
+import math
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, cast
+
+from .errors import ConfigError
+
+_FORMS = "seconds as a number, '3h45m' (units d, h, m, s), 'HH:MM:SS', 'D-HH:MM:SS', 'DD:HH:MM:SS' or a timedelta"
+_CLOCK = re.compile(r"(?:(\d+)[-:])?(\d+):([0-5]?\d):([0-5]?\d(?:\.\d+)?)")
+_UNITS = re.compile("".join(rf"(?:(\d+(?:\.\d+)?) ?(?:{unit}) ?)?" for unit in ("d", "h", "min|m", "s")))
+_UNIT_SECONDS = (86400, 3600, 60, 1)
+
+
+def to_seconds(duration: object) -> float:
+    """The positive length of `duration` in seconds. An ambiguous text such as ``12:30`` is refused."""
+    try:
+        seconds = _read(duration)
+    except (TypeError, ValueError, OverflowError):
+        raise ConfigError(f"cannot read {duration!r} as a duration; give {_FORMS}") from None
+    if not 0 < seconds < math.inf:
+        raise ConfigError(f"a duration must be positive and finite, got {duration!r}")
+    return seconds
+
+
+def _read(duration: object) -> float:
+    if isinstance(duration, Mapping):
+        duration = timedelta(**cast("Mapping[str, Any]", duration))
+    if isinstance(duration, timedelta):
+        return duration.total_seconds()
+    if isinstance(duration, int | float) and not isinstance(duration, bool):
+        return float(duration)
+    if isinstance(duration, str):
+        text = duration.strip().lower()
+        if text and (match := _CLOCK.fullmatch(text) or _UNITS.fullmatch(text)):
+            return sum(float(count or 0) * unit for count, unit in zip(match.groups(), _UNIT_SECONDS, strict=True))
+    raise ValueError(duration)
+
+
+def format_duration(seconds: float) -> str:
+    """A short form for people: ``4.2s``, ``3m05s``, ``26h10m``."""
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"

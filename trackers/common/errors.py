@@ -1,0 +1,72 @@
+"""The errors that resultbus raises, and the wording they share."""
+
+import difflib
+from collections.abc import Generator, Iterable
+from contextlib import contextmanager
+
+from .secrets import redact
+
+
+class ResultbusError(Exception):
+    """The base of every error that resultbus raises on purpose."""
+
+
+class ConfigError(ResultbusError, ValueError):
+    """A setting is wrong. The message starts with its place, such as ``run.yaml: stop.0.patience``."""
+
+    def __init__(self, problem: str, *place: str | int) -> None:
+        self.problem = redact(problem)
+        self.place = place
+        self.source: str | None = None
+        super().__init__(self.problem, *place)
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, [self.source, ".".join(map(str, self.place)), self.problem]))
+
+
+class InvalidValueError(ResultbusError, TypeError, ValueError):
+    """A logged value or step is not a number. Like ``float()``'s errors, it is caught as either builtin error."""
+
+
+class JournalError(ResultbusError, ValueError):
+    """A file is not a journal that this version can read."""
+
+
+class MissingExtraError(ResultbusError, ImportError):
+    """A backend's package is not installed. The message gives the install command."""
+
+
+@contextmanager
+def located(*place: str | int, source: str | None = None) -> Generator[None]:
+    """Put `place`, and the file it is in, before the place of a :class:`ConfigError` raised inside."""
+    try:
+        yield
+    except ConfigError as error:
+        error.place = (*place, *error.place)
+        error.source = error.source or source
+        raise
+
+
+@contextmanager
+def needs_extra(extra: str) -> Generator[None]:
+    """Turn a failed import inside into an error that says what to install."""
+    try:
+        yield
+    except ImportError as error:
+        raise MissingExtraError(
+            f"the {extra} tracker needs packages that are not installed ({error}). "
+            f'Install them with: pip install "resultbus[{extra}]"'
+        ) from error
+
+
+def closest(word: str, choices: Iterable[str], count: int, cutoff: float = 0) -> list[str]:
+    """The `count` choices that are spelled most like `word`, the nearest first."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    return [by_lowercase[match] for match in difflib.get_close_matches(word.lower(), by_lowercase, count, cutoff)]
+
+
+def unknown(kind: str, word: object, choices: Iterable[str]) -> str:
+    """Say that `word` is no valid `kind`, with the nearest valid spelling and all the others."""
+    choices = sorted(choices)
+    guess = "".join(f"; did you mean {match!r}?" for match in closest(str(word), choices, 1, cutoff=0.5))
+    return f"unknown {kind} {word!r}{guess} (valid: {', '.join(choices) or 'none'})"

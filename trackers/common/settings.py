@@ -1,0 +1,115 @@
+"""Checking constructor arguments against their annotations, so that Python and config files get the same errors."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any, ParamSpec, TypeVar, cast
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    PlainValidator,
+    ValidationError,
+    create_model,
+)
+
+from .durations import to_seconds
+from .errors import ConfigError, unknown
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _not_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ConfigError(f"expected a number, got {value}")
+    return value
+
+
+def as_list(value: object) -> list[Any]:
+    """`value` as a list: a single item stands for a list of one, and None for an empty one."""
+    if value is None:
+        return []
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        return list(cast("Iterable[Any]", value))
+    return [value]
+
+
+def _as_path(value: Any) -> Path:
+    try:
+        path = Path(value).expanduser()
+    except (TypeError, RuntimeError):
+        raise ConfigError(f"expected a path, got {value!r}") from None
+    if value == "" or "\0" in str(path):
+        raise ConfigError(f"expected a path, got {value!r}")
+    return path
+
+
+def _as_text(value: object) -> object:
+    """YAML and TOML read ``name: 2024`` or ``name: 2024-05-01`` as something else than the text that was meant."""
+    return str(value) if isinstance(value, int | float) or hasattr(value, "isoformat") else value
+
+
+def _list_of(item: Any) -> GetPydanticSchema:
+    return GetPydanticSchema(lambda _, build: build(Annotated[list[item], BeforeValidator(as_list)]))
+
+
+Step = Annotated[int, BeforeValidator(_not_bool)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
+PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
+Text = Annotated[str, BeforeValidator(_as_text)]
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+PathSetting = Annotated[str | Path, PlainValidator(_as_path)]
+Duration = Annotated[float | str | timedelta | Mapping[str, float], PlainValidator(to_seconds)]
+Steps = Annotated[Step | Iterable[Step], _list_of(Step)]
+Texts = Annotated[Text | Iterable[Text], _list_of(Text)]
+
+
+def config_error(error: ValidationError) -> ConfigError:
+    """The first problem that pydantic found, in our words."""
+    first = error.errors()[0]
+    cause = first.get("ctx", {}).get("error")
+    if isinstance(cause, ConfigError):
+        return ConfigError(cause.problem, *first["loc"], *cause.place)
+    problem = first["msg"].removeprefix("Input ")
+    return ConfigError(f"{problem[0].lower()}{problem[1:]}, got {first['input']!r}", *first["loc"])
+
+
+def check_names(given: Iterable[object], valid: Iterable[str]) -> None:
+    """Refuse a setting that is not among the `valid` ones, and name the nearest that is."""
+    valid = list(valid)
+    for name in given:
+        if name not in valid:
+            raise ConfigError(unknown("setting", name, valid), str(name))
+
+
+def checked(function: Callable[P, T]) -> Callable[P, T]:
+    """Validate and convert a function's annotated arguments on each call; a bad one raises :class:`ConfigError`."""
+    signature = inspect.signature(function)
+
+    @functools.cache  # Built on first use: it takes milliseconds, and most programs use few of the classes.
+    def model() -> type[BaseModel]:
+        fields: dict[str, Any] = {
+            name: (parameter.annotation, None)
+            for name, parameter in signature.parameters.items()
+            if parameter.annotation is not parameter.empty
+        }
+        return create_model(function.__qualname__, __config__=ConfigDict(arbitrary_types_allowed=True), **fields)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        bound = signature.bind(*args, **kwargs)
+        try:
+            valid = model().model_validate(bound.arguments)
+        except ValidationError as error:
+            raise config_error(error) from None
+        bound.arguments.update({name: getattr(valid, name) for name in valid.model_fields_set})
+        return function(*bound.args, **bound.kwargs)
+
+    return call

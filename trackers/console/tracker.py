@@ -1,0 +1,167 @@
+"""The tracker that prints."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import Literal, TextIO
+
+from ..base import ResultTracker
+from ..common.durations import format_duration
+from ..common.settings import Amount, Texts, as_list, checked
+from ..events import (
+    CheckpointDeleted,
+    CheckpointSaved,
+    Event,
+    LoopEnded,
+    LoopStarted,
+    MetricsLogged,
+    ParamsLogged,
+    RunEnded,
+    RunStarted,
+    StepEnded,
+)
+from .report import Report, params_line
+from .screen import ProgressLine, is_terminal, print_lines
+from .throttle import Throttle
+
+_TERMINAL_INTERVAL = 1.0
+_PIPE_INTERVAL = 10.0
+_REDRAW_SECONDS = 0.1
+
+
+class ConsoleTracker(ResultTracker):
+    """Prints a line per step and a summary at the end. On a terminal, `run.steps` also gets a progress bar.
+
+    `metrics` are the keys to show, as patterns such as ``val/*``; the default is all. After a first burst there is one
+    line per `interval` seconds (default: 1 on a terminal, 10 when piped; 0 prints all), with each key's latest value.
+    """
+
+    @checked
+    def __init__(
+        self,
+        metrics: Texts | None = None,
+        *,
+        interval: Amount | None = None,
+        progress_bar: bool = True,
+        stream: Literal["stdout", "stderr"] = "stdout",
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        super().__init__()
+        self._patterns: list[str] = ["*"] if metrics is None else as_list(metrics)
+        self._is_shown: dict[str, bool] = {}
+        self._stream_name = stream
+        self._clock = clock
+        by_stream = _TERMINAL_INTERVAL if is_terminal(self._stream) else _PIPE_INTERVAL
+        self._interval = by_stream if interval is None else interval
+        self._wants_bar = progress_bar
+        self._bar: ProgressLine | None = None
+        self._begin(RunStarted(""))
+
+    def write(self, event: Event) -> None:
+        match event:
+            case MetricsLogged():
+                self._show_metrics(event)
+            case StepEnded():
+                self._steps_done += 1
+                self._quiet_since = self._clock()
+                if self._report.has_unprinted:
+                    self._print_if_allowed([StepEnded, *self._report.keys_of(event.step)])
+                self._draw_bar()
+            case RunStarted():
+                self._begin(event)
+                self._print([self._report.heading()])
+            case ParamsLogged() if self._throttle.allows(event.params):
+                self._print([params_line(event.params)])
+            case LoopStarted():
+                self._print_unprinted()
+                self._report.note(event)
+                self._open_bar()
+            case LoopEnded():
+                self._print_unprinted()
+                self._report.note(event)
+                self._close_bar()
+            case RunEnded():
+                self._print_unprinted()
+                self._print(self._report.summary(event))
+            case _:
+                self._report.note(event)
+                if self._report.loop is None and isinstance(event, CheckpointSaved | CheckpointDeleted):
+                    self._print_if_allowed([type(event)])
+
+    def wait_until_stored(self, timeout: float) -> bool:
+        with self.bus.lock:
+            self._print_unprinted()
+        return True
+
+    def release(self) -> None:
+        self._close_bar()
+        self._print_unprinted()
+
+    @property
+    def _stream(self) -> TextIO:
+        # Looked up each time, because notebooks and `redirect_stdout` swap it.
+        return getattr(sys, self._stream_name)
+
+    def _begin(self, run: RunStarted) -> None:
+        self._report = Report(run)
+        self._throttle = Throttle(self._interval, self._clock)
+        self._loop_began = self._quiet_since = self._drawn_at = self._clock()
+        self._steps_done = 0
+
+    def _show_metrics(self, event: MetricsLogged) -> None:
+        keys = [key for key in event.metrics if self._shows(key)]
+        if not keys:
+            return
+        if self._report.loop is None or not self._interval:
+            self._report.note_values(event, keys)
+            self._print_if_allowed(keys)
+            return
+        # A step gets one line at its end. Only a long step with values that keep coming gets some on the way.
+        if self._report.note_values(event, keys) and self._clock() - self._quiet_since >= self._interval:
+            self._quiet_since = self._clock()
+            self._print_if_allowed(keys)
+        self._draw_bar()
+
+    def _shows(self, key: str) -> bool:
+        shown = self._is_shown.get(key)
+        if shown is None:
+            shown = self._is_shown[key] = any(key == pattern or fnmatchcase(key, pattern) for pattern in self._patterns)
+        return shown
+
+    def _print_if_allowed(self, topics: Iterable[object]) -> None:
+        if self._throttle.allows(topics):
+            self._print_unprinted()
+
+    def _print_unprinted(self) -> None:
+        self._print(self._report.take_lines())
+
+    def _print(self, lines: list[str]) -> None:
+        if self._bar is None:
+            print_lines(self._stream, lines)
+        else:
+            self._bar.print_lines(lines)
+
+    def _open_bar(self) -> None:
+        self._loop_began = self._quiet_since = self._clock()
+        self._steps_done = 0
+        if self._wants_bar and is_terminal(self._stream):
+            self._bar = ProgressLine(self._stream)
+            self._draw_bar(now=True)
+
+    def _draw_bar(self, *, now: bool = False) -> None:
+        loop = self._report.loop
+        if self._bar is None or loop is None or not (now or self._clock() - self._drawn_at >= _REDRAW_SECONDS):
+            return
+        self._drawn_at = self._clock()
+        step = loop.first_step - 1 + self._steps_done
+        cells = [f"{step}/{loop.last_step}", *self._report.status()]
+        if self._steps_done:
+            seconds_per_step = (self._drawn_at - self._loop_began) / self._steps_done
+            cells.append(f"{format_duration(seconds_per_step * (loop.last_step - step))} left")
+        self._bar.show(step / loop.last_step, cells)
+
+    def _close_bar(self) -> None:
+        if self._bar is not None:
+            bar, self._bar = self._bar, None
+            bar.close()

@@ -1,0 +1,159 @@
+"""What happens in a run, as immutable records. Backends write them, listeners hear them and the journal stores them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import time as now
+from typing import Any, Literal, NoReturn, TypeVar, cast
+
+V = TypeVar("V")
+
+Status = Literal["finished", "failed", "killed"]
+
+
+class FrozenDict(dict[str, V]):
+    """A dict that cannot be changed. Unlike a mapping proxy it can be pickled, copied and written as JSON."""
+
+    __slots__ = ()
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("logged data is immutable; change a copy made with dict()")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse  # pyright: ignore[reportAssignmentType]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
+def frozen(value: Any) -> Any:
+    """A copy of JSON-like data in which dicts are frozen and lists are tuples."""
+    if isinstance(value, dict):
+        return FrozenDict({key: frozen(item) for key, item in cast("dict[str, Any]", value).items()})
+    if isinstance(value, list):
+        return tuple(map(frozen, cast("list[Any]", value)))
+    return value
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """The base of all events. `time` is in seconds since the Unix epoch."""
+
+    time: float = field(default_factory=now, kw_only=True)
+
+
+@dataclass(frozen=True, slots=True)
+class RunStarted(Event):
+    """A run begins. `dir` is its run folder, if it has one; the journal is there."""
+
+    id: str
+    name: str | None = None
+    tags: Mapping[str, str] = field(default_factory=FrozenDict[str])
+    dir: Path | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RunRenamed(Event):
+    """`start_run` gave a name to a run that was already under way."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class ParamsLogged(Event):
+    """One `log_params` call: full key to JSON-like value."""
+
+    params: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class MetricsLogged(Event):
+    """One `log_metrics` call: full key to value.
+
+    `step` is where charts draw the values. `loop_step` is the step of `run.steps` during which they were logged.
+    """
+
+    metrics: Mapping[str, float]
+    step: int
+    loop_step: int | None = None
+
+    @property
+    def counted_step(self) -> int:
+        """The step at which policies count the values."""
+        return self.step if self.loop_step is None else self.loop_step
+
+
+@dataclass(frozen=True, slots=True)
+class LoopStarted(Event):
+    """`run.steps` begins to count from `first_step` to `last_step`."""
+
+    first_step: int
+    last_step: int
+
+
+@dataclass(frozen=True, slots=True)
+class StepEnded(Event):
+    """The body of a step of `run.steps` is done, and its decisions are made."""
+
+    step: int
+
+
+@dataclass(frozen=True, slots=True)
+class LoopEnded(Event):
+    """Training ended at `step`, if it had steps. Until another loop starts, values move no decision."""
+
+    step: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class MonitorUpdated(Event):
+    """Where the run's monitored `metric` stands after a new value.
+
+    `patience_left` is what remains before early stopping: evaluations, or steps under `patience_steps`.
+    """
+
+    metric: str
+    step: int
+    value: float
+    best_step: int | None
+    best_value: float | None
+    patience_left: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointSaved(Event):
+    """A checkpoint is complete. `path` is relative to the run folder, so it stays true when that is moved."""
+
+    step: int
+    path: str
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointDeleted(Event):
+    """A checkpoint is gone."""
+
+    step: int
+    path: str
+
+
+@dataclass(frozen=True, slots=True)
+class RunStopped(Event):
+    """A stopper, or a request, ends training at `step`. The fields are those of the `Stop`."""
+
+    step: int
+    reason: str
+    message: str
+    resumable: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RunEnded(Event):
+    """A run is over.
+
+    `error` describes the exception that ended it. `best_checkpoint` is a path like that of :class:`CheckpointSaved`.
+    `views` pairs each backend's name with the command, address or path that opens it.
+    """
+
+    status: Status
+    error: str | None = None
+    best_checkpoint: str | None = None
+    views: tuple[tuple[str, str], ...] = ()

@@ -1,0 +1,59 @@
+"""How a run ended, and ending the runs that a script leaves open."""
+
+import atexit
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from .events import Status
+
+_KILLED_EXIT_CODES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+
+EndRun = Callable[[BaseException | None], None]
+
+_open_runs: dict[EndRun, BaseException | None] = {}
+_hooked_pid: int | None = None
+
+
+def status_after(error: BaseException | None) -> Status:
+    """The status of a run that `error` ended. Ctrl-C, and the exit codes that stand for a signal, mean killed."""
+    if isinstance(error, SystemExit):
+        return "finished" if not error.code else "killed" if error.code in _KILLED_EXIT_CODES else "failed"
+    return "finished" if error is None else "killed" if isinstance(error, KeyboardInterrupt) else "failed"
+
+
+def end_at_exit(end_run: EndRun) -> None:
+    """Call `end_run` when this process exits, with the uncaught exception that made it exit, if any."""
+    global _hooked_pid
+    if _hooked_pid != os.getpid():
+        _hooked_pid = os.getpid()
+        _open_runs.clear()  # A forked child inherits its parent's.
+        atexit.register(_end_open_runs)
+        multiprocessing = sys.modules.get("multiprocessing")
+        if multiprocessing is not None and multiprocessing.parent_process() is not None:
+            # A multiprocessing worker leaves through os._exit, which skips atexit but comes after these.
+            from multiprocessing.util import Finalize
+
+            Finalize(None, _end_open_runs, exitpriority=0)
+    _open_runs[end_run] = _uncaught_error()
+
+
+def forget_at_exit(end_run: EndRun) -> None:
+    """Undo :func:`end_at_exit`."""
+    _open_runs.pop(end_run, None)
+
+
+def _uncaught_error() -> BaseException | None:
+    # At a prompt or in a notebook, an exception ends a statement and not the run.
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def _end_open_runs() -> None:
+    if _hooked_pid != os.getpid():
+        return
+    error = _uncaught_error()
+    with ExitStack() as endings:
+        for end_run, error_before_the_run in list(_open_runs.items()):
+            endings.callback(end_run, None if error is error_before_the_run else error)

@@ -1,0 +1,43 @@
+"""The tracker that writes a run's own record."""
+
+from pathlib import Path
+
+from . import journal_format
+from .base import output_folder
+from .common.errors import ConfigError, JournalError
+from .common.files import AppendFile, first_line
+from .common.settings import PathSetting, checked
+from .events import Event, RunStarted
+from .local import FileTracker
+
+
+class JournalTracker(FileTracker):
+    """Appends every event, at full precision, to a JSON Lines file that `read_journal` reads back.
+
+    `path` defaults to ``journal.jsonl`` in the run folder. An existing journal is continued; any other file is refused.
+    """
+
+    @checked
+    def __init__(self, path: PathSetting | None = None) -> None:
+        super().__init__()
+        self.path = self._given_path = None if path is None else Path(path).absolute()
+        if self.path is not None and (header := first_line(self.path, "path")):
+            try:
+                journal_format.check_header(header, self.path)
+            except JournalError as error:
+                raise ConfigError(str(error), "path") from None
+
+    def sync(self) -> int:
+        """Force the journal onto the disk, and return the position after its last event. Raises `OSError`."""
+        with self.bus.lock:
+            return 0 if self._file is None else self._file.sync()
+
+    def views(self) -> list[tuple[str, str]]:
+        return [("Journal", str(self.path))]
+
+    def _file_for(self, run: RunStarted) -> AppendFile:
+        self.path = self._given_path or output_folder(run) / journal_format.JOURNAL_NAME
+        return AppendFile(self.path, journal_format.HEADER, lines=True)
+
+    def _encode(self, event: Event) -> bytes:
+        return journal_format.encode(event)

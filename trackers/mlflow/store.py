@@ -1,0 +1,83 @@
+"""Tracking URIs: checking one, opening it safely, and saying how to look at it."""
+
+# MLflow imports this only when it needs a thread pool, and that import fails once the interpreter is shutting down.
+import concurrent.futures.thread  # noqa: F401  # pyright: ignore[reportUnusedImport]
+import sqlite3
+import threading
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from mlflow.tracking._tracking_service.utils import _tracking_store_registry  # pyright: ignore[reportPrivateUsage]
+from mlflow.utils.uri import get_uri_scheme  # pyright: ignore[reportUnknownVariableType]
+from sqlalchemy.engine import URL, make_url
+from sqlalchemy.exc import ArgumentError
+
+from ..common.errors import ConfigError
+from ..common.files import require_writable
+from ..common.shell import command
+
+# Alembic, which creates MLflow's tables, keeps its state in module globals.
+_creating_tables = threading.Lock()
+
+
+def sqlite_uri(path: Path) -> str:
+    """The URI of a database file, which stays true when the working directory changes."""
+    return URL.create("sqlite", database=str(path.absolute())).render_as_string().replace("%2F", "/")
+
+
+def sqlite_path(uri: str) -> Path | None:
+    """The database file that `uri` names, if it names one."""
+    database = make_url(uri).database if uri.startswith("sqlite:") else None
+    return Path(database) if database and database != ":memory:" else None
+
+
+def checked_uri(uri: str) -> str:
+    """`uri`, once all that can be checked without a network is checked. Raises :class:`ConfigError`."""
+    try:
+        if (path := sqlite_path(uri)) is not None:
+            require_writable(path.parent)
+            uri = uri if path.is_absolute() else sqlite_uri(path)
+            if path.parent.exists():  # Otherwise it may lie in a run folder, which a failed start must not leave.
+                prepare_sqlite(uri)
+        elif get_uri_scheme(uri) in ("", "file"):
+            MlflowClient(uri)  # Recent versions refuse a plain folder, and say what to do.
+        else:
+            registry: Any = _tracking_store_registry
+            registry.get_store_builder(uri)
+    except (MlflowException, ArgumentError, sqlite3.Error, OSError) as error:
+        raise ConfigError(
+            f"MLflow cannot use {uri!r} (expected, for example, 'sqlite:///mlflow.db' or 'http://host:5000'): {error}"
+        ) from None
+    return uri
+
+
+def prepare_sqlite(uri: str) -> None:
+    """Create the tables of an SQLite store, one job at a time: MLflow fails when several do so at once."""
+    if (path := sqlite_path(uri)) is not None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _creating_tables, FileLock(path.with_name(f".{path.name}.lock")):
+            # MLflow would retry a file that it cannot open for more than a minute.
+            with closing(sqlite3.connect(path, timeout=20)) as database:
+                database.execute("PRAGMA schema_version")
+            MlflowClient(uri)
+
+
+def connect(uri: str) -> Any:
+    """A client for `uri`."""
+    prepare_sqlite(uri)
+    return MlflowClient(uri)
+
+
+def view(uri: str, experiment_id: str | None, run_id: str | None) -> str:
+    """The address of a run's page, or the command that serves it."""
+    if urlsplit(uri).scheme in ("http", "https"):
+        page = f"/#/experiments/{experiment_id}/runs/{run_id}" if run_id else ""
+        return uri.rstrip("/") + page
+    if uri.startswith("databricks"):
+        return f"run {run_id or '(not yet created)'} on {uri}"
+    return command("mlflow", "ui", "--backend-store-uri", uri)

@@ -1,0 +1,93 @@
+"""What the backends that are fed from a journal share."""
+
+import os
+import shutil
+import tempfile
+from abc import abstractmethod
+from contextlib import suppress
+from pathlib import Path
+
+from . import journal_format
+from .base import ResultTracker
+from .common.files import AppendFile
+from .common.notices import report
+from .common.shell import command
+from .delivery import Delivery
+from .events import Event, RunStarted
+from .feed import Destination, Feed
+
+
+class RemoteTracker(ResultTracker):
+    """A backend that no log call waits for: a background thread reads the journal and delivers it.
+
+    In a run folder that is the run's journal. Elsewhere the tracker keeps one of its own, under ``.resultbus/``, until
+    all of it is delivered. Ending the run waits while there is progress, and `give_up_after` seconds without any.
+    """
+
+    def __init__(self, give_up_after: float) -> None:
+        super().__init__()
+        self._give_up_after = give_up_after
+        self._feed: Feed | None = None
+        self._own_journal: AppendFile | None = None
+        self._delivery: Delivery | None = None
+        self._gave_up = False
+
+    @abstractmethod
+    def _destination_for(self, run: RunStarted, folder: Path) -> Destination: ...
+
+    def write(self, event: Event) -> None:
+        if type(event) is RunStarted:
+            self._begin(event)
+        if self._own_journal is not None:
+            self._own_journal.append(journal_format.encode(event))
+        if self._delivery is None and self._feed is not None and not self._gave_up:
+            # Saved before anything is sent, so that `sync` knows the destination even if nothing ever arrives.
+            self._feed.save_cursor(self._feed.position)
+            self._delivery = Delivery(self._feed)
+
+    def wait_until_stored(self, timeout: float) -> bool:
+        with self.bus.lock:
+            journaled = self._own_journal is None or self._own_journal.catch_up()
+            delivery = self._delivery
+        return (not self._gave_up if delivery is None else delivery.wait(timeout)) and journaled
+
+    def release(self) -> None:
+        if self._own_journal is not None:
+            self._own_journal.close()
+        feed, delivery, self._delivery = self._feed, self._delivery, None
+        if feed is None or delivery is None:
+            return
+        self._gave_up = True  # Stays so if Ctrl-C ends the wait.
+        try:
+            self._gave_up = not delivery.finish(self._give_up_after)
+        finally:
+            if self._gave_up:
+                sync = command("resultbus", "sync", str(feed.journal.parent))
+                report(f"{feed.destination} does not have the whole run yet. Deliver the rest with: {sync}")
+        if self._own_journal is not None and not self._gave_up and not feed.destination.rejected:
+            _remove_own_folder(feed.journal.parent)
+            feed.position = 0
+
+    def _begin(self, run: RunStarted) -> None:
+        folder = run.dir or _own_folder()
+        journal = folder / journal_format.JOURNAL_NAME
+        self._own_journal = None if run.dir else AppendFile(journal, journal_format.HEADER)
+        self._feed, self._gave_up = None, False
+        self._feed = Feed(journal, self._destination_for(run, folder))
+
+
+def _own_folder() -> Path:
+    # The working directory comes first because it outlives the job, which a cluster node's /tmp may not.
+    try:
+        folder = Path(".resultbus", os.urandom(6).hex()).absolute()
+        folder.mkdir(parents=True)
+    except OSError:
+        return Path(tempfile.mkdtemp(prefix="resultbus-"))
+    return folder
+
+
+def _remove_own_folder(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.parent.name == ".resultbus":
+        with suppress(OSError):  # Another tracker's journal is still in there.
+            folder.parent.rmdir()

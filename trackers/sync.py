@@ -1,0 +1,23 @@
+"""Picking up the deliveries that a run left unfinished."""
+
+from pathlib import Path
+
+from .common.errors import JournalError, needs_extra
+from .feed import CURSOR_FOLDER, Cursor, Feed
+from .journal_format import find_journal
+
+
+def saved_feeds(run: Path) -> list[Feed]:
+    """A feed for each remote backend of a run folder, at the position where its delivery stopped."""
+    journal = find_journal(run.resolve())
+    return [_feed(journal, path) for path in sorted((journal.parent / CURSOR_FOLDER).glob("*.json"))]
+
+
+def _feed(journal: Path, path: Path) -> Feed:
+    cursor = Cursor.load(path)
+    # A run folder never chooses what is imported, so this is no lookup by name.
+    if cursor.backend != "mlflow":
+        raise JournalError(f"{path} is for the backend {cursor.backend!r}, which this version cannot deliver to")
+    with needs_extra("mlflow"):
+        from .mlflow.destination import MLflowDestination
+    return Feed(journal, MLflowDestination(journal.parent, cursor.settings, cursor.state), cursor.position)

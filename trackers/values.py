@@ -1,0 +1,128 @@
+"""Turning what people pass to a log call into plain keys, floats, steps and params."""
+
+import json
+import math
+import os
+import reprlib
+from collections.abc import Iterator, Mapping, Set
+from decimal import Decimal
+from enum import Enum
+from numbers import Real
+from typing import Any, cast
+
+from .common.errors import InvalidValueError
+from .common.secrets import redact
+
+# Every backend stores a step as a signed 64-bit integer.
+_STEP_LIMIT = 2**63
+# Deeper data than this contains itself.
+_MAX_DEPTH = 32
+
+
+def join_key(prefix: str | None, name: object) -> str:
+    """The full key of `name` under `prefix`."""
+    return _encodable(f"{str(prefix).rstrip('/')}/{name}" if prefix else str(name))
+
+
+def to_metrics(metrics: Mapping[Any, Any], prefix: str | None) -> tuple[dict[str, float], list[str]]:
+    """Split a log call's mapping into its values by full key and a description of each entry that is refused."""
+    values: dict[str, float] = {}
+    refused: list[str] = []
+    for key, value in _leaves(_as_mapping(metrics, "metrics"), prefix):
+        try:
+            number = value if type(value) is float else float(_scalar(value))
+        except Exception:  # Array libraries raise errors of their own.
+            refused.append(f"{key!r} is {_describe(value)}, not a number or a one-element tensor")
+            continue
+        if not key:
+            refused.append(f"the value {number} has an empty key")
+        elif key in values:
+            refused.append(f"{key!r} is given twice")
+        else:
+            values[key] = number
+    return values, refused
+
+
+def to_step(step: object) -> int:
+    """`step` as a builtin int. Whole floats, NumPy integers and one-element tensors will do."""
+    try:
+        number: Any = step if type(step) is int else _scalar(step)
+        if not isinstance(number, bool) and number == int(number) and -_STEP_LIMIT <= number < _STEP_LIMIT:
+            return int(number)
+    except (TypeError, ValueError, ArithmeticError):
+        pass
+    raise InvalidValueError(f"step must be a whole number that fits 64 bits, got {_describe(step)}")
+
+
+def to_params(params: Mapping[Any, Any], prefix: str | None) -> dict[str, Any]:
+    """A log call's params by full key, as plain data."""
+    leaves = _leaves(_as_mapping(params, "params"), prefix, keep_empty=True)
+    return {redact(key): to_plain(value) for key, value in leaves}
+
+
+def to_plain(value: Any, depth: int = 0) -> Any:
+    """`value` as JSON-like data without secrets. What has no such form becomes its text."""
+    if isinstance(value, Enum):
+        value = value.value
+    elif hasattr(value, "tolist") and hasattr(value, "shape") and not isinstance(value, type):
+        value = value.tolist()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if depth < _MAX_DEPTH:
+        if isinstance(value, Mapping):
+            return {to_text(key): to_plain(item, depth + 1) for key, item in cast("Mapping[Any, Any]", value).items()}
+        if isinstance(value, list | tuple):
+            return [to_plain(item, depth + 1) for item in cast("list[Any]", value)]
+        if isinstance(value, Set):
+            return sorted((to_plain(item, depth + 1) for item in cast("Set[Any]", value)), key=str)
+    return to_text(cast("object", value))
+
+
+def to_text(value: object) -> str:
+    """`value` as text that any backend can store, without secrets."""
+    return redact(_encodable(os.fsdecode(value) if isinstance(value, bytes) else str(value)))
+
+
+def param_text(value: Any) -> str:
+    """A logged param for a backend that stores text: lists and mappings as JSON, the rest as Python prints it."""
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, tuple | dict) else str(value)
+
+
+def _encodable(text: str) -> str:
+    """File names that are not UTF-8 come with lone surrogates, which no backend can store."""
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+
+
+def _as_mapping(value: object, name: str) -> Mapping[Any, Any]:
+    if not hasattr(value, "items"):
+        raise InvalidValueError(f"{name} must be a mapping of names to values, got {_describe(value)}")
+    return cast("Mapping[Any, Any]", value)
+
+
+def _leaves(
+    mapping: Mapping[Any, Any], prefix: str | None, *, keep_empty: bool = False, depth: int = 0
+) -> Iterator[tuple[str, Any]]:
+    for name, value in mapping.items():
+        key = join_key(prefix, name)
+        nested = type(value) is not float and isinstance(value, Mapping) and depth < _MAX_DEPTH
+        if nested and (value or not keep_empty):
+            yield from _leaves(cast("Mapping[Any, Any]", value), key, keep_empty=keep_empty, depth=depth + 1)
+        else:
+            yield key, value
+
+
+def _scalar(value: Any) -> Real | Decimal:
+    shape = getattr(value, "shape", None)
+    if shape is not None and math.prod(shape) == 1:
+        value = value.item() if hasattr(value, "item") else value.numpy().item()
+    if isinstance(value, Real | Decimal):
+        return value
+    raise TypeError(value)
+
+
+def _describe(value: Any) -> str:
+    if shape := getattr(value, "shape", None):
+        return f"a {type(value).__name__} of shape {tuple(shape)}"
+    return f"{reprlib.repr(redact(value) if isinstance(value, str) else value)} ({type(value).__name__})"
