@@ -1,0 +1,191 @@
+"""Listening to one metric on a tracker's bus."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, cast
+
+from ..trackers.base import ResultTracker
+from ..trackers.common.errors import ConfigError
+from ..trackers.events import (
+    CheckpointDeleted,
+    CheckpointSaved,
+    Event,
+    LoopEnded,
+    LoopStarted,
+    MetricsLogged,
+    RunEnded,
+    RunStarted,
+)
+from ..trackers.values import to_step
+from .missing import MissingMetric
+from .selection import MetricSelection
+from .series import Fold, Point, Series
+
+S = TypeVar("S")
+
+Selection = MetricSelection | str | Mapping[str, Any]
+
+# Once may be a question about the past. This often in a row, the caller counts steps in another way than the log does.
+_QUESTIONS_BEHIND_THE_LOG = 3
+
+
+class ResultListenerAdapter:
+    """Subscribes to a tracker, and knows one metric's series from then on.
+
+    A value counts at its loop step if it has one, else at its step. The best is the strictly best finite value, so a
+    tie goes to the earlier step. A value at or before the last step replaces the values from that step on. After the
+    loop has ended, values change nothing. When the tracker starts another run, the series starts anew.
+    """
+
+    def __init__(self, tracker: ResultTracker, metric_selection: Selection, *, mode: str | None = None) -> None:
+        if not isinstance(cast("object", tracker), ResultTracker):
+            raise ConfigError(f"expected a ResultTracker to listen to, got {type(tracker).__name__}; see make_tracker")
+        self.selection = MetricSelection.of(metric_selection, mode)
+        self._tracker = tracker
+        self._series = Series(self.selection)
+        self._leaders = self.leaders(1)
+        self._begin_run()
+        self._subscription = tracker.bus.subscribe(self._hear)
+
+    @property
+    def best(self) -> float | None:
+        """The best value so far, or None before the first finite one."""
+        return None if (point := self.best_point) is None else point.value
+
+    @property
+    def best_step(self) -> int | None:
+        return None if (point := self.best_point) is None else point.step
+
+    @property
+    def last_step(self) -> int | None:
+        """The step of the latest value that counts."""
+        return None if (point := self.last_point) is None else point.step
+
+    @property
+    def best_point(self) -> Point | None:
+        return next(iter(self._leaders()), None)
+
+    @property
+    def last_point(self) -> Point | None:
+        with self._tracker.bus.lock:
+            return self._series[-1] if self._series else None
+
+    def is_best(self, step: int) -> bool:
+        """Whether the best value so far is that of `step`."""
+        return self.is_among(self._leaders, step)
+
+    def detach(self) -> None:
+        """Stop listening, and keep what was heard."""
+        self._subscription.unsubscribe()
+
+    # For policies
+
+    def fold(self, initial: S, advance: Callable[[S, Point], S]) -> Callable[[], S]:
+        """A function that returns the pure `advance` applied to each point in turn, at a constant cost per point."""
+        fold = Fold(self._series, initial, advance)
+
+        def result() -> S:
+            with self._tracker.bus.lock:
+                return fold.result()
+
+        return result
+
+    def leaders(self, count: int) -> Callable[[], tuple[Point, ...]]:
+        """A function that returns the `count` best points, the best first."""
+        gain = self.selection.gain
+
+        def advance(leaders: tuple[Point, ...], point: Point) -> tuple[Point, ...]:
+            if not math.isfinite(point.value):
+                return leaders
+            rank = len(leaders)
+            while rank and gain(point.value, leaders[rank - 1].value) > 0:
+                rank -= 1
+            return (*leaders[:rank], point, *leaders[rank:])[:count] if rank < count else leaders
+
+        return self.fold((), advance)
+
+    def is_among(self, leaders: Callable[[], tuple[Point, ...]], step: int) -> bool:
+        """Whether `step` is one of the :meth:`leaders`."""
+        step = to_step(step)
+        self.expect_metric(step)
+        self._check_step_axis(step)
+        return any(point.step == step for point in leaders())
+
+    def score(self, step: int) -> float | None:
+        """The value at `step`. If a checkpoint was saved there, the first value known for it: that never changes."""
+        with self._tracker.bus.lock:
+            fixed = self._checkpoint_scores.get(step)
+            return self._series.value_at(step) if fixed is None else fixed
+
+    def ranked(self, steps: Iterable[int]) -> list[int]:
+        """Those of `steps` that have a finite :meth:`score`, the best first. A tie goes to the earlier step."""
+        scores = {step: score for step in steps if (score := self.score(step)) is not None and math.isfinite(score)}
+        return sorted(scores, key=lambda step: (-self.selection.gain(scores[step], 0), step))
+
+    def value_at(self, step: int) -> float | None:
+        with self._tracker.bus.lock:
+            return self._series.value_at(step)
+
+    def expect_metric(self, step: int | None) -> None:
+        """Call before each answer. While the metric is missing, warns of a look-alike or raises past its limit."""
+        with self._tracker.bus.lock:
+            if self._missing is not None:
+                self._missing.asked(step)
+
+    def _begin_run(self) -> None:
+        self._series.clear()
+        self._missing: MissingMetric | None = MissingMetric(self._tracker, self.selection)
+        self._checkpoint_scores: dict[int, float | None] = {}
+        self._heard_step: int | None = None
+        self._unasked = False
+        self._questions_behind = 0
+        self._loop_ended = self._run_ended = False
+
+    def _hear(self, event: Event) -> None:
+        match event:
+            case MetricsLogged():
+                self._hear_metrics(event)
+            case CheckpointSaved():
+                self._checkpoint_scores[event.step] = self._series.value_at(event.step)
+            case CheckpointDeleted():
+                self._checkpoint_scores.pop(event.step, None)
+            case LoopStarted() | LoopEnded():
+                self._loop_ended = isinstance(event, LoopEnded)
+            case RunStarted() if self._run_ended:
+                self._begin_run()
+            case RunEnded():
+                self._run_ended = True
+                if self._missing is not None:
+                    self._missing.run_ended()
+            case _:
+                pass
+
+    def _hear_metrics(self, event: MetricsLogged) -> None:
+        key = self.selection.key
+        value = event.metrics.get(key)
+        if self._loop_ended or value is None:
+            if self._missing is not None and value is None:
+                self._missing.saw(event)
+            return
+        step, previous = event.counted_step, self._heard_step
+        self._missing, self._heard_step, self._unasked = None, step, True
+        self._series.add(step, value)
+        if self._checkpoint_scores.get(step, value) is None:
+            self._checkpoint_scores[step] = self._series.value_at(step)
+        if previous is not None and step < previous:
+            message = (
+                f"{key!r} went back from step {previous} to step {step}; its values from step {step} on are replaced"
+            )
+            self._tracker.warn_once(("went back", key), message)
+
+    def _check_step_axis(self, step: int) -> None:
+        if not self._unasked or self._heard_step is None:
+            return
+        self._unasked = False
+        self._questions_behind = self._questions_behind + 1 if step < self._heard_step else 0
+        if self._questions_behind == _QUESTIONS_BEHIND_THE_LOG:
+            self._tracker.warn_once(
+                ("other axis", self.selection.key),
+                f"asked whether step {step} is the best, but {self.selection.key!r} was just logged at step "
+                f"{self._heard_step}; log it with the same step that you ask about",
+            )

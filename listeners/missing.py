@@ -1,0 +1,75 @@
+"""Noticing that a monitored metric is never logged, and finding what was probably meant."""
+
+import re
+
+from ..trackers.base import ResultTracker
+from ..trackers.common.errors import ResultbusError, closest
+from ..trackers.events import MetricsLogged
+from .selection import MetricSelection
+
+_TRAINING = ("train", "training")
+_SPLIT_PREFIX = re.compile(r"(train|training|val|valid|validation|eval|evaluation|dev|test|testing)[\W_]+(.+)")
+_MOST_KEYS_LISTED = 10
+
+
+class MissingMetricError(ResultbusError, LookupError):
+    """A monitored metric was not logged within its `expect_within` steps."""
+
+
+class MissingMetric:
+    """Watches the other keys for as long as the monitored one has not been logged."""
+
+    def __init__(self, tracker: ResultTracker, selection: MetricSelection) -> None:
+        self._tracker = tracker
+        self._selection = selection
+        self._keys: set[str] = set()
+        self._look_alike: str | None = None
+        self._latest_step = 0
+
+    def saw(self, event: MetricsLogged) -> None:
+        self._latest_step = event.counted_step
+        for key in event.metrics:
+            if key not in self._keys:
+                self._keys.add(key)
+                if self._look_alike is None and _looks_like(key, self._selection.key):
+                    self._look_alike = key
+
+    def asked(self, step: int | None) -> None:
+        """A policy was asked about `step`, or about the latest."""
+        key, limit = self._selection.key, self._selection.expect_within
+        if limit is not None and (self._latest_step if step is None else step) > limit:
+            raise MissingMetricError(
+                f"the monitored metric {key!r} was not logged within {limit} steps; {self._seen()}"
+            )
+        if self._look_alike is not None:
+            message = f"the monitored metric {key!r} has not been logged, but {self._look_alike!r} has; is that meant?"
+            self._tracker.warn_once(("look-alike", key), message)
+
+    def run_ended(self) -> None:
+        key = self._selection.key
+        message = f"the run ended without the monitored metric {key!r}, so it decided nothing; {self._seen()}"
+        self._tracker.warn_once(("missing", key), message)
+
+    def _seen(self) -> str:
+        nearest = closest(self._selection.key, self._keys, _MOST_KEYS_LISTED)
+        return f"the closest keys are {', '.join(map(repr, nearest))}" if nearest else "no metric was logged"
+
+
+def _looks_like(logged: str, wanted: str) -> bool:
+    """Whether two keys differ only in letter case, separators or prefix."""
+    (logged_prefix, logged_name), (wanted_prefix, wanted_name) = _split(logged), _split(wanted)
+    # train/loss nearly always comes before the first val/loss. That is a sparse evaluation and no misspelling.
+    if logged_prefix in _TRAINING and wanted_prefix not in ("", *_TRAINING):
+        return False
+    return logged_name == wanted_name or _letters(logged) == _letters(wanted)
+
+
+def _split(key: str) -> tuple[str, str]:
+    prefix, _, name = key.lower().rpartition("/")
+    if match := _SPLIT_PREFIX.fullmatch(name):
+        prefix, name = match.groups()
+    return _letters(prefix), _letters(name)
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[\W_]", "", text.lower())

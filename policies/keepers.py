@@ -1,0 +1,90 @@
+"""Which checkpoints to keep."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..listeners.adapter import ResultListenerAdapter
+from ..trackers.common.errors import located
+from ..trackers.common.resolver import Resolver
+from ..trackers.common.settings import PositiveCount, Steps, as_list, checked
+from .base import CheckpointKeeper, Metric, Source, listeners_of
+from .members import make_members
+
+
+class LastCheckpointKeeper(CheckpointKeeper):
+    """Keeps the `keep` highest steps."""
+
+    @checked
+    def __init__(self, keep: PositiveCount = 1) -> None:
+        self.keep = keep
+
+    def __call__(self, steps: Iterable[int]) -> list[int]:
+        return sorted(set(steps))[-self.keep :]
+
+
+class BestCheckpointKeeper(CheckpointKeeper):
+    """Keeps the `keep` saved steps with the best values. A step without a finite value of its own is not ranked."""
+
+    @checked
+    def __init__(
+        self, result_tracker: Source, metric_selection: Metric, keep: PositiveCount = 1, *, mode: str | None = None
+    ) -> None:
+        self.keep = keep
+        self.listener = ResultListenerAdapter(result_tracker, metric_selection, mode=mode)
+
+    def __call__(self, steps: Iterable[int]) -> list[int]:
+        steps = set(steps)
+        self.listener.expect_metric(max(steps, default=None))
+        return sorted(self.listener.ranked(steps)[: self.keep])
+
+
+class ModuloCheckpointKeeper(CheckpointKeeper):
+    """Keeps the multiples of `divisor`."""
+
+    @checked
+    def __init__(self, divisor: PositiveCount) -> None:
+        self.divisor = divisor
+
+    def __call__(self, steps: Iterable[int]) -> list[int]:
+        return sorted({step for step in steps if step % self.divisor == 0})
+
+
+class ExplicitCheckpointKeeper(CheckpointKeeper):
+    """Keeps the steps listed in `keep`."""
+
+    @checked
+    def __init__(self, keep: Steps) -> None:
+        self.keep = frozenset(as_list(keep))
+
+    def __call__(self, steps: Iterable[int]) -> list[int]:
+        return sorted(self.keep.intersection(steps))
+
+
+class UnionCheckpointKeeper(CheckpointKeeper):
+    """Keeps what any of `bases` keeps: keepers, or names and classes with their settings in `bases_kwargs`."""
+
+    members_setting = "bases"
+
+    def __init__(self, bases: Any, bases_kwargs: Any = None) -> None:
+        with located("bases"):
+            self.bases = make_members(keeper_resolver, bases, bases_kwargs)
+
+    def __call__(self, steps: Iterable[int]) -> list[int]:
+        saved = tuple(steps)
+        return sorted({step for base in self.bases for step in base(saved)})
+
+    def listeners(self) -> list[ResultListenerAdapter]:
+        return listeners_of(self.bases)
+
+
+keeper_resolver: Resolver[CheckpointKeeper] = Resolver(
+    "keeper",
+    CheckpointKeeper,
+    {
+        "best": BestCheckpointKeeper,
+        "explicit": ExplicitCheckpointKeeper,
+        "last": LastCheckpointKeeper,
+        "modulo": ModuloCheckpointKeeper,
+        "union": UnionCheckpointKeeper,
+    },
+)

@@ -1,0 +1,104 @@
+"""When to save a checkpoint."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..listeners.adapter import ResultListenerAdapter
+from ..trackers.common.durations import to_seconds
+from ..trackers.common.errors import located
+from ..trackers.common.resolver import Resolver
+from ..trackers.common.settings import Duration, PositiveCount, Steps, as_list, checked
+from .base import CheckpointSchedule, Metric, Source, listeners_of
+from .members import make_members
+
+
+class EveryCheckpointSchedule(CheckpointSchedule):
+    """Saves at each multiple of `frequency`."""
+
+    @checked
+    def __init__(self, frequency: PositiveCount = 10) -> None:
+        self.frequency = frequency
+
+    def __call__(self, step: int) -> bool:
+        return step % self.frequency == 0
+
+
+class ExplicitCheckpointSchedule(CheckpointSchedule):
+    """Saves at the given `steps`."""
+
+    @checked
+    def __init__(self, steps: Steps) -> None:
+        self.steps = frozenset(as_list(steps))
+
+    def __call__(self, step: int) -> bool:
+        return step in self.steps
+
+
+class BestCheckpointSchedule(CheckpointSchedule):
+    """Saves at a step whose value is among the `top` best so far. A tie goes to the earlier step; NaN never counts."""
+
+    @checked
+    def __init__(
+        self, result_tracker: Source, metric_selection: Metric, top: PositiveCount = 1, *, mode: str | None = None
+    ) -> None:
+        self.top = top
+        self.listener = ResultListenerAdapter(result_tracker, metric_selection, mode=mode)
+        self._leaders = self.listener.leaders(top)
+
+    def __call__(self, step: int) -> bool:
+        return self.listener.is_among(self._leaders, step)
+
+
+class TimeCheckpointSchedule(CheckpointSchedule):
+    """Saves at the first step after each `interval`, counted from its creation and then from its last yes.
+
+    The clock is read once per step, so a step's answer stands.
+    """
+
+    @checked
+    def __init__(self, interval: Duration, *, clock: Callable[[], float] = time.monotonic) -> None:
+        self.interval = to_seconds(interval)
+        self._clock = clock
+        self._counting_since = clock()
+        self._latest_step: int | None = None
+        self._due_steps: set[int] = set()
+
+    def __call__(self, step: int) -> bool:
+        if self._latest_step is None or step > self._latest_step:
+            self._latest_step = step
+            if (now := self._clock()) - self._counting_since >= self.interval:
+                self._counting_since = now
+                self._due_steps.add(step)
+        return step in self._due_steps
+
+
+class UnionCheckpointSchedule(CheckpointSchedule):
+    """Saves when any of `bases` says so: schedules, or names and classes with their settings in `bases_kwargs`."""
+
+    members_setting = "bases"
+
+    def __init__(self, bases: Any, bases_kwargs: Any = None) -> None:
+        with located("bases"):
+            self.bases = make_members(schedule_resolver, bases, bases_kwargs)
+
+    def __call__(self, step: int) -> bool:
+        # Each is asked, so that one which reads a clock gives the same answers wherever it stands in the list.
+        answers = [base(step) for base in self.bases]
+        return any(answers)
+
+    def listeners(self) -> list[ResultListenerAdapter]:
+        return listeners_of(self.bases)
+
+
+schedule_resolver: Resolver[CheckpointSchedule] = Resolver(
+    "schedule",
+    CheckpointSchedule,
+    {
+        "best": BestCheckpointSchedule,
+        "every": EveryCheckpointSchedule,
+        "explicit": ExplicitCheckpointSchedule,
+        "time": TimeCheckpointSchedule,
+        "union": UnionCheckpointSchedule,
+    },
+)
