@@ -1,0 +1,5 @@
+"""The `resultbus` command."""
+
+from .app import main
+
+__all__ = ["main"]

@@ -1,0 +1,110 @@
+"""Building a run's policies from its config."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from ..listeners.selection import MetricSelection
+from ..policies.base import CheckpointKeeper, CheckpointSchedule, Policy, Stopper
+from ..policies.keepers import BestCheckpointKeeper, UnionCheckpointKeeper, keeper_resolver
+from ..policies.members import make_members
+from ..policies.schedules import BestCheckpointSchedule, UnionCheckpointSchedule, schedule_resolver
+from ..policies.stoppers import stopper_resolver
+from ..trackers.base import ResultTracker
+from ..trackers.common.errors import ConfigError, located
+from ..trackers.common.resolver import Recipe, Resolver
+from .config import CheckpointConfig, RunConfig
+
+P = TypeVar("P", bound=Policy)
+
+
+@dataclass(frozen=True)
+class CheckpointRules:
+    """When to save, what to keep, and how many unscored checkpoints wait for their score."""
+
+    schedule: CheckpointSchedule
+    keeper: CheckpointKeeper
+    pending: int
+
+
+@dataclass(frozen=True)
+class Policies:
+    """A run's decisions. `monitor` defines its best: the config's, or else the first that a policy names."""
+
+    monitor: MetricSelection | None
+    stoppers: list[Stopper]
+    checkpoints: CheckpointRules | None
+
+
+def build_policies(config: RunConfig, tracker: ResultTracker) -> Policies:
+    """The policies of `config`, listening to `tracker`. Raises :class:`ConfigError` with the place of a bad entry."""
+    builder = _Builder(tracker, config.monitor)
+    section = config.checkpoints or CheckpointConfig()
+    # Keepers come first, since a best schedule takes its `top` from them.
+    keepers, kept_by = builder.build(keeper_resolver, section.keep, "checkpoints", "keep")
+    schedules, saved_by = builder.build(schedule_resolver, section.save, "checkpoints", "save")
+    stoppers, stopped_by = builder.build(stopper_resolver, config.stop, "stop")
+    monitor = config.monitor or next(iter(kept_by + saved_by + stopped_by), None)
+    if config.checkpoints is False:
+        return Policies(monitor, stoppers, None)
+
+    ranked_by = dict.fromkeys(filter(None, [monitor, *kept_by, *saved_by]))
+    best_of_each = [{"type": "best", "monitor": selection} for selection in ranked_by]
+    if section.keep is None:
+        keepers, _ = builder.build(keeper_resolver, [*best_of_each, "last"])
+    if section.save is None:
+        schedules, _ = builder.build(schedule_resolver, [*best_of_each, {"type": "time", "interval": "10m"}])
+    rules = CheckpointRules(UnionCheckpointSchedule(schedules), UnionCheckpointKeeper(keepers), section.pending)
+    return Policies(monitor, stoppers, rules)
+
+
+class _Builder:
+    """Gives each policy what a config leaves out: the tracker, the run's monitor, and `top`."""
+
+    def __init__(self, tracker: ResultTracker, monitor: MetricSelection | None) -> None:
+        self._tracker = tracker
+        self._monitor = monitor
+        self._selections: list[MetricSelection] = []
+        self._best_keepers: list[BestCheckpointKeeper] = []
+
+    def build(self, resolver: Resolver[P], entries: object, *place: str) -> tuple[list[P], list[MetricSelection]]:
+        """The policies of one list in the config, and the metrics that they read."""
+        self._selections = []
+        with located(*place):
+            return make_members(resolver, entries, None, partial(self._build_one, resolver)), self._selections
+
+    def _build_one(self, resolver: Resolver[P], recipe: Recipe[P]) -> P:
+        settings = recipe.settings
+        reads_metric = recipe.takes("metric_selection")
+        recipe.check(["result_tracker", "metric_selection"], also_valid=["monitor", "mode"] * reads_metric)
+        supplied: dict[str, Any] = {"result_tracker": self._tracker} if recipe.takes("result_tracker") else {}
+        if reads_metric:
+            supplied["metric_selection"] = selection = self._take_selection(settings)
+            self._selections.append(selection)
+            if recipe.cls is BestCheckpointSchedule:
+                settings.setdefault("top", self._most_kept(selection))
+        if name := recipe.cls.members_setting:
+            member_settings = settings.pop(f"{name}_kwargs", None)
+            with located(name):
+                build_member = partial(self._build_one, resolver)
+                settings[name] = make_members(resolver, settings.get(name), member_settings, build_member)
+        policy = recipe.build(**supplied)
+        if isinstance(policy, BestCheckpointKeeper):
+            self._best_keepers.append(policy)
+        return policy
+
+    def _take_selection(self, settings: dict[str, Any]) -> MetricSelection:
+        monitor, mode = settings.pop("monitor", None), settings.pop("mode", None)
+        if monitor is not None:
+            with located("monitor"):
+                return MetricSelection.of(monitor, mode)
+        if self._monitor is None:
+            raise ConfigError(
+                "missing; this policy reads a metric, so give it or the whole run a monitor, "
+                "such as {metric: val/loss, mode: min}",
+                "monitor",
+            )
+        return MetricSelection.of(self._monitor, mode)
+
+    def _most_kept(self, selection: MetricSelection) -> int:
+        return max((k.keep for k in self._best_keepers if k.listener.selection.key == selection.key), default=1)

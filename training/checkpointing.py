@@ -1,0 +1,162 @@
+"""Carrying out what the schedules and keepers decide."""
+
+import dataclasses
+import math
+from pathlib import Path
+
+from ..listeners.adapter import ResultListenerAdapter
+from ..trackers.base import ResultTracker
+from ..trackers.common.notices import report, warn
+from ..trackers.events import (
+    CheckpointDeleted,
+    CheckpointSaved,
+    Event,
+    FrozenDict,
+    LoopEnded,
+    LoopStarted,
+    MetricsLogged,
+)
+from .assembly import CheckpointRules
+from .items import Item
+from .store import Checkpoint, CheckpointError, CheckpointStore
+
+
+class Checkpointer:
+    """Saves and prunes a run's checkpoints, and announces each change on the run's tracker.
+
+    Whatever the keepers say, the newest checkpoint and the best one by `monitor` stay. Without `rules`, none is saved.
+    """
+
+    def __init__(
+        self,
+        tracker: ResultTracker,
+        run_dir: Path,
+        store: CheckpointStore,
+        rules: CheckpointRules | None,
+        monitor: ResultListenerAdapter | None,
+    ) -> None:
+        self.items: dict[str, Item] = {}
+        self._tracker = tracker
+        self._run_dir = run_dir
+        self._store = store
+        self._rules = rules
+        self._monitor = monitor
+        self._saved: dict[int, Checkpoint] = {}
+        self._latest_logs: dict[str, MetricsLogged] = {}
+        self._loop_ended = False
+        if rules is not None:
+            tracker.bus.subscribe(self._hear)
+
+    @property
+    def all(self) -> list[Checkpoint]:
+        """The checkpoints that exist, in step order."""
+        return [checkpoint for _, checkpoint in sorted(self._saved.items()) if checkpoint.path.exists()]
+
+    @property
+    def best(self) -> Checkpoint | None:
+        ranked = self._monitor.ranked(list(self._saved)) if self._monitor else []
+        return next((self._saved[step] for step in ranked if self._saved[step].path.exists()), None)
+
+    def relative_path(self, checkpoint: Checkpoint) -> str:
+        return checkpoint.path.relative_to(self._run_dir).as_posix()
+
+    def save_if_due(self, step: int, *, force: bool) -> Checkpoint | None:
+        """The checkpoint of `step`, which is written now if it is due and does not exist yet."""
+        if self._rules is None:
+            return None
+        due = force or self._rules.schedule(step)
+        if step in self._saved:
+            self._check_score(step)
+        elif due:
+            self._save(step)
+        else:
+            return None
+        self._prune(self._rules)
+        return self._saved.get(step)
+
+    def restore(self, which: object) -> Checkpoint:
+        """Load ``"best"``, ``"last"``, or the checkpoint of a step."""
+        existing = self.all
+        by_name: dict[object, Checkpoint | None] = {checkpoint.step: checkpoint for checkpoint in existing}
+        by_name |= {"best": self.best, "last": existing[-1] if existing else None}
+        checkpoint = by_name.get(which)
+        if checkpoint is None:
+            raise CheckpointError(f"cannot restore {which!r}: {self._why_missing(which, existing)}")
+        self._store.load(checkpoint, self.items)
+        return checkpoint
+
+    def warn_of_unsaved_best(self) -> None:
+        best = self._monitor and self._monitor.best_point
+        if self._rules and self._monitor and best and best.step not in self._saved:
+            warn(
+                f"the loop was left early, and the best {self._monitor.selection.key} ({best.value:.6g} at step "
+                f"{best.step}) has no checkpoint; run.checkpoint(step, force=True) before `break` saves that step"
+            )
+
+    def _save(self, step: int) -> None:
+        if not self.items:
+            self._tracker.warn_once(
+                "nothing registered",
+                "checkpoints are empty because nothing is registered; "
+                "call run.register(model=model), or set `checkpoints: false`",
+            )
+        with self._tracker.bus.lock:
+            logs = self._latest_logs.items()
+            metrics = FrozenDict({key: log.metrics[key] for key, log in logs if log.counted_step == step})
+        self._saved[step] = checkpoint = self._store.save(step, self.items, metrics)
+        self._tracker.emit(CheckpointSaved(step, self.relative_path(checkpoint)))
+
+    def _prune(self, rules: CheckpointRules) -> None:
+        # One that was removed by hand must not take a place among the best from one that exists.
+        for checkpoint in [checkpoint for checkpoint in self._saved.values() if not checkpoint.path.exists()]:
+            self._forget(checkpoint)
+        if not self._saved:
+            return
+        steps = sorted(self._saved)
+        kept = {*rules.keeper(tuple(steps)), steps[-1], next(reversed(self._saved))}
+        if self._monitor is not None:
+            kept.update(self._monitor.ranked(steps)[:1])
+        if rules.pending:
+            unscored = [step for step in steps if self._monitor is None or self._monitor.score(step) is None]
+            kept.update(unscored[-rules.pending :])
+        for checkpoint in [self._saved[step] for step in steps if step not in kept]:
+            try:
+                self._store.delete(checkpoint)
+            except OSError as error:
+                report(f"cannot delete the checkpoint {checkpoint.path} ({error}); it is left alone")
+            self._forget(checkpoint)
+
+    def _forget(self, checkpoint: Checkpoint) -> None:
+        del self._saved[checkpoint.step]
+        self._tracker.emit(CheckpointDeleted(checkpoint.step, self.relative_path(checkpoint)))
+
+    def _check_score(self, step: int) -> None:
+        if self._monitor is None:
+            return
+        score, value = self._monitor.score(step), self._monitor.value_at(step)
+        if score is not None and value is not None and math.isfinite(value) and value != score:
+            self._tracker.warn_once(
+                "saved before its value",
+                f"step {step} was saved when {self._monitor.selection.key} was {score:.6g}, and is now {value:.6g}; "
+                "a step is saved only once, and keeps its first score",
+            )
+
+    def _why_missing(self, which: object, existing: list[Checkpoint]) -> str:
+        if not existing:
+            return "no checkpoint has been saved" if self._rules else "the config says `checkpoints: false`"
+        choices = f"'last' or one of the steps {', '.join(str(checkpoint.step) for checkpoint in existing)}"
+        if which != "best":
+            return f"expected 'best', {choices}"
+        cause = (
+            f"no checkpoint has a finite {self._monitor.selection.key!r}" if self._monitor else "there is no monitor"
+        )
+        return f"{cause}; restore {choices}"
+
+    def _hear(self, event: Event) -> None:
+        if type(event) is MetricsLogged and not self._loop_ended:
+            self._latest_logs.update(dict.fromkeys(event.metrics, event))
+            if (checkpoint := self._saved.get(event.counted_step)) is not None:
+                metrics = FrozenDict({**event.metrics, **checkpoint.metrics})
+                self._saved[checkpoint.step] = dataclasses.replace(checkpoint, metrics=metrics)
+        elif isinstance(event, LoopStarted | LoopEnded):
+            self._loop_ended = isinstance(event, LoopEnded)

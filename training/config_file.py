@@ -1,0 +1,99 @@
+"""Reading YAML, TOML and JSON config files as people save them, and writing YAML."""
+
+import codecs
+import io
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..trackers.common.errors import ConfigError, closest
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_ENCODINGS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_config(path: Path) -> object:
+    """The data in a ``.toml`` or ``.json`` file, or else a YAML 1.2 one. A duplicate key is an error."""
+    parse = {".toml": _parse_toml, ".json": _parse_json}.get(path.suffix.lower(), _parse_yaml)
+    text = _decode(_read_bytes(path)).replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        data = parse(text)
+    except ConfigError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"cannot be read: {error}") from None
+    return {} if data is None else data
+
+
+def to_yaml(data: object) -> str:
+    """Plain data as YAML, with keys in their order."""
+    yaml, text = _yaml(), io.StringIO()
+    yaml.default_flow_style = False
+    yaml.sort_base_mapping_type_on_output = False
+    yaml.dump(data, text)
+    return text.getvalue()
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        neighbours = (other.name for other in path.parent.glob("*") if other != path)
+        guess = "".join(f"; did you mean {name!r}?" for name in closest(path.name, neighbours, 1, cutoff=0.8))
+        raise ConfigError(f"cannot be read: {error.strerror}{guess}") from None
+
+
+def _decode(content: bytes) -> str:
+    encoding = next((name for mark, name in _ENCODINGS if content.startswith(mark)), "utf-8-sig")
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line} is not valid UTF-8; save the file as UTF-8") from None
+    if "\0" in text:
+        raise ConfigError("holds NUL bytes, as UTF-16 without a byte-order mark does; save the file as UTF-8")
+    return text
+
+
+def _yaml() -> Any:
+    from ruamel.yaml import YAML  # Imported late, to keep `import resultbus.training` quick.
+
+    return YAML(typ="safe", pure=True)
+
+
+def _parse_yaml(text: str) -> object:
+    from ruamel.yaml.error import YAMLError
+
+    try:
+        return _yaml().load(text)
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        if mark is None:
+            raise ValueError(str(error).splitlines()[0]) from None
+        raise ValueError(f"line {mark.line + 1}, column {mark.column + 1}: {getattr(error, 'problem', '')}") from None
+
+
+def _parse_toml(text: str) -> object:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    return tomllib.loads(text)
+
+
+def _parse_json(text: str) -> object:
+    def without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        mapping: dict[str, object] = {}
+        for key, value in pairs:
+            if key in mapping:
+                raise ValueError(f"found duplicate key {key!r}")
+            mapping[key] = value
+        return mapping
+
+    return json.loads(text, object_pairs_hook=without_duplicates)

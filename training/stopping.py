@@ -1,0 +1,73 @@
+"""Carrying out what the stoppers decide, and saying where the monitored metric stands."""
+
+from ..listeners.adapter import ResultListenerAdapter
+from ..policies.base import Stop, Stopper
+from ..policies.early_stopping import EarlyStopping
+from ..trackers.base import ResultTracker
+from ..trackers.events import MetricsLogged, MonitorUpdated, RunStopped
+from ..trackers.values import to_text
+
+
+class Referee:
+    """Asks a run's stoppers, and announces the first stop on the run's tracker. That stop is final."""
+
+    def __init__(self, tracker: ResultTracker, stoppers: list[Stopper], monitor: ResultListenerAdapter | None) -> None:
+        self.stop: Stop | None = None
+        self._tracker = tracker
+        self._stoppers = stoppers
+        self._monitor = monitor
+        self._monitored_key = monitor and monitor.selection.key
+        self._counting_patience = [
+            stopper
+            for stopper in stoppers
+            if isinstance(stopper, EarlyStopping) and stopper.listener.selection.key == self._monitored_key
+        ]
+        self._requested: str | None = None
+        self._latest_step = 0
+        self._monitor_moved = False
+        tracker.bus.subscribe(self._hear, MetricsLogged)
+
+    def request(self, reason: str) -> None:
+        """Takes no lock, so a signal handler may call it."""
+        self._requested = self._requested or reason
+
+    def decide(self, step: int | None) -> Stop | None:
+        """The stop, if there is one by `step`."""
+        self.settle(step)
+        if self.stop is None:
+            if self._monitor is not None:
+                self._monitor.expect_metric(step)
+            if verdict := next(filter(None, (stopper(step) for stopper in self._stoppers)), None):
+                self._announce(verdict)
+        return self.stop
+
+    def settle(self, step: int | None) -> None:
+        """Announce what is known without asking a stopper: the monitor's standing, and a stop that was requested."""
+        self._announce_standing()
+        if self._requested is not None:
+            at = self._latest_step if step is None else step
+            self._announce(Stop(at, self._requested, f"run.request_stop({self._requested!r}) was called"))
+
+    def _announce(self, stop: object) -> None:
+        if not isinstance(stop, Stop):
+            raise TypeError(f"a stopper must return a Stop or None, got {stop!r}")
+        with self._tracker.bus.lock:
+            if self.stop is None:
+                self.stop = stop
+                self._tracker.emit(
+                    RunStopped(int(stop.step), to_text(stop.reason), to_text(stop.message), stop.resumable)
+                )
+
+    def _announce_standing(self) -> None:
+        if self._monitor is None or not self._monitor_moved:
+            return
+        self._monitor_moved = False
+        if (latest := self._monitor.last_point) is not None:
+            best_step, best_value = self._monitor.best_point or (None, None)
+            patience = min((stopper.patience_left for stopper in self._counting_patience), default=None)
+            self._tracker.emit(MonitorUpdated(self._monitor.selection.key, *latest, best_step, best_value, patience))
+
+    def _hear(self, event: MetricsLogged) -> None:
+        self._latest_step = event.counted_step
+        if self._monitored_key in event.metrics:
+            self._monitor_moved = True
