@@ -16,7 +16,7 @@ lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 # The stem names a dependency group of pyproject.toml; pip reads those from 25.1 on.
 .venv/%.installed: pyproject.toml | $(BIN)/python

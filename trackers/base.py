@@ -164,9 +164,12 @@ class ResultTracker(ABC):
         return RunStarted(uuid.uuid4().hex, name)
 
     def _describe_end(self, status: Status, error: str | None) -> RunEnded:
+        return RunEnded(status, error, views=tuple(self._guarded_views()))
+
+    def _guarded_views(self) -> list[tuple[str, str]]:
         views: list[tuple[str, str]] = []
         self._guarded(lambda: views.extend((name, to_text(view)) for name, view in self.views()))
-        return RunEnded(status, error, views=tuple(views))
+        return views
 
     def _end_after(self, error: BaseException | None) -> None:
         status = status_after(error)

@@ -59,7 +59,7 @@ class CSVTracker(FileTracker):
 
 
 def _require_own_table(path: Path) -> None:
-    if first_line(path, "path").removeprefix(b"\xef\xbb\xbf").rstrip() not in (b"", _HEADER):
+    if first_line(path, "path").rstrip() not in (b"", _HEADER):
         raise ConfigError(f"{path} holds another table; its first line is not {_HEADER.decode()}", "path")
 
 

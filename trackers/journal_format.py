@@ -12,6 +12,7 @@ from pydantic_core import from_json, to_json
 
 from . import events
 from .common.errors import JournalError
+from .common.files import read_first_line
 from .common.notices import report
 from .events import Event, frozen
 from .values import to_text
@@ -54,7 +55,7 @@ def encode(event: Event) -> bytes:
 def check_header(line: bytes, path: Path) -> None:
     """Refuse a file whose first line is not the header of a journal that this version can read."""
     try:
-        header = from_json(line.removeprefix(b"\xef\xbb\xbf"))
+        header = from_json(line)
         known, version = header["format"] == FORMAT, int(header["version"])
     except (ValueError, TypeError, KeyError):
         known, version = False, 0
@@ -83,9 +84,9 @@ def find_journal(source: Path) -> Path:
 def read_from(path: Path, position: int) -> Iterator[tuple[Event | None, int]]:
     """For each whole line from byte `position` on, yield its event, if it holds one, and the position after it."""
     with path.open("rb") as file:
-        if not HEADER.startswith(header := file.readline(4096)):
+        if not HEADER.startswith(header := read_first_line(file)):
             check_header(header, path)
-        position = file.seek(max(position, len(header)))
+        position = file.seek(max(position, file.tell()))
         for line in file:
             try:
                 event = _decode(line) if line.strip() else None

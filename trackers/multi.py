@@ -6,7 +6,6 @@ from contextlib import ExitStack
 
 from .base import ResultTracker
 from .common.errors import ConfigError
-from .common.notices import FailureReporter
 from .common.settings import as_list
 from .events import Event, RunEnded
 
@@ -41,10 +40,4 @@ class MultiTracker(ResultTracker):
         return all(stored)
 
     def views(self) -> list[tuple[str, str]]:
-        views: list[tuple[str, str]] = []
-        for tracker in self.trackers:
-            try:
-                views += tracker.views()
-            except Exception as error:
-                FailureReporter(type(tracker).__name__)(error)
-        return views
+        return [view for tracker in self.trackers for view in tracker._guarded_views()]

@@ -5,14 +5,16 @@ from typing import Any, cast
 
 from ..trackers.common.errors import ConfigError, located
 from ..trackers.common.settings import as_list
-from .config import as_settings
+from .config import RunConfig, as_settings
 
 
 def with_overrides(config: object, overrides: Mapping[str, Any]) -> object:
     """A copy of `config` with each path, such as ``stop.0.patience``, set to its value.
 
-    Missing sections are created, and the index just past the end of a list appends to it.
+    A path may lead into a default. Missing sections are created, and the index just past the end of a list appends to it.
     """
+    if isinstance(config, Mapping):
+        config = as_settings(RunConfig()) | dict(cast("Mapping[str, Any]", config))
     for path, value in overrides.items():
         config = _with_value(config, str(path).split("."), value, parent="")
     return config

@@ -1,10 +1,12 @@
 """Writing files so that a crash or a full disk leaves them readable."""
 
+import codecs
 import io
 import os
 import tempfile
 import uuid
 from pathlib import Path
+from typing import BinaryIO
 
 from .errors import ConfigError
 from .notices import report
@@ -122,6 +124,12 @@ def require_writable(folder: Path, *place: str) -> None:
         raise ConfigError(f"cannot write to {folder}: {getattr(error, 'strerror', 'no such drive')}", *place) from None
 
 
+def read_first_line(file: BinaryIO) -> bytes:
+    """The next line that is not blank, without a byte-order mark. A header is short, so a long line is cut."""
+    lines = (line.removeprefix(codecs.BOM_UTF8) for line in iter(lambda: file.readline(4096), b""))
+    return next((line for line in lines if line.strip()), b"")
+
+
 def first_line(path: Path, setting: str) -> bytes:
     """The first line of a file that `setting` names for appending; empty if the file is new."""
     try:
@@ -129,6 +137,6 @@ def first_line(path: Path, setting: str) -> bytes:
             require_writable(path.parent, setting)
             return b""
         with path.open("r+b") as file:
-            return file.readline(4096)
+            return read_first_line(file)
     except OSError as error:
         raise ConfigError(f"cannot write to {path}: {error.strerror}", setting) from None

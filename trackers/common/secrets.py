@@ -6,7 +6,7 @@ import re
 # "host:5000/a@b" is a port and a path, not a password.
 _PASSWORD = re.compile(r"(://[^\s/:]*:)(?!\d+[/?#])\S+@")
 # Over HTTP a user name without a password is a token. Elsewhere it is a plain name (ssh://git@, abfss://container@).
-_TOKEN_AS_USER = re.compile(r"(https?://)[^\s/:@?#]+@", re.IGNORECASE)
+_TOKEN_AS_USER = re.compile(r"(https?://)[^\s/:?#]+@(?![^\s/]*@)", re.IGNORECASE)
 _QUERY_SECRET = re.compile(
     r"([?&;][\w.-]{0,40}(?:password|passwd|pwd|secret|token|key|sig|signature|credential)=)[^\s&;#'\"]+", re.IGNORECASE
 )

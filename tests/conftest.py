@@ -1,0 +1,70 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support.servers import Gateway, running_mlflow_server
+
+# Set before anything imports mlflow, and inherited by the processes that tests start.
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID", "MLFLOW_ALLOW_FILE_STORE"):
+    os.environ.pop(name, None)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=400, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def reports(caplog):
+    """What resultbus reported. A test that does not take its reports must not cause any."""
+    taken = 0
+
+    def take():
+        nonlocal taken
+        records = caplog.records or caplog.get_records("call")
+        messages = [record.getMessage() for record in records if record.name == "resultbus"]
+        fresh, taken = messages[taken:], len(messages)
+        return fresh
+
+    yield take
+    assert take() == []
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    from mlflow import MlflowClient
+
+    path = tmp_path_factory.mktemp("template") / "mlflow.db"
+    MlflowClient(f"sqlite:///{path}")
+    return path
+
+
+@pytest.fixture
+def sqlite_uri(empty_database, tmp_path):
+    """A store of this test's own. Copying one is seconds quicker than creating it."""
+    (tmp_path / "store").mkdir()
+    return f"sqlite:///{shutil.copy(empty_database, tmp_path / 'store')}"
+
+
+@pytest.fixture(scope="session")
+def server_uri(empty_database, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    shutil.copy(empty_database, folder)
+    with running_mlflow_server(folder) as uri:
+        yield uri
+
+
+@pytest.fixture
+def gateway(server_uri, monkeypatch):
+    """The real server behind a gateway that can be made to fail. MLflow's own minutes of retries are off."""
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with Gateway(server_uri) as gateway:
+        yield gateway

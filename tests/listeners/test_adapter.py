@@ -1,0 +1,135 @@
+import math
+
+import pytest
+
+from resultbus.listeners import MetricSelection, MissingMetricError, ResultListenerAdapter
+from resultbus.trackers import ConfigError, MemoryTracker, ResultbusWarning
+from support import INF, NAN
+
+
+def listening(values=(), metric="loss", **settings):
+    tracker = MemoryTracker()
+    listener = ResultListenerAdapter(tracker, MetricSelection(metric, **{"mode": "min"} | settings))
+    for value in values:
+        tracker.log_metrics({metric: value})
+    return tracker, listener
+
+
+@pytest.mark.parametrize(("mode", "best", "best_step"), [("min", 1, 3), ("max", 3, 2)])
+def test_the_best_is_finite_and_a_tie_goes_to_the_earlier_step(mode, best, best_step):
+    _, listener = listening([NAN, 3, 1, 1, 3, INF, -INF], mode=mode)
+    assert (listener.best, listener.best_step, listener.last_step) == (best, best_step, 7)
+    assert [step for step in range(9) if listener.is_best(step)] == [best_step]
+
+
+def test_before_any_value_there_is_no_best():
+    _, listener = listening()
+    assert (listener.best, listener.best_step, listener.last_step, listener.is_best(1)) == (None, None, None, False)
+
+
+def test_it_subscribes_without_patching_and_detaches():
+    tracker, listener = listening([2])
+    assert "log_metrics" not in vars(tracker)
+    listener.detach()
+    tracker.log_metrics({"loss": 1})
+    tracker.end_run()
+    assert listener.best == 2
+
+
+def test_a_repeated_step_replaces_its_value_without_a_warning():
+    tracker, listener = listening([2, 1])
+    tracker.log_metrics({"loss": 3}, 2)
+    assert (listener.best, listener.best_step) == (2, 1)
+
+
+def test_an_earlier_step_replaces_the_values_from_there_on_with_one_warning():
+    tracker, listener = listening([5, 4, 1, 0])
+    ResultListenerAdapter(tracker, "loss", mode="max")
+    with pytest.warns(ResultbusWarning, match="went back from step 4 to step 3") as warned:
+        tracker.log_metrics({"loss": 6}, 3)
+    tracker.log_metrics({"loss": 7}, 2)
+    assert (listener.best, listener.best_step, listener.last_step) == (5, 1, 2)
+    assert [warning.filename for warning in warned] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("smooth", "expected"),
+    [({"mean": 2}, [8, 6, 2, 3]), ({"median": 3}, [8, 6, 4, 4]), ({"ema": 0.75}, [8, 7, 5.25, 5.4375])],
+)
+def test_smoothing_trails_starts_after_warm_up_and_lets_non_finite_values_through(smooth, expected):
+    _, listener = listening([100, 8, 4, NAN, 0, 6], smooth=smooth, warmup_steps=1)
+    assert [listener.value_at(step) for step in (1, 2, 3, 5, 6)] == [None, *expected]
+    assert math.isnan(listener.value_at(4))
+    assert listener.best == min(expected)
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+@pytest.mark.parametrize("smooth", [{"mean": 7}, {"median": 4}, {"ema": 0.9}])
+@pytest.mark.parametrize("value", [0.1, 0.7, 1.7e308])
+def test_rounding_never_makes_a_flat_series_gain(mode, smooth, value):
+    _, listener = listening([value] * 12, mode=mode, smooth=smooth)
+    assert (listener.best, listener.best_step) == (value, 1)
+
+
+def test_another_run_on_the_same_tracker_starts_anew():
+    tracker, listener = listening([1])
+    tracker.end_run()
+    assert listener.best == 1
+    tracker.start_run()
+    tracker.log_metrics({"loss": 5}, 10)
+    assert listener.best == 5
+
+
+@pytest.mark.parametrize("logged", ["val_loss", "Val/Loss", "val.loss", "valLoss", "loss", "valid/loss", "eval_loss"])
+def test_asking_warns_once_of_a_look_alike(logged):
+    tracker, listener = listening(metric="val/loss")
+    other = ResultListenerAdapter(tracker, "val/loss", mode="min")
+    tracker.log_metrics({logged: 1})
+    with pytest.warns(ResultbusWarning, match=f"'val/loss' has not been logged, but '{logged}' has"):
+        assert not listener.is_best(1)
+    assert not listener.is_best(1)
+    assert not other.is_best(1)
+    tracker.log_metrics({"val/loss": 1})
+
+
+@pytest.mark.parametrize("logged", ["train/loss", "train_loss", "val/aux_loss", "lr"])
+def test_a_sparse_evaluation_is_no_cause_for_a_warning(logged):
+    tracker, listener = listening(metric="val/loss")
+    with tracker:
+        tracker.log_metrics({logged: 1})
+        assert not listener.is_best(1)
+        tracker.log_metrics({"val/loss": 1, "val_loss": 1}, 2)
+        assert listener.is_best(2)
+
+
+def test_a_run_that_ends_without_the_metric_lists_the_closest_keys_first():
+    tracker, _ = listening(metric="val/loss")
+    tracker.log_metrics({"lr": 1, "train/loss": 1, "val/los": 1})
+    with pytest.warns(ResultbusWarning, match="closest keys are 'val/los', 'train/loss', 'lr'"):
+        tracker.end_run()
+
+
+def test_past_expect_within_asking_is_an_error_but_a_warm_up_value_counts_as_logged():
+    tracker, listener = listening(expect_within=2, warmup_steps=10)
+    assert not listener.is_best(2)
+    with pytest.raises(MissingMetricError, match="'loss' was not logged within 2 steps; no metric was logged"):
+        listener.is_best(3)
+    tracker.log_metrics({"loss": 1})
+    assert not listener.is_best(3)
+
+
+def test_asking_about_other_steps_than_are_logged_warns():
+    tracker, listener = listening()
+
+    def loop_from_zero():
+        for epoch in range(5):
+            tracker.log_metrics({"loss": 1})  # Lands at epoch + 1.
+            listener.is_best(epoch)
+
+    with pytest.warns(ResultbusWarning, match="log it with the same step that you ask about"):
+        loop_from_zero()
+
+
+def test_something_that_is_no_tracker_is_refused():
+    with pytest.raises(ConfigError, match="expected a ResultTracker"):
+        ResultListenerAdapter("console", "loss", mode="min")

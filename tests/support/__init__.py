@@ -1,0 +1,92 @@
+"""Helpers that several test files share."""
+
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from resultbus.trackers import MemoryTracker
+from resultbus.training import start
+
+ROOT = Path(__file__).parents[2]
+NAN = float("nan")
+INF = float("inf")
+LOSS = {"metric": "loss", "mode": "min"}
+
+
+class Model:
+    """The smallest thing that can be registered. Its weights say at which step it was trained last."""
+
+    def __init__(self):
+        self.weights = 0
+        self.saves = []
+
+    def state_dict(self):
+        self.saves.append(self.weights)
+        return {"weights": self.weights}
+
+    def load_state_dict(self, state):
+        self.weights = state["weights"]
+
+
+class Clock:
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+def quiet_run(**config):
+    """A started run with a model registered, and that model."""
+    run, model = start({"dir": "runs/<autoindex>", "trackers": ["memory"], "monitor": LOSS} | config), Model()
+    run.register(model=model)
+    return run, model
+
+
+def train(values, **config):
+    """A whole run that logs `values`, one per step: a loss, a dict of metrics, or None for no evaluation."""
+    run, model = quiet_run(**config)
+    with run:
+        for step in run.steps(len(values)):
+            model.weights = step
+            if (value := values[step - 1]) is not None:
+                run.log_metrics(value if isinstance(value, dict) else {"loss": value})
+    return run, model
+
+
+def kept(run):
+    """The steps of the run's checkpoints, after checking that the disk agrees."""
+    steps = [checkpoint.step for checkpoint in run.checkpoints]
+    assert sorted(path.name for path in run.dir.glob("checkpoints/*")) == [f"step-{step:08}" for step in steps]
+    return steps
+
+
+def first_stop(make_stopper, values, steps=None):
+    """Log `values` as "loss" until the stopper says stop. Returns that Stop, or None."""
+    tracker = MemoryTracker()
+    stopper = make_stopper(tracker)
+    for step, value in zip(steps or range(1, len(values) + 1), values, strict=True):
+        tracker.log_metrics({"loss": value}, step)
+        if stop := stopper(step):
+            return stop
+    return None
+
+
+def python_command(script):
+    return [sys.executable, "-c", textwrap.dedent(script)]
+
+
+def run_python(script, returncode=0, **options):
+    result = subprocess.run(python_command(script), capture_output=True, text=True, timeout=120, **options)
+    assert result.returncode == returncode, result.stderr
+    return result
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result

@@ -1,0 +1,103 @@
+"""The console when piped. test_terminal.py has it on a terminal."""
+
+import os
+
+import pytest
+
+from resultbus.trackers import ConsoleTracker
+from support import Clock, quiet_run, readers, run_python, train
+
+
+def step_lines(capsys):
+    return [line for line in capsys.readouterr().out.splitlines() if line.startswith("step")]
+
+
+def test_a_run_prints_plain_lines_and_a_summary(capsys):
+    values = [{"loss": value, "n": 12345} for value in (0.5, 0.25, 0.75, 0.8, 0.1)]
+    stop = [{"type": "early_stopping", "patience": 2}]
+    run, _ = train(values, trackers=["console", "tensorboard"], stop=stop, name="demo", params={"lr": 0.1})
+    lines = capsys.readouterr().out.splitlines()
+    assert lines.pop(6).startswith("Run demo stopped at step 4 after ")
+    assert lines == [
+        "Run demo started in runs/1",
+        "params  lr=0.1",
+        "step 1/5  loss 0.5000  n 12345  best 0.5000 at 1  patience 2  saved",
+        "step 2/5  loss 0.2500  n 12345  best 0.2500 at 2  patience 2  saved  deleted 1",
+        "step 3/5  loss 0.7500  n 12345  best 0.2500 at 2  patience 1",
+        "step 4/5  loss 0.8000  n 12345  best 0.2500 at 2  patience 0  saved",
+        f"  Why              early_stopping: {run.stop.message}",
+        "  Best             loss 0.2500 at step 2",
+        "  Best checkpoint  runs/1/checkpoints/step-00000002",
+        "  Checkpoints      runs/1/checkpoints (at 2, 4)",
+        f"  Journal          {run.dir}/journal.jsonl",
+        f"  TensorBoard      tensorboard --logdir {run.dir}/tensorboard",
+    ]
+
+
+def test_the_summary_of_a_failed_run_names_the_error(capsys):
+    with pytest.raises(MemoryError), ConsoleTracker():
+        raise MemoryError("out of it")
+    *_, title, error = capsys.readouterr().out.splitlines()
+    assert title.startswith("Run failed after")
+    assert error == "  Error  MemoryError: out of it"
+
+
+def test_a_flood_is_thinned_but_rare_values_show_at_once_and_the_last_is_never_dropped(capsys):
+    clock = Clock()
+    with ConsoleTracker(interval=1, clock=clock) as tracker:
+        for step in range(1, 20_001):
+            clock.now = step / 1000
+            tracker.log_metrics({"train": step}, step)
+            if step == 10_500:
+                before = step_lines(capsys)
+                tracker.log_metrics({"val": 1}, step)
+                assert step_lines(capsys) == ["step 10500  train 10500  val 1"]
+    after = step_lines(capsys)
+    assert 25 <= len(before) <= 31
+    assert 8 <= len(after) <= 11
+    assert after[-1] == "step 20000  train 20000"
+
+
+def test_a_flood_of_new_keys_is_thinned_too(capsys):
+    with ConsoleTracker(clock=Clock()) as tracker:
+        for number in range(1000):
+            tracker.log_metrics({f"key{number}": 1})
+        assert len(step_lines(capsys)) == 30
+
+
+def test_a_long_step_shows_its_batches_now_and_then(capsys):
+    clock = Clock()
+    run, _ = quiet_run(trackers=ConsoleTracker(interval=10, clock=clock), monitor=None, checkpoints=False)
+    with run:
+        for _ in run.steps(1):
+            for batch in range(1, 36):
+                clock.now = batch
+                run.log_metrics({"batch": batch})
+    assert step_lines(capsys) == [f"step 1/1  batch {batch}" for batch in (10, 20, 30, 35)]
+
+
+def test_checkpoints_between_two_lines_share_the_next_one(capsys):
+    keep = [{"type": "last", "keep": 2}]
+    train(range(30, 0, -1), trackers=ConsoleTracker(clock=Clock()), checkpoints={"keep": keep})
+    assert step_lines(capsys)[-1] == "step 30/30  loss 1  best 1 at 30  saved 29, 30  deleted 19, 20"
+
+
+@pytest.mark.parametrize(
+    ("metrics", "shown"), [("val/*", {"val/a"}), (["*/a", "x[0]"], {"val/a", "train/a", "x[0]"}), ([], set())]
+)
+def test_the_filter_picks_keys_by_pattern(capsys, metrics, shown):
+    with ConsoleTracker(metrics) as tracker:
+        tracker.log_metrics({"val/a": 1, "train/a": 1, "x[0]": 1})
+    assert set(readers.from_console(capsys.readouterr().out).series) == shown
+
+
+def test_names_cannot_steer_the_terminal(capsys):
+    with ConsoleTracker(stream="stderr") as tracker:
+        tracker.log_metrics({"\x1b[2J[red]a\nb": 1})
+    assert r"step 1  \x1b[2J[red]a\nb 1" in capsys.readouterr().err.splitlines()
+
+
+def test_a_stream_that_cannot_encode_a_name_gets_it_spelled_out():
+    script = "from resultbus.trackers import ConsoleTracker; ConsoleTracker().log_metrics({'\\u03bb': 1})"
+    result = run_python(script, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert r"step 1  \u03bb 1" in result.stdout

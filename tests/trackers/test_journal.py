@@ -1,0 +1,139 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from resultbus import trackers
+from resultbus.trackers import (
+    ConfigError,
+    Event,
+    JournalError,
+    JournalTracker,
+    MemoryTracker,
+    MultiTracker,
+    read_journal,
+)
+from support import INF, NAN, quiet_run, readers, run_python
+
+JOURNAL = Path("journal.jsonl")
+
+
+def write_points(count):
+    with JournalTracker(JOURNAL) as tracker:
+        for value in range(count):
+            tracker.log_metrics({"a": value})
+
+
+def test_every_kind_of_event_reads_back_equal():
+    run, _ = quiet_run(params={"a": [1, {"b": None}], "big": 2**80}, tags={"x": "y"})
+    with run:
+        run.start_run("renamed")
+        for step in run.steps(5):
+            run.log_metrics({"loss": 1 / (step + 2)})
+            if step == 2:
+                run.request_stop("enough")
+    events = run.trackers[0].events
+    public = [getattr(trackers, name) for name in trackers.__all__]
+    assert {type(event) for event in events} == {cls for cls in public if Event in getattr(cls, "__bases__", ())}
+    assert list(read_journal(run.dir)) == events
+
+
+def test_each_event_is_in_the_file_when_the_call_returns():
+    with JournalTracker(JOURNAL) as tracker:
+        tracker.log_metrics({"a": 0.1}, 3)
+        header, _, line = map(json.loads, JOURNAL.read_text().splitlines())
+    assert header == {"format": "resultbus-journal", "version": 1}
+    assert line == {"event": "metrics", "time": line["time"], "metrics": {"a": 0.1}, "step": 3, "loop_step": None}
+
+
+def test_non_finite_values_are_strict_json_and_read_back():
+    with JournalTracker(JOURNAL) as tracker:
+        tracker.log_metrics({"nan": NAN, "up": INF, "down": -INF})
+        tracker.log_params({"clip": INF})
+    for line in JOURNAL.read_text().splitlines():
+        json.loads(line, parse_constant=pytest.fail)
+    nan, up, down = (points[0][1] for points in readers.from_journal(JOURNAL).series.values())
+    assert math.isnan(nan)
+    assert (up, down) == (INF, -INF)
+
+
+def test_a_journal_cut_at_any_byte_gives_the_events_before_the_cut():
+    write_points(2)
+    whole, events = JOURNAL.read_bytes(), list(read_journal(JOURNAL))
+    for length in range(len(whole)):
+        JOURNAL.write_bytes(whole[:length])
+        assert list(read_journal(JOURNAL)) == events[: max(0, whole[: length + 1].count(b"\n") - 1)]
+
+
+def test_appending_after_a_torn_line_loses_only_that_line(reports):
+    write_points(1)
+    JOURNAL.write_bytes(JOURNAL.read_bytes() + b'{"event":"met')
+    write_points(2)
+    assert readers.from_journal(JOURNAL).series == {"a": [(1, 0), (1, 0), (2, 1)]}
+    (message,) = reports()
+    assert "damaged line" in message
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda data: b"\xef\xbb\xbf" + data,
+        lambda data: data.replace(b"\n", b"\r\n"),
+        lambda data: data.replace(b"\n", b"\n\n"),
+        lambda data: b"\n" + data,
+        lambda data: data.rstrip(),
+        lambda data: data + b'{"event":"from_a_later_version"}\n',
+    ],
+)
+def test_a_journal_that_went_through_an_editor_reads_the_same(resave):
+    write_points(2)
+    events = list(read_journal(JOURNAL))
+    JOURNAL.write_bytes(resave(JOURNAL.read_bytes()))
+    assert list(read_journal(JOURNAL)) == events
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [('{"format":"resultbus-journal","version":2}\n', "format 2"), ('{"loss": 1}\n', "not a resultbus journal")],
+)
+def test_another_file_is_neither_read_nor_written(content, message):
+    JOURNAL.write_text(content)
+    with pytest.raises(JournalError, match=message):
+        list(read_journal(JOURNAL))
+    with pytest.raises(ConfigError, match=message):
+        JournalTracker(JOURNAL)
+    assert JOURNAL.read_text() == content
+
+
+def test_a_missing_journal_is_an_error_at_once():
+    with pytest.raises(JournalError, match="no journal"):
+        read_journal(".")
+
+
+def test_backends_without_a_path_share_one_new_folder():
+    journal, table = JournalTracker(), trackers.CSVTracker()
+    with MultiTracker([journal, table, MemoryTracker()]):
+        pass
+    assert journal.path.parent == table.path.parent
+    assert journal.path.parent.parent == Path("runs").absolute()
+
+
+def test_a_full_disk_neither_stops_the_loop_nor_tears_a_line():
+    result = run_python("""
+        import resource
+        from resultbus.trackers import JournalTracker
+
+        with JournalTracker("journal.jsonl") as tracker:
+            limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+            for value in range(20):
+                tracker.log_metrics({"a": value})
+            assert not tracker.flush()
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            assert tracker.flush()
+    """)
+    assert readers.from_journal(JOURNAL).series == {"a": [(value + 1, value) for value in range(20)]}
+    failed, recovered = result.stderr.splitlines()
+    assert "cannot write" in failed
+    assert "nothing was lost" in recovered

@@ -1,0 +1,165 @@
+import os
+import subprocess
+from pathlib import Path
+
+import mlflow
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from mlflow.utils.validation import _validate_metric
+
+from resultbus.trackers import ConfigError, MLflowTracker
+from resultbus.trackers.mlflow.entries import valid_key
+from support import python_command, quiet_run, readers, train
+
+
+@pytest.fixture(params=["sqlite", "server"])
+def uri(request):
+    return request.getfixturevalue(f"{request.param}_uri")
+
+
+def stored_run(tracker):
+    return readers.client(tracker.tracking_uri).get_run(tracker.run_id)
+
+
+def test_name_tags_experiment_and_parent(uri):
+    parent = readers.client(uri).create_run("0").info.run_id
+    tracker = MLflowTracker(uri, "it's new", run_name="child", tags={"team": "x", "year": 2026}, parent_run_id=parent)
+    with tracker:
+        pass
+    run = stored_run(tracker)
+    assert run.info.run_name == "child"
+    assert run.data.tags.items() >= {"team": "x", "year": "2026", "mlflow.parentRunId": parent}.items()
+    assert readers.client(uri).get_experiment(run.info.experiment_id).name == "it's new"
+
+
+def test_a_name_given_later_renames_the_run(sqlite_uri):
+    with MLflowTracker(sqlite_uri) as tracker:
+        assert tracker.flush()
+        tracker.start_run("at last")
+    assert stored_run(tracker).info.run_name == "at last"
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(SystemExit, "FINISHED"), (OSError, "FAILED"), (KeyboardInterrupt, "KILLED")]
+)
+def test_the_final_status(uri, error, status):
+    tracker = MLflowTracker(uri)
+    tracker.start_run()
+    assert tracker.flush()
+    assert stored_run(tracker).info.status == "RUNNING"
+    with pytest.raises(error), tracker:
+        raise error
+    info = stored_run(tracker).info
+    assert info.status == status
+    assert info.end_time >= info.start_time
+
+
+def test_an_existing_run_is_continued_under_its_own_name(uri):
+    client = readers.client(uri)
+    run_id = client.create_run("0", run_name="theirs").info.run_id
+    client.log_metric(run_id, "loss", 9, step=0)
+    client.set_terminated(run_id, "FAILED")
+    run, _ = quiet_run(trackers={"type": "mlflow", "tracking_uri": uri, "run_id": run_id})
+    with run:
+        run.log_metrics({"loss": 1})
+        assert run.flush()
+        assert client.get_run(run_id).info.status == "RUNNING"
+    info = client.get_run(run_id).info
+    assert (info.run_name, info.status) == ("theirs", "FINISHED")
+    assert readers.from_mlflow(uri, run_id).series == {"loss": [(0, 9), (1, 1)]}
+
+
+def test_the_users_active_run_is_left_alone(sqlite_uri):
+    mlflow.set_tracking_uri(sqlite_uri)
+    try:
+        with mlflow.start_run() as theirs:
+            with MLflowTracker() as tracker:
+                tracker.log_metrics({"a": 1})
+            assert mlflow.active_run().info.run_id == theirs.info.run_id != tracker.run_id
+            untouched = mlflow.get_run(theirs.info.run_id)
+            assert (untouched.info.status, untouched.data.metrics) == ("RUNNING", {})
+        assert mlflow.get_run(tracker.run_id).data.metrics == {"a": 1}
+    finally:
+        mlflow.set_tracking_uri(None)
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+def test_a_run_shows_its_decisions_as_tags_and_uploads_its_best_checkpoint(uri):
+    settings = {"type": "mlflow", "tracking_uri": uri, "experiment": "decisions", "log_best_checkpoint": True}
+    stop = [{"type": "early_stopping", "patience": 1}]
+    run, _ = train([2, 1, 3, 0], trackers=settings, stop=stop, name="mine", tags={"k": "v"})
+    stored = stored_run(run.trackers[0])
+    assert (stored.info.run_name, stored.info.status, stored.data.tags["k"]) == ("mine", "FINISHED", "v")
+    expected = {"best_step": "2", "best_value": "1.0", "stop_reason": "early_stopping", "checkpoints": "2, 3"}
+    assert {name: stored.data.tags[f"resultbus.{name}"] for name in expected} == expected
+    Path("down").mkdir()
+    copy = mlflow.artifacts.download_artifacts(
+        run_id=stored.info.run_id, artifact_path="best_checkpoint", tracking_uri=uri, dst_path="down"
+    )
+    assert (Path(copy) / "model.pkl").read_bytes() == (run.best_checkpoint.path / "model.pkl").read_bytes()
+    assert not Path("mlruns").exists()
+
+
+def test_jobs_that_start_together_share_one_new_database_beside_their_folders():
+    script = """
+        from resultbus.training import start
+
+        config = {"dir": "my runs/r<autoindex>", "trackers": {"type": "mlflow", "experiment": "new"}}
+        with start(config) as run:
+            run.log_metrics({"a": 1})
+    """
+    jobs = [subprocess.Popen(python_command(script), stderr=subprocess.PIPE, text=True) for _ in range(3)]
+    assert [("resultbus" in job.communicate()[1], job.returncode) for job in jobs] == [(False, 0)] * 3
+    runs = readers.runs_of(f"sqlite:///{Path('my runs/mlflow.db').absolute()}", "new")
+    assert sorted((run.info.run_name, run.data.metrics["a"]) for run in runs) == [("r1", 1), ("r2", 1), ("r3", 1)]
+
+
+def test_the_environment_chooses_the_store_and_the_experiment(sqlite_uri, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", sqlite_uri)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "from outside")
+    train([1], trackers="mlflow")
+    assert len(readers.runs_of(sqlite_uri, "from outside")) == 1
+    assert not Path("runs/mlflow.db").exists()
+
+
+def test_a_relative_database_stays_put_when_the_working_directory_changes(sqlite_uri, monkeypatch):
+    tracker = MLflowTracker("sqlite:///store/mlflow.db")
+    monkeypatch.chdir("store")
+    with tracker:
+        tracker.log_metrics({"a": 1})
+    assert readers.from_mlflow(sqlite_uri, tracker.run_id).series == {"a": [(1, 1)]}
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ("htp://localhost", "htp://localhost"),
+        ("./mlruns", "MLFLOW_ALLOW_FILE_STORE"),
+        ("sqlite:///notes.txt", "not a database"),
+        ("sqlite:///notes.txt/mlflow.db", "cannot write to"),
+    ],
+)
+def test_a_uri_that_cannot_work_is_refused_at_once(bad, message):
+    Path("notes.txt").write_text("some text, and long enough to be no database")
+    with pytest.raises(ConfigError, match=f"(?s)^tracking_uri: .*{message}"):
+        MLflowTracker(bad)
+
+
+def test_a_param_too_long_for_a_tag_and_one_that_changes_back_can_be_found(sqlite_uri, reports):
+    text = "".join(f"{number:05}" for number in range(4000))
+    with MLflowTracker(sqlite_uri) as tracker:
+        for lr in (1, 2, 1):
+            tracker.log_params({"text": text, "lr": lr})
+            assert tracker.flush()
+    tags = stored_run(tracker).data.tags
+    assert "".join(tags[f"resultbus.param.text{part}"] for part in ("", ".2", ".3")) == text
+    assert tags["resultbus.param.lr"] == "1"
+    assert len(reports()) == 2
+
+
+@given(st.text() | st.text("./a@ _", max_size=6) | st.text("a/", min_size=195, max_size=260))
+def test_any_key_becomes_one_that_mlflow_accepts(key):
+    _validate_metric(valid_key(key), 1.0, 0, 0)
+    assert valid_key(valid_key(key)) == valid_key(key)
+    assert valid_key(key) != valid_key(key + "@") != valid_key(key + "_")
