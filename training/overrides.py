@@ -11,7 +11,7 @@ from .config import RunConfig, as_settings
 def with_overrides(config: object, overrides: Mapping[str, Any]) -> object:
     """A copy of `config` with each path, such as ``stop.0.patience``, set to its value.
 
-    A path may lead into a default. Missing sections are created, and the index just past the end of a list appends to it.
+    A path may lead into a default. Missing sections are created, and the index just past a list's end appends.
     """
     if isinstance(config, Mapping):
         config = as_settings(RunConfig()) | dict(cast("Mapping[str, Any]", config))

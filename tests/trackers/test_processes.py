@@ -12,7 +12,8 @@ OPEN_RUN = """
 import os, signal, sys
 from resultbus.trackers import make_tracker
 
-tracker = make_tracker([{"type": "journal", "path": "j"}, {"type": "csv", "path": "c"}, {"type": "tensorboard", "log_dir": "t"}])
+files = [{"type": "journal", "path": "j"}, {"type": "csv", "path": "c"}, {"type": "tensorboard", "log_dir": "t"}]
+tracker = make_tracker(files)
 for value in range(250):
     tracker.log_metrics({"a": value})
 """
