@@ -6,8 +6,9 @@ export MLFLOW_DISABLE_TELEMETRY := true
 
 .PHONY: demo test lint
 
+# One thread is quicker than many for a model this small.
 demo: .venv/demo.installed
-	$(BIN)/python examples/digits.py
+	OMP_NUM_THREADS=1 $(BIN)/python examples/digits.py
 
 test: .venv/dev.installed
 	$(BIN)/python -m pytest $(ARGS)

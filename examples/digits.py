@@ -6,6 +6,7 @@ Where the results go, when to stop and which checkpoints to keep are all in digi
 The data is the UCI set of E. Alpaydin and C. Kaynak, which ships with scikit-learn.
 """
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -61,4 +62,5 @@ def main(config: Path) -> None:
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     main(Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).with_suffix(".yaml"))

@@ -9,6 +9,7 @@ from .base import output_folder
 from .common.errors import ConfigError
 from .common.files import AppendFile, first_line
 from .common.settings import PathSetting, checked
+from .common.shell import short_path
 from .events import (
     CheckpointDeleted,
     CheckpointSaved,
@@ -42,7 +43,7 @@ class CSVTracker(FileTracker):
             _require_own_table(self.path)
 
     def views(self) -> list[tuple[str, str]]:
-        return [] if self._file is None else [("CSV", str(self.path))]
+        return [] if self._file is None else [("CSV", short_path(self._file.path))]
 
     def _file_for(self, run: RunStarted) -> AppendFile:
         self.path = self._given_path or output_folder(run) / "metrics.csv"

@@ -7,6 +7,7 @@ from .base import output_folder
 from .common.errors import ConfigError, JournalError
 from .common.files import AppendFile, first_line
 from .common.settings import PathSetting, checked
+from .common.shell import short_path
 from .events import Event, RunStarted
 from .local import FileTracker
 
@@ -33,7 +34,7 @@ class JournalTracker(FileTracker):
             return 0 if self._file is None else self._file.sync()
 
     def views(self) -> list[tuple[str, str]]:
-        return [("Journal", str(self.path))]
+        return [] if self.path is None else [("Journal", short_path(self.path))]
 
     def _file_for(self, run: RunStarted) -> AppendFile:
         self.path = self._given_path or output_folder(run) / journal_format.JOURNAL_NAME

@@ -87,23 +87,32 @@ def read_from(path: Path, position: int) -> Iterator[tuple[Event | None, int]]:
         if not HEADER.startswith(header := read_first_line(file)):
             check_header(header, path)
         position = file.seek(max(position, file.tell()))
+        unknown_kinds: set[str] = set()
         for line in file:
+            event = None
             try:
                 event = _decode(line) if line.strip() else None
+            except _UnknownKindError as error:
+                if str(error) not in unknown_kinds:
+                    unknown_kinds.add(str(error))
+                    report(f"skipped the events of kind {error} in {path}, which this version does not know")
             except (ValueError, TypeError, KeyError, AttributeError):
                 if not line.endswith(b"\n"):
                     return
                 report(f"skipped a damaged line at byte {position} of {path}")
-                event = None
             position += len(line)
             yield event, position
 
 
-def _decode(line: bytes) -> Event | None:
+class _UnknownKindError(Exception):
+    """Later versions may add kinds of event without a new format version."""
+
+
+def _decode(line: bytes) -> Event:
     record: dict[str, Any] = from_json(line)
     event_type = _EVENT_TYPES.get(record["event"])
-    if event_type is None:  # Later versions may add kinds of event without a new format version.
-        return None
+    if event_type is None:
+        raise _UnknownKindError(repr(record["event"]))
     event = _validator(event_type).validate_python(record)
     for name in ("metrics", "params", "tags"):
         if hasattr(event, name):

@@ -12,7 +12,7 @@ from .common.errors import needs_extra
 from .common.files import AppendFile, replace_file, require_writable
 from .common.notices import report
 from .common.settings import PathSetting, checked
-from .common.shell import command
+from .common.shell import command, short_path
 from .events import (
     CheckpointDeleted,
     CheckpointSaved,
@@ -60,7 +60,9 @@ class TensorBoardTracker(FileTracker):
             replace_file(self.log_dir / f"events.out.tfevents.0000000000.{self._run_started.id}.params", records)
 
     def views(self) -> list[tuple[str, str]]:
-        return [("TensorBoard", command("tensorboard", "--logdir", str(self.log_dir)))]
+        if self.log_dir is None:
+            return []
+        return [("TensorBoard", command("tensorboard", "--logdir", short_path(self.log_dir)))]
 
     def _file_for(self, run: RunStarted) -> AppendFile:
         self._params = {}

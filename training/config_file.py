@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,15 @@ _ENCODINGS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# Text that is copied from a web page has no-break spaces in the indentation and around the first ":" or "=".
+_LINE_START = re.compile(r'^[ \xa0]*(?:-[ \xa0]+)?(?:(?:[\w.-]+|"[\w.-]+")[ \xa0]*[:=][ \xa0]+)?', re.MULTILINE)
 
 
 def read_config(path: Path) -> object:
     """The data in a ``.toml`` or ``.json`` file, or else a YAML 1.2 one. A duplicate key is an error."""
     parse = {".toml": _parse_toml, ".json": _parse_json}.get(path.suffix.lower(), _parse_yaml)
     text = _decode(_read_bytes(path)).replace("\r\n", "\n").replace("\r", "\n")
+    text = _LINE_START.sub(lambda start: start[0].replace("\N{NO-BREAK SPACE}", " "), text)
     try:
         data = parse(text)
     except ConfigError:

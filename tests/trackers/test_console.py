@@ -1,6 +1,8 @@
 """The console when piped. test_terminal.py has it on a terminal."""
 
 import os
+import shlex
+import sysconfig
 
 import pytest
 
@@ -12,7 +14,11 @@ def step_lines(capsys):
     return [line for line in capsys.readouterr().out.splitlines() if line.startswith("step")]
 
 
-def test_a_run_prints_plain_lines_and_a_summary(capsys):
+@pytest.mark.parametrize("activated", [True, False])
+def test_a_run_prints_plain_lines_and_a_summary(capsys, monkeypatch, activated):
+    scripts = sysconfig.get_path("scripts")
+    monkeypatch.setenv("PATH", scripts if activated else "")
+    tensorboard = "tensorboard" if activated else shlex.quote(f"{scripts}/tensorboard")
     values = [{"loss": value, "n": 12345} for value in (0.5, 0.25, 0.75, 0.8, 0.1)]
     stop = [{"type": "early_stopping", "patience": 2}]
     run, _ = train(values, trackers=["console", "tensorboard"], stop=stop, name="demo", params={"lr": 0.1})
@@ -29,8 +35,8 @@ def test_a_run_prints_plain_lines_and_a_summary(capsys):
         "  Best             loss 0.2500 at step 2",
         "  Best checkpoint  runs/1/checkpoints/step-00000002",
         "  Checkpoints      runs/1/checkpoints (at 2, 4)",
-        f"  Journal          {run.dir}/journal.jsonl",
-        f"  TensorBoard      tensorboard --logdir {run.dir}/tensorboard",
+        "  Journal          runs/1/journal.jsonl",
+        f"  TensorBoard      {tensorboard} --logdir runs/1/tensorboard",
     ]
 
 

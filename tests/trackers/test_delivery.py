@@ -123,7 +123,7 @@ def test_a_frozen_server_holds_up_neither_the_loop_nor_its_end(gateway, server_u
     gateway.thawed.set()
     wait_for(lambda: all(thread.name != "resultbus-delivery" for thread in threading.enumerate()))
 
-    assert resultbus(*shlex.split(message.rpartition("with: resultbus ")[2])).returncode == 0
+    assert subprocess.run(shlex.split(message.rpartition("with: ")[2])).returncode == 0
     (run,) = readers.runs_of(server_uri, experiment)
     assert run.info.status == "FINISHED"
     assert readers.from_mlflow(server_uri, run.info.run_id).series == points([1, 2, 3])

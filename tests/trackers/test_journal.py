@@ -83,7 +83,6 @@ def test_appending_after_a_torn_line_loses_only_that_line(reports):
         lambda data: data.replace(b"\n", b"\n\n"),
         lambda data: b"\n" + data,
         lambda data: data.rstrip(),
-        lambda data: data + b'{"event":"from_a_later_version"}\n',
     ],
 )
 def test_a_journal_that_went_through_an_editor_reads_the_same(resave):
@@ -104,6 +103,15 @@ def test_another_file_is_neither_read_nor_written(content, message):
     with pytest.raises(ConfigError, match=message):
         JournalTracker(JOURNAL)
     assert JOURNAL.read_text() == content
+
+
+def test_what_a_later_version_adds_does_not_get_in_the_way(reports):
+    write_points(1)
+    events = list(read_journal(JOURNAL))
+    JOURNAL.write_bytes(JOURNAL.read_bytes().replace(b'"step"', b'"new":1,"step"') + b'{"event":"novel"}\n' * 2)
+    assert list(read_journal(JOURNAL)) == events
+    (message,) = reports()
+    assert "'novel'" in message
 
 
 def test_a_missing_journal_is_an_error_at_once():

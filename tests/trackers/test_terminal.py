@@ -36,7 +36,9 @@ CHECK_RESTORED = """
 run.end_run()
 assert all(a is b for a, b in zip(streams, (sys.stdout, sys.stderr, logging.root.handlers[0].stream)))
 """
-STEP_LINES = ["step 1/3  loss 1  best 1 at 1  patience 3", "step 2/3  loss 2  best 1 at 1  patience 2"]
+STEP_LINES = ["step 1/3  loss 1", "step 2/3  loss 2"]
+# While tqdm has the last line, the lines say what the bar would.
+FULL_STEP_LINES = ["step 1/3  loss 1  best 1 at 1  patience 3", "step 2/3  loss 2  best 1 at 1  patience 2"]
 
 
 def screens(loop, columns=100):
@@ -91,18 +93,18 @@ def test_prints_and_log_records_appear_whole_above_the_bar():
     assert "2/3" in during[-1]
 
 
-def test_the_bar_fits_a_narrow_terminal():
+def test_the_bar_and_the_lines_fit_a_narrow_terminal():
     during, _ = screens(
         """
         for step in run.steps(3):
             if step == 2:
                 screenshot()
-            run.log_metrics({"loss": step})
+            run.log_metrics({"loss": step, "accuracy": 1, "precision": 1})
         """,
-        columns=42,
+        columns=32,
     )
-    assert during[0] == STEP_LINES[0]
-    assert len(during) == 2
+    assert during[:-1] == ["step 1/3  loss 1  accuracy 1", "          precision 1"]
+    assert during[-1].endswith(" 1/3  loss 1  best 1 at 1")
 
 
 @pytest.mark.parametrize("leave", [False, True])
@@ -114,7 +116,7 @@ def test_a_tqdm_bar_inside_the_loop_has_the_last_line_to_itself(leave):
                     screenshot()
             run.log_metrics({{"loss": step}})
     """)
-    assert [line for line in during[:-1] if not line.startswith("batches: 100%")] == STEP_LINES
+    assert [line for line in during[:-1] if not line.startswith("batches: 100%")] == FULL_STEP_LINES
     assert during[-1].startswith("batches:  50%")
     assert sum(line.startswith("batches") for line in end) == 3 * leave
     assert "━" not in "".join(during + end)
@@ -127,5 +129,5 @@ def test_a_tqdm_bar_around_the_loop_knows_the_total_and_stays_below_the_lines():
                 screenshot()
             run.log_metrics({"loss": step})
     """)
-    assert during[:-1] == STEP_LINES
+    assert during[:-1] == FULL_STEP_LINES
     assert re.match(r"epochs: +67%.* 2/3 ", during[-1])

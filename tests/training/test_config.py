@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 from datetime import timedelta
 from pathlib import Path
 
@@ -56,6 +57,13 @@ def outcome(config, overrides=None):
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_each_format_as_people_save_it(name, encoding, newline):
     Path(name).write_text(TEXTS[name], encoding, newline=newline)
+    assert outcome(name) == EXPECTED
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_each_format_as_copied_from_a_web_page(name):
+    text = re.sub(r"(?m)^.*?[:=] ", lambda start: start[0].replace(" ", "\xa0"), TEXTS[name])
+    Path(name).write_text(text, "utf-8")
     assert outcome(name) == EXPECTED
 
 

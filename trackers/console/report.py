@@ -1,9 +1,10 @@
 """The wording of the console: step lines, the monitor's standing and the summary."""
 
+import textwrap
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 from ..common.durations import format_duration
+from ..common.shell import short_path
 from ..events import (
     CheckpointDeleted,
     CheckpointSaved,
@@ -29,11 +30,23 @@ def number(value: float) -> str:
     return f"{value:.0f}" if is_count else f"{value:#.4g}"
 
 
-def params_line(params: Mapping[str, object]) -> str:
-    """The line for one `log_params` call."""
+def params_line(params: Mapping[str, object]) -> list[str]:
+    """The cells of the line for one `log_params` call."""
     texts = {key: param_text(value) for key, value in params.items()}
     shown = (f"{key}={text[:_LONGEST_PARAM]}{'...' * (len(text) > _LONGEST_PARAM)}" for key, text in texts.items())
-    return "  ".join(["params", *shown])
+    return ["params", *shown]
+
+
+def laid_out(lines: Iterable[list[str]], width: int | None) -> list[str]:
+    """Join each line's cells. Given a `width`, a long line breaks between two cells and goes on indented."""
+    rows: list[str] = []
+    for first, *cells in lines:
+        rows.append(first)
+        for cell in cells:
+            if width is not None and len(rows[-1]) + 2 + len(cell) > width:
+                rows.append(" " * len(first))
+            rows[-1] += f"  {cell}"
+    return rows
 
 
 class Report:
@@ -92,12 +105,12 @@ class Report:
         """The keys whose unprinted value was logged at `step`."""
         return [key for key, event in self._unprinted.items() if event.counted_step == step]
 
-    def take_lines(self) -> list[str]:
-        """One line per step, for the latest unprinted value of each key and what became of the checkpoints."""
+    def take_lines(self, *, with_standing: bool) -> list[list[str]]:
+        """The cells of a line per step: the latest unprinted value of each key, and what became of the checkpoints."""
         cells: dict[int, list[str]] = {}
         for key, event in self._unprinted.items():
             cells.setdefault(event.counted_step, []).append(f"{key} {number(event.metrics[key])}")
-        if self._monitor and self._monitor_moved and self._monitor.step in cells:
+        if with_standing and self._monitor and self._monitor_moved and self._monitor.step in cells:
             cells[self._monitor.step] += self._standing(self._monitor)
         if self._saved or self._deleted:
             step = max([*cells, *(self._saved or self._checkpoints)], default=0)
@@ -108,17 +121,17 @@ class Report:
                 last_line.append(f"deleted {_steps(self._deleted)}")
         self._unprinted, self._saved, self._deleted, self._monitor_moved = {}, [], [], False
         total = f"/{self.loop.last_step}" if self.loop else ""
-        return ["  ".join([f"step {step:>{len(total[1:])}}{total}", *cells[step]]) for step in sorted(cells)]
+        return [[f"step {step:>{len(total[1:])}}{total}", *cells[step]] for step in sorted(cells)]
 
     def heading(self) -> str:
-        return f"{self._title()} started" + (f" in {_short(self._started.dir)}" if self._started.dir else "")
+        return f"{self._title()} started" + (f" in {short_path(self._started.dir)}" if self._started.dir else "")
 
     def status(self) -> list[str]:
         """For the progress bar: the monitored value, the best so far and the patience left."""
         monitor = self._monitor
         return [] if monitor is None else [f"{monitor.metric} {number(monitor.value)}", *self._standing(monitor)]
 
-    def summary(self, ended: RunEnded) -> list[str]:
+    def summary(self, ended: RunEnded, width: int | None) -> list[str]:
         """How the run ended, what it kept, and how to open each backend."""
         outcome = {"finished": "stopped" if self._stop else "finished", "failed": "failed", "killed": "was killed"}
         last_step = self._stop.step if self._stop else self._last_step
@@ -127,18 +140,20 @@ class Report:
         if ended.error:
             rows.append(("Error", ended.error.splitlines()[0]))
         if self._stop:
-            rows.append(("Why", f"{self._stop.reason}: {self._stop.message}"))
+            why = f"{self._stop.reason}: {self._stop.message}"
+            parts = [why] if width is None else textwrap.wrap(why, max(width - 20, 20), break_on_hyphens=False)
+            rows += [("" if index else "Why", part) for index, part in enumerate(parts)]
         if (monitor := self._monitor) and monitor.best_value is not None:
             rows.append(("Best", f"{monitor.metric} {number(monitor.best_value)} at step {monitor.best_step}"))
         if self._checkpoints and (folder := self._started.dir):
             if ended.best_checkpoint:
-                rows.append(("Best checkpoint", _short(folder / ended.best_checkpoint)))
+                rows.append(("Best checkpoint", short_path(folder / ended.best_checkpoint)))
             parent = (folder / next(iter(self._checkpoints.values()))).parent
-            rows.append(("Checkpoints", f"{_short(parent)} (at {_steps(self._checkpoints)})"))
+            rows.append(("Checkpoints", f"{short_path(parent)} (at {_steps(self._checkpoints)})"))
         rows += ended.views
-        width = max((len(label) for label, _ in rows), default=0)
+        column = max((len(label) for label, _ in rows), default=0)
         title = f"{self._title()} {outcome[ended.status]}{at} after {format_duration(ended.time - self._started.time)}"
-        return [title, *(f"  {label:<{width}}  {text}" for label, text in rows)]
+        return [title, *(f"  {label:<{column}}  {text}" for label, text in rows)]
 
     def _title(self) -> str:
         return f"Run {self._name}" if self._name else "Run"
@@ -157,11 +172,3 @@ def _steps(steps: Iterable[int]) -> str:
     ordered = sorted(steps)
     more = f" and {len(ordered) - _MOST_STEPS_LISTED} earlier" if len(ordered) > _MOST_STEPS_LISTED else ""
     return ", ".join(map(str, ordered[-_MOST_STEPS_LISTED:])) + more
-
-
-def _short(path: Path) -> str:
-    """`path` as seen from the working directory, if it lies below that."""
-    try:
-        return str(path.relative_to(Path.cwd()))
-    except (ValueError, OSError):
-        return str(path)

@@ -18,6 +18,14 @@ def is_terminal(stream: Any) -> bool:
         return False
 
 
+def terminal_width(stream: Any) -> int | None:
+    """How many columns `stream` has, if it is a terminal that says so."""
+    try:
+        return os.get_terminal_size(stream.fileno()).columns or None
+    except (AttributeError, ValueError, OSError):
+        return None
+
+
 def print_lines(stream: TextIO | None, lines: Iterable[str]) -> None:
     """Write `lines` as the text that they are, above any tqdm bars."""
     if stream is None:  # As under pythonw.
@@ -47,6 +55,8 @@ class ProgressLine:
     def __init__(self, stream: TextIO) -> None:
         from rich.console import Console  # Imported late: most processes that log have no terminal.
 
+        self.has_given_way = False
+        """Whether a tqdm bar has taken the line, so that this one may hardly ever be seen."""
         self._stream = stream
         self._console = Console(file=stream, highlight=False)
         self._pid = os.getpid()
@@ -85,8 +95,7 @@ class ProgressLine:
     def print_lines(self, lines: list[str]) -> None:
         """Print `lines` above the bar."""
         if lines:
-            unfinished = self._mid_line and not _active_tqdm()
-            print_lines(_SharedStream(self._stream, self), [""] * unfinished + lines)  # pyright: ignore[reportArgumentType]
+            print_lines(_SharedStream(self._stream, self), [""] * self._mid_line + lines)  # pyright: ignore[reportArgumentType]
 
     def close(self) -> None:
         with self._lock:
@@ -102,14 +111,19 @@ class ProgressLine:
         with self._lock:
             self._erase()
             count = stream.write(text)
-            self._mid_line = text[-1] not in "\r\n"
+            self._mid_line = not self._gives_way() and text[-1] not in "\r\n"
             if text[-1] == "\n" and self._text:
                 stream.flush()
                 self._draw()
             return count
 
+    def _gives_way(self) -> bool:
+        showing = _active_tqdm() is not None
+        self.has_given_way |= showing
+        return showing
+
     def _draw(self) -> None:
-        if self._text and not self._mid_line and not _active_tqdm():
+        if self._text and not self._mid_line and not self._gives_way():
             # The cursor goes back to the start, so that output which bypasses Python at least begins where it should.
             self._stream.write(f"\r{self._text}\r")
             self._stream.flush()

@@ -21,8 +21,8 @@ from ..events import (
     RunStarted,
     StepEnded,
 )
-from .report import Report, params_line
-from .screen import ProgressLine, is_terminal, print_lines
+from .report import Report, laid_out, params_line
+from .screen import ProgressLine, is_terminal, print_lines, terminal_width
 from .throttle import Throttle
 
 _TERMINAL_INTERVAL = 1.0
@@ -72,7 +72,7 @@ class ConsoleTracker(ResultTracker):
                 self._begin(event)
                 self._print([self._report.heading()])
             case ParamsLogged() if self._throttle.allows(event.params):
-                self._print([params_line(event.params)])
+                self._print(laid_out([params_line(event.params)], terminal_width(self._stream)))
             case LoopStarted():
                 self._print_unprinted()
                 self._report.note(event)
@@ -83,7 +83,7 @@ class ConsoleTracker(ResultTracker):
                 self._close_bar()
             case RunEnded():
                 self._print_unprinted()
-                self._print(self._report.summary(event))
+                self._print(self._report.summary(event, terminal_width(self._stream)))
             case _:
                 self._report.note(event)
                 if self._report.loop is None and isinstance(event, CheckpointSaved | CheckpointDeleted):
@@ -134,7 +134,8 @@ class ConsoleTracker(ResultTracker):
             self._print_unprinted()
 
     def _print_unprinted(self) -> None:
-        self._print(self._report.take_lines())
+        lines = self._report.take_lines(with_standing=self._bar is None or self._bar.has_given_way)
+        self._print(laid_out(lines, terminal_width(self._stream)))
 
     def _print(self, lines: list[str]) -> None:
         if self._bar is None:

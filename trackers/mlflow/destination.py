@@ -19,6 +19,8 @@ from .entries import Entry, Translator, in_requests
 
 _ID_TAG = "resultbus.id"
 _DEFAULT_EXPERIMENT_ID = "0"
+# Without this, MLflow's pages take an experiment for one about prompts and traces.
+_TRAINING_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 # An upload reports no progress. It is taken for stuck only when it is slower than this.
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 1e6
 
@@ -89,8 +91,9 @@ class MLflowDestination(Destination):
         if experiment is None:
             # MLflow would put a local store's artifacts under whatever the working directory is.
             database = store.sqlite_path(self._uri)
+            artifacts = database and (database.parent / "mlartifacts").as_uri()
             try:
-                return self._client.create_experiment(name, database and (database.parent / "mlartifacts").as_uri())
+                return self._client.create_experiment(name, artifacts, _TRAINING_EXPERIMENT_TAGS)
             except MlflowException as error:
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
