@@ -1,5 +1,6 @@
 """`resultbus sync`: deliver what a run could not."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +19,8 @@ def sync(runs: Annotated[list[Path], typer.Argument(help="Run folders.", metavar
 
     It can be repeated or interrupted: each point is stored once. Exits 1 if a backend cannot be reached.
     """
+    # By default MLflow retries for four minutes without a word. Here somebody is waiting, and can run this again.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
     feeds = [(run, saved_feeds(run)) for run in runs]
     failed = False
     for run, of_run in feeds:

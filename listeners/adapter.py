@@ -10,13 +10,12 @@ from ..trackers.events import (
     CheckpointDeleted,
     CheckpointSaved,
     Event,
-    LoopEnded,
-    LoopStarted,
     MetricsLogged,
     RunEnded,
     RunStarted,
 )
 from ..trackers.values import to_step
+from .counting import CountingRule
 from .missing import MissingMetric
 from .selection import MetricSelection
 from .series import Fold, Point, Series
@@ -26,7 +25,7 @@ S = TypeVar("S")
 Selection = MetricSelection | str | Mapping[str, Any]
 
 # Once may be a question about the past. This often in a row, the caller counts steps in another way than the log does.
-_QUESTIONS_BEHIND_THE_LOG = 3
+_MISMATCHES_IN_A_ROW = 3
 
 
 class ResultListenerAdapter:
@@ -108,7 +107,7 @@ class ResultListenerAdapter:
         """Whether `step` is one of the :meth:`leaders`."""
         step = to_step(step)
         self.expect_metric(step)
-        self._check_step_axis(step)
+        self.check_step_axis(step)
         return any(point.step == step for point in leaders())
 
     def score(self, step: int) -> float | None:
@@ -132,60 +131,65 @@ class ResultListenerAdapter:
             if self._missing is not None:
                 self._missing.asked(step)
 
+    def check_step_axis(self, step: int) -> None:
+        """Warn if the steps that are asked about keep missing those at which the metric has just been logged."""
+        logged_at = self._rule.latest_step
+        if logged_at is None or not self._unasked:
+            return
+        self._unasked = False
+        # A constant lag is an evaluator's. Being ahead of the log, or ever further behind, is another way of counting.
+        lag, self._lag = self._lag, step - logged_at
+        self._mismatches = self._mismatches + 1 if self._lag < 0 or self._lag > max(lag, 0) else 0
+        if self._mismatches == _MISMATCHES_IN_A_ROW:
+            self._warn_once(
+                "other axis",
+                f"was just logged at step {logged_at}, but the question is about step {step}; "
+                "log it with the same step that you ask about",
+            )
+
     def _begin_run(self) -> None:
         self._series.clear()
+        self._rule = CountingRule()
         self._missing: MissingMetric | None = MissingMetric(self._tracker, self.selection)
         self._checkpoint_scores: dict[int, float | None] = {}
-        self._heard_step: int | None = None
-        self._unasked = False
-        self._questions_behind = 0
-        self._loop_ended = self._run_ended = False
+        self._unasked = self._run_ended = False
+        self._lag = self._mismatches = 0
 
     def _hear(self, event: Event) -> None:
+        if type(event) is MetricsLogged:
+            self._hear_metrics(event)
+            return
+        self._rule.note(event)
         match event:
-            case MetricsLogged():
-                self._hear_metrics(event)
             case CheckpointSaved():
                 self._checkpoint_scores[event.step] = self._series.value_at(event.step)
             case CheckpointDeleted():
                 self._checkpoint_scores.pop(event.step, None)
-            case LoopStarted() | LoopEnded():
-                self._loop_ended = isinstance(event, LoopEnded)
             case RunStarted() if self._run_ended:
                 self._begin_run()
             case RunEnded():
                 self._run_ended = True
                 if self._missing is not None:
                     self._missing.run_ended()
+                elif not self._series:
+                    self._warn_once("warm-up", f"never got past warmup_steps={self.selection.warmup_steps}")
             case _:
                 pass
 
     def _hear_metrics(self, event: MetricsLogged) -> None:
-        key = self.selection.key
-        value = event.metrics.get(key)
-        if self._loop_ended or value is None:
-            if self._missing is not None and value is None:
+        value, previous = event.metrics.get(self.selection.key), self._rule.latest_step
+        if value is None:
+            if self._missing is not None:
                 self._missing.saw(event)
-            return
-        step, previous = event.counted_step, self._heard_step
-        self._missing, self._heard_step, self._unasked = None, step, True
-        self._series.add(step, value)
-        if self._checkpoint_scores.get(step, value) is None:
-            self._checkpoint_scores[step] = self._series.value_at(step)
-        if previous is not None and step < previous:
-            message = (
-                f"{key!r} went back from step {previous} to step {step}; its values from step {step} on are replaced"
-            )
-            self._tracker.warn_once(("went back", key), message)
+        elif self._rule.admit(event):
+            step = event.counted_step
+            self._missing, self._unasked = None, True
+            self._series.add(step, value)
+            if self._checkpoint_scores.get(step, value) is None:
+                self._checkpoint_scores[step] = self._series.value_at(step)
+            if previous is not None and step < previous:
+                self._warn_once("went back", f"went back from step {previous} to step {step}, replacing later values")
 
-    def _check_step_axis(self, step: int) -> None:
-        if not self._unasked or self._heard_step is None:
-            return
-        self._unasked = False
-        self._questions_behind = self._questions_behind + 1 if step < self._heard_step else 0
-        if self._questions_behind == _QUESTIONS_BEHIND_THE_LOG:
-            self._tracker.warn_once(
-                ("other axis", self.selection.key),
-                f"asked whether step {step} is the best, but {self.selection.key!r} was just logged at step "
-                f"{self._heard_step}; log it with the same step that you ask about",
-            )
+    def _warn_once(self, topic: str, what_it_did: str) -> None:
+        key = self.selection.key
+        self._tracker.warn_once((topic, key), f"the monitored metric {key!r} {what_it_did}")

@@ -7,6 +7,7 @@ from .console.tracker import ConsoleTracker
 from .csv import CSVTracker
 from .events import (
     CheckpointDeleted,
+    CheckpointRestored,
     CheckpointSaved,
     Event,
     LoopEnded,
@@ -31,6 +32,7 @@ from .tensorboard import TensorBoardTracker
 __all__ = [
     "CSVTracker",
     "CheckpointDeleted",
+    "CheckpointRestored",
     "CheckpointSaved",
     "ConfigError",
     "ConsoleTracker",

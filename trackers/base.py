@@ -4,6 +4,7 @@ import os
 import traceback
 import uuid
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from datetime import datetime
 from pathlib import Path
@@ -38,6 +39,8 @@ class ResultTracker(ABC):
         self._loop_step: int | None = None
         self._last_steps: dict[str, int] = {}
         self._warned: set[Hashable] = set()
+        self._unwritten: deque[Event] = deque()
+        self._mid_write = False
         self._lost_events = False
         self._report_failure = FailureReporter(type(self).__name__)
 
@@ -136,21 +139,10 @@ class ResultTracker(ABC):
         if self._in_forked_child():
             return
         with self.bus.lock:
-            if type(event) is RunStarted:
-                if self._run_is_open:
-                    self.end_run()
-                self._run_started, self._run_is_open, self._lost_events = event, True, False
-                self._last_steps.clear()
-                self._warned.clear()
-            elif type(event) is RunEnded:
-                self._run_is_open = False
-                forget_at_exit(self._end_after)
-            try:
-                self._guarded(self.write, event)
-                self.bus.publish(event)
-            finally:
-                if not self._run_is_open:
-                    self._guarded(self.release)
+            self._unwritten.append(event)
+            # A signal handler, or a listener of an inner tracker, may log in the middle of a write. It waits its turn.
+            while self._unwritten and not self._mid_write:
+                self._write_and_publish(self._unwritten.popleft())
 
     def warn_once(self, topic: Hashable, message: str) -> None:
         """Warn, unless this run was already warned about `topic`. Several listeners often notice the same thing."""
@@ -159,6 +151,26 @@ class ResultTracker(ABC):
             warn(message)
 
     # Internals, some of which Run extends
+
+    def _write_and_publish(self, event: Event) -> None:
+        if type(event) is RunStarted:
+            if self._run_is_open:
+                self.end_run()
+            self._run_started, self._run_is_open, self._lost_events = event, True, False
+            self._last_steps.clear()
+            self._warned.clear()
+        elif type(event) is RunEnded:
+            self._run_is_open = False
+            forget_at_exit(self._end_after)
+        try:
+            self._mid_write = True
+            self._guarded(self.write, event)
+            self._mid_write = False
+            self.bus.publish(event)
+        finally:
+            self._mid_write = False
+            if not self._run_is_open:
+                self._guarded(self.release)
 
     def _describe_start(self, name: str | None) -> RunStarted:
         return RunStarted(uuid.uuid4().hex, name)

@@ -136,6 +136,13 @@ class CheckpointDeleted(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class CheckpointRestored(Event):
+    """The checkpoint of `step` was loaded. What is now logged under an old step does not describe that step."""
+
+    step: int
+
+
+@dataclass(frozen=True, slots=True)
 class RunStopped(Event):
     """A stopper, or a request, ends training at `step`. The fields are those of the `Stop`."""
 

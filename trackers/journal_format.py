@@ -34,6 +34,7 @@ _EVENT_TYPES: dict[str, type[Event]] = {
     "monitor": events.MonitorUpdated,
     "checkpoint_saved": events.CheckpointSaved,
     "checkpoint_deleted": events.CheckpointDeleted,
+    "checkpoint_restored": events.CheckpointRestored,
     "stopped": events.RunStopped,
     "run_ended": events.RunEnded,
 }

@@ -21,7 +21,10 @@ _MAX_DEPTH = 32
 
 def join_key(prefix: str | None, name: object) -> str:
     """The full key of `name` under `prefix`."""
-    return _encodable(f"{str(prefix).rstrip('/')}/{name}" if prefix else str(name))
+    key = name if type(name) is str else to_text(name)
+    if prefix:
+        key = f"{(prefix if type(prefix) is str else to_text(prefix)).rstrip('/')}/{key}"
+    return key if key.isascii() and ":" not in key else to_text(key)
 
 
 def to_metrics(metrics: Mapping[Any, Any], prefix: str | None) -> tuple[dict[str, float], list[str]]:
@@ -57,7 +60,7 @@ def to_step(step: object) -> int:
 def to_params(params: Mapping[Any, Any], prefix: str | None) -> dict[str, Any]:
     """A log call's params by full key, as plain data."""
     leaves = _leaves(_as_mapping(params, "params"), prefix, keep_empty=True)
-    return {redact(key): to_plain(value) for key, value in leaves}
+    return {key: to_plain(value) for key, value in leaves}
 
 
 def to_plain(value: Any, depth: int = 0) -> Any:
@@ -82,17 +85,15 @@ def to_plain(value: Any, depth: int = 0) -> Any:
 
 def to_text(value: object) -> str:
     """`value` as text that any backend can store, without secrets."""
-    return redact(_encodable(os.fsdecode(value) if isinstance(value, bytes) else str(value)))
+    value = value.value if isinstance(value, Enum) else value
+    text = os.fsdecode(value) if isinstance(value, bytes) else str(value)
+    # File names that are not UTF-8 come with lone surrogates, which no backend can store.
+    return redact(text.encode("utf-8", "backslashreplace").decode())
 
 
 def param_text(value: Any) -> str:
     """A logged param for a backend that stores text: lists and mappings as JSON, the rest as Python prints it."""
     return json.dumps(value, ensure_ascii=False) if isinstance(value, tuple | dict) else str(value)
-
-
-def _encodable(text: str) -> str:
-    """File names that are not UTF-8 come with lone surrogates, which no backend can store."""
-    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 
 def _as_mapping(value: object, name: str) -> Mapping[Any, Any]:
@@ -125,4 +126,4 @@ def _scalar(value: Any) -> Real | Decimal:
 def _describe(value: Any) -> str:
     if shape := getattr(value, "shape", None):
         return f"a {type(value).__name__} of shape {tuple(shape)}"
-    return f"{reprlib.repr(redact(value) if isinstance(value, str) else value)} ({type(value).__name__})"
+    return f"{reprlib.repr(to_plain(value))} ({type(value).__name__})"

@@ -76,7 +76,7 @@ class _Builder:
     def _build_one(self, resolver: Resolver[P], recipe: Recipe[P]) -> P:
         settings = recipe.settings
         reads_metric = recipe.takes("metric_selection")
-        recipe.check(["result_tracker", "metric_selection"], also_valid=["monitor", "mode"] * reads_metric)
+        recipe.check(["result_tracker", "metric_selection"], also_valid=["monitor", "mode"] if reads_metric else [])
         supplied: dict[str, Any] = {"result_tracker": self._tracker} if recipe.takes("result_tracker") else {}
         if reads_metric:
             supplied["metric_selection"] = selection = self._take_selection(settings)

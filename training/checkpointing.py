@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 from ..listeners.adapter import ResultListenerAdapter
+from ..listeners.counting import CountingRule
 from ..trackers.base import ResultTracker
 from ..trackers.common.notices import report, warn
 from ..trackers.events import (
@@ -12,8 +13,6 @@ from ..trackers.events import (
     CheckpointSaved,
     Event,
     FrozenDict,
-    LoopEnded,
-    LoopStarted,
     MetricsLogged,
 )
 from .assembly import CheckpointRules
@@ -43,7 +42,8 @@ class Checkpointer:
         self._monitor = monitor
         self._saved: dict[int, Checkpoint] = {}
         self._latest_logs: dict[str, MetricsLogged] = {}
-        self._loop_ended = False
+        self._deleted_steps: set[int] = set()
+        self._counting = CountingRule()
         if rules is not None:
             tracker.bus.subscribe(self._hear)
 
@@ -61,9 +61,11 @@ class Checkpointer:
         return checkpoint.path.relative_to(self._run_dir).as_posix()
 
     def save_if_due(self, step: int, *, force: bool) -> Checkpoint | None:
-        """The checkpoint of `step`, which is written now if it is due and does not exist yet."""
-        if self._rules is None:
+        """The checkpoint of `step`, which is written now if it is due and never was before."""
+        if self._rules is None or step in self._deleted_steps:
             return None
+        if self._monitor is not None and not self._rules.pending:
+            self._monitor.check_step_axis(step)
         due = force or self._rules.schedule(step)
         if step in self._saved:
             self._check_score(step)
@@ -75,23 +77,30 @@ class Checkpointer:
         return self._saved.get(step)
 
     def restore(self, which: object) -> Checkpoint:
-        """Load ``"best"``, ``"last"``, or the checkpoint of a step."""
-        existing = self.all
-        by_name: dict[object, Checkpoint | None] = {checkpoint.step: checkpoint for checkpoint in existing}
-        by_name |= {"best": self.best, "last": existing[-1] if existing else None}
-        checkpoint = by_name.get(which)
-        if checkpoint is None:
-            raise CheckpointError(f"cannot restore {which!r}: {self._why_missing(which, existing)}")
+        """Load ``"best"``, ``"last"``, the checkpoint of a step, or a given one, which may be another run's."""
+        checkpoint = which if isinstance(which, Checkpoint) else self._find(which)
         self._store.load(checkpoint, self.items)
         return checkpoint
 
-    def warn_of_unsaved_best(self) -> None:
-        best = self._monitor and self._monitor.best_point
-        if self._rules and self._monitor and best and best.step not in self._saved:
-            warn(
-                f"the loop was left early, and the best {self._monitor.selection.key} ({best.value:.6g} at step "
-                f"{best.step}) has no checkpoint; run.checkpoint(step, force=True) before `break` saves that step"
-            )
+    def warn_of_unsaved_work(self) -> None:
+        """For a loop that was left early: warn if the best, or without a monitor everything, has no checkpoint."""
+        if self._rules is None:
+            return
+        advice = "run.checkpoint(step, force=True) before `break` saves that step"
+        if self._monitor is None:
+            if self.items and not self._saved:
+                warn(f"the loop was left early, and no checkpoint has been saved; {advice}")
+        elif (best := self._monitor.best_point) and best.step not in self._saved:
+            what = f"the best {self._monitor.selection.key} ({best.value:.6g} at step {best.step})"
+            warn(f"the loop was left early, and {what} has no checkpoint; {advice}")
+
+    def _find(self, which: object) -> Checkpoint:
+        existing = self.all
+        by_name: dict[object, Checkpoint | None] = {checkpoint.step: checkpoint for checkpoint in existing}
+        by_name |= {"best": self.best, "last": existing[-1] if existing else None}
+        if (checkpoint := by_name.get(which)) is None:
+            raise CheckpointError(f"cannot restore {which!r}: {self._why_missing(which, existing)}")
+        return checkpoint
 
     def _save(self, step: int) -> None:
         if not self.items:
@@ -113,6 +122,7 @@ class Checkpointer:
         if not self._saved:
             return
         steps = sorted(self._saved)
+        # The highest step and the latest save differ only if the user's steps went back. Then both are the newest.
         kept = {*rules.keeper(tuple(steps)), steps[-1], next(reversed(self._saved))}
         if self._monitor is not None:
             kept.update(self._monitor.ranked(steps)[:1])
@@ -128,6 +138,7 @@ class Checkpointer:
 
     def _forget(self, checkpoint: Checkpoint) -> None:
         del self._saved[checkpoint.step]
+        self._deleted_steps.add(checkpoint.step)
         self._tracker.emit(CheckpointDeleted(checkpoint.step, self.relative_path(checkpoint)))
 
     def _check_score(self, step: int) -> None:
@@ -153,10 +164,10 @@ class Checkpointer:
         return f"{cause}; restore {choices}"
 
     def _hear(self, event: Event) -> None:
-        if type(event) is MetricsLogged and not self._loop_ended:
+        if type(event) is not MetricsLogged:
+            self._counting.note(event)
+        elif self._counting.admit(event):
             self._latest_logs.update(dict.fromkeys(event.metrics, event))
             if (checkpoint := self._saved.get(event.counted_step)) is not None:
                 metrics = FrozenDict({**event.metrics, **checkpoint.metrics})
                 self._saved[checkpoint.step] = dataclasses.replace(checkpoint, metrics=metrics)
-        elif isinstance(event, LoopStarted | LoopEnded):
-            self._loop_ended = isinstance(event, LoopEnded)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, Val
 from ..listeners.selection import MetricSelection
 from ..trackers.base import ResultTracker
 from ..trackers.common.errors import ConfigError
-from ..trackers.common.settings import Count, Name, PathSetting, Text, as_list, check_names, config_error
+from ..trackers.common.settings import Count, Name, PathTemplate, Text, as_list, check_names, config_error
 from ..trackers.values import to_plain
 
 Entries = Annotated[list[Any], BeforeValidator(as_list)]
@@ -19,7 +19,7 @@ _OR_EMPTY = BeforeValidator(lambda value: {} if value is None else value)
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, hide_input_in_errors=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -63,7 +63,7 @@ class RunConfig(_Section):
     or a ready-made object. `start` checks these entries when it builds them.
     """
 
-    dir: PathSetting = Path("runs/run_<autoindex>")
+    dir: PathTemplate = Path("runs/run_<autoindex>")
     name: Name | None = None
     tags: Annotated[dict[Name, Text], _OR_EMPTY] = {}
     trackers: Entries = ["console"]
@@ -98,7 +98,9 @@ def as_record(config: RunConfig) -> dict[str, Any]:
 def _described(value: Any) -> Any:
     value = as_settings(value)
     if isinstance(value, Mapping):
-        return {key: _described(item) for key, item in cast("Mapping[Any, Any]", value).items()}
+        settings = {key: _described(item) for key, item in cast("Mapping[Any, Any]", value).items()}
+        is_class = isinstance(cast("Mapping[Any, Any]", value).get("type"), type)
+        return settings.pop("type") | settings if is_class else settings
     if isinstance(value, list | tuple | range):
         return [_described(item) for item in cast("list[Any]", value)]
     if isinstance(value, timedelta):

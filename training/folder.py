@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ..trackers.common.errors import ConfigError, closest
 from ..trackers.common.files import replace_file, require_writable
+from ..trackers.common.settings import AUTOINDEX
 from ..trackers.journal_format import JOURNAL_NAME
 
 CONFIG_NAME = "config.yaml"
-_AUTOINDEX = "<autoindex>"
 
 
 class RunFolder:
@@ -21,10 +21,10 @@ class RunFolder:
 
     def __init__(self, template: Path) -> None:
         for placeholder in re.findall(r"<[^<>]*>", str(template)):
-            if placeholder != _AUTOINDEX and closest(placeholder, [_AUTOINDEX], 1, cutoff=0.5):
-                raise ConfigError(f"unknown placeholder {placeholder}; did you mean {_AUTOINDEX}?")
-        if str(template).count(_AUTOINDEX) > 1:
-            raise ConfigError(f"{_AUTOINDEX} may appear only once")
+            if placeholder != AUTOINDEX and closest(placeholder, [AUTOINDEX], 1, cutoff=0.5):
+                raise ConfigError(f"unknown placeholder {placeholder}; did you mean {AUTOINDEX}?")
+        if str(template).count(AUTOINDEX) > 1:
+            raise ConfigError(f"{AUTOINDEX} may appear only once")
         self.path = Path(os.path.abspath(template))  # noqa: PTH100 - without "..", but with symbolic links kept
         self._held = ExitStack()
         require_writable(self.path)
@@ -54,17 +54,15 @@ class RunFolder:
 
     def _require_unused(self) -> None:
         if (self.path / JOURNAL_NAME).exists():
-            raise ConfigError(
-                f"{self.path} already holds a run; choose another folder, or put {_AUTOINDEX} in its name"
-            )
+            raise ConfigError(f"{self.path} already holds a run; choose another folder, or put {AUTOINDEX} in its name")
         if (self.path / CONFIG_NAME).exists():
             raise ConfigError(f"{self.path} already holds a {CONFIG_NAME}, which the run would overwrite")
 
     def _create(self, undo: ExitStack) -> None:
         path = Path()
         for part in self.path.parts:
-            if _AUTOINDEX in part:
-                path = _create_next(path, *part.split(_AUTOINDEX))
+            if AUTOINDEX in part:
+                path = _create_next(path, *part.split(AUTOINDEX))
             elif (path := path / part).is_dir():
                 continue
             else:

@@ -11,8 +11,10 @@ from .config import RunConfig, as_settings
 def with_overrides(config: object, overrides: Mapping[str, Any]) -> object:
     """A copy of `config` with each path, such as ``stop.0.patience``, set to its value.
 
-    A path may lead into a default. Missing sections are created, and the index just past a list's end appends.
+    Missing sections are created, and the index just past a list's end appends.
     """
+    if not hasattr(overrides, "items"):
+        raise ConfigError(f"overrides must be a mapping such as {{'stop.0.patience': 3}}, got {overrides!r}")
     if isinstance(config, Mapping):
         config = as_settings(RunConfig()) | dict(cast("Mapping[str, Any]", config))
     for path, value in overrides.items():
@@ -38,7 +40,7 @@ def _with_value(node: object, path: list[str], value: object, parent: str) -> ob
 
 
 def _as_section(node: object, parent: str) -> dict[Any, object]:
-    if node is None or (parent == "checkpoints" and isinstance(node, bool)):
+    if node is None or (parent == "checkpoints" and node is True):
         return {}
     if isinstance(node, Mapping):
         return dict(cast("Mapping[Any, object]", node))

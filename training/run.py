@@ -12,7 +12,17 @@ from ..listeners.series import Point
 from ..policies.base import Stop
 from ..trackers.base import ResultTracker
 from ..trackers.common.errors import ConfigError, InvalidValueError, located
-from ..trackers.events import Event, LoopEnded, LoopStarted, RunEnded, RunStarted, Status, StepEnded, frozen
+from ..trackers.events import (
+    CheckpointRestored,
+    Event,
+    LoopEnded,
+    LoopStarted,
+    RunEnded,
+    RunStarted,
+    Status,
+    StepEnded,
+    frozen,
+)
 from ..trackers.factory import make_trackers
 from ..trackers.journal import JournalTracker
 from ..trackers.journal_format import JOURNAL_NAME
@@ -129,7 +139,14 @@ class Run(ResultTracker):
         """The `Stop`, if training should end by `step`. The first one is final, and is recorded in every tracker."""
         if self._in_forked_child():
             return self.stop
-        return self._referee.decide(self._loop_step if step is None else to_step(step))
+        step = self._loop_step if step is None else to_step(step)
+        if self._loop_ended and self.stop is None and step is not None and step > self._steps_begun:
+            self.warn_once(
+                "asked after the loop",
+                f"asked about step {step}, but the loop has ended, so new values move no decision; "
+                "to train on, use run.steps() again",
+            )
+        return self._referee.decide(step)
 
     def request_stop(self, reason: str = "requested") -> None:
         """End the loop after the current step, which is saved. Safe in a signal handler and from any thread."""
@@ -137,7 +154,9 @@ class Run(ResultTracker):
 
     def restore(self, which: Literal["best", "last"] | int | Checkpoint = "best") -> Checkpoint:
         """Load a checkpoint into the registered items, also after the run has ended. Raises `CheckpointError`."""
-        checkpoint = self._checkpointer.restore(which.step if isinstance(which, Checkpoint) else which)
+        checkpoint = self._checkpointer.restore(which)
+        if self._run_is_open:
+            self.emit(CheckpointRestored(checkpoint.step))
         if self.stop is not None and self._loop_step is None:
             self._end_loop()  # A loop of the user's own is over: what is evaluated next must move no decision.
         return checkpoint
@@ -180,7 +199,8 @@ class Run(ResultTracker):
     def _finish_step(self, step: int, last: int) -> Stop | None:
         self.checkpoint(step)
         stop = self.should_stop(step)
-        if stop.reason != "divergence" if stop else step == last:
+        diverged = stop is not None and stop.reason == "divergence"
+        if (stop or step == last) and not diverged:
             self.checkpoint(step, force=True)
         self.emit(StepEnded(step))
         return stop
@@ -193,7 +213,7 @@ class Run(ResultTracker):
             self._loop_step, self._loop_ended = None, True
             self.emit(LoopEnded(self._steps_begun or None))
         if left_early:
-            self._checkpointer.warn_of_unsaved_best()
+            self._checkpointer.warn_of_unsaved_work()
 
     def _require_open(self) -> None:
         if self._run_started is not None and not self._run_is_open:

@@ -116,18 +116,26 @@ def test_past_expect_within_asking_is_an_error_but_a_warm_up_value_counts_as_log
         listener.is_best(3)
     tracker.log_metrics({"loss": 1})
     assert not listener.is_best(3)
+    listener.detach()
 
 
-def test_asking_about_other_steps_than_are_logged_warns():
+@pytest.mark.parametrize("epochs", [range(5), range(5, 30, 5)], ids=["from zero", "sparse"])
+def test_asking_about_other_steps_than_are_logged_warns(epochs):
     tracker, listener = listening()
 
-    def loop_from_zero():
-        for epoch in range(5):
-            tracker.log_metrics({"loss": 1})  # Lands at epoch + 1.
+    def loop():
+        for epoch in epochs:
+            tracker.log_metrics({"loss": 1})  # Lands at 1, 2, 3, ...
             listener.is_best(epoch)
 
     with pytest.warns(ResultbusWarning, match="log it with the same step that you ask about"):
-        loop_from_zero()
+        loop()
+
+
+def test_a_run_that_ends_inside_the_warm_up_warns():
+    tracker, _ = listening([1, 2], warmup_steps=500)
+    with pytest.warns(ResultbusWarning, match="never got past warmup_steps=500"):
+        tracker.end_run()
 
 
 def test_something_that_is_no_tracker_is_refused():

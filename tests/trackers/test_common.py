@@ -42,6 +42,8 @@ def test_durations_for_people():
     [
         ("https://ann:pw@host/x", "https://ann:***@host/x"),
         ("see postgresql+psycopg2://ann:p@/#s@db:5432/m now", "see postgresql+psycopg2://ann:***@db:5432/m now"),
+        ("postgresql://u:2024#pw@host/db", "postgresql://u:***@host/db"),
+        ("https:/ann:pw@host/x", "https:/ann:***@host/x"),
         ("redis://:1234@host", "redis://:***@host"),
         ("https://ann@corp.example:pw@host", "https://ann@corp.example:***@host"),
         ("https://ghp_token@host/repo", "https://***@host/repo"),
@@ -56,7 +58,15 @@ def test_secrets_in_uris_are_redacted(text, redacted):
 
 @pytest.mark.parametrize(
     "text",
-    ["http://host:5000/a@b", "ssh://git@host/x", "abfss://box@account/x", "sqlite:///C:/a@b/m.db", "hits@10", "key=1"],
+    [
+        "http://host:5000/a@b",
+        "ssh://git@host/x",
+        "abfss://box@account/x",
+        "sqlite:///C:/a@b/m.db",
+        "hits@10",
+        "flip=1;key=image;max_token=512",
+        "docker://ubuntu:22.04@sha256:abc",
+    ],
 )
 def test_other_text_is_left_alone(text):
     assert redact(text) == text

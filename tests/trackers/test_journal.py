@@ -33,6 +33,7 @@ def test_every_kind_of_event_reads_back_equal():
             run.log_metrics({"loss": 1 / (step + 2)})
             if step == 2:
                 run.request_stop("enough")
+        run.restore("best")
     events = run.trackers[0].events
     public = [getattr(trackers, name) for name in trackers.__all__]
     assert {type(event) for event in events} == {cls for cls in public if Event in getattr(cls, "__bases__", ())}

@@ -75,6 +75,20 @@ def test_keys_join_with_one_slash_and_need_not_be_text(tracker):
     assert tracker.events[-1].metrics == {"val/f1/0": 0.5, "val/f1/macro/x": 1}
 
 
+def test_an_enum_names_a_key_by_its_value(tracker):
+    names = enum.Enum("Names", {"VAL": "val", "LOSS": "loss"}, type=str)
+    tracker.log_metrics({names.LOSS: 1}, prefix=names.VAL)
+    assert tracker.events[-1].metrics == {"val/loss": 1}
+
+
+def test_a_password_reaches_no_key_param_or_message(tracker):
+    uri = "https://ann:hunter2@host/" + "x" * 99
+    tracker.log_params({uri: [uri, Path(uri)]})
+    with pytest.raises(InvalidValueError) as error:
+        tracker.log_metrics({uri: 1, "bad": [uri]})
+    assert "hunter2" not in repr([tracker.events, error.value])
+
+
 @pytest.mark.parametrize(
     ("metrics", "message"),
     [({"a/b": 1, "a": {"b": 2}}, "'a/b' is given twice"), ({"": 1}, "empty key"), (0.5, "must be a mapping")],
@@ -200,6 +214,16 @@ def test_a_backend_that_fails_disturbs_neither_the_others_nor_the_listeners(repo
     assert heard == [after.events[1]] * 2
     (message,) = reports()
     assert "Broken failed" in message
+
+
+def test_all_backends_get_one_order_when_a_listener_of_one_of_them_logs():
+    first, second, heard = MemoryTracker(), MemoryTracker(), []
+    with MultiTracker([first, second]) as tracker:
+        first.bus.subscribe(lambda e: "a" in e.metrics and tracker.log_metrics({"derived": 1}), MetricsLogged)
+        tracker.bus.subscribe(heard.append)
+        tracker.log_metrics({"a": 1})
+    assert first.events[1:] == second.events[1:] == heard
+    assert [list(event.metrics) for event in heard[:2]] == [["a"], ["derived"]]
 
 
 def test_ctrl_c_while_one_backend_ends_still_ends_the_others():

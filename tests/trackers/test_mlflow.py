@@ -10,7 +10,7 @@ from mlflow.utils.validation import _validate_metric
 
 from resultbus.trackers import ConfigError, MLflowTracker
 from resultbus.trackers.mlflow.entries import valid_key
-from support import python_command, quiet_run, readers, train
+from support import python_command, quiet_run, readers, run_python, train
 
 
 @pytest.fixture(params=["sqlite", "server"])
@@ -135,6 +135,7 @@ def test_a_relative_database_stays_put_when_the_working_directory_changes(sqlite
     ("bad", "message"),
     [
         ("htp://localhost", "htp://localhost"),
+        ("localhost:5000", "unknown scheme 'localhost'"),
         ("./mlruns", "MLFLOW_ALLOW_FILE_STORE"),
         ("sqlite:///notes.txt", "not a database"),
         ("sqlite:///notes.txt/mlflow.db", "cannot write to"),
@@ -144,6 +145,25 @@ def test_a_uri_that_cannot_work_is_refused_at_once(bad, message):
     Path("notes.txt").write_text("some text, and long enough to be no database")
     with pytest.raises(ConfigError, match=f"(?s)^tracking_uri: .*{message}"):
         MLflowTracker(bad)
+
+
+@pytest.mark.parametrize("setting", ["run_id", "parent_run_id"])
+def test_an_id_that_a_local_store_does_not_have_is_refused_at_once(sqlite_uri, setting):
+    with pytest.raises(ConfigError, match=f"^{setting}: not in sqlite"):
+        MLflowTracker(sqlite_uri, **{setting: "deadbeef"})
+
+
+def test_it_leaves_the_users_random_numbers_alone(sqlite_uri, server_uri):
+    run_python(f"""
+        import random
+        from resultbus.trackers import MLflowTracker
+
+        state = random.getstate()
+        for uri in ("{sqlite_uri}", "{server_uri}"):
+            with MLflowTracker(uri) as tracker:
+                tracker.log_metrics({{"a": 1}})
+        assert random.getstate() == state
+    """)
 
 
 def test_a_param_too_long_for_a_tag_and_one_that_changes_back_can_be_found(sqlite_uri, reports):

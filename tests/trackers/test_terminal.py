@@ -93,6 +93,17 @@ def test_prints_and_log_records_appear_whole_above_the_bar():
     assert "2/3" in during[-1]
 
 
+def test_two_runs_at_once_share_one_bar_and_leave_the_streams_as_they_were():
+    during, _ = screens("""
+        with start({"dir": "other", "checkpoints": False}) as other:
+            for step, _ in zip(run.steps(3), other.steps(3)):
+                if step == 3:
+                    screenshot()
+                run.log_metrics({"loss": step})
+    """)
+    assert ["━" in line for line in during] == [False, False, False, True]
+
+
 def test_the_bar_and_the_lines_fit_a_narrow_terminal():
     during, _ = screens(
         """

@@ -100,6 +100,20 @@ def test_an_old_checkpoint_goes_only_after_the_new_one_is_complete():
     ]
 
 
+def test_a_step_that_was_deleted_is_not_saved_again_with_later_weights():
+    run, model = train([3, 2, 1], checkpoints={"save": EVERY_STEP})
+    assert (run.checkpoint(2), model.saves) == (None, [1, 2, 3])
+
+
+def test_restoring_another_runs_checkpoint_loads_that_one():
+    (theirs, _), (ours, model) = train([1]), quiet_run(monitor=None)
+    with ours:
+        model.weights = "ours"
+        ours.checkpoint(1, force=True)
+        ours.restore(theirs.best_checkpoint)
+    assert model.weights == 1
+
+
 def test_the_time_schedule_saves_without_a_monitor():
     clock = Clock()
     run, model = quiet_run(monitor=None, checkpoints={"save": {"type": "time", "interval": "10m", "clock": clock}})

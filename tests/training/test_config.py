@@ -74,7 +74,9 @@ def test_a_dict_and_a_run_config():
 def test_the_config_in_the_run_folder_starts_the_same_run_again():
     selection = MetricSelection("loss", mode="min", smooth={"mean": 1})
     save = [{"type": "best", "monitor": selection}, {"type": "time", "interval": timedelta(days=2)}]
-    checkpoints = CheckpointConfig(save=save, keep=[{"type": "best", "keep": 2}, LastCheckpointKeeper])
+    checkpoints = CheckpointConfig(
+        save=save, keep=[{"type": "best", "keep": 2}, {"type": LastCheckpointKeeper, "keep": 1}]
+    )
     config = SETTINGS | {"monitor": selection, "checkpoints": checkpoints, "trackers": MemoryTracker()}
     assert outcome(config) == outcome("runs/run_1/config.yaml") == EXPECTED
 
@@ -153,6 +155,7 @@ def stopping(**settings):
         ({"checkpoints": {"pending": -1}}, "checkpoints.pending: should be greater than or equal to 0"),
         ({"checkpoints": ["best"]}, "checkpoints: expected a mapping of settings (save, keep, pending)"),
         ({"params": [1]}, "params: should be a valid dictionary"),
+        ({"dir": "s3://key:secret@bucket/run"}, "dir: expected a local path, got the URI 's3://key:***@bucket/run'"),
         ({"dir": ""}, "dir: expected a path"),
         ({"dir": "run.json/runs/<autoindex>"}, "dir: cannot write to"),
         ({"dir": "new/deeper/" + "x" * 300}, "dir: cannot write to"),
@@ -172,6 +175,8 @@ def test_a_bad_config_fails_in_start_with_its_place_and_leaves_nothing(change, m
     [
         ({"stop.3.patience": 1}, "stop.3: cannot be overridden: expected a list index from 0 to 1"),
         ({"stop.patience": 1}, "stop.patience: cannot be overridden: expected a list index"),
+        (["name=x"], "overrides must be a mapping"),
+        ({"checkpoints": False, "checkpoints.pending": 1}, "checkpoints.pending: cannot be overridden"),
         ({"name.x": 1}, "name.x: cannot be overridden"),
         ({"stop.0.patiense": 1}, "stop.0.patiense: unknown setting"),
     ],

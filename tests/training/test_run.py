@@ -71,6 +71,46 @@ def test_a_loop_of_the_users_own():
     assert (run.stop.step, run.best.step, kept(run), model.weights) == (3, 2, [2], 2)
 
 
+@pytest.mark.parametrize("last_value", [None, 3])
+def test_in_a_loop_of_the_users_own_evaluating_restored_weights_changes_nothing_but_training_on_does(last_value):
+    run, _ = quiet_run()
+    with run:
+        for step, value in enumerate([2, 1, last_value], start=1):
+            run.log_metrics({"loss": value} if value else {}, step)
+            run.checkpoint(step, force=True)
+        run.restore("best")
+        run.log_metrics({"loss": 0.5}, 3)
+        assert (run.best, run.best_checkpoint.step) == ((2, 1), 2)
+        assert run.checkpoints[-1].metrics.get("loss") == last_value
+        run.log_metrics({"loss": 0.5}, 4)
+        assert run.checkpoint(4) == run.best_checkpoint
+
+
+def test_a_loop_of_the_users_own_whose_values_land_at_other_steps_is_warned():
+    run, _ = quiet_run(checkpoints={"save": {"type": "every", "frequency": 1}})
+
+    def loop():
+        for epoch in range(2, 10, 2):
+            run.log_metrics({"loss": 1})
+            run.checkpoint(epoch)
+
+    with run, pytest.warns(ResultbusWarning, match="same step that you ask about"):
+        loop()
+
+
+def test_a_loop_of_the_users_own_after_run_steps_is_warned():
+    run, _ = train([1])
+    assert run.should_stop(1) is None
+    with pytest.warns(ResultbusWarning, match="the loop has ended"):
+        run.should_stop(2)
+
+
+def test_zip_leaves_the_loop_like_break_and_that_is_not_silent():
+    run, _ = quiet_run(monitor=None)
+    with run, pytest.warns(ResultbusWarning, match="no checkpoint has been saved"):
+        assert len(list(zip("ab", run.steps(2), strict=False))) == 2
+
+
 def test_a_stopped_or_finished_run_trains_no_more_but_a_longer_loop_counts_on():
     run, _ = quiet_run(stop=PATIENCE_1)
     with run:
@@ -95,7 +135,7 @@ def test_a_stop_requested_from_a_signal_handler_finishes_and_saves_the_step():
 
 def test_a_stop_requested_before_the_loop_or_just_before_break_is_recorded():
     early, _ = quiet_run(monitor=None)
-    late, _ = quiet_run(monitor=None)
+    late, _ = quiet_run(monitor=None, checkpoints=False)
     with early, late:
         early.request_stop("no need")
         assert list(early.steps(3)) == []
@@ -159,7 +199,7 @@ def test_an_exception_saves_nothing_and_fails_the_run():
 
 
 def test_steps_can_be_taken_one_by_one_and_end_with_the_run():
-    run, _ = quiet_run(monitor=None)
+    run, _ = quiet_run(monitor=None, checkpoints=False)
     steps = run.steps(5)
     with run:
         assert (len(steps), next(steps), next(steps)) == (5, 1, 2)

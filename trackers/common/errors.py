@@ -67,6 +67,6 @@ def closest(word: str, choices: Iterable[str], count: int, cutoff: float = 0) ->
 
 def unknown(kind: str, word: object, choices: Iterable[str]) -> str:
     """Say that `word` is no valid `kind`, with the nearest valid spelling and all the others."""
-    choices = sorted(choices)
+    choices = sorted(set(choices))
     guess = "".join(f"; did you mean {match!r}?" for match in closest(str(word), choices, 1, cutoff=0.5))
     return f"unknown {kind} {word!r}{guess} (valid: {', '.join(choices) or 'none'})"

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from class_resolver import ClassResolver
 
-from .errors import ConfigError, ResultbusError, located, unknown
+from .errors import ConfigError, ResultbusError, closest, located, unknown
 from .settings import check_names
 
 T = TypeVar("T")
@@ -84,16 +84,21 @@ class Resolver(ClassResolver[T]):
         if "type" in settings:
             with located("type"):
                 return Recipe(self._class_of(settings.pop("type")), settings)
-        keys = ", ".join(map(repr, settings)) or "none"
-        example = next(iter(self._spellings.values()))
-        raise ConfigError(f"a {self.kind} needs the key 'type' or 'classpath', as in {{type: {example}}}; got {keys}")
+        for name in ("type", "classpath"):
+            for typo in closest(name, map(str, settings), 1, cutoff=0.7):
+                raise ConfigError(f"unknown setting {typo!r}; did you mean {name!r}?", typo)
+        raise ConfigError(f"a {self.kind} needs the key 'type' or 'classpath'; {self._forms()}")
+
+    def _forms(self) -> str:
+        names = sorted(self._spellings.values())
+        return f"give a name ({', '.join(names)}), or a mapping such as {{type: {names[0]}, ...}} with its settings"
 
     def _class_of(self, name: object) -> type[T]:
         if isinstance(name, str):
             return self.lookup(name)
         if isinstance(name, type) and issubclass(name, self.base):
             return name
-        raise ConfigError(f"expected the name of a {self.kind}, got {name!r}")
+        raise ConfigError(f"expected the name of a {self.kind}, got {name!r}; {self._forms()}")
 
     def _import(self, classpath: object) -> type[T]:
         try:

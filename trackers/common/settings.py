@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -24,6 +25,8 @@ from .errors import ConfigError, unknown
 P = ParamSpec("P")
 T = TypeVar("T")
 
+AUTOINDEX = "<autoindex>"
+
 
 def _not_bool(value: object) -> object:
     if isinstance(value, bool):
@@ -40,13 +43,23 @@ def as_list(value: object) -> list[Any]:
     return [value]
 
 
-def _as_path(value: Any) -> Path:
+def _as_path_template(value: Any) -> Path:
+    # pathlib would quietly make a local folder "s3:" of it.
+    if re.match(r"[A-Za-z][\w+.-]+:/", str(value)):
+        raise ConfigError(f"expected a local path, got the URI {str(value)!r}")
     try:
         path = Path(value).expanduser()
     except (TypeError, RuntimeError):
         raise ConfigError(f"expected a path, got {value!r}") from None
     if value == "" or "\0" in str(path):
         raise ConfigError(f"expected a path, got {value!r}")
+    return path
+
+
+def _as_path(value: Any) -> Path:
+    path = _as_path_template(value)
+    if AUTOINDEX in str(path):
+        raise ConfigError(f"{AUTOINDEX} works only in a run's `dir`; leave this out to write into that folder")
     return path
 
 
@@ -65,6 +78,7 @@ PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
 Text = Annotated[str, BeforeValidator(_as_text)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+PathTemplate = Annotated[str | Path, PlainValidator(_as_path_template)]
 PathSetting = Annotated[str | Path, PlainValidator(_as_path)]
 Duration = Annotated[float | str | timedelta | Mapping[str, float], PlainValidator(to_seconds)]
 Steps = Annotated[Step | Iterable[Step], _list_of(Step)]

@@ -73,6 +73,11 @@ class ProgressLine:
         for name, shared in self._shared.items():
             _replace_stream(name, shared.stream, shared)
 
+    @staticmethod
+    def fits(stream: object) -> bool:
+        """Whether `stream` is a terminal whose last line no other run's bar has taken."""
+        return is_terminal(stream) and not isinstance(stream, _SharedStream)
+
     def show(self, fraction: float, cells: list[str]) -> None:
         from rich.progress_bar import ProgressBar
         from rich.text import Text

@@ -146,7 +146,7 @@ class ConsoleTracker(ResultTracker):
     def _open_bar(self) -> None:
         self._loop_began = self._quiet_since = self._clock()
         self._steps_done = 0
-        if self._wants_bar and is_terminal(self._stream):
+        if self._wants_bar and ProgressLine.fits(self._stream):
             self._bar = ProgressLine(self._stream)
             self._draw_bar(now=True)
 

@@ -9,6 +9,7 @@ from typing import Any
 from mlflow.entities import Metric, Param, RunStatus, RunTag
 from mlflow.exceptions import MlflowException
 
+from ..base import output_folder
 from ..common.errors import ConfigError, ResultbusError
 from ..common.notices import report
 from ..common.secrets import redact
@@ -80,7 +81,8 @@ class MLflowDestination(Destination):
         for run in self._client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{tag}'", max_results=1):
             return run
         tags = {_ID_TAG: tag, "mlflow.user": self.settings["tags"].get("mlflow.user", "unknown")}
-        name = self.folder.name if started.dir else None
+        # Without a name MLflow draws one from the global `random`, which would change the user's seeded training.
+        name = self.folder.name if started.dir else output_folder(started).name
         return self._client.create_run(experiment_id, round(started.time * 1000), tags, name)
 
     def _experiment_id(self) -> str:

@@ -6,7 +6,7 @@ import sqlite3
 import threading
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 from filelock import FileLock
@@ -17,7 +17,7 @@ from mlflow.utils.uri import get_uri_scheme  # pyright: ignore[reportUnknownVari
 from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
-from ..common.errors import ConfigError
+from ..common.errors import ConfigError, unknown
 from ..common.files import require_writable
 from ..common.shell import command
 
@@ -39,21 +39,30 @@ def sqlite_path(uri: str) -> Path | None:
 def checked_uri(uri: str) -> str:
     """`uri`, once all that can be checked without a network is checked. Raises :class:`ConfigError`."""
     try:
+        scheme = cast("str", get_uri_scheme(uri))
         if (path := sqlite_path(uri)) is not None:
             require_writable(path.parent)
             uri = uri if path.is_absolute() else sqlite_uri(path)
             if path.parent.exists():  # Otherwise it may lie in a run folder, which a failed start must not leave.
                 prepare_sqlite(uri)
-        elif get_uri_scheme(uri) in ("", "file"):
+        elif scheme in ("", "file"):
             MlflowClient(uri)  # Recent versions refuse a plain folder, and say what to do.
-        else:
-            registry: Any = _tracking_store_registry
-            registry.get_store_builder(uri)
+        elif scheme not in (schemes := cast("Any", _tracking_store_registry)._registry):
+            raise ConfigError(f"cannot use {uri!r}: {unknown('scheme', scheme, filter(None, schemes))}")
     except (MlflowException, ArgumentError, sqlite3.Error, OSError) as error:
         raise ConfigError(
             f"MLflow cannot use {uri!r} (expected, for example, 'sqlite:///mlflow.db' or 'http://host:5000'): {error}"
         ) from None
     return uri
+
+
+def check_run_exists(uri: str | None, run_id: str) -> None:
+    """Refuse an id that a local store does not have. A server is not asked, since it may be down."""
+    if uri is not None and (path := sqlite_path(uri)) is not None and path.exists():
+        try:
+            connect(uri).get_run(run_id)
+        except MlflowException as error:
+            raise ConfigError(f"not in {uri}: {error}") from None
 
 
 def prepare_sqlite(uri: str) -> None:

@@ -47,6 +47,10 @@ class MLflowTracker(RemoteTracker):
             self.tracking_uri = self._given_uri = store.checked_uri(uri) if uri else None
         if run_id and experiment:
             raise ConfigError("an existing run already has its experiment; give one or the other", "run_id")
+        for setting, given_id in (("run_id", run_id), ("parent_run_id", parent_run_id)):
+            if given_id:
+                with located(setting):
+                    store.check_run_exists(self.tracking_uri, given_id)
         self._settings = {
             "experiment": experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME"),
             "experiment_id": None if experiment else os.environ.get("MLFLOW_EXPERIMENT_ID"),

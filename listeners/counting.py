@@ -1,0 +1,47 @@
+"""Which logged values may move a decision."""
+
+from ..trackers.events import (
+    CheckpointDeleted,
+    CheckpointRestored,
+    CheckpointSaved,
+    Event,
+    LoopEnded,
+    LoopStarted,
+    MetricsLogged,
+)
+
+
+class CountingRule:
+    """Tells the values of training from those of a final evaluation, by the events around them.
+
+    After the loop has ended, no value counts. A loop of the user's own announces no end, but a final evaluation follows
+    a restore: from then on, a value does not count at a step that has a checkpoint, or at the step of the last value.
+    """
+
+    def __init__(self) -> None:
+        self.loop_ended = False
+        self.latest_step: int | None = None
+        """The step of the last value that counted."""
+        self._saved_steps: set[int] = set()
+        self._closed_steps: set[int | None] = set()
+
+    def note(self, event: Event) -> None:
+        """Take in anything but metrics."""
+        match event:
+            case LoopStarted() | LoopEnded():
+                self.loop_ended = isinstance(event, LoopEnded)
+            case CheckpointSaved():
+                self._saved_steps.add(event.step)
+            case CheckpointDeleted():
+                self._saved_steps.discard(event.step)
+            case CheckpointRestored():
+                self._closed_steps = {*self._saved_steps, self.latest_step}
+            case _:
+                pass
+
+    def admit(self, event: MetricsLogged) -> bool:
+        """Whether the values of `event` count."""
+        if self.loop_ended or (event.loop_step is None and event.step in self._closed_steps):
+            return False
+        self.latest_step = event.counted_step
+        return True
