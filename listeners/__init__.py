@@ -1,7 +1,17 @@
-"""Listeners: they subscribe to a tracker's bus and keep what policies need to know about one metric."""
+"""Listeners: they subscribe to a tracker, or attach to a foreign logger, and follow one metric for a policy."""
 
 from .adapter import ResultListenerAdapter
+from .attaching import attach
+from .loggers.kinds import describe_logger
+from .loggers.tracker import AttachedTracker
 from .missing import MissingMetricError
 from .selection import MetricSelection
 
-__all__ = ["MetricSelection", "MissingMetricError", "ResultListenerAdapter"]
+__all__ = [
+    "AttachedTracker",
+    "MetricSelection",
+    "MissingMetricError",
+    "ResultListenerAdapter",
+    "attach",
+    "describe_logger",
+]

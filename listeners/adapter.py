@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from ..trackers.base import ResultTracker
-from ..trackers.common.errors import ConfigError
 from ..trackers.events import (
     CheckpointDeleted,
     CheckpointSaved,
@@ -15,7 +14,9 @@ from ..trackers.events import (
     RunStarted,
 )
 from ..trackers.values import to_step
+from .attaching import tracker_for
 from .counting import CountingRule
+from .loggers.tracker import AttachedTracker
 from .missing import MissingMetric
 from .selection import MetricSelection
 from .series import Fold, Point, Series
@@ -29,17 +30,18 @@ _MISMATCHES_IN_A_ROW = 3
 
 
 class ResultListenerAdapter:
-    """Subscribes to a tracker, and knows one metric's series from then on.
+    """Subscribes to a tracker, or attaches to a foreign logger, and knows one metric's series from then on.
 
     A value counts at its loop step if it has one, else at its step. The best is the strictly best finite value, so a
     tie goes to the earlier step. A value at or before the last step replaces the values from that step on. After the
     loop has ended, values change nothing. When the tracker starts another run, the series starts anew.
     """
 
-    def __init__(self, tracker: ResultTracker, metric_selection: Selection, *, mode: str | None = None) -> None:
-        if not isinstance(cast("object", tracker), ResultTracker):
-            raise ConfigError(f"expected a ResultTracker to listen to, got {type(tracker).__name__}; see make_tracker")
+    def __init__(self, tracker: object, metric_selection: Selection, *, mode: str | None = None) -> None:
         self.selection = MetricSelection.of(metric_selection, mode)
+        tracker = tracker if isinstance(tracker, ResultTracker) else tracker_for(tracker, {})
+        self._attached = tracker if isinstance(tracker, AttachedTracker) else None
+        self._let_go = self._attached and self._attached.hold()
         self._tracker = tracker
         self._series = Series(self.selection)
         self._leaders = self.leaders(1)
@@ -74,8 +76,10 @@ class ResultListenerAdapter:
         return self.is_among(self._leaders, step)
 
     def detach(self) -> None:
-        """Stop listening, and keep what was heard."""
+        """Stop listening, and keep what was heard. A logger that nobody else has attached is put back as it was."""
         self._subscription.unsubscribe()
+        if self._let_go:
+            self._let_go()
 
     # For policies
 
@@ -127,6 +131,8 @@ class ResultListenerAdapter:
 
     def expect_metric(self, step: int | None) -> None:
         """Call before each answer. While the metric is missing, warns of a look-alike or raises past its limit."""
+        if self._attached and (cause := self._attached.why_deaf()):
+            self._tracker.warn_once("deaf", cause)
         with self._tracker.bus.lock:
             if self._missing is not None:
                 self._missing.asked(step)

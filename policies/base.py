@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 from pydantic import SkipValidation
 
 from ..listeners.adapter import ResultListenerAdapter, Selection
-from ..trackers.base import ResultTracker
 
-# The first two arguments of a policy that reads a metric. The listener checks them, with messages of its own.
-Source = SkipValidation[ResultTracker]
+# The first two arguments of a policy that reads a metric: a tracker or a foreign logger, and what to read from it.
+# The listener checks them, with messages of its own.
+Source = SkipValidation[object]
 Metric = SkipValidation[Selection]
 
 

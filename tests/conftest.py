@@ -1,13 +1,20 @@
 import os
 import shutil
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from resultbus.listeners import attaching
 from support.servers import Gateway, running_mlflow_server
 
 # Set before anything imports mlflow, and inherited by the processes that tests start.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "KERAS_BACKEND": "torch"}
+# These would write into the home folder.
+_home = tempfile.TemporaryDirectory()
+os.environ |= dict.fromkeys(["KERAS_HOME", "PYSTOW_HOME", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"], _home.name)
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID", "MLFLOW_ALLOW_FILE_STORE"):
     os.environ.pop(name, None)
 
@@ -54,6 +61,19 @@ def sqlite_uri(empty_database, tmp_path):
     return f"sqlite:///{shutil.copy(empty_database, tmp_path / 'store')}"
 
 
+@pytest.fixture
+def fluent_mlflow(sqlite_uri):
+    """The mlflow module, pointed at this test's store."""
+    import mlflow
+
+    mlflow.set_tracking_uri(sqlite_uri)
+    yield mlflow
+    while mlflow.active_run():
+        mlflow.end_run()
+    mlflow.set_tracking_uri(None)
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
 @pytest.fixture(scope="session")
 def server_uri(empty_database, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
@@ -68,3 +88,11 @@ def gateway(server_uri, monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with Gateway(server_uri) as gateway:
         yield gateway
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_attached():
+    yield
+    for attachments in list(attaching._attached.values()):
+        for _, tracker in list(attachments):
+            tracker.detach()

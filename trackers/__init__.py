@@ -17,6 +17,7 @@ from .events import (
     ParamsLogged,
     RunEnded,
     RunRenamed,
+    RunResumed,
     RunStarted,
     RunStopped,
     StepEnded,
@@ -28,6 +29,7 @@ from .memory import MemoryTracker
 from .mlflow.tracker import MLflowTracker
 from .multi import MultiTracker
 from .tensorboard import TensorBoardTracker
+from .wandb import WandbTracker
 
 __all__ = [
     "CSVTracker",
@@ -54,10 +56,12 @@ __all__ = [
     "ResultbusWarning",
     "RunEnded",
     "RunRenamed",
+    "RunResumed",
     "RunStarted",
     "RunStopped",
     "StepEnded",
     "TensorBoardTracker",
+    "WandbTracker",
     "make_tracker",
     "read_journal",
     "tracker_resolver",

@@ -36,11 +36,12 @@ class ResultTracker(ABC):
         self._owner_pid = os.getpid()
         self._run_started: RunStarted | None = None
         self._run_is_open = False
-        self._loop_step: int | None = None
+        self.loop_step: int | None = None
+        """The step of the run's loop that is under way. Values that are logged now count at it."""
         self._last_steps: dict[str, int] = {}
         self._warned: set[Hashable] = set()
         self._unwritten: deque[Event] = deque()
-        self._mid_write = False
+        self.is_writing = False
         self._lost_events = False
         self._report_failure = FailureReporter(type(self).__name__)
 
@@ -87,7 +88,7 @@ class ResultTracker(ABC):
                     self.start_run()
                 step = self._next_step(values) if step is None else step
                 self._last_steps.update(dict.fromkeys(values, step))
-                self.emit(MetricsLogged(FrozenDict(values), step, self._loop_step))
+                self.emit(MetricsLogged(FrozenDict(values), step, self.loop_step))
         if refused:
             raise InvalidValueError(f"not logged: {'; '.join(refused)}")
 
@@ -141,8 +142,18 @@ class ResultTracker(ABC):
         with self.bus.lock:
             self._unwritten.append(event)
             # A signal handler, or a listener of an inner tracker, may log in the middle of a write. It waits its turn.
-            while self._unwritten and not self._mid_write:
+            while self._unwritten and not self.is_writing:
                 self._write_and_publish(self._unwritten.popleft())
+
+    @property
+    def has_started(self) -> bool:
+        """Whether a run was ever started, as the first log call does."""
+        return self._run_started is not None
+
+    @property
+    def is_owned_here(self) -> bool:
+        """False in a forked child."""
+        return os.getpid() == self._owner_pid
 
     def warn_once(self, topic: Hashable, message: str) -> None:
         """Warn, unless this run was already warned about `topic`. Several listeners often notice the same thing."""
@@ -163,12 +174,12 @@ class ResultTracker(ABC):
             self._run_is_open = False
             forget_at_exit(self._end_after)
         try:
-            self._mid_write = True
+            self.is_writing = True
             self._guarded(self.write, event)
-            self._mid_write = False
+            self.is_writing = False
             self.bus.publish(event)
         finally:
-            self._mid_write = False
+            self.is_writing = False
             if not self._run_is_open:
                 self._guarded(self.release)
 
@@ -198,7 +209,7 @@ class ResultTracker(ABC):
     def _next_step(self, keys: Mapping[str, float]) -> int:
         last_steps = self._last_steps
         step = max([last_steps[key] for key in keys if key in last_steps], default=0) + 1
-        return step if self._loop_step is None else max(step, self._loop_step)
+        return step if self.loop_step is None else max(step, self.loop_step)
 
     def _guarded(self, backend_call: Callable[..., object], *args: object) -> None:
         try:

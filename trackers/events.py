@@ -52,6 +52,20 @@ class RunStarted(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class RunResumed(Event):
+    """The run that just started again goes on from the checkpoint of `step`, or afresh if that is None.
+
+    What the loop logged after byte `position` of the journal, which is after the time `void_since`, is void.
+    `checkpoints` has the step and path of each checkpoint that exists.
+    """
+
+    step: int | None
+    position: int
+    void_since: float
+    checkpoints: tuple[tuple[int, str], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class RunRenamed(Event):
     """`start_run` gave a name to a run that was already under way."""
 
@@ -84,10 +98,10 @@ class MetricsLogged(Event):
 
 @dataclass(frozen=True, slots=True)
 class LoopStarted(Event):
-    """`run.steps` begins to count from `first_step` to `last_step`."""
+    """A loop begins to count from `first_step` to `last_step`, which is None if a framework drives it."""
 
     first_step: int
-    last_step: int
+    last_step: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,12 +158,13 @@ class CheckpointRestored(Event):
 
 @dataclass(frozen=True, slots=True)
 class RunStopped(Event):
-    """A stopper, or a request, ends training at `step`. The fields are those of the `Stop`."""
+    """A stopper, or a request, ends training at `step`. The other fields are those of the `Stop`."""
 
     step: int
     reason: str
     message: str
     resumable: bool = False
+    requested: bool = False
 
 
 @dataclass(frozen=True, slots=True)

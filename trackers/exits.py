@@ -21,7 +21,15 @@ def status_after(error: BaseException | None) -> Status:
     """The status of a run that `error` ended. Ctrl-C, and the exit codes that stand for a signal, mean killed."""
     if isinstance(error, SystemExit):
         return "finished" if not error.code else "killed" if error.code in _KILLED_EXIT_CODES else "failed"
-    return "finished" if error is None else "killed" if isinstance(error, KeyboardInterrupt) else "failed"
+    if error is None or is_pruning(error):
+        return "finished"
+    return "killed" if isinstance(error, KeyboardInterrupt) else "failed"
+
+
+def is_pruning(error: BaseException | None) -> bool:
+    """Whether `error` is Optuna's way to end a trial early, which is a stop and no failure."""
+    exceptions = sys.modules.get("optuna.exceptions")
+    return exceptions is not None and isinstance(error, exceptions.TrialPruned)
 
 
 def end_at_exit(end_run: EndRun) -> None:
@@ -30,13 +38,15 @@ def end_at_exit(end_run: EndRun) -> None:
     if _hooked_pid != os.getpid():
         _hooked_pid = os.getpid()
         _open_runs.clear()  # A forked child inherits its parent's.
-        atexit.register(_end_open_runs)
         multiprocessing = sys.modules.get("multiprocessing")
         if multiprocessing is not None and multiprocessing.parent_process() is not None:
             # A multiprocessing worker leaves through os._exit, which skips atexit but comes after these.
             from multiprocessing.util import Finalize
 
             Finalize(None, _end_open_runs, exitpriority=0)
+    # Exit hooks run newest first, and ours must come before those of the libraries that it still has to write to.
+    atexit.unregister(_end_open_runs)
+    atexit.register(_end_open_runs)
     _open_runs[end_run] = _uncaught_error()
 
 

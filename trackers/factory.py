@@ -13,6 +13,7 @@ from .memory import MemoryTracker
 from .mlflow.tracker import MLflowTracker
 from .multi import MultiTracker
 from .tensorboard import TensorBoardTracker
+from .wandb import WandbTracker
 
 tracker_resolver: Resolver[ResultTracker] = Resolver(
     "tracker",
@@ -24,6 +25,7 @@ tracker_resolver: Resolver[ResultTracker] = Resolver(
         "memory": MemoryTracker,
         "mlflow": MLflowTracker,
         "tensorboard": TensorBoardTracker,
+        "wandb": WandbTracker,
     },
     suffix="tracker",
 )

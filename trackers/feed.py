@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from .common.errors import JournalError
 from .common.files import replace_file
+from .common.own_writes import own_write
 from .events import Event, MetricsLogged
 from .journal_format import read_from
 from .values import to_plain
@@ -32,17 +33,21 @@ class Destination(ABC):
     """
 
     backend: ClassVar[str]
+    address_settings: ClassVar[tuple[str, ...]]
+    """The settings that tell one destination from another. The rest may change between the jobs of a run."""
 
     def __init__(self, folder: Path, settings: dict[str, Any], state: dict[str, Any]) -> None:
         self.folder = folder
         self.settings = settings
-        self.digest = hashlib.sha256(json.dumps(to_plain(settings), sort_keys=True).encode()).hexdigest()[:8]
-        """Tells this destination from another one of the same run."""
         self.state = state
         self.rejected = 0
         """How many values the server has refused for good."""
         self.busy_until = 0.0
         """The monotonic time until which a long transfer that is under way still counts as progress."""
+
+    def digest(self, names: Sequence[str]) -> str:
+        """A short hash of these settings."""
+        return hashlib.sha256(json.dumps([to_plain(self.settings[name]) for name in names]).encode()).hexdigest()[:8]
 
     @abstractmethod
     def __str__(self) -> str:
@@ -81,7 +86,15 @@ class Feed:
         self.journal = journal
         self.destination = destination
         self.position = position
-        self.cursor_path = journal.parent / CURSOR_FOLDER / f"{destination.backend}-{destination.digest}.json"
+        name = f"{destination.backend}-{destination.digest(destination.address_settings)}.json"
+        self.cursor_path = journal.parent / CURSOR_FOLDER / name
+
+    def load_cursor(self) -> None:
+        """Go on where an earlier job of this run got to. Without a usable cursor, everything is delivered again."""
+        with suppress(OSError, JournalError):
+            cursor = Cursor.load(self.cursor_path)
+            self.position = cursor.position
+            self.destination.state.update(cursor.state)
 
     def end(self) -> int:
         """The position after the last event that has been logged."""
@@ -103,7 +116,8 @@ class Feed:
             if values >= _VALUES_PER_BATCH:
                 break
         if batch:
-            self.destination.deliver(batch)
+            with own_write():
+                self.destination.deliver(batch)
         if position != self.position:
             self.save_cursor(position)
             self.position = position

@@ -25,6 +25,7 @@ HEADER = to_json({"format": FORMAT, "version": VERSION}) + b"\n"
 # These names are stored. They never change, whatever the classes are called.
 _EVENT_TYPES: dict[str, type[Event]] = {
     "run_started": events.RunStarted,
+    "run_resumed": events.RunResumed,
     "run_renamed": events.RunRenamed,
     "params": events.ParamsLogged,
     "metrics": events.MetricsLogged,

@@ -74,6 +74,7 @@ class RemoteTracker(ResultTracker):
         self._own_journal = None if run.dir else AppendFile(journal, journal_format.HEADER)
         self._feed, self._gave_up = None, False
         self._feed = Feed(journal, self._destination_for(run, folder))
+        self._feed.load_cursor()
 
 
 def _own_folder() -> Path:

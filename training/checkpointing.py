@@ -2,11 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.counting import CountingRule
 from ..trackers.base import ResultTracker
+from ..trackers.common.errors import ConfigError
 from ..trackers.common.notices import report, warn
 from ..trackers.events import (
     CheckpointDeleted,
@@ -14,9 +17,10 @@ from ..trackers.events import (
     Event,
     FrozenDict,
     MetricsLogged,
+    RunResumed,
 )
 from .assembly import CheckpointRules
-from .items import Item
+from .items import Item, check_item
 from .store import Checkpoint, CheckpointError, CheckpointStore
 
 
@@ -35,6 +39,7 @@ class Checkpointer:
         monitor: ResultListenerAdapter | None,
     ) -> None:
         self.items: dict[str, Item] = {}
+        self.resumed_from: Checkpoint | None = None
         self._tracker = tracker
         self._run_dir = run_dir
         self._store = store
@@ -43,9 +48,14 @@ class Checkpointer:
         self._saved: dict[int, Checkpoint] = {}
         self._latest_logs: dict[str, MetricsLogged] = {}
         self._deleted_steps: set[int] = set()
+        self._training_goes_on = False
         self._counting = CountingRule()
         if rules is not None:
             tracker.bus.subscribe(self._hear)
+
+    @property
+    def is_enabled(self) -> bool:
+        return self._rules is not None
 
     @property
     def all(self) -> list[Checkpoint]:
@@ -60,25 +70,59 @@ class Checkpointer:
     def relative_path(self, checkpoint: Checkpoint) -> str:
         return checkpoint.path.relative_to(self._run_dir).as_posix()
 
-    def save_if_due(self, step: int, *, force: bool) -> Checkpoint | None:
-        """The checkpoint of `step`, which is written now if it is due and never was before."""
+    def resume(self) -> RunResumed:
+        """Take over the checkpoints of the run's earlier jobs, and say where it goes on."""
+        found = self._store.recover()
+        self._saved = {checkpoint.step: checkpoint for checkpoint, _, _ in found}
+        existing = tuple((checkpoint.step, self.relative_path(checkpoint)) for checkpoint in self.all)
+        self.resumed_from, position, time = found[-1] if found else (None, 0, 0.0)
+        return RunResumed(self.resumed_from and self.resumed_from.step, position, time, existing)
+
+    def register(self, items: Mapping[str, Item]) -> None:
+        """Add `items`. In a run that was resumed and has not trained since, load them."""
+        for name, item in items.items():
+            check_item(name, item)
+            if any(other != name and other.lower() == name.lower() for other in [*self.items, *items]):
+                raise ConfigError(f"cannot register {name!r}: on macOS and Windows another item has the same file name")
+        if self._awaits_items():
+            self._store.load(cast("Checkpoint", self.resumed_from), items)
+        self.items.update(items)
+
+    def require_resumed_items(self) -> None:
+        """Before training goes on: raise if something that was saved has not been registered, and so is not loaded."""
+        if self._awaits_items():
+            self._store.require_registered(cast("Checkpoint", self.resumed_from), self.items)
+        self._training_goes_on = True
+
+    def needs_saving(self, step: int, *, force: bool) -> bool:
+        """Whether `step` is due and was never saved."""
         if self._rules is None or step in self._deleted_steps:
-            return None
+            return False
         if self._monitor is not None and not self._rules.pending:
             self._monitor.check_step_axis(step)
-        due = force or self._rules.schedule(step)
-        if step in self._saved:
-            self._check_score(step)
-        elif due:
+        return (force or self._rules.schedule(step)) and step not in self._saved
+
+    def save_if_due(self, step: int, *, force: bool) -> Checkpoint | None:
+        """The checkpoint of `step`, which is written now if it needs saving."""
+        if self.needs_saving(step, force=force):
+            self.require_resumed_items()
             self._save(step)
-        else:
-            return None
-        self._prune(self._rules)
+        self.prune_after(step)
         return self._saved.get(step)
+
+    def prune_after(self, step: int) -> None:
+        """If `step` has a checkpoint, whose score may be new, delete what is no longer wanted."""
+        if self._rules is not None and step in self._saved:
+            self._check_score(step)
+            self._prune(self._rules)
+
+    def _awaits_items(self) -> bool:
+        return self.resumed_from is not None and not self._training_goes_on
 
     def restore(self, which: object) -> Checkpoint:
         """Load ``"best"``, ``"last"``, the checkpoint of a step, or a given one, which may be another run's."""
         checkpoint = which if isinstance(which, Checkpoint) else self._find(which)
+        self._store.require_registered(checkpoint, self.items)
         self._store.load(checkpoint, self.items)
         return checkpoint
 

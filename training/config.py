@@ -70,6 +70,7 @@ class RunConfig(_Section):
     monitor: Annotated[MetricSelection | None, PlainValidator(_read_monitor)] = None
     stop: Entries = []
     checkpoints: Annotated[CheckpointConfig | Literal[False], PlainValidator(_read_checkpoints)] = CheckpointConfig()
+    resume: bool = False
     params: Annotated[dict[Any, Any], _OR_EMPTY] = {}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..trackers.common.errors import ConfigError, closest
 from ..trackers.common.files import replace_file, require_writable
 from ..trackers.common.settings import AUTOINDEX
-from ..trackers.journal_format import JOURNAL_NAME
+from ..trackers.journal_format import JOURNAL_NAME, read_journal
 
 CONFIG_NAME = "config.yaml"
 
@@ -19,13 +19,16 @@ class RunFolder:
     ``<autoindex>`` in `template` becomes one more than the highest number in use. Building this only checks the path.
     """
 
-    def __init__(self, template: Path) -> None:
+    def __init__(self, template: Path, *, resume: bool) -> None:
+        if resume and AUTOINDEX in str(template):
+            raise ConfigError(f"`resume` continues the run in one folder, so it cannot be combined with {AUTOINDEX}")
         for placeholder in re.findall(r"<[^<>]*>", str(template)):
             if placeholder != AUTOINDEX and closest(placeholder, [AUTOINDEX], 1, cutoff=0.5):
                 raise ConfigError(f"unknown placeholder {placeholder}; did you mean {AUTOINDEX}?")
         if str(template).count(AUTOINDEX) > 1:
             raise ConfigError(f"{AUTOINDEX} may appear only once")
         self.path = Path(os.path.abspath(template))  # noqa: PTH100 - without "..", but with symbolic links kept
+        self._resume = resume
         self._held = ExitStack()
         require_writable(self.path)
         self._require_unused()
@@ -54,8 +57,11 @@ class RunFolder:
 
     def _require_unused(self) -> None:
         if (self.path / JOURNAL_NAME).exists():
-            raise ConfigError(f"{self.path} already holds a run; choose another folder, or put {AUTOINDEX} in its name")
-        if (self.path / CONFIG_NAME).exists():
+            if not self._resume:
+                raise ConfigError(f"{self.path} already holds a run; set `resume: true`, or put {AUTOINDEX} in `dir`")
+            # Before the config is replaced: a journal that this version cannot read leaves the folder as it is.
+            next(read_journal(self.path), None)
+        elif (self.path / CONFIG_NAME).exists():
             raise ConfigError(f"{self.path} already holds a {CONFIG_NAME}, which the run would overwrite")
 
     def _create(self, undo: ExitStack) -> None:

@@ -1,6 +1,7 @@
 """A run: one tracker that ties the backends, the policies and the checkpoints together."""
 
 import dataclasses
+import importlib
 import os
 import uuid
 from collections.abc import Iterator, Mapping
@@ -8,21 +9,24 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..listeners.adapter import ResultListenerAdapter
+from ..listeners.loggers.tracker import AttachedTracker
 from ..listeners.series import Point
 from ..policies.base import Stop
 from ..trackers.base import ResultTracker
-from ..trackers.common.errors import ConfigError, InvalidValueError, located
+from ..trackers.common.errors import InvalidValueError, located
 from ..trackers.events import (
     CheckpointRestored,
+    CheckpointSaved,
     Event,
-    LoopEnded,
-    LoopStarted,
+    MetricsLogged,
     RunEnded,
+    RunResumed,
     RunStarted,
+    RunStopped,
     Status,
-    StepEnded,
     frozen,
 )
+from ..trackers.exits import is_pruning
 from ..trackers.factory import make_trackers
 from ..trackers.journal import JournalTracker
 from ..trackers.journal_format import JOURNAL_NAME
@@ -32,10 +36,13 @@ from .assembly import build_policies
 from .checkpointing import Checkpointer
 from .config import RunConfig, as_record, validate
 from .config_file import read_config, to_yaml
+from .earlier_jobs import EarlierJobs
 from .folder import RunFolder
-from .items import Item, check_item
+from .frameworks.bridge import Bridge, framework_name
+from .items import Item
+from .loop import Loop, Steps
 from .overrides import with_overrides
-from .steps import Steps
+from .relay import Relay
 from .stopping import Referee
 from .store import Checkpoint, CheckpointStore
 
@@ -66,7 +73,7 @@ class Run(ResultTracker):
         # Everything that can be wrong with the config shows before the folder is created.
         policies = build_policies(config, self)
         with located("dir"):
-            self._folder = RunFolder(Path(config.dir))
+            self._folder = RunFolder(Path(config.dir), resume=config.resume)
         with located("trackers"):
             self.trackers = tuple(make_trackers(config.trackers))
         with located("dir"):
@@ -74,7 +81,9 @@ class Run(ResultTracker):
 
         self.dir = self._folder.path
         self.params = config.params
-        self._start = RunStarted(uuid.uuid4().hex, to_plain(config.name), frozen(to_plain(config.tags)), self.dir)
+        earlier = EarlierJobs(self.dir / JOURNAL_NAME) if (self.dir / JOURNAL_NAME).exists() else None
+        run_id = (earlier and earlier.run_id) or uuid.uuid4().hex
+        self._start = RunStarted(run_id, to_plain(config.name), frozen(to_plain(config.tags)), self.dir)
         journal = next(filter(self._is_own_journal, self.trackers), None)
         journal = journal if isinstance(journal, JournalTracker) else JournalTracker()
         # The journal comes first: remote backends read it, and it must not depend on another backend's fate.
@@ -83,9 +92,16 @@ class Run(ResultTracker):
         self._referee = Referee(self, policies.stoppers, self._monitor)
         store = CheckpointStore(self.dir / "checkpoints", self._start.id, journal.sync)
         self._checkpointer = Checkpointer(self, self.dir, store, policies.checkpoints, self._monitor)
-        self._steps_begun = 0
-        self._loop_ended = False
+        self._loop = Loop(self, self._checkpointer, self._referee)
+        self._relay = Relay(self)
+        try:
+            resumed = earlier and self._checkpointer.resume()
+        except BaseException:
+            self._folder.release()
+            raise
         self.start_run()
+        if earlier and resumed:
+            self._hear_again(earlier, resumed)
         self.log_params(self.params)
 
     @property
@@ -108,14 +124,31 @@ class Run(ResultTracker):
         """The saved checkpoint with the best monitored value. It is never deleted."""
         return self._checkpointer.best
 
+    @property
+    def resumed_from(self) -> Checkpoint | None:
+        """The checkpoint from which this job goes on, or None."""
+        return self._checkpointer.resumed_from
+
     def register(self, **items: Item) -> None:
-        """Make `items` part of each checkpoint: objects with `state_dict` and `load_state_dict`, or a `Saver`."""
-        registered = self._checkpointer.items
-        for name, item in items.items():
-            check_item(name, item)
-            if any(other != name and other.lower() == name.lower() for other in [*registered, *items]):
-                raise ConfigError(f"cannot register {name!r}: on macOS and Windows another item has the same file name")
-        registered.update(items)
+        """Make `items` part of each checkpoint: objects with `state_dict` and `load_state_dict`, or a `Saver`.
+
+        When the run is resumed, they are loaded here.
+        """
+        self._checkpointer.register(items)
+
+    def attach(self, logger: object, **options: Any) -> AttachedTracker:
+        """Log to this run whatever is logged through a foreign `logger`, until the run ends. See `listeners.attach`."""
+        self._require_open()
+        return self._relay.attach(logger, options)
+
+    def callback(self, framework: str) -> Any:
+        """A callback by which ``lightning``, ``transformers``, ``keras``, ``pykeen`` or ``xgboost`` drives the run.
+
+        It takes the place of :meth:`steps`. Its `resume_path` is what the framework resumes from, or None.
+        """
+        name = framework_name(framework)
+        module = importlib.import_module(f"{__package__}.frameworks.{name}")
+        return module.RunCallback(Bridge(name, self, self.dir, self._loop, self._relay))
 
     def steps(self, n: int) -> Steps:
         """Count from 1 to `n`. After each body, save a checkpoint if one is due, and end if a stopper says so.
@@ -124,7 +157,7 @@ class Run(ResultTracker):
         saved, with a warning if the best has no checkpoint. Another call counts on from where this one ended.
         """
         last = _to_count(n, "the number of steps")
-        return Steps(lambda: self._walk(last), max(0, last - self._steps_begun))
+        return Steps(lambda: self._walk(last), max(0, last - self._loop.steps_begun))
 
     def checkpoint(self, step: int, *, force: bool = False) -> Checkpoint | None:
         """Save `step` if a schedule or `force` says so, then delete what no keeper wants. Returns its checkpoint.
@@ -139,8 +172,8 @@ class Run(ResultTracker):
         """The `Stop`, if training should end by `step`. The first one is final, and is recorded in every tracker."""
         if self._in_forked_child():
             return self.stop
-        step = self._loop_step if step is None else to_step(step)
-        if self._loop_ended and self.stop is None and step is not None and step > self._steps_begun:
+        step = self.loop_step if step is None else to_step(step)
+        if self._loop.has_ended and self.stop is None and step is not None and step > self._loop.steps_begun:
             self.warn_once(
                 "asked after the loop",
                 f"asked about step {step}, but the loop has ended, so new values move no decision; "
@@ -157,8 +190,8 @@ class Run(ResultTracker):
         checkpoint = self._checkpointer.restore(which)
         if self._run_is_open:
             self.emit(CheckpointRestored(checkpoint.step))
-        if self.stop is not None and self._loop_step is None:
-            self._end_loop()  # A loop of the user's own is over: what is evaluated next must move no decision.
+        if self.stop is not None and not self._loop.is_running:
+            self._loop.end()  # A loop of the user's own is over: what is evaluated next must move no decision.
         return checkpoint
 
     def write(self, event: Event) -> None:
@@ -168,6 +201,7 @@ class Run(ResultTracker):
         return self._backends.flush(timeout)
 
     def release(self) -> None:
+        self._relay.close()
         self._folder.release()
 
     def views(self) -> list[tuple[str, str]]:
@@ -176,44 +210,28 @@ class Run(ResultTracker):
     def _is_own_journal(self, tracker: ResultTracker) -> bool:
         return isinstance(tracker, JournalTracker) and tracker.path in (None, self.dir / JOURNAL_NAME)
 
+    def _hear_again(self, earlier: EarlierJobs, resumed: RunResumed) -> None:
+        """Rebuild the policies' state under today's config. The backends have these events already."""
+        self.emit(resumed)
+        unannounced = dict(resumed.checkpoints)
+        for event in earlier.valid_events(resumed):
+            if type(event) is MetricsLogged:
+                self._last_steps.update(dict.fromkeys(event.metrics, event.step))
+            elif type(event) is CheckpointSaved:
+                unannounced.pop(event.step, None)
+            elif type(event) is RunStopped and event.requested:  # The stoppers are asked again; a request cannot be.
+                self._referee.request(event.reason)
+            self.bus.publish(event)
+        for step, path in unannounced.items():  # The job died between renaming it and saying so.
+            self.emit(CheckpointSaved(step, path))
+        self._loop.steps_begun = resumed.step or 0
+
     def _walk(self, last: int) -> Iterator[int]:
         self._require_open()
-        if self._loop_step is not None:
-            raise RuntimeError(f"run.steps() is already counting, at step {self._loop_step}; loops cannot be nested")
-        first = self._steps_begun + 1
-        if first > last or self.should_stop(self._steps_begun):
-            return
-        self._loop_ended = False
-        self.emit(LoopStarted(first, last))
-        try:
-            for step in range(first, last + 1):
-                self._loop_step = self._steps_begun = step
-                yield step
-                if self._loop_ended or self._finish_step(step, last):
-                    break
-        except BaseException:
-            self._end_loop(left_early=True)
-            raise
-        self._end_loop()
-
-    def _finish_step(self, step: int, last: int) -> Stop | None:
-        self.checkpoint(step)
-        stop = self.should_stop(step)
-        diverged = stop is not None and stop.reason == "divergence"
-        if (stop or step == last) and not diverged:
-            self.checkpoint(step, force=True)
-        self.emit(StepEnded(step))
-        return stop
-
-    def _end_loop(self, *, left_early: bool = False) -> None:
-        if self._loop_ended or os.getpid() != self._owner_pid:
-            return
-        with self.bus.lock:
-            self._referee.settle(self._loop_step)
-            self._loop_step, self._loop_ended = None, True
-            self.emit(LoopEnded(self._steps_begun or None))
-        if left_early:
-            self._checkpointer.warn_of_unsaved_work()
+        if self._loop.is_running:
+            raise RuntimeError(f"the run is already counting, at step {self.loop_step}; loops cannot be nested")
+        self._checkpointer.require_resumed_items()
+        return self._loop.walk(last)
 
     def _require_open(self) -> None:
         if self._run_started is not None and not self._run_is_open:
@@ -228,9 +246,16 @@ class Run(ResultTracker):
         ended = super()._describe_end(status, error)
         return dataclasses.replace(ended, best_checkpoint=best and self._checkpointer.relative_path(best))
 
+    def _end_after(self, error: BaseException | None) -> None:
+        if is_pruning(error):
+            self.request_stop("pruned")
+        super()._end_after(error)
+
     def _end_as(self, status: Status, error: str | None) -> None:
         try:
-            self._end_loop(left_early=self._loop_step is not None)
+            self._loop.end(left_early=self._loop.is_running)
+            if self._run_is_open and self.is_owned_here:
+                self._referee.settle(self._loop.steps_begun or None)
         finally:
             super()._end_as(status, error)
 

@@ -14,7 +14,7 @@ class Referee:
     def __init__(self, tracker: ResultTracker, stoppers: list[Stopper], monitor: ResultListenerAdapter | None) -> None:
         self.stop: Stop | None = None
         self._tracker = tracker
-        self._stoppers = stoppers
+        self.stoppers = stoppers
         self._monitor = monitor
         self._monitored_key = monitor and monitor.selection.key
         self._counting_patience = [
@@ -37,7 +37,7 @@ class Referee:
         if self.stop is None:
             if self._monitor is not None:
                 self._monitor.expect_metric(step)
-            if verdict := next(filter(None, (stopper(step) for stopper in self._stoppers)), None):
+            if verdict := next(filter(None, (stopper(step) for stopper in self.stoppers)), None):
                 self._announce(verdict)
         return self.stop
 
@@ -46,17 +46,18 @@ class Referee:
         self._announce_standing()
         if self._requested is not None:
             at = self._latest_step if step is None else step
-            self._announce(Stop(at, self._requested, f"run.request_stop({self._requested!r}) was called"))
+            self._announce(
+                Stop(at, self._requested, f"run.request_stop({self._requested!r}) was called"), requested=True
+            )
 
-    def _announce(self, stop: object) -> None:
+    def _announce(self, stop: object, *, requested: bool = False) -> None:
         if not isinstance(stop, Stop):
             raise TypeError(f"a stopper must return a Stop or None, got {stop!r}")
         with self._tracker.bus.lock:
             if self.stop is None:
                 self.stop = stop
-                self._tracker.emit(
-                    RunStopped(int(stop.step), to_text(stop.reason), to_text(stop.message), stop.resumable)
-                )
+                reason, message = to_text(stop.reason), to_text(stop.message)
+                self._tracker.emit(RunStopped(int(stop.step), reason, message, stop.resumable, requested))
 
     def _announce_standing(self) -> None:
         if self._monitor is None or not self._monitor_moved:

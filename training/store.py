@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 import time
 import uuid
@@ -15,6 +16,7 @@ from pydantic_core import to_json
 from ..trackers.common.errors import ResultbusError
 from ..trackers.common.files import sync_file
 from ..trackers.common.notices import warn
+from ..trackers.events import FrozenDict
 from .items import Item, StoredItem, fits, load_item, save_item
 
 MANIFEST_NAME = "manifest.json"
@@ -73,14 +75,35 @@ class CheckpointStore:
         sync_file(self._folder.parent)
         return Checkpoint(step, path, metrics)
 
-    def load(self, checkpoint: Checkpoint, items: Mapping[str, Item]) -> None:
-        """Load each saved item into the registered one of its name. Nothing is loaded unless all of them fit."""
-        stored: dict[str, StoredItem] = _read_manifest(checkpoint.path)["items"]
-        if not stored:
-            raise CheckpointError(f"{checkpoint.path} is empty: nothing was registered when it was saved")
-        for name, entry in stored.items():
+    def recover(self) -> list[tuple[Checkpoint, int, float]]:
+        """This run's checkpoints, each with its journal position and time, oldest first. Clears what crashes left."""
+        for leftover in [*self._folder.glob(".partial-*"), *self._folder.glob(".deleting-*")]:
+            shutil.rmtree(leftover, ignore_errors=True)
+        found: list[tuple[Checkpoint, int, float]] = []
+        for path in self._folder.glob(f"step-*/{MANIFEST_NAME}"):
+            manifest = _read_manifest(path.parent)
+            # A copy that the user made under another name is theirs.
+            if manifest["run_id"] == self._run_id and re.fullmatch(
+                rf"step-{manifest['step']:08}(-\d+)?", path.parent.name
+            ):
+                metrics = FrozenDict({key: float(value) for key, value in manifest["metrics"].items()})
+                checkpoint = Checkpoint(manifest["step"], path.parent, metrics)
+                found.append((checkpoint, manifest["journal_position"], manifest["time"]))
+        return sorted(found, key=lambda entry: entry[1])
+
+    def require_registered(self, checkpoint: Checkpoint, items: Mapping[str, Item]) -> None:
+        """Raise unless there is an item for everything that `checkpoint` holds."""
+        for name in _read_manifest(checkpoint.path)["items"]:
             if name not in items:
                 raise CheckpointError(f"{checkpoint.path} holds {name!r}, but nothing is registered under that name")
+
+    def load(self, checkpoint: Checkpoint, items: Mapping[str, Item]) -> None:
+        """Load `items` from `checkpoint`. Nothing is loaded unless all of them fit."""
+        saved: dict[str, StoredItem] = _read_manifest(checkpoint.path)["items"]
+        if not saved:
+            raise CheckpointError(f"{checkpoint.path} is empty: nothing was registered when it was saved")
+        stored = {name: entry for name, entry in saved.items() if name in items}
+        for name, entry in stored.items():
             if not fits(items[name], entry):
                 raise CheckpointError(f"{name!r} is registered as another kind of item than {checkpoint.path} holds")
             if not (checkpoint.path / entry["path"]).exists():

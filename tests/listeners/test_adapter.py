@@ -3,7 +3,7 @@ import math
 import pytest
 
 from resultbus.listeners import MetricSelection, MissingMetricError, ResultListenerAdapter
-from resultbus.trackers import ConfigError, MemoryTracker, ResultbusWarning
+from resultbus.trackers import MemoryTracker, ResultbusWarning
 from support import INF, NAN
 
 
@@ -136,8 +136,3 @@ def test_a_run_that_ends_inside_the_warm_up_warns():
     tracker, _ = listening([1, 2], warmup_steps=500)
     with pytest.warns(ResultbusWarning, match="never got past warmup_steps=500"):
         tracker.end_run()
-
-
-def test_something_that_is_no_tracker_is_refused():
-    with pytest.raises(ConfigError, match="expected a ResultTracker"):
-        ResultListenerAdapter("console", "loss", mode="min")

@@ -6,7 +6,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from resultbus.trackers import MemoryTracker
+from resultbus.trackers import MemoryTracker, MetricsLogged
 from resultbus.training import start
 
 ROOT = Path(__file__).parents[2]
@@ -90,3 +90,10 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
     return result
+
+
+def heard_on(tracker):
+    """A list that gets the step and the metrics of each event on the tracker's bus."""
+    heard = []
+    tracker.bus.subscribe(lambda event: heard.append((event.step, event.metrics)), MetricsLogged)
+    return heard

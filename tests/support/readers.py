@@ -1,7 +1,9 @@
 """Reading back what each backend stored, with its real consumer."""
 
 import csv
+import json
 import re
+import struct
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -115,3 +117,37 @@ def from_mlflow(uri, run_id):
     }
     params = {data.tags.get(f"resultbus.key.{key}", key): text for key, text in data.params.items()}
     return Stored(series, params, "\n".join(data.tags.values()))
+
+
+def wandb_records(folder):
+    """The records of the offline runs under `folder`. The file is a LevelDB log of wandb's protobuf messages."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    block = 32768
+    for path in sorted(Path(folder).rglob("*.wandb"), key=lambda path: path.stat().st_mtime_ns):
+        data, position, message = path.read_bytes(), 7, b""
+        while position + 7 <= len(data):
+            if block - position % block < 7:
+                position += block - position % block
+                continue
+            _, length, kind = struct.unpack_from("<IHB", data, position)
+            message += data[position + 7 : position + 7 + length]
+            position += 7 + length
+            if kind in (1, 4):  # A whole message, or the last part of one.
+                yield Record.FromString(message)
+                message = b""
+
+
+def from_wandb(folder):
+    def values(items):
+        return {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+    series, params, summary = defaultdict(list), {}, {}
+    for record in wandb_records(folder):
+        row = values(record.history.item)
+        for key, value in row.items():
+            if not key.startswith(("_", "resultbus/")):
+                series[key].append((row["resultbus/step"], float(value)))
+        params |= {key: str(value) for key, value in values(record.config.update).items() if not key.startswith("_")}
+        summary |= values(record.summary.update)
+    return Stored(dict(series), params, "\n".join(map(str, summary.values())))

@@ -11,7 +11,7 @@ from resultbus.policies import EarlyStopping
 from resultbus.trackers import InvalidValueError, MetricsLogged, make_tracker, tracker_resolver
 from support import INF, NAN, readers, train
 
-BACKENDS = ["console", "csv", "journal", "memory", "mlflow-sqlite", "mlflow-server", "tensorboard", "multi"]
+BACKENDS = ["console", "csv", "journal", "memory", "mlflow-sqlite", "mlflow-server", "tensorboard", "wandb", "multi"]
 
 
 @pytest.fixture(params=BACKENDS)
@@ -25,6 +25,8 @@ def backend(request, capsys):
         uri = request.getfixturevalue(f"{store}_uri")
         tracker = make_tracker({"type": name, "tracking_uri": uri})
         return tracker, lambda: readers.from_mlflow(uri, tracker.run_id)
+    if name == "wandb":
+        return make_tracker({"type": name, "dir": "wb"}), lambda: readers.from_wandb("wb")
     tracker = make_tracker({"type": name, "interval": 0} if name == "console" else name)
     return tracker, {
         "console": lambda: readers.from_console(capsys.readouterr().out),
@@ -56,6 +58,8 @@ def test_three_calls_without_a_step_make_three_points(backend):
     assert read().series == {"loss": [(1, 0.5), (2, 0.5), (3, 0.5)]}
 
 
+# wandb's own process writes its file when it sees fit.
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "wandb"], indirect=True)
 def test_flush_makes_everything_readable_while_the_run_goes_on(backend):
     tracker, read = backend
     with tracker:

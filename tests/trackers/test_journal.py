@@ -26,7 +26,9 @@ def write_points(count):
 
 
 def test_every_kind_of_event_reads_back_equal():
-    run, _ = quiet_run(params={"a": [1, {"b": None}], "big": 2**80}, tags={"x": "y"})
+    with quiet_run(dir="run", monitor=None)[0] as first:
+        pass
+    run, _ = quiet_run(dir="run", resume=True, params={"a": [1, {"b": None}], "big": 2**80}, tags={"x": "y"})
     with run:
         run.start_run("renamed")
         for step in run.steps(5):
@@ -37,7 +39,7 @@ def test_every_kind_of_event_reads_back_equal():
     events = run.trackers[0].events
     public = [getattr(trackers, name) for name in trackers.__all__]
     assert {type(event) for event in events} == {cls for cls in public if Event in getattr(cls, "__bases__", ())}
-    assert list(read_journal(run.dir)) == events
+    assert list(read_journal(run.dir)) == first.trackers[0].events + events
 
 
 def test_each_event_is_in_the_file_when_the_call_returns():

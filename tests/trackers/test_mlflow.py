@@ -1,4 +1,3 @@
-import os
 import subprocess
 from pathlib import Path
 
@@ -70,19 +69,14 @@ def test_an_existing_run_is_continued_under_its_own_name(uri):
     assert readers.from_mlflow(uri, run_id).series == {"loss": [(0, 9), (1, 1)]}
 
 
-def test_the_users_active_run_is_left_alone(sqlite_uri):
-    mlflow.set_tracking_uri(sqlite_uri)
-    try:
-        with mlflow.start_run() as theirs:
-            with MLflowTracker() as tracker:
-                tracker.log_metrics({"a": 1})
-            assert mlflow.active_run().info.run_id == theirs.info.run_id != tracker.run_id
-            untouched = mlflow.get_run(theirs.info.run_id)
-            assert (untouched.info.status, untouched.data.metrics) == ("RUNNING", {})
-        assert mlflow.get_run(tracker.run_id).data.metrics == {"a": 1}
-    finally:
-        mlflow.set_tracking_uri(None)
-        os.environ.pop("MLFLOW_TRACKING_URI", None)
+def test_the_users_active_run_is_left_alone(fluent_mlflow):
+    with mlflow.start_run() as theirs:
+        with MLflowTracker() as tracker:
+            tracker.log_metrics({"a": 1})
+        assert mlflow.active_run().info.run_id == theirs.info.run_id != tracker.run_id
+        untouched = mlflow.get_run(theirs.info.run_id)
+        assert (untouched.info.status, untouched.data.metrics) == ("RUNNING", {})
+    assert mlflow.get_run(tracker.run_id).data.metrics == {"a": 1}
 
 
 def test_a_run_shows_its_decisions_as_tags_and_uploads_its_best_checkpoint(uri):

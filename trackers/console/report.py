@@ -15,6 +15,7 @@ from ..events import (
     MonitorUpdated,
     RunEnded,
     RunRenamed,
+    RunResumed,
     RunStarted,
     RunStopped,
 )
@@ -70,6 +71,8 @@ class Report:
         match event:
             case RunRenamed():
                 self._name = event.name
+            case RunResumed():
+                self._checkpoints = dict(event.checkpoints)
             case LoopStarted():
                 self.loop = event
             case LoopEnded():
@@ -120,7 +123,7 @@ class Report:
             if self._deleted:
                 last_line.append(f"deleted {_steps(self._deleted)}")
         self._unprinted, self._saved, self._deleted, self._monitor_moved = {}, [], [], False
-        total = f"/{self.loop.last_step}" if self.loop else ""
+        total = f"/{self.loop.last_step}" if self.loop and self.loop.last_step else ""
         return [[f"step {step:>{len(total[1:])}}{total}", *cells[step]] for step in sorted(cells)]
 
     def heading(self) -> str:

@@ -18,6 +18,7 @@ from ..events import (
     MetricsLogged,
     ParamsLogged,
     RunEnded,
+    RunResumed,
     RunStarted,
     StepEnded,
 )
@@ -71,12 +72,17 @@ class ConsoleTracker(ResultTracker):
             case RunStarted():
                 self._begin(event)
                 self._print([self._report.heading()])
+            case RunResumed():
+                self._report.note(event)
+                self._print(
+                    ["Starting afresh: no checkpoint" if event.step is None else f"Resuming after step {event.step}"]
+                )
             case ParamsLogged() if self._throttle.allows(event.params):
                 self._print(laid_out([params_line(event.params)], terminal_width(self._stream)))
             case LoopStarted():
                 self._print_unprinted()
                 self._report.note(event)
-                self._open_bar()
+                self._open_bar(event)
             case LoopEnded():
                 self._print_unprinted()
                 self._report.note(event)
@@ -143,16 +149,19 @@ class ConsoleTracker(ResultTracker):
         else:
             self._bar.print_lines(lines)
 
-    def _open_bar(self) -> None:
+    def _open_bar(self, loop: LoopStarted) -> None:
         self._loop_began = self._quiet_since = self._clock()
         self._steps_done = 0
-        if self._wants_bar and ProgressLine.fits(self._stream):
+        # A framework draws a bar of its own.
+        if self._wants_bar and loop.last_step and ProgressLine.fits(self._stream):
             self._bar = ProgressLine(self._stream)
             self._draw_bar(now=True)
 
     def _draw_bar(self, *, now: bool = False) -> None:
         loop = self._report.loop
-        if self._bar is None or loop is None or not (now or self._clock() - self._drawn_at >= _REDRAW_SECONDS):
+        if self._bar is None or loop is None or loop.last_step is None:
+            return
+        if not now and self._clock() - self._drawn_at < _REDRAW_SECONDS:
             return
         self._drawn_at = self._clock()
         step = loop.first_step - 1 + self._steps_done

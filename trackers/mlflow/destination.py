@@ -30,6 +30,7 @@ class MLflowDestination(Destination):
     """Stores events through `MlflowClient`. Its state holds `run_id`, `experiment_id` and `checkpoints`."""
 
     backend = "mlflow"
+    address_settings = ("tracking_uri", "experiment", "experiment_id", "run_id", "run_name")
 
     def __init__(self, folder: Path, settings: dict[str, Any], state: dict[str, Any]) -> None:
         super().__init__(folder, settings, state)
@@ -43,7 +44,8 @@ class MLflowDestination(Destination):
 
     def deliver(self, events: Sequence[Event]) -> None:
         started = next((event for event in events if type(event) is RunStarted), None)
-        ended = next((event for event in events if type(event) is RunEnded), None)
+        # A resumed run starts and ends several times. The latest of those is its status.
+        latest = next((event for event in reversed(events) if type(event) in (RunStarted, RunEnded)), None)
         # After a failure nobody knows what arrived, so the translator is then made anew from what the server has.
         translator, self._translator = self._translator or self._open_run(started), None
         if started is not None:
@@ -53,10 +55,12 @@ class MLflowDestination(Destination):
             translator.add(event)
         for request in in_requests(translator.take()):
             self._send(request)
-        if ended is not None:
-            self._set_status(ended.status.upper(), round(ended.time * 1000))
-            if ended.best_checkpoint and self.settings["log_best_checkpoint"]:
-                self._upload(self.folder / ended.best_checkpoint)
+        if type(latest) is RunStarted:
+            self._set_status("RUNNING", None)
+        elif type(latest) is RunEnded:
+            self._set_status(latest.status.upper(), round(latest.time * 1000))
+            if latest.best_checkpoint and self.settings["log_best_checkpoint"]:
+                self._upload(self.folder / latest.best_checkpoint)
         self._translator = translator
 
     def _open_run(self, started: RunStarted | None) -> Translator:
@@ -64,8 +68,6 @@ class MLflowDestination(Destination):
         run_id = self.state.get("run_id") or self.settings["run_id"]
         run = self._active_run(run_id) if run_id else self._create_run(started or RunStarted(os.urandom(16).hex()))
         self.state.update(run_id=run.info.run_id, experiment_id=run.info.experiment_id)
-        if started is not None and run.info.status != "RUNNING":
-            self._set_status("RUNNING", None)
         return Translator(run.data.params, run.data.tags, self.state.setdefault("checkpoints", []), self._reported)
 
     def _active_run(self, run_id: str) -> Any:
@@ -76,8 +78,8 @@ class MLflowDestination(Destination):
 
     def _create_run(self, started: RunStarted) -> Any:
         experiment_id = self._experiment_id()
-        # An earlier attempt may have created the run and never heard the answer.
-        tag = f"{started.id}-{self.digest}"
+        # An earlier attempt may have created the run and never heard the answer, or the store may have moved since.
+        tag = f"{started.id}-{self.digest(['run_name'])}"
         for run in self._client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{tag}'", max_results=1):
             return run
         tags = {_ID_TAG: tag, "mlflow.user": self.settings["tags"].get("mlflow.user", "unknown")}

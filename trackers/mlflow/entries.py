@@ -18,6 +18,7 @@ from ..events import (
     ParamsLogged,
     RunEnded,
     RunRenamed,
+    RunResumed,
     RunStopped,
 )
 from ..values import param_text
@@ -93,6 +94,8 @@ class Translator:
                     self._add_param(key, param_text(value))
             case RunRenamed():
                 self.set_tags({"mlflow.runName": event.name})
+            case RunResumed():
+                self._add_resume(event)
             case MonitorUpdated() if event.best_step is not None:
                 self._set_own_tags(monitor=event.metric, best_step=event.best_step, best_value=event.best_value)
             case CheckpointSaved() | CheckpointDeleted():
@@ -128,6 +131,14 @@ class Translator:
             self._entries.append(Entry("metric", self._key(key), value, milliseconds, event.step))
             if math.isinf(value):
                 self._report("infinity", f"MLflow's databases store {key} = {value} as the largest finite number")
+
+    def _add_resume(self, event: RunResumed) -> None:
+        # MLflow cannot delete points. This says which ones were made void, by their timestamps.
+        since, until = round(event.void_since * 1000), round(event.time * 1000)
+        void = f"what the loop logged after step {event.step or 0}, at timestamps from {since} to {until}"
+        outdated = ("resultbus.stop_reason", "resultbus.stop_step", "resultbus.stop_message", "resultbus.error")
+        self.set_tags({f"resultbus.void.{until}": void} | {name: "" for name in outdated if name in self._tags})
+        self._checkpoints[:] = [step for step, _ in event.checkpoints]
 
     def _add_param(self, key: str, text: str) -> None:
         name = self._key(key)

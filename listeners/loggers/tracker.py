@@ -1,0 +1,96 @@
+"""The tracker that stands for somebody else's logger."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from ...trackers.base import ResultTracker
+from ...trackers.common.errors import InvalidValueError
+from ...trackers.common.notices import FailureReporter
+from ...trackers.common.own_writes import own_writes
+from ...trackers.events import Event
+from .patching import intercept
+
+# What one call logged: values by key, and the step, if one was given.
+Logged = tuple[Mapping[str, Any], Any]
+# Takes the arguments of a logger's method, and returns what they log: one pair, a list of them, or None.
+Reader = Callable[..., Logged | list[Logged] | None]
+
+
+class _Calls(threading.local):
+    """The trackers whose logger is in the middle of a call on this thread."""
+
+    under_way: tuple["AttachedTracker", ...] = ()
+
+
+calls = _Calls()
+
+
+class AttachedTracker(ResultTracker):
+    """What `attach` returns. Its bus carries the values that are logged through a foreign logger; it stores nothing."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.is_attached = True
+        self.why_deaf: Callable[[], str | None] = lambda: None
+        """Says why values are not being heard, if that is so. A policy that is asked passes it on as a warning."""
+        self.is_current: Callable[[], bool] = lambda: True
+        """Whether attaching the logger now means this tracker. The mlflow module has one tracker per MLflow run."""
+        self._undo = ExitStack()
+        self._holders = 0
+        self._report_unread = FailureReporter(f"reading a call of {name}")
+
+    def detach(self) -> None:
+        """Put the logger back as it was, for all who listen to it. Repeating it is harmless."""
+        self.is_attached = False
+        self._undo.close()
+        self.end_run()
+
+    def write(self, event: Event) -> None:
+        """The logger has stored it."""
+
+    def hold(self) -> Callable[[], None]:
+        """Keep the logger attached until the returned function is called. The last holder to let go detaches it."""
+        held = ExitStack()
+        self._holders += 1
+        held.callback(self._let_go)
+        return held.close
+
+    def on_detach(self, undo: Callable[[], object]) -> None:
+        self._undo.callback(undo)
+
+    def listen(self, owner: object, name: str, read: Reader, *, only: object = None) -> None:
+        """After each call of `owner.name` that succeeds, publish what `read` makes of its arguments.
+
+        Calls that this one makes to the same logger are not heard again.
+        """
+
+        def interceptor(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            outer = calls.under_way
+            if self in outer or own_writes.under_way:
+                return function(*args, **kwargs)
+            calls.under_way = (*outer, self)
+            try:
+                result = function(*args, **kwargs)
+                self._publish(read, args, kwargs)
+            finally:
+                calls.under_way = outer
+            return result
+
+        self.on_detach(intercept(owner, name, interceptor, only=only))
+
+    def _publish(self, read: Reader, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        try:
+            logged = read(*args, **kwargs)
+            for metrics, step in logged if isinstance(logged, list) else [logged] if logged else ():
+                # Text and images are the logger's own business. The numbers beside them are published first.
+                with suppress(InvalidValueError):
+                    self.log_metrics(metrics, step if step is None else int(step))
+        except Exception as error:
+            self._report_unread(error)
+
+    def _let_go(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self.detach()

@@ -1,0 +1,43 @@
+"""The wandb backend, offline. test_backends.py has what it shares with the others."""
+
+import pytest
+import wandb
+
+from resultbus.listeners import attach
+from resultbus.trackers import WandbTracker
+from support import heard_on, readers, run_python, train
+
+
+def test_it_leaves_the_users_own_run_alone():
+    with wandb.init(dir=".", settings=wandb.Settings(console="off")) as theirs:
+        heard = heard_on(attach(theirs))
+        with WandbTracker(dir="ours") as tracker:
+            tracker.log_metrics({"ours": 1})
+        assert wandb.run is theirs
+        wandb.log({"theirs": 1})
+    assert heard == [(1, {"theirs": 1})]
+    assert readers.from_wandb("ours").series == {"ours": [(1, 1)]}
+
+
+def test_a_run_has_its_name_its_tags_and_a_step_axis_and_the_summary_says_how_to_upload_it():
+    run, _ = train([1], trackers={"type": "wandb", "project": "p", "tags": "a"}, name="mine", tags={"k": "v"})
+    records = list(readers.wandb_records(run.dir))
+    started = next(record.run for record in records if record.HasField("run"))
+    assert (started.project, started.display_name, list(started.tags)) == ("p", "mine", ["a", "k=v"])
+    assert ("*", "resultbus/step") in [(record.metric.glob_name, record.metric.step_metric) for record in records]
+    assert "wandb sync runs/1/wandb/offline-run-" in dict(run.views())["W&B"]
+
+
+@pytest.mark.parametrize(("ending", "code"), [("", 0), ("1 / 0", 1)])
+def test_a_script_that_closes_nothing_loses_nothing(ending, code):
+    script = f"""
+        from resultbus.trackers import WandbTracker
+
+        tracker = WandbTracker(dir="wb")
+        for step in range(1, 11):
+            tracker.log_metrics({{"loss": step}})
+        {ending}
+    """
+    assert "resultbus:" not in run_python(script, code).stderr
+    assert readers.from_wandb("wb").series == {"loss": [(step, step) for step in range(1, 11)]}
+    assert [record.exit.exit_code for record in readers.wandb_records("wb") if record.HasField("exit")] == [code]

@@ -1,0 +1,289 @@
+"""One config through every framework, and then what is particular to each."""
+
+import pickle
+import random
+from pathlib import Path
+
+import pytest
+
+from resultbus.listeners.loggers import patching
+from resultbus.trackers import ConfigError, ResultbusWarning
+from resultbus.training import start
+from support import frameworks, kept, readers, run_python
+
+SCORES = [5.0, 3.0, 4.0, 2.0, 2.5, 6.0, 7.0, 1.0]
+CONFIG = {
+    "dir": "run",
+    "trackers": ["console", "tensorboard"],
+    "stop": {"type": "early_stopping", "patience": 3},
+    "checkpoints": {"keep": {"type": "best", "keep": 2}},
+}
+
+
+def run_for(name, key=None, **changes):
+    return start(CONFIG | {"monitor": {"metric": key or frameworks.KEYS[name], "mode": "min"}} | changes)
+
+
+def fit(name, scores=SCORES, config=None, **options):
+    with run_for(name, **config or {}) as run:
+        done = run.resumed_from.step if run.resumed_from else 0
+        options |= {"keras": {"initial_epoch": done}, "xgboost": {"rounds_done": done}}.get(name, {})
+        return run, getattr(frameworks, name)(run.callback(name), scores, **options)
+
+
+each_framework = pytest.mark.parametrize("name", frameworks.KEYS)
+
+
+@each_framework
+def test_one_config_gives_the_same_stop_and_checkpoints_and_restores_the_best_weights(name):
+    run, trained = fit(name)
+    assert (run.stop.step, run.best, kept(run)) == (7, (4, 2), [4, 5, 7])
+    assert list(trained.weights_at) == list(range(1, 8))
+    logged = readers.from_tensorboard("run/tensorboard").series
+    assert logged[frameworks.KEYS[name]] == list(enumerate(SCORES[:7], start=1))
+    for which, step in [("best", 4), (5, 5), ("last", 7)]:
+        assert trained.weights() != trained.weights_at[step]
+        run.restore(which)
+        assert trained.weights() == trained.weights_at[step]
+    assert patching._patches == {}
+
+
+@each_framework
+def test_a_run_that_is_not_stopped_saves_its_last_step(name):
+    run, trained = fit(name, [1.0, 2.0, 3.0], {"checkpoints": {}})
+    assert (run.stop, kept(run)) == (None, [1, 3])
+    run.restore("best")
+    run.restore("last")
+    assert trained.weights() == trained.weights_at[3]
+
+
+@each_framework
+def test_a_resumed_run_gives_the_path_from_which_the_framework_goes_on_like_an_unbroken_one(name):
+    _, unbroken = fit(name, config={"dir": "unbroken"})
+    fit(name, SCORES[:5], {"resume": True})
+    run, resumed = fit(name, config={"resume": True})
+    assert (run.resumed_from.step, run.stop.step, kept(run)) == (5, 7, [4, 5, 7])
+    assert list(resumed.weights_at) == [6, 7]
+    assert resumed.weights() == (
+        unbroken.weights() if name == "xgboost" else pytest.approx(unbroken.weights(), abs=1e-5)
+    )
+
+
+@each_framework
+def test_a_stopped_run_that_is_requeued_saves_and_decides_nothing_more(name):
+    fit(name)
+    run, again = fit(name, config={"resume": True})
+    assert (run.stop.step, run.best, kept(run)) == (7, (4, 2), [4, 5, 7])
+    assert len(again.weights_at) == (name not in ("lightning", "xgboost"))  # The others cannot be stopped sooner.
+
+
+def test_forgetting_the_resume_path_is_an_error_and_not_a_fresh_start():
+    fit("keras", SCORES[:2])
+    with (
+        run_for("keras", resume=True) as run,
+        pytest.raises(ConfigError, match=r"at step 2, but keras starts from step 0"),
+    ):
+        frameworks.keras(run.callback("keras"), SCORES)
+
+
+def test_an_unknown_framework_gets_the_nearest_name():
+    with start({"trackers": []}) as run, pytest.raises(ConfigError, match="did you mean 'lightning'"):
+        run.callback("lightening")
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("name", ["lightning", "keras"])
+def test_we_stop_where_the_frameworks_own_early_stopping_does(name, seed):
+    rng = random.Random(seed)
+    scores = [rng.randrange(8) / 4 - step / 8 for step in range(8)] + [9.0] * 4
+    patience, delta = rng.randint(1, 3), rng.choice([0, 0.25, 0.5])
+    if name == "keras":
+        from keras.callbacks import EarlyStopping
+    else:
+        from lightning.pytorch.callbacks import EarlyStopping
+    theirs = EarlyStopping(frameworks.KEYS[name], mode="min", patience=patience, min_delta=delta)
+    stopped_at = max(getattr(frameworks, name)(None, scores, callbacks=[theirs]).weights_at)
+    stop = {"type": "early_stopping", "patience": patience, "min_delta": delta}
+    run, ours = fit(name, scores, {"stop": stop, "checkpoints": False})
+    assert run.stop.step == max(ours.weights_at) == stopped_at
+
+
+# Lightning
+
+
+def test_lightning_counts_optimizer_steps_and_ignores_the_sanity_check_and_a_later_validate():
+    with run_for("lightning") as run:
+        trained = frameworks.lightning(run.callback("lightning"), SCORES, batches=4, accumulate_grad_batches=2)
+        run.restore("best")
+        trained.trainer.validate(trained.trainer.model, trained.trainer.val_dataloaders, verbose=False)
+    assert (run.stop.step, run.best, kept(run)) == (14, (8, 2), [8, 10, 14])
+    assert trained.weights() == trained.weights_at[8]
+    logged = readers.from_journal(run.dir).series
+    assert logged["val_loss"] == [*zip(range(2, 15, 2), SCORES, strict=False), (14, -99)]
+    assert logged["late"] == [(2 * epoch + 2, epoch) for epoch in range(7)]
+    assert [step for step, _ in logged["train_loss_step"]] == list(range(1, 15))
+
+
+def test_lightning_validating_inside_an_epoch_stops_there():
+    run, trained = fit("lightning", SCORES, batches=4, val_check_interval=1, max_epochs=2)
+    assert (run.stop.step, trained.trainer.global_step, kept(run)) == (7, 7, [4, 5, 7])
+    run.restore("best")
+    assert trained.weights() == trained.weights_at[4]
+
+
+def test_lightning_epochs_without_a_validation_use_up_no_patience():
+    run, _ = fit("lightning", [9.0, 1.0, 9.0, 2.0, 9.0, 3.0], check_val_every_n_epoch=2)
+    assert run.stop is None
+    assert readers.from_journal(run.dir).series["val_loss"] == [(2, 1), (4, 2), (6, 3)]
+
+
+@pytest.mark.filterwarnings("ignore:the run ended without")
+@pytest.mark.parametrize("setting", ["min_epochs", "min_steps"])
+def test_lightning_settings_that_overrule_a_stop_are_refused(setting):
+    with pytest.raises(ConfigError, match="overrule a stop"):
+        fit("lightning", **{setting: 8})
+
+
+def test_lightnings_own_early_stopping_gets_a_warning_and_its_last_step_is_saved():
+    from lightning.pytorch.callbacks import EarlyStopping
+
+    with pytest.warns(ResultbusWarning, match="Lightning's EarlyStopping can end training"):
+        run, _ = fit("lightning", callbacks=[EarlyStopping("val_loss", patience=1)], config={"checkpoints": {}})
+    assert (run.stop, kept(run)) == (None, [2, 3])
+
+
+def test_lightning_under_its_older_name():
+    script = """
+        import pytorch_lightning
+        from resultbus.training import start
+        from support import frameworks
+
+        with start({"monitor": {"metric": "val_loss", "mode": "min"}}) as run:
+            frameworks.lightning(run.callback("lightning"), [2.0, 1.0, 3.0], package="pytorch_lightning")
+        assert [checkpoint.step for checkpoint in run.checkpoints] == [2, 3]
+    """
+    run_python(f"\n        import sys; sys.path.append({str(Path(__file__).parents[1])!r}){script}")
+
+
+# Hugging Face
+
+
+def test_the_trainer_evaluating_by_steps_stops_inside_an_epoch_and_a_later_evaluation_changes_nothing():
+    with run_for("transformers") as run:
+        options = {"batches": 4, "eval_strategy": "steps", "eval_steps": 1, "pretrained": True}
+        trained = frameworks.transformers(run.callback("transformers"), scores := list(SCORES), **options)
+        run.restore("best")
+        scores[6] = 0.0
+        trained.trainer.evaluate()
+    assert (run.stop.step, trained.trainer.state.global_step, run.best, kept(run)) == (7, 7, (4, 2), [4, 5, 7])
+    assert trained.weights() == trained.weights_at[4]
+    assert readers.from_journal(run.dir).series["eval_score"][-2:] == [(7, 7), (7, 0)]
+    assert (trained.trainer.args.output_dir, list(Path("out").iterdir())) == ("out", [])
+
+
+def test_the_trainers_own_saves_and_rotation_touch_none_of_ours_nor_ours_theirs():
+    with pytest.warns(ResultbusWarning, match="also saves and rotates"):
+        run, trained = fit("transformers", save_strategy="steps", save_steps=2, save_total_limit=2)
+    assert kept(run) == [4, 5, 7]
+    assert sorted(path.name for path in Path("out").iterdir()) == ["checkpoint-4", "checkpoint-6"]
+    run.restore("best")
+    assert trained.weights() == trained.weights_at[4]
+
+
+def test_the_trainer_saves_by_schedule_between_evaluations():
+    checkpoints = {"save": {"type": "every", "frequency": 3}, "keep": {"type": "last", "keep": 9}}
+    run, trained = fit(
+        "transformers", config={"checkpoints": checkpoints}, batches=4, num_train_epochs=2, logging_steps=2
+    )
+    assert kept(run) == [3, 6, 8]
+    run.restore(3)
+    assert trained.weights() == trained.weights_at[3]
+
+
+@pytest.mark.filterwarnings("ignore:the run ended without")
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"save_strategy": "best", "metric_for_best_model": "loss"}, "overrules"),
+        ({"save_strategy": "epoch", "load_best_model_at_end": True}, "run.restore"),
+    ],
+)
+def test_trainer_settings_that_fight_ours_are_refused(options, message):
+    with pytest.raises(ConfigError, match=message):
+        fit("transformers", **options)
+
+
+# Keras, PyKEEN and XGBoost
+
+
+@pytest.mark.parametrize("ours_first", [False, True])
+def test_keras_putting_its_best_weights_back_does_not_reach_our_last_checkpoint(ours_first):
+    from keras.callbacks import EarlyStopping
+
+    theirs = EarlyStopping("val_score", mode="min", patience=1, restore_best_weights=True)
+    with run_for("keras", checkpoints={}) as run:
+        ours = run.callback("keras")
+        trained = frameworks.keras(None, SCORES, callbacks=[ours, theirs] if ours_first else [theirs, ours])
+    last = run.restore("last")
+    assert (last.step, trained.weights()) == (3, trained.weights_at[3])
+
+
+@pytest.mark.filterwarnings("ignore:the loop was left early")
+def test_after_an_interrupt_another_fit_goes_on():
+    from keras.callbacks import LambdaCallback
+
+    def interrupt(epoch, _):
+        if epoch == 2:
+            raise KeyboardInterrupt
+
+    with run_for("keras") as run:
+        with pytest.raises(KeyboardInterrupt):
+            frameworks.keras(run.callback("keras"), SCORES, callbacks=[LambdaCallback(on_epoch_begin=interrupt)])
+        frameworks.keras(run.callback("keras"), SCORES, initial_epoch=2)
+    assert (run.stop.step, kept(run)) == (7, [4, 5, 7])
+
+
+def test_a_pykeen_pipeline_stops_on_its_real_evaluation_and_the_test_scores_decide_nothing():
+    from pykeen.datasets import Nations
+    from pykeen.pipeline import pipeline
+
+    key, stop = (
+        "validation/both.realistic.arithmetic_mean_rank",
+        {"type": "early_stopping", "patience": 1, "min_delta": 99},
+    )
+    with run_for("pykeen", key, stop=stop, trackers=[]) as run:
+        evaluation = {
+            "evaluation_triples": Nations().validation.mapped_triples,
+            "prefix": "validation",
+            "use_tqdm": False,
+        }
+        evaluation["additional_filter_triples"] = Nations().training.mapped_triples
+        callbacks = {"callbacks": [run.callback("pykeen"), "evaluation"], "callbacks_kwargs": [None, evaluation]}
+        result = pipeline(
+            dataset="nations", model="TransE", epochs=9, random_seed=0, training_kwargs=callbacks, use_tqdm=False
+        )
+    logged = readers.from_journal(run.dir).series
+    assert (run.stop.step, len(result.losses), run.checkpoints[-1].step) == (2, 2, 2)
+    assert logged["loss"] == list(enumerate(result.losses, start=1))
+    assert run.best == min(logged[key], key=lambda point: point[1])
+    assert logged["testing/both.realistic.hits_at_10"] == [(9, result.get_metric("hits@10"))]
+    result.save_to_directory("saved")
+
+
+def test_an_xgboost_estimator_takes_the_callback_and_can_still_be_pickled():
+    import xgboost as xgb
+
+    data = frameworks.INPUTS.numpy(), frameworks.INPUTS.sum(1).numpy()
+    with run_for("xgboost", "validation_0/rmse") as run:
+        model = xgb.XGBRegressor(n_estimators=50, n_jobs=1, callbacks=[run.callback("xgboost")])
+        model.fit(*data, eval_set=[(data[0], -data[1])], verbose=False)
+    assert (run.stop.step, run.restore("best").step) == (4, 1)
+    assert pickle.loads(pickle.dumps(model)).get_booster().num_boosted_rounds() == 1
+
+
+@pytest.mark.filterwarnings("ignore:the run ended without")
+def test_xgboost_cv_is_refused():
+    import xgboost as xgb
+
+    with run_for("xgboost") as run, pytest.raises(ConfigError, match=r"xgboost\.cv"):
+        xgb.cv({}, xgb.DMatrix(frameworks.INPUTS.numpy(), [0] * 8), callbacks=[run.callback("xgboost")])

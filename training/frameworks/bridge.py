@@ -1,0 +1,114 @@
+"""What all framework callbacks share."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...trackers.base import ResultTracker
+from ...trackers.common.errors import ConfigError, InvalidValueError, MissingExtraError, unknown
+from ..items import Saver
+from ..loop import Loop
+from ..relay import Relay
+
+FRAMEWORKS = ("keras", "lightning", "pykeen", "transformers", "xgboost")
+
+
+class Bridge:
+    """A run's loop, as one framework's callback drives it. The framework's save is the item of its `name`."""
+
+    def __init__(self, name: str, run: ResultTracker, run_dir: Path, loop: Loop, relay: Relay) -> None:
+        self.name = name
+        self.run = run
+        self.run_dir = run_dir
+        self.loop = loop
+        self.relay = relay
+        self._is_driving = False
+
+    @property
+    def is_training(self) -> bool:
+        """Whether this callback has begun the loop, and it has not ended."""
+        return self._is_driving and self.loop.is_running
+
+    @property
+    def has_stoppers(self) -> bool:
+        return bool(self.loop.referee.stoppers)
+
+    def resume_path(self, file_name: str = "") -> Path | None:
+        """What the framework saved in the checkpoint that the run resumed from."""
+        checkpoint = self.loop.checkpointer.resumed_from
+        return checkpoint and checkpoint.path / self.name / file_name
+
+    def register(self, save: Callable[[Path], object], load: Callable[[Path], object]) -> None:
+        """Make the framework's save part of each checkpoint. When resuming, the framework itself loads it."""
+        self.loop.checkpointer.items[self.name] = Saver(save, load)
+
+    def begin(self, steps_done: int, how_to_resume: str) -> bool:
+        """Begin the loop after `steps_done` steps. Returns False if the run has stopped, and should train no more."""
+        self.run.start_run()  # Refuses a run that has ended.
+        if self.loop.is_running:
+            if self.loop.last_step is not None:
+                raise RuntimeError("the run is in a loop already; a framework's callback replaces run.steps()")
+            self.loop.end(left_early=True)  # Most frameworks tell their callbacks nothing of an exception.
+        self.loop.checkpointer.require_resumed_items()
+        self._is_driving = not self.loop.referee.decide(self.loop.steps_begun)
+        if not self._is_driving:
+            self.loop.end()
+        elif steps_done < self.loop.steps_begun:
+            raise ConfigError(
+                f"the run is at step {self.loop.steps_begun}, but {self.name} starts from step {steps_done}; "
+                f"to go on, pass {how_to_resume}"
+            )
+        else:
+            self.loop.begin(steps_done + 1, None)
+        return self._is_driving
+
+    def log(self, metrics: Mapping[str, Any], step: int) -> None:
+        """Log the numbers among `metrics`. During training they count at `step`."""
+        if self.is_training:
+            self.loop.enter(step)
+        with suppress(InvalidValueError):  # Frameworks log text and arrays too.
+            self.run.log_metrics(metrics, step)
+
+    def decide(self, step: int) -> bool:
+        """Save `step` if that is due, and say whether training must end. May be repeated as more values come."""
+        if not self.is_training:
+            return self.loop.referee.stop is not None
+        self.loop.enter(step)
+        return self.loop.decide() is not None
+
+    def end(self, *, save: bool = True) -> None:
+        """Training is over: save its last step, and end the loop."""
+        if self.is_training:
+            if save and self.run.loop_step is not None:
+                self.loop.decide(final=True)
+            self.loop.leave()
+            self.loop.end()
+        self._is_driving = False
+
+    def warn_of_rival(self, setting: str) -> None:
+        """For a framework's own early stopping, which would race with the run's."""
+        if self.has_stoppers:
+            message = f"{setting} can end training before the run's `stop` does, and gives no reason; use only one"
+            self.run.warn_once(("rival", setting), message)
+
+    def require_one_process(self, count: int) -> None:
+        if count > 1:
+            raise ConfigError(f"a run belongs to one process, but {self.name} trains in {count}")
+
+
+def framework_name(name: str) -> str:
+    """`name` as :data:`FRAMEWORKS` spells it."""
+    if (spelled := str(name).strip().lower()) not in FRAMEWORKS:
+        raise ConfigError(unknown("framework", name, FRAMEWORKS))
+    return spelled
+
+
+def import_framework(module: str) -> Any:
+    """The framework's module. Its classes are base classes here, and most ship no complete type information."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise MissingExtraError(f"cannot import {module} ({error}). Install it with: pip install {package}") from error

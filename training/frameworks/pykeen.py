@@ -1,0 +1,74 @@
+"""The callback for PyKEEN. A step is an epoch, counted from 1."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...listeners.loggers.patching import intercept
+from ...trackers.events import LoopEnded
+from .bridge import Bridge, import_framework
+
+callbacks = import_framework("pykeen.training.callbacks")
+stoppers = import_framework("pykeen.stoppers")
+trackers = import_framework("pykeen.trackers")
+torch = import_framework("torch")
+
+_FILE = "checkpoint.pt"
+
+
+class RunCallback(callbacks.TrainingCallback):
+    """Hears PyKEEN's result tracker, saves the training loop's state, and stops it."""
+
+    def __init__(self, bridge: Bridge) -> None:
+        self._training_loop: Any = None
+        self._bridge = bridge
+        self._logs_the_loss = False
+
+    @property
+    def resume_path(self) -> Path | None:
+        """For `checkpoint_directory` and `checkpoint_name`, when the run was resumed. A copy: PyKEEN overwrites it."""
+        saved = self._bridge.resume_path(_FILE)
+        return saved and Path(shutil.copy(saved, self._bridge.run_dir / "pykeen-resume.pt"))
+
+    def register_training_loop(self, training_loop: Any) -> None:
+        self._training_loop = loop = training_loop
+        # Without a tracker PyKEEN logs no loss, and its evaluation callbacks fail.
+        self._logs_the_loss = loop.result_tracker is None
+        loop.result_tracker = loop.result_tracker or trackers.ResultTracker()
+        self._bridge.relay.attach(loop.result_tracker, {})
+        self._bridge.register(lambda to: loop._save_state(path=to / _FILE), self._load)
+        if not self._bridge.begin(loop._epoch, "callback.resume_path as checkpoint_directory and checkpoint_name"):
+            loop._should_stop = True
+            return
+        # The user's callbacks run before PyKEEN logs the loss and evaluates, so the decisions wait for all of them.
+        undo = intercept(callbacks.MultiTrainingCallback, "post_epoch", self._after_all_callbacks)
+        subscription = self._bridge.run.bus.subscribe(lambda _: (undo(), subscription()), LoopEnded)
+
+    def on_batch(self, epoch: int, *args: object, **kwargs: object) -> None:
+        if self._bridge.is_training:
+            self._bridge.loop.enter(epoch)
+
+    def post_epoch(self, epoch: int, epoch_loss: float, **kwargs: object) -> None:
+        if self._logs_the_loss:
+            self._bridge.log({"loss": epoch_loss}, epoch)
+
+    def post_train(self, *args: object, **kwargs: object) -> None:
+        self._bridge.end()
+
+    def _after_all_callbacks(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        function(*args, **kwargs)
+        everyone = args[0].callbacks
+        if self not in everyone:
+            return
+        if any(isinstance(getattr(other, "stopper", None), stoppers.EarlyStopper) for other in everyone):
+            self._bridge.warn_of_rival("PyKEEN's stopper")
+        loop = self._training_loop
+        if self._bridge.decide(loop._epoch) or loop._should_stop:
+            loop._should_stop = True
+            self._bridge.end()  # After a stop, PyKEEN does not call post_train.
+        self._bridge.loop.leave()
+
+    def _load(self, folder: Path) -> None:
+        state = torch.load(folder / _FILE, map_location="cpu", weights_only=False)
+        self._training_loop.model.load_state_dict(state["model_state_dict"])

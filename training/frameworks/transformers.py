@@ -1,0 +1,123 @@
+"""The callback for the Hugging Face Trainer. A step is `state.global_step`."""
+
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from ...trackers.common.errors import ConfigError
+from ...trackers.events import LoopEnded
+from .bridge import Bridge, import_framework
+
+transformers = import_framework("transformers")
+safetensors = import_framework("safetensors.torch")
+
+
+class RunCallback(transformers.TrainerCallback):
+    """Logs what the Trainer logs, has it save into the run's checkpoints, and stops it.
+
+    A callback cannot save; it can only ask the Trainer to, after the step's logging and evaluation. For that save the
+    Trainer's `output_dir` points into the run folder, where its rotation finds nothing of the user's to delete.
+    """
+
+    def __init__(self, bridge: Bridge) -> None:
+        self._bridge = bridge
+        self._staging = bridge.run_dir / ".transformers"
+        self._asked_for: Path | None = None
+        self._redirection = ExitStack()
+        bridge.run.bus.subscribe(lambda _: self._redirection.close(), LoopEnded)
+
+    @property
+    def resume_path(self) -> str | None:
+        """For `resume_from_checkpoint=`, when the run was resumed."""
+        path = self._bridge.resume_path()
+        return path and str(path)
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._bridge.require_one_process(args.world_size)
+        if not self._bridge.loop.checkpointer.is_enabled:
+            return
+        if args.load_best_model_at_end:
+            raise ConfigError('load_best_model_at_end picks among the Trainer\'s checkpoints; use run.restore("best")')
+        if args.save_strategy == "best":
+            raise ConfigError('save_strategy="best" overrules the run\'s saves; use save_strategy="no"')
+        if args.save_strategy != "no":
+            message = f'the Trainer also saves and rotates checkpoints in {args.output_dir}; use save_strategy="no"'
+            self._bridge.run.warn_once("save_strategy", message)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        self.on_init_end(args, state, control)  # Not called for a callback that was added later.
+        if "EarlyStoppingCallback" in (state.stateful_callbacks or {}):
+            self._bridge.warn_of_rival("EarlyStoppingCallback")
+        self._bridge.register(self._collect, lambda folder: _load_weights(model, folder))
+        how = "resume_from_checkpoint=callback.resume_path to train()"
+        control.should_training_stop = not self._bridge.begin(state.global_step, how)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._bridge.is_training:
+            self._bridge.loop.enter(state.global_step)
+        # The last step of an epoch waits for on_epoch_end, where an evaluation may follow.
+        if not (control.should_log or control.should_evaluate or float(state.epoch).is_integer()):
+            self._decide(args, state, control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not control.should_evaluate:
+            self._decide(args, state, control)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+        self._bridge.log(logs, state.global_step)
+        if not (control.should_evaluate or float(state.epoch or 0).is_integer()):
+            self._decide(args, state, control)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._decide(args, state, control)  # The metrics came through on_log.
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        with self._redirection:
+            if self._asked_for is not None:
+                self._bridge.loop.checkpointer.save_if_due(state.global_step, force=True)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._bridge.end(save=False)
+
+    def _decide(self, args: Any, state: Any, control: Any) -> None:
+        loop, step = self._bridge.loop, state.global_step
+        if not self._bridge.is_training or step == 0:
+            return
+        if loop.referee.decide(step):
+            control.should_training_stop = True
+        is_last = loop.ends_with_a_save(final=control.should_training_stop)
+        if self._asked_for is None and loop.checkpointer.needs_saving(step, force=is_last):
+            self._ask_for_save(args, state, control)
+        elif self._asked_for is None:
+            loop.checkpointer.prune_after(step)
+
+    def _ask_for_save(self, args: Any, state: Any, control: Any) -> None:
+        # If the Trainer is about to save anyway, or uploads each save, the folder is its own and is copied.
+        if not (control.should_save or args.push_to_hub):
+            self._redirection.callback(shutil.rmtree, self._staging, ignore_errors=True)
+            self._redirection.callback(setattr, state, "best_model_checkpoint", state.best_model_checkpoint)
+            self._redirection.callback(setattr, args, "output_dir", args.output_dir)
+            args.output_dir = str(self._staging)
+        self._redirection.callback(setattr, self, "_asked_for", None)
+        self._asked_for = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        control.should_save = True
+
+    def _collect(self, folder: Path) -> None:
+        if self._asked_for is None:
+            raise RuntimeError("only the Trainer can save its state; use a schedule, or run.request_stop()")
+        if self._asked_for.parent == self._staging:
+            folder.rmdir()
+            self._asked_for.rename(folder)
+        else:
+            shutil.copytree(self._asked_for, folder, dirs_exist_ok=True)
+
+
+def _load_weights(model: Any, folder: Path) -> None:
+    if (folder / "adapter_config.json").exists():
+        model.load_adapter(str(folder), model.active_adapters[0])
+    elif hasattr(model, "from_pretrained"):
+        # It alone undoes the sharding, tying and renaming of save_pretrained.
+        model.load_state_dict(model.from_pretrained(folder, config=model.config, dtype=model.dtype).state_dict())
+    else:
+        model.load_state_dict(safetensors.load_file(folder / "model.safetensors"))

@@ -1,0 +1,112 @@
+"""The course of a training loop, whether `run.steps` or a framework drives it."""
+
+from collections.abc import Callable, Iterator
+
+from ..policies.base import Stop
+from ..trackers.base import ResultTracker
+from ..trackers.events import LoopEnded, LoopStarted, StepEnded
+from .checkpointing import Checkpointer
+from .stopping import Referee
+
+
+class Loop:
+    """Knows which step is under way, has its decisions made, and announces it on the run's tracker."""
+
+    def __init__(self, tracker: ResultTracker, checkpointer: Checkpointer, referee: Referee) -> None:
+        self.checkpointer = checkpointer
+        self.referee = referee
+        self.steps_begun = 0
+        self.last_step: int | None = None
+        """None if a framework drives the loop."""
+        self.is_running = False
+        self.has_ended = False
+        self._tracker = tracker
+        self._step_is_open = False
+
+    def begin(self, first: int, last: int | None) -> None:
+        self.is_running, self.has_ended, self.last_step = True, False, last
+        self._tracker.emit(LoopStarted(first, last))
+
+    def enter(self, step: int) -> None:
+        """Count what is logged from now on at `step`."""
+        if step != self._tracker.loop_step:
+            self.leave()
+            self._tracker.loop_step = self.steps_begun = step
+            self._step_is_open = True
+
+    def decide(self, *, final: bool = False) -> Stop | None:
+        """Save the current step if that is due, or if it is the last, and say whether to stop. May be repeated."""
+        self.checkpointer.save_if_due(self.steps_begun, force=False)
+        stop = self.referee.decide(self.steps_begun)
+        if self.ends_with_a_save(final=final):
+            self.checkpointer.save_if_due(self.steps_begun, force=True)
+        return stop
+
+    def ends_with_a_save(self, *, final: bool) -> bool:
+        """Whether the current step is the last, and its weights are worth having."""
+        stop = self.referee.stop
+        return final if stop is None else stop.reason != "divergence"
+
+    def leave(self) -> None:
+        """Announce that the current step is done."""
+        if self._step_is_open:
+            self._step_is_open = False
+            self._tracker.emit(StepEnded(self.steps_begun))
+
+    def end(self, *, left_early: bool = False) -> None:
+        """From here on, values move no decision. Repeating it is harmless."""
+        if self.has_ended or not self._tracker.is_owned_here:
+            return
+        with self._tracker.bus.lock:
+            self.referee.settle(self._tracker.loop_step)
+            self._tracker.loop_step = None
+            self.is_running, self.has_ended, self._step_is_open = False, True, False
+            self._tracker.emit(LoopEnded(self.steps_begun or None))
+        if left_early:
+            self.checkpointer.warn_of_unsaved_work()
+
+    def walk(self, last: int) -> Iterator[int]:
+        """The generator behind `run.steps`."""
+        first = self.steps_begun + 1
+        if self.referee.decide(self.steps_begun) or first > last:
+            self.end()
+            return
+        self.begin(first, last)
+        try:
+            for step in range(first, last + 1):
+                self.enter(step)
+                yield step
+                if self.has_ended:  # The run was ended from inside the body.
+                    return
+                stop = self._tracker.is_owned_here and self.decide(final=step == last)
+                self.leave()
+                if stop:
+                    break
+        except BaseException:
+            self.end(left_early=True)
+            raise
+        self.end()
+
+
+class Steps:
+    """The steps of a loop, with a length, so that tqdm can show a total.
+
+    A ``for`` statement gets a generator that nobody else holds. So `break` closes it, and the loop ends, at once,
+    even if this object lives on in a variable or inside a progress bar.
+    """
+
+    def __init__(self, walk: Callable[[], Iterator[int]], length: int) -> None:
+        self._walk = walk
+        self._length = length
+        self._begun: Iterator[int] | None = None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[int]:
+        begun, self._begun = self._begun, None
+        return begun or self._walk()
+
+    def __next__(self) -> int:
+        self._begun = iter(self)
+        return next(self._begun)
