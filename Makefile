@@ -4,7 +4,7 @@ BIN := .venv/bin
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint
+.PHONY: demo test lint benchmark
 
 # One thread is quicker than many for a model this small.
 demo: .venv/demo.installed
@@ -12,6 +12,9 @@ demo: .venv/demo.installed
 
 test: .venv/dev.installed
 	$(BIN)/python -m pytest $(ARGS)
+
+benchmark: .venv/dev.installed
+	$(BIN)/python benchmarks/attach.py
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

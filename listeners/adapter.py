@@ -46,7 +46,10 @@ class ResultListenerAdapter:
         self._series = Series(self.selection)
         self._leaders = self.leaders(1)
         self._begin_run()
-        self._subscription = tracker.bus.subscribe(self._hear)
+        self._subscriptions = [
+            tracker.bus.subscribe(self._hear_metrics, MetricsLogged),
+            *(tracker.bus.subscribe(self._hear, kind) for kind in (RunStarted, RunEnded, *CountingRule.EVENT_TYPES)),
+        ]
 
     @property
     def best(self) -> float | None:
@@ -77,7 +80,8 @@ class ResultListenerAdapter:
 
     def detach(self) -> None:
         """Stop listening, and keep what was heard. A logger that nobody else has attached is put back as it was."""
-        self._subscription.unsubscribe()
+        for subscription in self._subscriptions:
+            subscription.unsubscribe()
         if self._let_go:
             self._let_go()
 
@@ -162,9 +166,6 @@ class ResultListenerAdapter:
         self._lag = self._mismatches = 0
 
     def _hear(self, event: Event) -> None:
-        if type(event) is MetricsLogged:
-            self._hear_metrics(event)
-            return
         self._rule.note(event)
         match event:
             case CheckpointSaved():
@@ -183,12 +184,13 @@ class ResultListenerAdapter:
                 pass
 
     def _hear_metrics(self, event: MetricsLogged) -> None:
-        value, previous = event.metrics.get(self.selection.key), self._rule.latest_step
+        value = event.metrics.get(self.selection.key)
         if value is None:
             if self._missing is not None:
                 self._missing.saw(event)
-        elif self._rule.admit(event):
-            step = event.counted_step
+            return
+        previous = self._rule.latest_step
+        if (step := self._rule.admit(event)) is not None:
             self._missing, self._unasked = None, True
             self._series.add(step, value)
             if self._checkpoint_scores.get(step, value) is None:

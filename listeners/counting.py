@@ -18,6 +18,9 @@ class CountingRule:
     a restore: from then on, a value does not count at a step that has a checkpoint, or at the step of the last value.
     """
 
+    EVENT_TYPES = (LoopStarted, LoopEnded, CheckpointSaved, CheckpointDeleted, CheckpointRestored)
+    """What :meth:`note` needs to hear."""
+
     def __init__(self) -> None:
         self.loop_ended = False
         self.latest_step: int | None = None
@@ -26,7 +29,6 @@ class CountingRule:
         self._closed_steps: set[int | None] = set()
 
     def note(self, event: Event) -> None:
-        """Take in anything but metrics."""
         match event:
             case LoopStarted() | LoopEnded():
                 self.loop_ended = isinstance(event, LoopEnded)
@@ -39,9 +41,9 @@ class CountingRule:
             case _:
                 pass
 
-    def admit(self, event: MetricsLogged) -> bool:
-        """Whether the values of `event` count."""
+    def admit(self, event: MetricsLogged) -> int | None:
+        """The step at which the values of `event` count, or None if they do not."""
         if self.loop_ended or (event.loop_step is None and event.step in self._closed_steps):
-            return False
+            return None
         self.latest_step = event.counted_step
-        return True
+        return self.latest_step

@@ -1,6 +1,5 @@
 """The tracker interface: log calls in, events out."""
 
-import os
 import traceback
 import uuid
 from abc import ABC, abstractmethod
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .bus import Bus
+from .common import process
 from .common.errors import InvalidValueError
 from .common.notices import FailureReporter, warn
 from .events import Event, FrozenDict, MetricsLogged, ParamsLogged, RunEnded, RunRenamed, RunStarted, Status, frozen
@@ -33,7 +33,7 @@ class ResultTracker(ABC):
 
     def __init__(self) -> None:
         self.bus = Bus()
-        self._owner_pid = os.getpid()
+        self._owner_pid = process.pid
         self._run_started: RunStarted | None = None
         self._run_is_open = False
         self.loop_step: int | None = None
@@ -87,8 +87,9 @@ class ResultTracker(ABC):
                 if self._run_started is None:
                     self.start_run()
                 step = self._next_step(values) if step is None else step
-                self._last_steps.update(dict.fromkeys(values, step))
-                self.emit(MetricsLogged(FrozenDict(values), step, self.loop_step))
+                for key in values:
+                    self._last_steps[key] = step
+                self._emit_locked(MetricsLogged(FrozenDict(values), step, self.loop_step))
         if refused:
             raise InvalidValueError(f"not logged: {'; '.join(refused)}")
 
@@ -140,10 +141,7 @@ class ResultTracker(ABC):
         if self._in_forked_child():
             return
         with self.bus.lock:
-            self._unwritten.append(event)
-            # A signal handler, or a listener of an inner tracker, may log in the middle of a write. It waits its turn.
-            while self._unwritten and not self.is_writing:
-                self._write_and_publish(self._unwritten.popleft())
+            self._emit_locked(event)
 
     @property
     def has_started(self) -> bool:
@@ -153,7 +151,7 @@ class ResultTracker(ABC):
     @property
     def is_owned_here(self) -> bool:
         """False in a forked child."""
-        return os.getpid() == self._owner_pid
+        return process.pid == self._owner_pid
 
     def warn_once(self, topic: Hashable, message: str) -> None:
         """Warn, unless this run was already warned about `topic`. Several listeners often notice the same thing."""
@@ -163,7 +161,27 @@ class ResultTracker(ABC):
 
     # Internals, some of which Run extends
 
-    def _write_and_publish(self, event: Event) -> None:
+    def _emit_locked(self, event: Event) -> None:
+        # A signal handler, or a listener of an inner tracker, may log in the middle of a write. It waits its turn.
+        self._unwritten.append(event)
+        while self._unwritten and not self.is_writing:
+            event = self._unwritten.popleft()
+            if type(event) is not MetricsLogged:
+                self._follow_run(event)
+            try:
+                self.is_writing = True
+                try:
+                    self.write(event)
+                except Exception as error:
+                    self._note_failure(error)
+                self.is_writing = False
+                self.bus.publish(event)
+            finally:
+                self.is_writing = False
+                if not self._run_is_open:
+                    self._guarded(self.release)
+
+    def _follow_run(self, event: Event) -> None:
         if type(event) is RunStarted:
             if self._run_is_open:
                 self.end_run()
@@ -173,15 +191,6 @@ class ResultTracker(ABC):
         elif type(event) is RunEnded:
             self._run_is_open = False
             forget_at_exit(self._end_after)
-        try:
-            self.is_writing = True
-            self._guarded(self.write, event)
-            self.is_writing = False
-            self.bus.publish(event)
-        finally:
-            self.is_writing = False
-            if not self._run_is_open:
-                self._guarded(self.release)
 
     def _describe_start(self, name: str | None) -> RunStarted:
         return RunStarted(uuid.uuid4().hex, name)
@@ -211,16 +220,19 @@ class ResultTracker(ABC):
         step = max([last_steps[key] for key in keys if key in last_steps], default=0) + 1
         return step if self.loop_step is None else max(step, self.loop_step)
 
-    def _guarded(self, backend_call: Callable[..., object], *args: object) -> None:
+    def _guarded(self, backend_call: Callable[[], object]) -> None:
         try:
-            backend_call(*args)
+            backend_call()
         except Exception as error:
-            self._lost_events = True
-            self._report_failure(error)
+            self._note_failure(error)
+
+    def _note_failure(self, error: Exception) -> None:
+        self._lost_events = True
+        self._report_failure(error)
 
     def _in_forked_child(self) -> bool:
         # Asked before taking the lock: a child may have inherited it from a thread that does not exist there.
-        pid = os.getpid()
+        pid = process.pid
         if pid == self._owner_pid:
             return False
         self.warn_once(

@@ -21,9 +21,9 @@ class Subscription:
     def __init__(self, receiver: Callable[[Any], object], number: int, remove: Callable[["Subscription"], None]):
         self.number = number
         self.active = True
-        self._receiver = receiver
+        self.receiver = receiver
         self._remove = remove
-        self._report = FailureReporter(f"the receiver {getattr(receiver, '__qualname__', type(receiver).__name__)}")
+        self.report = FailureReporter(f"the receiver {getattr(receiver, '__qualname__', type(receiver).__name__)}")
 
     def unsubscribe(self) -> None:
         """Stop at once, even for an event that is being delivered. Repeating it is harmless."""
@@ -37,13 +37,6 @@ class Subscription:
 
     def __exit__(self, *exc_info: object) -> None:
         self.unsubscribe()
-
-    def deliver(self, event: Event) -> None:
-        if self.active:
-            try:
-                self._receiver(event)
-            except Exception as error:
-                self._report(error)
 
 
 class Bus:
@@ -84,18 +77,21 @@ class Bus:
                 try:
                     self._delivering = True
                     event = self._queue.popleft()
-                    for subscription in self._route(type(event)):
-                        subscription.deliver(event)
+                    route = self._routes.get(type(event))
+                    for subscription in self._route(type(event)) if route is None else route:
+                        try:
+                            if subscription.active:
+                                subscription.receiver(event)
+                        except Exception as error:
+                            subscription.report(error)
                 finally:
                     self._delivering = False
 
     def _route(self, event_type: type[Event]) -> list[Subscription]:
         # blinker's order is arbitrary and its lookup costs microseconds, so each route is sorted once and kept.
-        route = self._routes.get(event_type)
-        if route is None:
-            found = (receiver for base in event_type.__mro__ for receiver in self._signal.receivers_for(base))
-            route = sorted(cast("list[Subscription]", found), key=lambda subscription: subscription.number)
-            self._routes[event_type] = route
+        found = (receiver for base in event_type.__mro__ for receiver in self._signal.receivers_for(base))
+        route = sorted(cast("list[Subscription]", found), key=lambda subscription: subscription.number)
+        self._routes[event_type] = route
         return route
 
     def _remove(self, subscription: Subscription) -> None:

@@ -79,7 +79,7 @@ class ParamsLogged(Event):
     params: Mapping[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, init=False)
 class MetricsLogged(Event):
     """One `log_metrics` call: full key to value.
 
@@ -90,10 +90,24 @@ class MetricsLogged(Event):
     step: int
     loop_step: int | None = None
 
+    def __init__(
+        self, metrics: Mapping[str, float], step: int, loop_step: int | None = None, *, time: float | None = None
+    ) -> None:
+        # There is one per log call, and setting the slots directly takes half the time of the generated constructor.
+        _set_time(self, now() if time is None else time)
+        _set_metrics(self, metrics)
+        _set_step(self, step)
+        _set_loop_step(self, loop_step)
+
     @property
     def counted_step(self) -> int:
         """The step at which policies count the values."""
         return self.step if self.loop_step is None else self.loop_step
+
+
+_set_time, _set_metrics, _set_step, _set_loop_step = (
+    getattr(MetricsLogged, name).__set__ for name in ("time", "metrics", "step", "loop_step")
+)
 
 
 @dataclass(frozen=True, slots=True)

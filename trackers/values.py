@@ -27,8 +27,15 @@ def join_key(prefix: str | None, name: object) -> str:
     return key if key.isascii() and ":" not in key else to_text(key)
 
 
-def to_metrics(metrics: Mapping[Any, Any], prefix: str | None) -> tuple[dict[str, float], list[str]]:
+def to_metrics(metrics: Mapping[Any, Any], prefix: str | None) -> tuple[Mapping[str, float], list[str]]:
     """Split a log call's mapping into its values by full key and a description of each entry that is refused."""
+    # The usual call needs no conversion.
+    if type(metrics) is dict and not prefix:
+        for key, value in metrics.items():
+            if type(value) is not float or type(key) is not str or not key or not key.isascii() or ":" in key:
+                break
+        else:
+            return metrics, []
     values: dict[str, float] = {}
     refused: list[str] = []
     for key, value in _leaves(_as_mapping(metrics, "metrics"), prefix):
@@ -48,8 +55,10 @@ def to_metrics(metrics: Mapping[Any, Any], prefix: str | None) -> tuple[dict[str
 
 def to_step(step: object) -> int:
     """`step` as a builtin int. Whole floats, NumPy integers and one-element tensors will do."""
+    if type(step) is int and -_STEP_LIMIT <= step < _STEP_LIMIT:
+        return step
     try:
-        number: Any = step if type(step) is int else _scalar(step)
+        number: Any = _scalar(step)
         if not isinstance(number, bool) and number == int(number) and -_STEP_LIMIT <= number < _STEP_LIMIT:
             return int(number)
     except (TypeError, ValueError, ArithmeticError):

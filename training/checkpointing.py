@@ -210,8 +210,8 @@ class Checkpointer:
     def _hear(self, event: Event) -> None:
         if type(event) is not MetricsLogged:
             self._counting.note(event)
-        elif self._counting.admit(event):
+        elif (step := self._counting.admit(event)) is not None:
             self._latest_logs.update(dict.fromkeys(event.metrics, event))
-            if (checkpoint := self._saved.get(event.counted_step)) is not None:
+            if (checkpoint := self._saved.get(step)) is not None:
                 metrics = FrozenDict({**event.metrics, **checkpoint.metrics})
                 self._saved[checkpoint.step] = dataclasses.replace(checkpoint, metrics=metrics)

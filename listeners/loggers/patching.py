@@ -70,7 +70,11 @@ class _Patch:
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            interceptors = by_target.get(None, ()) + (by_target.get(id(args[0]), ()) if args else ())
+            interceptors = by_target.get(id(args[0]), ()) if args else ()
+            if None in by_target:
+                interceptors += by_target.get(None, ())
+            if len(interceptors) == 1:
+                return interceptors[0](function, args, kwargs)
             return _call_through(interceptors, function, args, kwargs)
 
         return wrapper
@@ -81,6 +85,4 @@ def _call_through(
 ) -> Any:
     if not interceptors:
         return function(*args, **kwargs)
-    if len(interceptors) == 1:
-        return interceptors[0](function, args, kwargs)
     return interceptors[0](lambda *a, **k: _call_through(interceptors[1:], function, a, k), args, kwargs)

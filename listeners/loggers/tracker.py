@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 from ...trackers.base import ResultTracker
@@ -73,22 +73,23 @@ class AttachedTracker(ResultTracker):
             calls.under_way = (*outer, self)
             try:
                 result = function(*args, **kwargs)
-                self._publish(read, args, kwargs)
+                try:
+                    logged = read(*args, **kwargs)
+                    for metrics, step in logged if isinstance(logged, list) else (logged,) if logged else ():
+                        self._publish(metrics, step)
+                except Exception as error:
+                    self._report_unread(error)
             finally:
                 calls.under_way = outer
             return result
 
         self.on_detach(intercept(owner, name, interceptor, only=only))
 
-    def _publish(self, read: Reader, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        try:
-            logged = read(*args, **kwargs)
-            for metrics, step in logged if isinstance(logged, list) else [logged] if logged else ():
-                # Text and images are the logger's own business. The numbers beside them are published first.
-                with suppress(InvalidValueError):
-                    self.log_metrics(metrics, step if step is None else int(step))
-        except Exception as error:
-            self._report_unread(error)
+    def _publish(self, metrics: Mapping[str, Any], step: Any) -> None:
+        try:  # noqa: SIM105 - `suppress` would add a tenth to the cost of a call
+            self.log_metrics(metrics, step if step is None or type(step) is int else int(step))
+        except InvalidValueError:
+            pass  # Text and images are the logger's own business. The numbers beside them are published.
 
     def _let_go(self) -> None:
         self._holders -= 1
