@@ -8,6 +8,7 @@ from ..trackers.events import (
     LoopEnded,
     LoopStarted,
     MetricsLogged,
+    RunResumed,
 )
 
 
@@ -16,9 +17,10 @@ class CountingRule:
 
     After the loop has ended, no value counts. A loop of the user's own announces no end, but a final evaluation follows
     a restore: from then on, a value does not count at a step that has a checkpoint, or at the step of the last value.
+    After a resume, none counts at a step that is done: the script logs its baseline again in each job.
     """
 
-    EVENT_TYPES = (LoopStarted, LoopEnded, CheckpointSaved, CheckpointDeleted, CheckpointRestored)
+    EVENT_TYPES = (LoopStarted, LoopEnded, CheckpointSaved, CheckpointDeleted, CheckpointRestored, RunResumed)
     """What :meth:`note` needs to hear."""
 
     def __init__(self) -> None:
@@ -27,6 +29,7 @@ class CountingRule:
         """The step of the last value that counted."""
         self._saved_steps: set[int] = set()
         self._closed_steps: set[int | None] = set()
+        self._steps_done: int | None = None
 
     def note(self, event: Event) -> None:
         match event:
@@ -38,12 +41,19 @@ class CountingRule:
                 self._saved_steps.discard(event.step)
             case CheckpointRestored():
                 self._closed_steps = {*self._saved_steps, self.latest_step}
+            case RunResumed():
+                self._steps_done = event.step
             case _:
                 pass
 
     def admit(self, event: MetricsLogged) -> int | None:
         """The step at which the values of `event` count, or None if they do not."""
-        if self.loop_ended or (event.loop_step is None and event.step in self._closed_steps):
+        step = event.loop_step
+        if step is None:
+            step = event.step
+            if step in self._closed_steps or (self._steps_done is not None and step <= self._steps_done):
+                return None
+        if self.loop_ended:
             return None
-        self.latest_step = event.counted_step
-        return self.latest_step
+        self.latest_step = step
+        return step

@@ -29,16 +29,17 @@ def join_key(prefix: str | None, name: object) -> str:
 
 def to_metrics(metrics: Mapping[Any, Any], prefix: str | None) -> tuple[Mapping[str, float], list[str]]:
     """Split a log call's mapping into its values by full key and a description of each entry that is refused."""
+    entries = _as_mapping(metrics, "metrics")
     # The usual call needs no conversion.
     if type(metrics) is dict and not prefix:
-        for key, value in metrics.items():
+        for key, value in entries.items():
             if type(value) is not float or type(key) is not str or not key or not key.isascii() or ":" in key:
                 break
         else:
-            return metrics, []
+            return entries, []
     values: dict[str, float] = {}
     refused: list[str] = []
-    for key, value in _leaves(_as_mapping(metrics, "metrics"), prefix):
+    for key, value in _leaves(entries, prefix):
         try:
             number = value if type(value) is float else float(_scalar(value))
         except Exception:  # Array libraries raise errors of their own.
@@ -105,10 +106,10 @@ def param_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, tuple | dict) else str(value)
 
 
-def _as_mapping(value: object, name: str) -> Mapping[Any, Any]:
+def _as_mapping(value: Any, name: str) -> Mapping[Any, Any]:
     if not hasattr(value, "items"):
         raise InvalidValueError(f"{name} must be a mapping of names to values, got {_describe(value)}")
-    return cast("Mapping[Any, Any]", value)
+    return value
 
 
 def _leaves(

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import cast
 
 from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.counting import CountingRule
@@ -48,7 +47,7 @@ class Checkpointer:
         self._saved: dict[int, Checkpoint] = {}
         self._latest_logs: dict[str, MetricsLogged] = {}
         self._deleted_steps: set[int] = set()
-        self._training_goes_on = False
+        self._to_load: Checkpoint | None = None
         self._counting = CountingRule()
         if rules is not None:
             tracker.bus.subscribe(self._hear)
@@ -76,6 +75,7 @@ class Checkpointer:
         self._saved = {checkpoint.step: checkpoint for checkpoint, _, _ in found}
         existing = tuple((checkpoint.step, self.relative_path(checkpoint)) for checkpoint in self.all)
         self.resumed_from, position, time = found[-1] if found else (None, 0, 0.0)
+        self._to_load = self.resumed_from
         return RunResumed(self.resumed_from and self.resumed_from.step, position, time, existing)
 
     def register(self, items: Mapping[str, Item]) -> None:
@@ -84,15 +84,15 @@ class Checkpointer:
             check_item(name, item)
             if any(other != name and other.lower() == name.lower() for other in [*self.items, *items]):
                 raise ConfigError(f"cannot register {name!r}: on macOS and Windows another item has the same file name")
-        if self._awaits_items():
-            self._store.load(cast("Checkpoint", self.resumed_from), items)
+        if self._to_load is not None:
+            self._store.load(self._to_load, items)
         self.items.update(items)
 
     def require_resumed_items(self) -> None:
         """Before training goes on: raise if something that was saved has not been registered, and so is not loaded."""
-        if self._awaits_items():
-            self._store.require_registered(cast("Checkpoint", self.resumed_from), self.items)
-        self._training_goes_on = True
+        if self._to_load is not None:
+            self._store.require_registered(self._to_load, self.items)
+            self._to_load = None
 
     def needs_saving(self, step: int, *, force: bool) -> bool:
         """Whether `step` is due and was never saved."""
@@ -115,9 +115,6 @@ class Checkpointer:
         if self._rules is not None and step in self._saved:
             self._check_score(step)
             self._prune(self._rules)
-
-    def _awaits_items(self) -> bool:
-        return self.resumed_from is not None and not self._training_goes_on
 
     def restore(self, which: object) -> Checkpoint:
         """Load ``"best"``, ``"last"``, the checkpoint of a step, or a given one, which may be another run's."""

@@ -24,13 +24,15 @@ class EarlierJobs:
     def __init__(self, journal: Path) -> None:
         self.run_id: str | None = None
         self._journal = journal
+        # Each with the end of what it made void.
         self._resumes: list[tuple[RunResumed, int]] = []
         self._end = 0
-        for event, self._end in read_from(journal, 0):
+        for event, end_of_line in read_from(journal, 0):
             if type(event) is RunStarted:
                 self.run_id = event.id
             elif type(event) is RunResumed:
                 self._resumes.append((event, self._end))
+            self._end = end_of_line
         os.truncate(journal, self._end)
 
     def valid_events(self, resumed: RunResumed) -> Iterator[Event]:
@@ -49,7 +51,7 @@ class EarlierJobs:
                     valid = all(resume.step is not None and event.step <= resume.step for resume in after)
                 case CheckpointSaved():
                     valid = (event.step, event.path) in existing
-                case LoopStarted() | LoopEnded() | CheckpointRestored():
+                case LoopStarted() | LoopEnded() | CheckpointRestored() | RunResumed():
                     valid = not after
                 case _:
                     continue

@@ -32,7 +32,7 @@ from ..trackers.journal import JournalTracker
 from ..trackers.journal_format import JOURNAL_NAME
 from ..trackers.multi import MultiTracker
 from ..trackers.values import to_plain, to_step, to_text
-from .assembly import build_policies
+from .assembly import Policies, build_policies
 from .checkpointing import Checkpointer
 from .config import RunConfig, as_record, validate
 from .config_file import read_config, to_yaml
@@ -78,7 +78,13 @@ class Run(ResultTracker):
             self.trackers = tuple(make_trackers(config.trackers))
         with located("dir"):
             self._folder.claim(to_yaml(as_record(config)))
+        try:
+            self._set_up(config, policies)
+        except BaseException:
+            self._folder.release()
+            raise
 
+    def _set_up(self, config: RunConfig, policies: Policies) -> None:
         self.dir = self._folder.path
         self.params = config.params
         earlier = EarlierJobs(self.dir / JOURNAL_NAME) if (self.dir / JOURNAL_NAME).exists() else None
@@ -94,11 +100,7 @@ class Run(ResultTracker):
         self._checkpointer = Checkpointer(self, self.dir, store, policies.checkpoints, self._monitor)
         self._loop = Loop(self, self._checkpointer, self._referee)
         self._relay = Relay(self)
-        try:
-            resumed = earlier and self._checkpointer.resume()
-        except BaseException:
-            self._folder.release()
-            raise
+        resumed = earlier and self._checkpointer.resume()
         self.start_run()
         if earlier and resumed:
             self._hear_again(earlier, resumed)
@@ -212,7 +214,6 @@ class Run(ResultTracker):
 
     def _hear_again(self, earlier: EarlierJobs, resumed: RunResumed) -> None:
         """Rebuild the policies' state under today's config. The backends have these events already."""
-        self.emit(resumed)
         unannounced = dict(resumed.checkpoints)
         for event in earlier.valid_events(resumed):
             if type(event) is MetricsLogged:
@@ -222,6 +223,7 @@ class Run(ResultTracker):
             elif type(event) is RunStopped and event.requested:  # The stoppers are asked again; a request cannot be.
                 self._referee.request(event.reason)
             self.bus.publish(event)
+        self.emit(resumed)
         for step, path in unannounced.items():  # The job died between renaming it and saying so.
             self.emit(CheckpointSaved(step, path))
         self._loop.steps_begun = resumed.step or 0

@@ -95,6 +95,16 @@ def test_21_the_best_checkpoint_of_an_earlier_job_stays_best_also_after_a_move()
     assert sorted(path.name for path in Path("moved/checkpoints").iterdir()) == ["step-00000001.mine", "step-00000003"]
 
 
+def test_a_baseline_that_each_job_logs_before_its_loop_replaces_nothing():
+    for last in (1, 2, 3, 9):
+        run, _ = quiet_run(dir="run", resume=True, stop=patience(3))
+        with run:
+            run.log_metrics({"loss": 50}, step=0)
+            for step in run.steps(last):
+                run.log_metrics({"loss": step})
+    assert (run.best, run.stop.step) == ((1, 1), 4)
+
+
 def test_without_a_checkpoint_it_starts_afresh():
     job([1, 2], crash_at=1)
     run, trained = job([1, 2])

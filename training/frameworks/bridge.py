@@ -25,6 +25,7 @@ class Bridge:
         self.loop = loop
         self.relay = relay
         self._is_driving = False
+        self._first_step = 1
 
     @property
     def is_training(self) -> bool:
@@ -61,12 +62,13 @@ class Bridge:
                 f"to go on, pass {how_to_resume}"
             )
         else:
-            self.loop.begin(steps_done + 1, None)
+            self._first_step = steps_done + 1
+            self.loop.begin(self._first_step, None)
         return self._is_driving
 
     def log(self, metrics: Mapping[str, Any], step: int) -> None:
         """Log the numbers among `metrics`. During training they count at `step`."""
-        if self.is_training:
+        if self.is_training and step >= self._first_step:  # What comes before that is a baseline.
             self.loop.enter(step)
         with suppress(InvalidValueError):  # Frameworks log text and arrays too.
             self.run.log_metrics(metrics, step)
