@@ -61,6 +61,9 @@ def _looks_like(logged: str, wanted: str) -> bool:
     # train/loss nearly always comes before the first val/loss. That is a sparse evaluation and no misspelling.
     if logged_prefix in _TRAINING and wanted_prefix not in ("", *_TRAINING):
         return False
+    # Keras and the Hugging Face Trainer call their training loss just `loss`, beside `val_loss` or `eval_loss`.
+    if not logged_prefix and wanted_prefix and "/" not in wanted and logged_name == wanted_name:
+        return False
     return logged_name == wanted_name or _letters(logged) == _letters(wanted)
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ..listeners.selection import MetricSelection
-from ..policies.base import CheckpointKeeper, CheckpointSchedule, Policy, Stopper
+from ..policies.base import CheckpointKeeper, CheckpointSchedule, Policy, Stopper, listeners_of
 from ..policies.keepers import BestCheckpointKeeper, UnionCheckpointKeeper, keeper_resolver
 from ..policies.members import make_members
 from ..policies.schedules import BestCheckpointSchedule, UnionCheckpointSchedule, schedule_resolver
@@ -34,6 +34,13 @@ class Policies:
     monitor: MetricSelection | None
     stoppers: list[Stopper]
     checkpoints: CheckpointRules | None
+
+    @property
+    def monitored_keys(self) -> set[str]:
+        """The keys that any decision depends on."""
+        rules = [self.checkpoints.schedule, self.checkpoints.keeper] if self.checkpoints else []
+        selections = [self.monitor, *(listener.selection for listener in listeners_of([*self.stoppers, *rules]))]
+        return {selection.key for selection in selections if selection is not None}
 
 
 def build_policies(config: RunConfig, tracker: ResultTracker) -> Policies:

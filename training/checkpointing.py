@@ -110,6 +110,11 @@ class Checkpointer:
         self.prune_after(step)
         return self._saved.get(step)
 
+    def save_baseline(self, step: int) -> None:
+        """Before training: if `step` was evaluated, ask the schedules about it, since it may never be beaten."""
+        if step == 0 and self._monitor is not None and self._monitor.value_at(step) is not None:
+            self.save_if_due(step, force=False)
+
     def prune_after(self, step: int) -> None:
         """If `step` has a checkpoint, whose score may be new, delete what is no longer wanted."""
         if self._rules is not None and step in self._saved:

@@ -71,6 +71,8 @@ class Loop:
         if self.referee.decide(self.steps_begun) or first > last:
             self.end()
             return
+        self.checkpointer.require_resumed_items()
+        self.checkpointer.save_baseline(self.steps_begun)
         self.begin(first, last)
         try:
             for step in range(first, last + 1):

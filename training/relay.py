@@ -44,7 +44,7 @@ class Relay:
         with self._run.bus.lock:
             if not self._run.is_writing:  # Or else one of the run's backends is calling the logger.
                 metrics = {k: v for k, v in event.metrics.items() if not self._is_copy(source, k, event.step, v)}
-                self._run.log_metrics(metrics, event.step)
+                self._run.log_metrics(metrics, None if calls.step_was_omitted else event.step)
 
     def _is_copy(self, source: AttachedTracker, key: str, step: int, value: float) -> bool:
         """Whether another logger had this value already. Autolog copies TensorBoard's later, and as float32."""

@@ -100,6 +100,7 @@ class Run(ResultTracker):
         self._checkpointer = Checkpointer(self, self.dir, store, policies.checkpoints, self._monitor)
         self._loop = Loop(self, self._checkpointer, self._referee)
         self._relay = Relay(self)
+        self._monitored_keys = policies.monitored_keys
         resumed = earlier and self._checkpointer.resume()
         self.start_run()
         if earlier and resumed:
@@ -150,7 +151,7 @@ class Run(ResultTracker):
         """
         name = framework_name(framework)
         module = importlib.import_module(f"{__package__}.frameworks.{name}")
-        return module.RunCallback(Bridge(name, self, self.dir, self._loop, self._relay))
+        return module.RunCallback(Bridge(name, self, self.dir, self._loop, self._relay, self._monitored_keys))
 
     def steps(self, n: int) -> Steps:
         """Count from 1 to `n`. After each body, save a checkpoint if one is due, and end if a stopper says so.
@@ -232,7 +233,6 @@ class Run(ResultTracker):
         self._require_open()
         if self._loop.is_running:
             raise RuntimeError(f"the run is already counting, at step {self.loop_step}; loops cannot be nested")
-        self._checkpointer.require_resumed_items()
         return self._loop.walk(last)
 
     def _require_open(self) -> None:

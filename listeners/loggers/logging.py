@@ -5,15 +5,17 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from ...trackers.common.errors import ConfigError
+from ...trackers.common.errors import ConfigError, InvalidValueError
+from ...trackers.values import to_step
 from .kinds import LoggerKind, add_kind
 from .tracker import AttachedTracker, Logged
 
-_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
+_NUMBER = r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
 _KEY_IS_VALUE = re.compile(
-    rf"(?<![\w./@-])(?P<key>[^\W\d][\w./@-]*) ?= ?(?P<value>{_NUMBER})(?!\w|[.:-]\d)", re.IGNORECASE
+    rf"(?<![\w./@-])(?P<key>[^\W\d][\w./@-]*) ?= ?(?P<value>{_NUMBER})(?!\w|[.,:-]\d)", re.IGNORECASE
 )
 _ROUNDING_FORMAT = re.compile(r"%%|(%(?:\([^)]*\))?)[#0 +-]*\d*(?:\.\d+)?[efg]", re.IGNORECASE)
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _STEP_KEYS = ("step", "global_step", "iteration", "epoch")
 _RECORD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
@@ -58,13 +60,17 @@ def _read(record: logging.LogRecord, pattern: re.Pattern[str] | None) -> Logged:
             groups[groups.pop("key")] = groups.pop("value")
         for key, text in groups.items():
             with suppress(TypeError, ValueError):
-                values[key] = float(text)
+                values[key] = float(_THOUSANDS.sub("", text))
     extra = {key: value for key, value in vars(record).items() if key not in _RECORD_ATTRIBUTES}
     if isinstance(extra.get("metrics"), dict):
         extra |= extra.pop("metrics")
     values |= extra
-    step_key = next((key for name in _STEP_KEYS for key in values if str(key).lower() == name), None)
-    return values, None if step_key is None else values.pop(step_key)
+    for key in (key for name in _STEP_KEYS for key in values if str(key).lower() == name):
+        with suppress(InvalidValueError):  # "3/10" or 2.5 is no step.
+            step = to_step(values[key])
+            del values[key]
+            return values, step
+    return values, None
 
 
 def _unrounded_message(record: logging.LogRecord) -> str:

@@ -25,6 +25,12 @@ def intercept(owner: object, name: str, interceptor: Interceptor, *, only: objec
         return patch.add(None if only is None else id(only), interceptor)
 
 
+def intercept_method(instance: object, name: str, interceptor: Interceptor) -> Callable[[], None]:
+    """Like :func:`intercept`, for one object's method, wherever that is defined."""
+    owner = None if name in vars(instance) else defining_class(instance, name)
+    return intercept(owner, name, interceptor, only=instance) if owner else intercept(instance, name, interceptor)
+
+
 def defining_class(instance: object, name: str) -> type | None:
     """The class from which `instance` gets its attribute `name`."""
     return next((cls for cls in type(instance).__mro__ if name in vars(cls)), None)

@@ -19,9 +19,12 @@ Reader = Callable[..., Logged | list[Logged] | None]
 
 
 class _Calls(threading.local):
-    """The trackers whose logger is in the middle of a call on this thread."""
+    """This thread's calls to attached loggers."""
 
     under_way: tuple["AttachedTracker", ...] = ()
+    """The trackers whose logger is in the middle of one, the outermost first."""
+    step_was_omitted = False
+    """About the values that are being published."""
 
 
 calls = _Calls()
@@ -86,6 +89,7 @@ class AttachedTracker(ResultTracker):
         self.on_detach(intercept(owner, name, interceptor, only=only))
 
     def _publish(self, metrics: Mapping[str, Any], step: Any) -> None:
+        calls.step_was_omitted = step is None
         try:  # noqa: SIM105 - `suppress` would add a tenth to the cost of a call
             self.log_metrics(metrics, step if step is None or type(step) is int else int(step))
         except InvalidValueError:

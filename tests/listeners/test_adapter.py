@@ -102,6 +102,14 @@ def test_a_sparse_evaluation_is_no_cause_for_a_warning(logged):
         assert listener.is_best(2)
 
 
+@pytest.mark.parametrize("metric", ["val_loss", "eval_loss"])
+def test_a_frameworks_plain_loss_is_no_look_alike(metric):
+    tracker, listener = listening(metric=metric)
+    tracker.log_metrics({"loss": 1})
+    assert not listener.is_best(1)
+    listener.detach()
+
+
 def test_a_run_that_ends_without_the_metric_lists_the_closest_keys_first():
     tracker, _ = listening(metric="val/loss")
     tracker.log_metrics({"lr": 1, "train/loss": 1, "val/los": 1})

@@ -119,9 +119,21 @@ def test_a_value_that_passes_through_two_attached_loggers_is_heard_once_by_each_
         inner, outer = heard_on(run.attach(logger.experiment)), heard_on(run.attach(logger))
         logger.log_metrics({"a": 1, "b": 2}, 5)
         logger.experiment.add_scalar("direct", 3, 6)
+    logger.finalize("success")
     assert outer == [(5, {"a": 1, "b": 2})]
     assert inner == [(5, {"renamed-a": 1}), (5, {"renamed-b": 2}), (6, {"direct": 3})]
     assert readers.from_journal(run.dir).series == {"a": [(5, 1)], "b": [(5, 2)], "direct": [(6, 3)]}
+
+
+def test_a_run_numbers_an_attached_loggers_omitted_steps_like_its_own():
+    logger = CSVLogger("logs")
+    run, _ = quiet_run(monitor=None)
+    with run:
+        run.attach(logger)
+        for step in run.steps(4):
+            if step % 2 == 0:
+                logger.log_metrics({"rare": 1})
+    assert readers.from_journal(run.dir).series == {"rare": [(2, 1), (4, 1)]}
 
 
 def test_a_run_does_not_hear_its_own_backend_writing_to_an_attached_logger():

@@ -146,6 +146,8 @@ def logger():
     ("call", "heard"),
     [
         (("epoch=3, val/loss=1e-3; hits@10 = .5 acc=95%",), (3, {"val/loss": 0.001, "hits@10": 0.5, "acc": 95})),
+        (("step=1,000 a=1,b=2 c=0,5",), (1000, {"a": 1, "b": 2})),
+        (("epoch=2.5 a=1",), (1, {"epoch": 2.5, "a": 1})),
         (("Epoch=2 step=40 loss=inf.",), (40, {"Epoch": 2, "loss": INF})),
         (("100%% loss=%6.2f n=%d", 0.123456789, 3), (1, {"loss": 0.123456789, "n": 3})),
         (("loss=%(loss).1e", {"loss": 0.123}), (1, {"loss": 0.123})),
@@ -163,8 +165,9 @@ def test_metrics_in_extra_and_from_child_loggers_but_not_from_others(logger, cap
     heard = heard_on(attach(logger, pattern=None))
     logger.info("a=1", extra={"loss": torch.tensor(2), "step": 7, "user": "ann"})
     logger.getChild("eval").info("done", extra={"metrics": {"name": 3}, "epoch": 8})
+    logger.info("done", extra={"odd": 4, "step": "validation"})
     logging.getLogger("other").warning("x", extra={"loss": 4})
-    assert heard == [(7, {"loss": 2}), (8, {"name": 3})]
+    assert heard == [(7, {"loss": 2}), (8, {"name": 3}), (1, {"odd": 4})]
     assert logger.handlers == []
     assert {record.pathname for record in caplog.records} == {__file__}
 

@@ -22,7 +22,9 @@ def numbers(model):
     return [number for parameter in model.parameters() for number in parameter.flatten().tolist()]
 
 
-def lightning(callback, scores, *, batches=1, callbacks=(), package="lightning.pytorch", **options):
+def lightning(
+    callback, scores, *, batches=1, callbacks=(), package="lightning.pytorch", validate_first=False, **options
+):
     pl = __import__(package, fromlist=["Trainer"])
     weights_at = {}
 
@@ -37,6 +39,8 @@ def lightning(callback, scores, *, batches=1, callbacks=(), package="lightning.p
 
         def on_train_batch_end(self, *_):
             weights_at[self.global_step] = numbers(self)
+            if self.global_step % 3 == 0:
+                self.log_dict(dict.fromkeys(["rare", "rare_too"], float(abs(self.global_step - 6))))
 
         def validation_step(self, *_):
             per_step = len(scores) >= self.trainer.max_epochs * batches
@@ -55,6 +59,8 @@ def lightning(callback, scores, *, batches=1, callbacks=(), package="lightning.p
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
     trainer = pl.Trainer(callbacks=[*filter(None, [callback]), *callbacks], **defaults | quiet | options)
     loader = torch.utils.data.DataLoader(INPUTS, batch_size=8 // batches)
+    if validate_first:
+        trainer.validate(module, loader, verbose=False)
     trainer.fit(module, loader, loader, ckpt_path=callback and callback.resume_path)
     return Trained(weights_at, lambda: numbers(module), trainer)
 

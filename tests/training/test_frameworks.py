@@ -124,6 +124,31 @@ def test_lightning_counts_optimizer_steps_and_ignores_the_sanity_check_and_a_lat
     assert [step for step, _ in logged["train_loss_step"]] == list(range(1, 15))
 
 
+def test_lightning_gives_a_rare_value_from_the_modules_own_hook_to_its_own_step():
+    with run_for("lightning", "rare", stop={"type": "early_stopping", "patience": 1}, checkpoints={}) as run:
+        trained = frameworks.lightning(run.callback("lightning"), [1.0] * 3, batches=4, log_every_n_steps=50)
+    logged = readers.from_journal(run.dir).series
+    assert logged["rare"] == logged["rare_too"] == [(3, 3), (6, 0), (9, 3)]
+    assert (trained.trainer.global_step, run.restore("best").step, trained.weights()) == (9, 6, trained.weights_at[6])
+
+
+def test_lightnings_plain_key_of_a_step_and_epoch_metric_is_the_epochs():
+    with run_for("lightning", "train_loss") as run:
+        frameworks.lightning(run.callback("lightning"), [1.0] * 2, batches=4)
+    logged = readers.from_journal(run.dir).series
+    assert (logged["train_loss"], len(logged["train_loss_step"])) == (logged["train_loss_epoch"], 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("lightning", {"validate_first": True}), ("transformers", {"eval_on_start": True})]
+)
+def test_an_evaluation_before_training_is_recorded_but_is_no_rival_of_the_best(name, options):
+    run, _ = fit(name, **options)
+    step, value = readers.from_journal(run.dir).series[frameworks.KEYS[name]][0]
+    assert (step, value < 2) == (0, True)
+    assert (run.stop.step, run.best, kept(run)) == (7, (4, 2), [4, 5, 7])
+
+
 def test_lightning_validating_inside_an_epoch_stops_there():
     run, trained = fit("lightning", SCORES, batches=4, val_check_interval=1, max_epochs=2)
     assert (run.stop.step, trained.trainer.global_step, kept(run)) == (7, 7, [4, 5, 7])
@@ -188,6 +213,21 @@ def test_the_trainers_own_saves_and_rotation_touch_none_of_ours_nor_ours_theirs(
     assert sorted(path.name for path in Path("out").iterdir()) == ["checkpoint-4", "checkpoint-6"]
     run.restore("best")
     assert trained.weights() == trained.weights_at[4]
+
+
+def test_the_trainer_logging_once_an_epoch_decides_at_that_step():
+    stop = {"type": "early_stopping", "patience": 2}
+    with run_for("transformers", "epoch", stop=stop, checkpoints={}) as run:
+        options = {"batches": 4, "eval_strategy": "no", "logging_strategy": "epoch"}
+        trained = frameworks.transformers(run.callback("transformers"), SCORES, **options)
+    assert (run.stop.step, trained.trainer.state.global_step, kept(run)) == (12, 12, [4, 12])
+
+
+def test_a_trainer_that_has_reached_max_steps_inside_an_epoch_stays_finished():
+    for _ in range(2):
+        options = {"batches": 4, "max_steps": 6, "eval_strategy": "steps", "eval_steps": 1}
+        run, _ = fit("transformers", list(range(9, 0, -1)), {"resume": True, "checkpoints": {}}, **options)
+        assert (kept(run), run.best.step) == ([6], 6)
 
 
 def test_the_trainer_saves_by_schedule_between_evaluations():
@@ -268,6 +308,34 @@ def test_a_pykeen_pipeline_stops_on_its_real_evaluation_and_the_test_scores_deci
     assert run.best == min(logged[key], key=lambda point: point[1])
     assert logged["testing/both.realistic.hits_at_10"] == [(9, result.get_metric("hits@10"))]
     result.save_to_directory("saved")
+
+
+def test_pykeens_own_stopper_putting_its_best_weights_back_does_not_reach_our_checkpoint():
+    from pykeen.pipeline import pipeline
+    from pykeen.training.callbacks import TrainingCallback
+
+    weights_at = {}
+
+    class Recorder(TrainingCallback):
+        def post_epoch(self, epoch, **_):
+            weights_at[epoch] = frameworks.numbers(self.model)
+
+    theirs = {"stopper": "early", "stopper_kwargs": {"frequency": 1, "patience": 1, "relative_delta": 0.9}}
+    with run_for("pykeen", "loss", trackers=[]) as run:
+        callbacks = {"callbacks": [run.callback("pykeen"), Recorder()]}
+        with pytest.warns(ResultbusWarning, match="PyKEEN's stopper"):
+            model = pipeline(
+                dataset="nations", model="TransE", epochs=9, training_kwargs=callbacks, random_seed=0, **theirs
+            ).model
+    assert frameworks.numbers(model) == weights_at[1]
+    assert (run.restore("last").step, frameworks.numbers(model)) == (2, weights_at[2])
+
+
+def test_xgboosts_own_early_stopping_gets_a_warning_and_leaves_no_stale_best_round_in_a_checkpoint():
+    with pytest.warns(ResultbusWarning, match="early_stopping_rounds"):
+        run, trained = fit("xgboost", early_stopping_rounds=9)
+    run.restore("best")
+    assert (trained.trainer.num_boosted_rounds(), trained.trainer.attr("best_iteration")) == (4, None)
 
 
 def test_an_xgboost_estimator_takes_the_callback_and_can_still_be_pickled():

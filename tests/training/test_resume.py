@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from resultbus.trackers import ConfigError, JournalError
 from resultbus.training import CheckpointError, start
-from support import LOSS, NAN, kept, quiet_run, readers, run_python
+from support import LOSS, NAN, Model, kept, quiet_run, readers, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:the loop was left early")
 
@@ -103,6 +103,17 @@ def test_a_baseline_that_each_job_logs_before_its_loop_replaces_nothing():
             for step in run.steps(last):
                 run.log_metrics({"loss": step})
     assert (run.best, run.stop.step) == ((1, 1), 4)
+
+
+def test_a_script_in_two_phases_resumes_in_its_second():
+    for last in (3, 4):
+        (run, _), extra = quiet_run(dir="run", resume=True, monitor=None), Model()
+        with run:
+            first_phase = list(run.steps(2))
+            run.register(extra=extra)
+            for _ in run.steps(last):
+                extra.weights += 1
+    assert (first_phase, extra.weights) == ([], 2)
 
 
 def test_without_a_checkpoint_it_starts_afresh():

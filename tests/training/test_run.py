@@ -45,6 +45,16 @@ def test_a_value_counts_at_the_loop_step_wherever_it_is_charted():
     assert [(event.step, event.loop_step) for event in events(run, MetricsLogged)][:2] == [(50, 1), (100, 1)]
 
 
+def test_a_baseline_that_is_never_beaten_is_the_best_checkpoint():
+    run, model = quiet_run()
+    with run:
+        run.log_metrics({"loss": 0}, step=0)
+        for step in run.steps(2):
+            model.weights = step
+            run.log_metrics({"loss": step})
+    assert (kept(run), run.restore("best").step, model.weights) == ([0, 2], 0, 0)
+
+
 def test_asking_in_the_body_too_changes_nothing():
     run, model = quiet_run(stop=PATIENCE_1)
     with run:

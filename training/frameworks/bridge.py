@@ -1,7 +1,7 @@
 """What all framework callbacks share."""
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,15 @@ FRAMEWORKS = ("keras", "lightning", "pykeen", "transformers", "xgboost")
 class Bridge:
     """A run's loop, as one framework's callback drives it. The framework's save is the item of its `name`."""
 
-    def __init__(self, name: str, run: ResultTracker, run_dir: Path, loop: Loop, relay: Relay) -> None:
+    def __init__(
+        self, name: str, run: ResultTracker, run_dir: Path, loop: Loop, relay: Relay, monitored_keys: Set[str]
+    ) -> None:
         self.name = name
         self.run = run
         self.run_dir = run_dir
         self.loop = loop
         self.relay = relay
+        self.monitored_keys = monitored_keys
         self._is_driving = False
         self._first_step = 1
 
@@ -45,15 +48,15 @@ class Bridge:
         """Make the framework's save part of each checkpoint. When resuming, the framework itself loads it."""
         self.loop.checkpointer.items[self.name] = Saver(save, load)
 
-    def begin(self, steps_done: int, how_to_resume: str) -> bool:
-        """Begin the loop after `steps_done` steps. Returns False if the run has stopped, and should train no more."""
+    def begin(self, steps_done: int, how_to_resume: str, *, is_finished: bool = False) -> bool:
+        """Begin the loop after `steps_done` steps. Returns False if the run has stopped, or `is_finished`."""
         self.run.start_run()  # Refuses a run that has ended.
         if self.loop.is_running:
             if self.loop.last_step is not None:
                 raise RuntimeError("the run is in a loop already; a framework's callback replaces run.steps()")
             self.loop.end(left_early=True)  # Most frameworks tell their callbacks nothing of an exception.
         self.loop.checkpointer.require_resumed_items()
-        self._is_driving = not self.loop.referee.decide(self.loop.steps_begun)
+        self._is_driving = not (self.loop.referee.decide(self.loop.steps_begun) or is_finished)
         if not self._is_driving:
             self.loop.end()
         elif steps_done < self.loop.steps_begun:
@@ -66,19 +69,32 @@ class Bridge:
             self.loop.begin(self._first_step, None)
         return self._is_driving
 
-    def log(self, metrics: Mapping[str, Any], step: int) -> None:
-        """Log the numbers among `metrics`. During training they count at `step`."""
-        if self.is_training and step >= self._first_step:  # What comes before that is a baseline.
+    def enter(self, step: int) -> None:
+        """Count what is logged from now on at `step`. What a framework trains after the run's stop does not count."""
+        if self.is_training and self.loop.referee.stop is not None and step > self.loop.steps_begun:
+            self.end()
+        if self.is_training:
             self.loop.enter(step)
+
+    def log(self, metrics: Mapping[str, Any], step: int, *, charted_at: int | None = None) -> None:
+        """Log the numbers among `metrics`. They count at `step` if that is a step of training, or else not at all.
+
+        So an evaluation before training is no rival of the best checkpoint, which a framework could not save there.
+        """
+        is_baseline = self.is_training and step < self._first_step
+        if self.is_training and not is_baseline:
+            self.enter(step)
+        elif self.loop.last_step is None or not self.loop.is_running:
+            self.loop.end()
         with suppress(InvalidValueError):  # Frameworks log text and arrays too.
-            self.run.log_metrics(metrics, step)
+            self.run.log_metrics(metrics, step if charted_at is None else charted_at)
+        if is_baseline:
+            self.loop.begin(self._first_step, None)
 
     def decide(self, step: int) -> bool:
         """Save `step` if that is due, and say whether training must end. May be repeated as more values come."""
-        if not self.is_training:
-            return self.loop.referee.stop is not None
-        self.loop.enter(step)
-        return self.loop.decide() is not None
+        self.enter(step)
+        return (self.loop.decide() if self.is_training else self.loop.referee.stop) is not None
 
     def end(self, *, save: bool = True) -> None:
         """Training is over: save its last step, and end the loop."""

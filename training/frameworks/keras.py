@@ -34,8 +34,7 @@ class RunCallback(keras.callbacks.Callback):
             self._is_first_epoch = False
             how = "initial_epoch to fit(), after model.load_weights(callback.resume_path) in a resumed run"
             self._keras_model.stop_training = not self._bridge.begin(epoch, how)
-        if self._bridge.is_training:
-            self._bridge.loop.enter(epoch + 1)
+        self._bridge.enter(epoch + 1)
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self._bridge.log(logs or {}, epoch + 1)

@@ -1,9 +1,12 @@
 """The callback for Lightning. A step is `trainer.global_step`, which is one more than its loggers are told."""
 
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from ...listeners.loggers.patching import intercept_method
 from ...trackers.common.errors import ConfigError
 from .bridge import Bridge, import_framework
 
@@ -21,6 +24,8 @@ class RunCallback(pl.Callback):
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
         self._seen: dict[str, object] = {}
+        self._unread: dict[str, tuple[int, object]] = {}
+        self._following = ExitStack()
 
     @property
     def resume_path(self) -> Path | None:
@@ -49,69 +54,77 @@ class RunCallback(pl.Callback):
         self._bridge.begin(trainer.global_step, "ckpt_path=callback.resume_path to fit()")
         if hparams := dict(pl_module.hparams):
             self._bridge.run.log_params(hparams)
-        # Added only now: a Trainer with enable_checkpointing=False refuses to be built with a Checkpoint.
-        trainer.callbacks = [*trainer.callbacks, _EpochEnd(self)]
-
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: object, batch: object, batch_idx: int) -> None:
-        step = trainer.global_step
-        if not self._bridge.is_training or step == self._bridge.loop.steps_begun:  # Gradients are accumulating.
-            return
-        self._bridge.loop.enter(step)
-        if trainer.log_every_n_steps and step % trainer.log_every_n_steps == 0:
-            self._log_new_values(trainer)
-        if not trainer.is_last_batch:
-            self.decide(trainer)
+        # Callbacks are called before the module's own hooks, which may still log. So those are what is followed.
+        self._follow(pl_module, "on_train_batch_end", lambda: self._after_batch(trainer))
+        self._follow(pl_module, "on_train_epoch_end", lambda: self._after_epoch(trainer))
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
-            self._log_new_values(trainer)
+            self._log(trainer, self._new_values(trainer))
             # The last batch of an epoch waits for the epoch's own metrics, and for a state that resumes well.
             if trainer.state.fn == "fit" and not trainer.is_last_batch:
-                self.decide(trainer)
+                self._decide(trainer)
 
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
-        self._log_new_values(trainer)
+        self._log(trainer, self._new_values(trainer))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._following.close()
         self._bridge.end()
-        self._remove_epoch_end(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._remove_epoch_end(trainer)
+        self._following.close()
         if self._bridge.is_training:
             self._bridge.loop.end(left_early=True)
 
-    def end_epoch(self, trainer: Any) -> None:
-        self._log_new_values(trainer)
-        self.decide(trainer)
+    def _follow(self, pl_module: object, hook: str, then: Callable[[], None]) -> None:
+        def interceptor(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            result = function(*args, **kwargs)
+            then()
+            return result
+
+        self._following.callback(intercept_method(pl_module, hook, interceptor))
+
+    def _after_batch(self, trainer: Any) -> None:
+        step = trainer.global_step
+        if not self._bridge.is_training or step == self._bridge.loop.steps_begun:  # Gradients are accumulating.
+            return
+        self._bridge.enter(step)
+        new = self._new_values(trainer)
+        # With on_step and on_epoch there are three keys. The plain one is the epoch's, as for Lightning's monitors.
+        new = {key: value for key, value in new.items() if f"{key}_step" not in new}
+        if trainer.log_every_n_steps and step % trainer.log_every_n_steps == 0:
+            self._log(trainer, new)
+        else:
+            # Reading a value waits for the device, so only those that decide something are read at every step.
+            self._bridge.log({key: new.pop(key) for key in self._bridge.monitored_keys & new.keys()}, step)
+            self._unread |= {key: (step, value) for key, value in new.items()}
+        if not trainer.is_last_batch:
+            self._decide(trainer)
+
+    def _after_epoch(self, trainer: Any) -> None:
+        self._log(trainer, self._new_values(trainer))
+        self._decide(trainer)
         self._bridge.loop.leave()
 
-    def decide(self, trainer: Any) -> None:
+    def _decide(self, trainer: Any) -> None:
         if self._bridge.decide(trainer.global_step):
             trainer.should_stop = True
 
-    def _log_new_values(self, trainer: Any) -> None:
+    def _new_values(self, trainer: Any) -> dict[str, Any]:
         # A value stays in callback_metrics until it is replaced, so only a tensor with other memory is news.
-        current = dict(trainer.callback_metrics)
-        new = {key: value for key, value in current.items() if not _is_same(self._seen.get(key), value)}
-        self._seen = current
-        # Before fit, a validation is the baseline of step 0.
-        self._bridge.log(new, trainer.global_step)
+        seen, self._seen = self._seen, dict(trainer.callback_metrics)
+        return {key: value for key, value in self._seen.items() if not _is_same(seen.get(key), value)}
 
-    def _remove_epoch_end(self, trainer: Any) -> None:
-        trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, _EpochEnd)]
+    def _log(self, trainer: Any, values: dict[str, Any]) -> None:
+        """Log `values`, after the latest value of each key that was passed over, which is charted at its own step."""
+        unread, self._unread = self._unread, {}
+        for key, (step, value) in unread.items():
+            if key not in values:
+                self._bridge.log({key: value}, trainer.global_step, charted_at=step)
+        self._bridge.log(values, trainer.global_step)
 
 
 def _is_same(old: Any, new: Any) -> bool:
     # Lightning hands out a detached view each time. XLA tensors have no address.
     return old is new or (torch.is_tensor(old) and torch.is_tensor(new) and old.data_ptr() == new.data_ptr() != 0)
-
-
-class _EpochEnd(pl.callbacks.Checkpoint):
-    """Lightning calls a `Checkpoint` after the module's own on_train_epoch_end, which may still log."""
-
-    def __init__(self, owner: RunCallback) -> None:
-        self._owner = owner
-
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._owner.end_epoch(trainer)

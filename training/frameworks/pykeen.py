@@ -2,10 +2,11 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ...listeners.loggers.patching import intercept
+from ...listeners.loggers.patching import intercept, intercept_method
 from ...trackers.events import LoopEnded
 from .bridge import Bridge, import_framework
 
@@ -24,6 +25,7 @@ class RunCallback(callbacks.TrainingCallback):
         self._training_loop: Any = None
         self._bridge = bridge
         self._logs_the_loss = False
+        self._their_stopper: Any = None
 
     @property
     def resume_path(self) -> Path | None:
@@ -37,7 +39,7 @@ class RunCallback(callbacks.TrainingCallback):
         self._logs_the_loss = loop.result_tracker is None
         loop.result_tracker = loop.result_tracker or trackers.ResultTracker()
         self._bridge.relay.attach(loop.result_tracker, {})
-        self._bridge.register(lambda to: loop._save_state(path=to / _FILE), self._load)
+        self._bridge.register(lambda to: loop._save_state(path=to / _FILE, stopper=self._their_stopper), self._load)
         if not self._bridge.begin(loop._epoch, "callback.resume_path as checkpoint_directory and checkpoint_name"):
             loop._should_stop = True
             return
@@ -46,8 +48,7 @@ class RunCallback(callbacks.TrainingCallback):
         subscription = self._bridge.run.bus.subscribe(lambda _: (undo(), subscription()), LoopEnded)
 
     def on_batch(self, epoch: int, *args: object, **kwargs: object) -> None:
-        if self._bridge.is_training:
-            self._bridge.loop.enter(epoch)
+        self._bridge.enter(epoch)
 
     def post_epoch(self, epoch: int, epoch_loss: float, **kwargs: object) -> None:
         if self._logs_the_loss:
@@ -57,17 +58,26 @@ class RunCallback(callbacks.TrainingCallback):
         self._bridge.end()
 
     def _after_all_callbacks(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        function(*args, **kwargs)
-        everyone = args[0].callbacks
+        everyone, loop = args[0].callbacks, self._training_loop
         if self not in everyone:
+            function(*args, **kwargs)
             return
-        if any(isinstance(getattr(other, "stopper", None), stoppers.EarlyStopper) for other in everyone):
-            self._bridge.warn_of_rival("PyKEEN's stopper")
-        loop = self._training_loop
+        their_stoppers = (getattr(other, "stopper", None) for other in everyone)
+        self._their_stopper = next((s for s in their_stoppers if isinstance(s, stoppers.EarlyStopper)), None)
+        with ExitStack() as watching:
+            if self._their_stopper is not None:
+                self._bridge.warn_of_rival("PyKEEN's stopper")
+                watching.callback(intercept_method(loop.model, "load_state_dict", self._before_other_weights))
+            function(*args, **kwargs)
         if self._bridge.decide(loop._epoch) or loop._should_stop:
             loop._should_stop = True
             self._bridge.end()  # After a stop, PyKEEN does not call post_train.
         self._bridge.loop.leave()
+
+    def _before_other_weights(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """When PyKEEN's stopper stops, it loads its own best weights. This epoch's have to be saved first."""
+        self._bridge.end()
+        return function(*args, **kwargs)
 
     def _load(self, folder: Path) -> None:
         state = torch.load(folder / _FILE, map_location="cpu", weights_only=False)

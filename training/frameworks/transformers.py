@@ -24,6 +24,7 @@ class RunCallback(transformers.TrainerCallback):
         self._bridge = bridge
         self._staging = bridge.run_dir / ".transformers"
         self._asked_for: Path | None = None
+        self._awaits_epoch_end = False
         self._redirection = ExitStack()
         bridge.run.bus.subscribe(lambda _: self._redirection.close(), LoopEnded)
 
@@ -51,26 +52,32 @@ class RunCallback(transformers.TrainerCallback):
             self._bridge.warn_of_rival("EarlyStoppingCallback")
         self._bridge.register(self._collect, lambda folder: _load_weights(model, folder))
         how = "resume_from_checkpoint=callback.resume_path to train()"
-        control.should_training_stop = not self._bridge.begin(state.global_step, how)
+        # Resumed at max_steps inside an epoch, the Trainer does one more step.
+        is_finished = state.global_step >= state.max_steps
+        control.should_training_stop = not self._bridge.begin(state.global_step, how, is_finished=is_finished)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._bridge.is_training:
-            self._bridge.loop.enter(state.global_step)
+        self._bridge.enter(state.global_step)
         # The last step of an epoch waits for on_epoch_end, where an evaluation may follow.
-        if not (control.should_log or control.should_evaluate or float(state.epoch).is_integer()):
+        self._awaits_epoch_end = float(state.epoch).is_integer()
+        if not (control.should_log or control.should_evaluate or self._awaits_epoch_end):
             self._decide(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._awaits_epoch_end = False
         if not control.should_evaluate:
             self._decide(args, state, control)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
         self._bridge.log(logs, state.global_step)
-        if not (control.should_evaluate or float(state.epoch or 0).is_integer()):
+        if not (control.should_evaluate or self._awaits_epoch_end):
             self._decide(args, state, control)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._decide(args, state, control)  # The metrics came through on_log.
+
+    def on_predict(self, args: Any, state: Any, control: Any, metrics: dict[str, Any], **kwargs: Any) -> None:
+        self._bridge.log(metrics, state.global_step)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         with self._redirection:
@@ -82,7 +89,7 @@ class RunCallback(transformers.TrainerCallback):
 
     def _decide(self, args: Any, state: Any, control: Any) -> None:
         loop, step = self._bridge.loop, state.global_step
-        if not self._bridge.is_training or step == 0:
+        if not self._bridge.is_training or self._bridge.run.loop_step is None:
             return
         if loop.referee.decide(step):
             control.should_training_stop = True

@@ -25,7 +25,7 @@ class RunCallback(xgboost.callback.TrainingCallback):
     def before_training(self, model: Any) -> Any:
         if not isinstance(model, xgboost.Booster):
             raise ConfigError("xgboost.cv trains several models at once; the callback works with train() and fit()")
-        self._bridge.register(lambda to: model.save_model(to / _FILE), lambda at: model.load_model(at / _FILE))
+        self._bridge.register(lambda to: _save(model, to / _FILE), lambda at: model.load_model(at / _FILE))
         self._bridge.begin(model.num_boosted_rounds(), "xgb_model=callback.resume_path")
         return model
 
@@ -33,6 +33,8 @@ class RunCallback(xgboost.callback.TrainingCallback):
         return not self._bridge.is_training
 
     def after_iteration(self, model: Any, epoch: int, evals_log: dict[str, dict[str, list[float]]]) -> bool:
+        if model.attr("best_iteration") is not None:
+            self._bridge.warn_of_rival("XGBoost's early_stopping_rounds")
         # `epoch` starts again at 0 when a model is trained on.
         step = model.num_boosted_rounds()
         scores = {data: {name: values[-1] for name, values in log.items()} for data, log in evals_log.items()}
@@ -50,3 +52,13 @@ class RunCallback(xgboost.callback.TrainingCallback):
 
     def __deepcopy__(self, memo: object) -> "RunCallback":
         return self
+
+
+def _save(booster: Any, path: Path) -> None:
+    # XGBoost's own early stopping notes its best round in the model, one round late, and predict() would stop there.
+    notes = {name: booster.attr(name) for name in ("best_iteration", "best_score")}
+    booster.set_attr(**dict.fromkeys(notes))
+    try:
+        booster.save_model(path)
+    finally:
+        booster.set_attr(**notes)
