@@ -20,8 +20,6 @@ from .entries import Entry, Translator, in_requests
 
 _ID_TAG = "resultbus.id"
 _DEFAULT_EXPERIMENT_ID = "0"
-# Without this, MLflow's pages take an experiment for one about prompts and traces.
-_TRAINING_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 # An upload reports no progress. It is taken for stuck only when it is slower than this.
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 1e6
 
@@ -97,7 +95,7 @@ class MLflowDestination(Destination):
             database = store.sqlite_path(self._uri)
             artifacts = database and (database.parent / "mlartifacts").as_uri()
             try:
-                return self._client.create_experiment(name, artifacts, _TRAINING_EXPERIMENT_TAGS)
+                return self._client.create_experiment(name, artifacts)
             except MlflowException as error:
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
