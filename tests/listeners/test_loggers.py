@@ -121,6 +121,8 @@ def test_what_autolog_copies_from_tensorboard_reaches_a_run_once(sqlite_uri):
             run.attach(writer)
             for step in run.steps(4):
                 writer.add_scalar("loss", abs(step - 2) + 0.1, step)
+                if step == 3:  # Makes autolog copy now, and not inside the next add_scalar.
+                    writer.add_text("note", "text")
         assert (run.best, on_mlflow.best_step) == ((2, 0.1), 2)
     """)
     assert readers.from_journal("run").series == {"loss": [(1, 1.1), (2, 0.1), (3, 1.1), (4, 2.1)]}
