@@ -50,7 +50,9 @@ def empty_database(tmp_path_factory):
     from mlflow import MlflowClient
 
     path = tmp_path_factory.mktemp("template") / "mlflow.db"
-    MlflowClient(f"sqlite:///{path}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(path.parent)  # The Default experiment keeps its artifacts where the store was created.
+        MlflowClient(f"sqlite:///{path}")
     return path
 
 
