@@ -3,7 +3,6 @@
 import inspect
 import threading
 import weakref
-from contextlib import suppress
 from typing import Any
 
 from ..trackers.common.settings import check_names
@@ -50,12 +49,13 @@ def _connect(logger: object, options: dict[str, Any]) -> AttachedTracker:
     _attached.setdefault(key, []).append((options, tracker))
     tracker.on_detach(lambda: _forget(key, (options, tracker)))
     # Another object may get the id of a logger that is gone, so the attachment goes with it, or else keeps it alive.
-    with suppress(TypeError):
+    try:
         finalizer = weakref.finalize(logger, tracker.detach)
+    except TypeError:
+        tracker.on_detach(lambda: logger)
+    else:
         finalizer.atexit = False
         tracker.on_detach(finalizer.detach)
-        return tracker
-    tracker.on_detach(lambda: logger)
     return tracker
 
 

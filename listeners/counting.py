@@ -24,7 +24,7 @@ class CountingRule:
     """What :meth:`note` needs to hear."""
 
     def __init__(self) -> None:
-        self.loop_ended = False
+        self._loop_ended = False
         self.latest_step: int | None = None
         """The step of the last value that counted."""
         self._saved_steps: set[int] = set()
@@ -34,7 +34,7 @@ class CountingRule:
     def note(self, event: Event) -> None:
         match event:
             case LoopStarted() | LoopEnded():
-                self.loop_ended = isinstance(event, LoopEnded)
+                self._loop_ended = isinstance(event, LoopEnded)
             case CheckpointSaved():
                 self._saved_steps.add(event.step)
             case CheckpointDeleted():
@@ -48,12 +48,10 @@ class CountingRule:
 
     def admit(self, event: MetricsLogged) -> int | None:
         """The step at which the values of `event` count, or None if they do not."""
-        step = event.loop_step
-        if step is None:
-            step = event.step
-            if step in self._closed_steps or (self._steps_done is not None and step <= self._steps_done):
-                return None
-        if self.loop_ended:
+        if self._loop_ended or (event.loop_step is None and self._is_closed(event.step)):
             return None
-        self.latest_step = step
-        return step
+        self.latest_step = event.counted_step
+        return self.latest_step
+
+    def _is_closed(self, step: int) -> bool:
+        return step in self._closed_steps or (self._steps_done is not None and step <= self._steps_done)

@@ -6,7 +6,7 @@ from functools import partial
 from types import ModuleType
 
 from ...trackers.common.errors import ConfigError
-from .patching import defining_class
+from .patching import owner_of
 from .tracker import AttachedTracker, Reader
 
 
@@ -59,8 +59,8 @@ def kind_of(logger: object) -> LoggerKind:
 def listen_to_methods(tracker: AttachedTracker, logger: object, methods: Mapping[str, Reader]) -> None:
     """Hear these methods of this one logger."""
     for name, read in methods.items():
-        owner = defining_class(logger, name)
-        if name in getattr(logger, "__dict__", ()):  # Somebody has put a function on the object itself.
+        owner = owner_of(logger, name)
+        if owner is logger:  # Somebody has put a function on the object itself.
             tracker.listen(logger, name, partial(read, logger))
         elif owner is not None:
             tracker.listen(owner, name, read, only=logger)

@@ -27,13 +27,14 @@ def intercept(owner: object, name: str, interceptor: Interceptor, *, only: objec
 
 def intercept_method(instance: object, name: str, interceptor: Interceptor) -> Callable[[], None]:
     """Like :func:`intercept`, for one object's method, wherever that is defined."""
-    owner = None if name in vars(instance) else defining_class(instance, name)
-    return intercept(owner, name, interceptor, only=instance) if owner else intercept(instance, name, interceptor)
+    owner = owner_of(instance, name)
+    return intercept(owner, name, interceptor, only=None if owner is instance else instance)
 
 
-def defining_class(instance: object, name: str) -> type | None:
-    """The class from which `instance` gets its attribute `name`."""
-    return next((cls for cls in type(instance).__mro__ if name in vars(cls)), None)
+def owner_of(instance: object, name: str) -> object:
+    """Where `instance` gets its attribute `name` from: itself, one of its classes, or None."""
+    candidates = (instance, *type(instance).__mro__)
+    return next((owner for owner in candidates if name in getattr(owner, "__dict__", ())), None)
 
 
 class _Patch:

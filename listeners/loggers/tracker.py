@@ -90,8 +90,8 @@ class AttachedTracker(ResultTracker):
 
     def _publish(self, metrics: Mapping[str, Any], step: Any) -> None:
         calls.step_was_omitted = step is None
-        try:  # noqa: SIM105 - `suppress` would add a tenth to the cost of a call
-            self.log_metrics(metrics, step if step is None or type(step) is int else int(step))
+        try:  # noqa: SIM105 - `suppress` would build an object in each log call
+            self.log_metrics(metrics, None if step is None else int(step))
         except InvalidValueError:
             pass  # Text and images are the logger's own business. The numbers beside them are published.
 

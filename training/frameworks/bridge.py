@@ -91,10 +91,10 @@ class Bridge:
         if is_baseline:
             self.loop.begin(self._first_step, None)
 
-    def decide(self, step: int) -> bool:
-        """Save `step` if that is due, and say whether training must end. May be repeated as more values come."""
+    def decide(self, step: int, *, final: bool = False) -> bool:
+        """Save `step` if it is due or `final`, and say whether training must end. May be repeated as values come."""
         self.enter(step)
-        return (self.loop.decide() if self.is_training else self.loop.referee.stop) is not None
+        return (self.loop.decide(final=final) if self.is_training else self.loop.referee.stop) is not None
 
     def end(self, *, save: bool = True) -> None:
         """Training is over: save its last step, and end the loop."""

@@ -38,13 +38,11 @@ class RunCallback(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self._bridge.log(logs or {}, epoch + 1)
-        if self._bridge.decide(epoch + 1):
+        # Saved now if it may be the last: by on_train_end, Keras's EarlyStopping may have put other weights back.
+        params: dict[str, Any] = self.params  # pyright: ignore[reportUnknownMemberType]
+        if self._bridge.decide(epoch + 1, final=self._keras_model.stop_training or epoch + 1 == params["epochs"]):
             self._keras_model.stop_training = True
-        if self._bridge.is_training:
-            # Saved now if it may be the last: by on_train_end, Keras's EarlyStopping may have put other weights back.
-            params: dict[str, Any] = self.params  # pyright: ignore[reportUnknownMemberType]
-            self._bridge.loop.decide(final=self._keras_model.stop_training or epoch + 1 == params["epochs"])
-            self._bridge.loop.leave()
+        self._bridge.loop.leave()
 
     def on_train_end(self, logs: object = None) -> None:
         self._bridge.end()
