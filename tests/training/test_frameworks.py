@@ -230,6 +230,15 @@ def test_a_trainer_that_has_reached_max_steps_inside_an_epoch_stays_finished():
         assert (kept(run), run.best.step) == ([6], 6)
 
 
+def test_the_trainers_own_early_stopping_gets_a_warning_and_its_last_step_is_saved():
+    from transformers import EarlyStoppingCallback
+
+    options = {"callbacks": [EarlyStoppingCallback(1)], "metric_for_best_model": "score", "greater_is_better": False}
+    with pytest.warns(ResultbusWarning, match="EarlyStoppingCallback can end training"):
+        run, trained = fit("transformers", config={"checkpoints": {}}, **options)
+    assert (run.stop, kept(run)) == (None, [2, trained.trainer.state.global_step])
+
+
 def test_the_trainer_saves_by_schedule_between_evaluations():
     checkpoints = {"save": {"type": "every", "frequency": 3}, "keep": {"type": "last", "keep": 9}}
     run, trained = fit(

@@ -1,12 +1,14 @@
 """The callback for the Hugging Face Trainer. A step is `state.global_step`."""
 
 import shutil
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from ...listeners.loggers.patching import intercept
 from ...trackers.common.errors import ConfigError
-from ...trackers.events import LoopEnded
+from ...trackers.events import LoopEnded, RunEnded
 from .bridge import Bridge, import_framework
 
 transformers = import_framework("transformers")
@@ -27,6 +29,8 @@ class RunCallback(transformers.TrainerCallback):
         self._awaits_epoch_end = False
         self._redirection = ExitStack()
         bridge.run.bus.subscribe(lambda _: self._redirection.close(), LoopEnded)
+        self._following = ExitStack()
+        bridge.run.bus.subscribe(lambda _: self._following.close(), RunEnded)
 
     @property
     def resume_path(self) -> str | None:
@@ -55,6 +59,9 @@ class RunCallback(transformers.TrainerCallback):
         # Resumed at max_steps inside an epoch, the Trainer does one more step.
         is_finished = state.global_step >= state.max_steps
         control.should_training_stop = not self._bridge.begin(state.global_step, how, is_finished=is_finished)
+        self._following.close()
+        handler = transformers.trainer_callback.CallbackHandler
+        self._following.callback(intercept(handler, "call_event", self._after_all_callbacks))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._bridge.enter(state.global_step)
@@ -85,7 +92,17 @@ class RunCallback(transformers.TrainerCallback):
                 self._bridge.loop.checkpointer.save_if_due(state.global_step, force=True)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._following.close()
         self._bridge.end(save=False)
+
+    def _after_all_callbacks(self, function: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A callback that comes after this one may end training, and then this is the last chance to ask for a save."""
+        control = function(*call, **kwargs)
+        handler, event, args, state, *_ = call
+        is_last_hook = event in ("on_epoch_end", "on_evaluate", "on_log") and not control.should_evaluate
+        if control.should_training_stop and is_last_hook and not self._awaits_epoch_end and self in handler.callbacks:
+            self._decide(args, state, control)
+        return control
 
     def _decide(self, args: Any, state: Any, control: Any) -> None:
         loop, step = self._bridge.loop, state.global_step
