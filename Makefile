@@ -14,7 +14,7 @@ test: .venv/dev.installed
 	$(BIN)/python -m pytest $(ARGS)
 
 benchmark: .venv/dev.installed
-	$(BIN)/python benchmarks/attach.py
+	$(BIN)/python benchmarks $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -1,22 +1,15 @@
-"""What attaching adds to the cost of torch's `SummaryWriter.add_scalar`.
+"""What attaching adds to the cost of torch's `SummaryWriter.add_scalar`."""
 
-    python benchmarks/attach.py
-
-Each round times every variant once, in a shuffled order, so that the machine's drift hits all of them alike.
-"""
-
-import random
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
 
+from rounds import in_rounds, print_table
 from torch.utils.tensorboard import SummaryWriter
 
 from resultbus.listeners import attach
 from resultbus.policies import BestCheckpointSchedule, EarlyStopping
 
-ROUNDS = 41
 CALLS = 2000
 
 
@@ -47,15 +40,4 @@ def seconds_per_call(prepare: Callable[[SummaryWriter], object]) -> float:
     return elapsed / CALLS
 
 
-def main() -> None:
-    """Print each variant's median cost, and the median and quartiles of its ratio to the plain writer's."""
-    rng = random.Random(0)
-    rounds = [{name: seconds_per_call(VARIANTS[name]) for name in rng.sample(list(VARIANTS), 4)} for _ in range(ROUNDS)]
-    for name in VARIANTS:
-        cost = statistics.median(times[name] for times in rounds)
-        low, ratio, high = statistics.quantiles(times[name] / times["not attached"] for times in rounds)
-        print(f"{name:<30} {cost * 1e6:6.1f} us   {ratio:.2f}x   (quartiles {low:.2f} to {high:.2f})")
-
-
-if __name__ == "__main__":
-    main()
+print_table("One add_scalar, in the caller", in_rounds(VARIANTS, seconds_per_call, count=41), peer="not attached")

@@ -1,25 +1,16 @@
-"""Listening to one metric on a tracker's bus."""
+"""Answering questions about one metric on a tracker's bus."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from ..trackers.base import ResultTracker
-from ..trackers.events import (
-    CheckpointDeleted,
-    CheckpointSaved,
-    Event,
-    MetricsLogged,
-    RunEnded,
-    RunStarted,
-)
 from ..trackers.values import to_step
 from .attaching import tracker_for
-from .counting import CountingRule
 from .loggers.tracker import AttachedTracker
-from .missing import MissingMetric
+from .record import MetricRecord
 from .selection import MetricSelection
-from .series import Fold, Point, Series
+from .series import Fold, Point
 
 S = TypeVar("S")
 
@@ -43,13 +34,9 @@ class ResultListenerAdapter:
         self._attached = tracker if isinstance(tracker, AttachedTracker) else None
         self._let_go = self._attached and self._attached.hold()
         self._tracker = tracker
-        self._series = Series(self.selection)
+        self._record = MetricRecord.join(tracker, self.selection)
         self._leaders = self.leaders(1)
-        self._begin_run()
-        self._subscriptions = [
-            tracker.bus.subscribe(self._hear_metrics, MetricsLogged),
-            *(tracker.bus.subscribe(self._hear, kind) for kind in (RunStarted, RunEnded, *CountingRule.EVENT_TYPES)),
-        ]
+        self._values_checked = self._lag = self._mismatches = 0
 
     @property
     def best(self) -> float | None:
@@ -72,7 +59,8 @@ class ResultListenerAdapter:
     @property
     def last_point(self) -> Point | None:
         with self._tracker.bus.lock:
-            return self._series[-1] if self._series else None
+            series = self._record.series
+            return series[-1] if series else None
 
     def is_best(self, step: int) -> bool:
         """Whether the best value so far is that of `step`."""
@@ -80,8 +68,7 @@ class ResultListenerAdapter:
 
     def detach(self) -> None:
         """Stop listening, and keep what was heard. A logger that nobody else has attached is put back as it was."""
-        for subscription in self._subscriptions:
-            subscription.unsubscribe()
+        self._record = self._record.leave()
         if self._let_go:
             self._let_go()
 
@@ -89,11 +76,11 @@ class ResultListenerAdapter:
 
     def fold(self, initial: S, advance: Callable[[S, Point], S]) -> Callable[[], S]:
         """A function that returns the pure `advance` applied to each point in turn, at a constant cost per point."""
-        fold = Fold(self._series, initial, advance)
+        fold = Fold(initial, advance)
 
         def result() -> S:
             with self._tracker.bus.lock:
-                return fold.result()
+                return fold.result(self._record.series)
 
         return result
 
@@ -121,8 +108,8 @@ class ResultListenerAdapter:
     def score(self, step: int) -> float | None:
         """The value at `step`. If a checkpoint was saved there, the first value known for it: that never changes."""
         with self._tracker.bus.lock:
-            fixed = self._checkpoint_scores.get(step)
-            return self._series.value_at(step) if fixed is None else fixed
+            fixed = self._record.checkpoint_scores.get(step)
+            return self._record.series.value_at(step) if fixed is None else fixed
 
     def ranked(self, steps: Iterable[int]) -> list[int]:
         """Those of `steps` that have a finite :meth:`score`, the best first. A tie goes to the earlier step."""
@@ -131,73 +118,28 @@ class ResultListenerAdapter:
 
     def value_at(self, step: int) -> float | None:
         with self._tracker.bus.lock:
-            return self._series.value_at(step)
+            return self._record.series.value_at(step)
 
     def expect_metric(self, step: int | None) -> None:
         """Call before each answer. While the metric is missing, warns of a look-alike or raises past its limit."""
         if self._attached and (cause := self._attached.why_deaf()):
             self._tracker.warn_once("deaf", cause)
-        with self._tracker.bus.lock:
-            if self._missing is not None:
-                self._missing.asked(step)
+        if (missing := self._record.missing) is not None:
+            with self._tracker.bus.lock:
+                missing.asked(step)
 
     def check_step_axis(self, step: int) -> None:
         """Warn if the steps that are asked about keep missing those at which the metric has just been logged."""
-        logged_at = self._rule.latest_step
-        if logged_at is None or not self._unasked:
+        logged_at = self._record.latest_step
+        if logged_at is None or self._values_checked == self._record.values_heard:
             return
-        self._unasked = False
+        self._values_checked = self._record.values_heard
         # A constant lag is an evaluator's. Being ahead of the log, or ever further behind, is another way of counting.
         lag, self._lag = self._lag, step - logged_at
         self._mismatches = self._mismatches + 1 if self._lag < 0 or self._lag > max(lag, 0) else 0
-        if self._mismatches == _MISMATCHES_IN_A_ROW:
-            self._warn_once(
+        if self._mismatches >= _MISMATCHES_IN_A_ROW:
+            self._record.warn_once(
                 "other axis",
                 f"was just logged at step {logged_at}, but the question is about step {step}; "
                 "log it with the same step that you ask about",
             )
-
-    def _begin_run(self) -> None:
-        self._series.clear()
-        self._rule = CountingRule()
-        self._missing: MissingMetric | None = MissingMetric(self._tracker, self.selection)
-        self._checkpoint_scores: dict[int, float | None] = {}
-        self._unasked = self._run_ended = False
-        self._lag = self._mismatches = 0
-
-    def _hear(self, event: Event) -> None:
-        self._rule.note(event)
-        match event:
-            case CheckpointSaved():
-                self._checkpoint_scores[event.step] = self._series.value_at(event.step)
-            case CheckpointDeleted():
-                self._checkpoint_scores.pop(event.step, None)
-            case RunStarted() if self._run_ended:
-                self._begin_run()
-            case RunEnded():
-                self._run_ended = True
-                if self._missing is not None:
-                    self._missing.run_ended()
-                elif not self._series:
-                    self._warn_once("warm-up", f"never got past warmup_steps={self.selection.warmup_steps}")
-            case _:
-                pass
-
-    def _hear_metrics(self, event: MetricsLogged) -> None:
-        value = event.metrics.get(self.selection.key)
-        if value is None:
-            if self._missing is not None:
-                self._missing.saw(event)
-            return
-        previous = self._rule.latest_step
-        if (step := self._rule.admit(event)) is not None:
-            self._missing, self._unasked = None, True
-            self._series.add(step, value)
-            if self._checkpoint_scores.get(step, value) is None:
-                self._checkpoint_scores[step] = self._series.value_at(step)
-            if previous is not None and step < previous:
-                self._warn_once("went back", f"went back from step {previous} to step {step}, replacing later values")
-
-    def _warn_once(self, topic: str, what_it_did: str) -> None:
-        key = self.selection.key
-        self._tracker.warn_once((topic, key), f"the monitored metric {key!r} {what_it_did}")

@@ -27,6 +27,8 @@ class Series:
         self._values = array("d")
         self.revision = 0
         """Changes whenever a point other than the last one stops being what it was."""
+        self.removals = 0
+        """Changes whenever any point does."""
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -55,29 +57,31 @@ class Series:
     def _keep_first(self, count: int) -> None:
         if count < len(self) - 1:
             self.revision += 1
+        self.removals += 1
         del self._steps[count:], self._raw[count:], self._values[count:]
 
 
 class Fold(Generic[S]):
     """The result of applying a pure function `advance` to each point of a series in turn, starting from `initial`.
 
-    Each point is folded in once, so asking after every step costs the same at step one million as at step one. The last
-    point is kept out of what is remembered, because another value at the same step may replace it.
+    Each point is folded in once, so asking after every step costs the same at step one million as at step one. The
+    state before the last point is remembered too, because another value at the same step may replace that point.
     """
 
-    def __init__(self, series: Series, initial: S, advance: Callable[[S, Point], S]) -> None:
-        self._series = series
+    def __init__(self, initial: S, advance: Callable[[S, Point], S]) -> None:
         self._initial = initial
         self._advance = advance
-        self._remembered = (series.revision, 0, initial)
+        # One tuple, so that Ctrl-C cannot leave half of it updated.
+        self._remembered = (0, 0, (0, initial), (0, initial))
 
-    def result(self) -> S:
-        series = self._series
-        revision, count, state = self._remembered
-        if revision != series.revision:
-            count, state = 0, self._initial
-        last = len(series) - 1
-        for index in range(count, last):
-            state = self._advance(state, series[index])
-        self._remembered = (series.revision, max(count, last), state)
-        return self._advance(state, series[last]) if count <= last else state
+    def result(self, series: Series) -> S:
+        """The result for `series`, which is the same one each time, or a copy of it."""
+        revision, removals, before_last, (count, state) = self._remembered
+        if removals != series.removals:
+            count, state = before_last = before_last if revision == series.revision else (0, self._initial)
+        elif count == len(series):
+            return state
+        for index in range(count, len(series)):
+            before_last, state = (index, state), self._advance(state, series[index])
+        self._remembered = (series.revision, series.removals, before_last, (len(series), state))
+        return state

@@ -13,7 +13,7 @@ from .bus import Bus
 from .common import process
 from .common.errors import InvalidValueError
 from .common.notices import FailureReporter, warn
-from .events import Event, FrozenDict, MetricsLogged, ParamsLogged, RunEnded, RunRenamed, RunStarted, Status, frozen
+from .events import Event, MetricsLogged, ParamsLogged, RunEnded, RunRenamed, RunStarted, Status, frozen
 from .exits import end_at_exit, forget_at_exit, status_after
 from .values import to_metrics, to_params, to_step, to_text
 
@@ -78,7 +78,7 @@ class ResultTracker(ABC):
 
         Raises :class:`InvalidValueError` for what is not a number, after the call's other values are logged.
         """
-        if self._in_forked_child():
+        if process.pid != self._owner_pid and self._in_forked_child():
             return
         values, refused = to_metrics(metrics, prefix)
         step = None if step is None else to_step(step)
@@ -89,7 +89,7 @@ class ResultTracker(ABC):
                 step = self._next_step(values) if step is None else step
                 for key in values:
                     self._last_steps[key] = step
-                self._emit_locked(MetricsLogged(FrozenDict(values), step, self.loop_step))
+                self._emit_locked(MetricsLogged(values, step, self.loop_step))
         if refused:
             raise InvalidValueError(f"not logged: {'; '.join(refused)}")
 
@@ -138,7 +138,7 @@ class ResultTracker(ABC):
 
     def emit(self, event: Event) -> None:
         """Write a ready-made event to the backend, then publish it."""
-        if self._in_forked_child():
+        if process.pid != self._owner_pid and self._in_forked_child():
             return
         with self.bus.lock:
             self._emit_locked(event)

@@ -56,6 +56,8 @@ class Bus:
         self._routes: dict[type[Event], list[Subscription]] = {}
         self._queue: deque[Event] = deque()
         self._delivering = False
+        # True of most backends inside a run, whose listeners are on the run's own bus.
+        self._is_unheard = True
 
     def subscribe(self, receiver: Callable[[E], object], event_type: type[E] = Event) -> Subscription:
         """Call `receiver` with each later event that is an instance of `event_type`."""
@@ -66,11 +68,13 @@ class Bus:
         with self.lock:
             subscription = Subscription(receiver, next(self._numbers), self._remove)
             self._signal.connect(subscription, sender=event_type, weak=False)
-            self._routes = {}
+            self._routes, self._is_unheard = {}, False
         return subscription
 
     def publish(self, event: Event) -> None:
         """Deliver `event`. This writes it to no backend; a tracker's `emit` does both."""
+        if self._is_unheard:
+            return
         with self.lock:
             self._queue.append(event)
             while self._queue and not self._delivering:

@@ -3,18 +3,19 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
-from pydantic_core import from_json, to_json
+from pydantic_core import SchemaValidator, core_schema, from_json, to_json
 
 from . import events
 from .common.errors import JournalError
 from .common.files import read_first_line
 from .common.notices import report
-from .events import Event, frozen
+from .events import Event, FrozenDict, MetricsLogged, frozen
 from .values import to_text
 
 JOURNAL_NAME = "journal.jsonl"
@@ -28,7 +29,7 @@ _EVENT_TYPES: dict[str, type[Event]] = {
     "run_resumed": events.RunResumed,
     "run_renamed": events.RunRenamed,
     "params": events.ParamsLogged,
-    "metrics": events.MetricsLogged,
+    "metrics": MetricsLogged,
     "loop_started": events.LoopStarted,
     "step_ended": events.StepEnded,
     "loop_ended": events.LoopEnded,
@@ -40,10 +41,16 @@ _EVENT_TYPES: dict[str, type[Event]] = {
     "run_ended": events.RunEnded,
 }
 _LAYOUTS = {cls: (name, [field.name for field in dataclasses.fields(cls)]) for name, cls in _EVENT_TYPES.items()}
+_BLOCK = 65536
+_METRICS_START = b'{"event":"metrics",'
 
 
 def encode(event: Event) -> bytes:
     """One line of the journal; nothing for an event of the user's own. NaN and infinity become JSON strings."""
+    if type(event) is MetricsLogged:  # Nearly every line. The codec is a third quicker on a dict that is no subclass.
+        metrics, step, loop_step = dict(event.metrics), event.step, event.loop_step
+        record = {"event": "metrics", "time": event.time, "metrics": metrics, "step": step, "loop_step": loop_step}
+        return to_json(record, inf_nan_mode="strings") + b"\n"
     if (layout := _LAYOUTS.get(type(event))) is None:
         return b""
     record: dict[str, object] = {"event": layout[0]}
@@ -83,6 +90,26 @@ def find_journal(source: Path) -> Path:
     return path
 
 
+def is_line_end(path: Path, position: int) -> bool:
+    """Whether reading can go on from byte `position` of a journal."""
+    with path.open("rb") as file:
+        file.seek(max(position - 1, 0))
+        return position == 0 or file.read(1) == b"\n"
+
+
+def end_of_whole_lines(path: Path) -> int:
+    """The position after a journal's last line, unless that is cut short: then the position before it."""
+    with path.open("rb") as file:
+        start = size = file.seek(0, os.SEEK_END)
+        while start > 0:
+            start = file.seek(max(start - _BLOCK, 0))
+            if (index := file.read(_BLOCK).rfind(b"\n")) >= 0:
+                start += index + 1
+                break
+    # An editor may have taken the line break from a last line that is whole.
+    return max((end for _, end in read_from(path, start)), default=start) if start < size else size
+
+
 def read_from(path: Path, position: int) -> Iterator[tuple[Event | None, int]]:
     """For each whole line from byte `position` on, yield its event, if it holds one, and the position after it."""
     with path.open("rb") as file:
@@ -111,6 +138,9 @@ class _UnknownKindError(Exception):
 
 
 def _decode(line: bytes) -> Event:
+    if line.startswith(_METRICS_START):
+        record = _metrics_validator()(line)
+        return MetricsLogged(FrozenDict(record["metrics"]), record["step"], record["loop_step"], time=record["time"])
     record: dict[str, Any] = from_json(line)
     event_type = _EVENT_TYPES.get(record["event"])
     if event_type is None:
@@ -120,6 +150,21 @@ def _decode(line: bytes) -> Event:
         if hasattr(event, name):
             object.__setattr__(event, name, frozen(getattr(event, name)))
     return event
+
+
+@functools.cache
+def _metrics_validator() -> Callable[[bytes], dict[str, Any]]:
+    """Parses and checks a line of metrics in one pass, which takes a third of the time of the general way."""
+    fields = {
+        "time": core_schema.with_default_schema(core_schema.float_schema(), default_factory=time.time),
+        "metrics": core_schema.dict_schema(core_schema.str_schema(), core_schema.float_schema()),
+        "step": core_schema.int_schema(),
+        "loop_step": core_schema.with_default_schema(
+            core_schema.nullable_schema(core_schema.int_schema()), default=None
+        ),
+    }
+    schema = core_schema.typed_dict_schema({name: core_schema.typed_dict_field(of) for name, of in fields.items()})
+    return SchemaValidator(schema).validate_json
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """The tracker that writes TensorBoard event files."""
 
+import functools
 import os
 import struct
 import textwrap
@@ -118,15 +119,17 @@ class _Records:
         self._tb: Any = SimpleNamespace(events=event_pb2, types=types_pb2, api=api_pb2, data=plugin_data_pb2)
         self._hparams: Any = metadata
         self._crc32c: Any = google_crc32c
+        # Filling in a message takes a fraction of the time of building one.
+        self._scalars_message = functools.lru_cache(maxsize=64)(self._new_scalars_message)
 
     def header(self, time: float) -> bytes:
         return self._framed(self._tb.events.Event(wall_time=time, file_version="brain.Event:2"))
 
     def scalars(self, event: MetricsLogged) -> bytes:
-        message = self._tb.events.Event(wall_time=event.time, step=event.step)
-        add = message.summary.value.add
-        for key, value in event.metrics.items():
-            add(tag=key, simple_value=value)
+        message, entries = self._scalars_message(*event.metrics)
+        message.wall_time, message.step = event.time, event.step
+        for entry, value in zip(entries, event.metrics.values(), strict=True):
+            entry.simple_value = value
         return self._framed(message)
 
     def text(self, tag: str, text: str, step: int, time: float) -> bytes:
@@ -157,6 +160,10 @@ class _Records:
         api = self._tb.api
         data.session_end_info.status = api.STATUS_SUCCESS if event.status == "finished" else api.STATUS_FAILURE
         return self._hparams_record(self._hparams.SESSION_END_INFO_TAG, data, event.time)
+
+    def _new_scalars_message(self, *keys: str) -> tuple[Any, list[Any]]:
+        message = self._tb.events.Event()
+        return message, [message.summary.value.add(tag=key) for key in keys]
 
     def _hparams_record(self, tag: str, data: Any, time: float) -> bytes:
         message = self._tb.events.Event(wall_time=time)

@@ -1,5 +1,6 @@
 """Turning what people pass to a log call into plain keys, floats, steps and params."""
 
+import functools
 import json
 import math
 import os
@@ -12,6 +13,8 @@ from typing import Any, cast
 
 from .common.errors import InvalidValueError
 from .common.secrets import redact
+from .events import FrozenDict
+from .tensors import fetched_together
 
 # Every backend stores a step as a signed 64-bit integer.
 _STEP_LIMIT = 2**63
@@ -27,19 +30,20 @@ def join_key(prefix: str | None, name: object) -> str:
     return key if key.isascii() and ":" not in key else to_text(key)
 
 
-def to_metrics(metrics: Mapping[Any, Any], prefix: str | None) -> tuple[Mapping[str, float], list[str]]:
+def to_metrics(metrics: Mapping[Any, Any], prefix: str | None) -> tuple[FrozenDict[float], list[str]]:
     """Split a log call's mapping into its values by full key and a description of each entry that is refused."""
     entries = _as_mapping(metrics, "metrics")
-    # The usual call needs no conversion.
-    if type(metrics) is dict and not prefix:
-        for key, value in entries.items():
-            if type(value) is not float or type(key) is not str or not key or not key.isascii() or ":" in key:
+    # The usual call has floats, under the same names as last time.
+    if type(metrics) is dict and (prefix is None or type(prefix) is str):
+        for value in entries.values():
+            if type(value) is not float:
                 break
         else:
-            return entries, []
+            if (keys := _full_keys(prefix, *entries)) is not None:
+                return FrozenDict(zip(keys, entries.values()) if prefix else entries), []  # noqa: B905 - equally long
     values: dict[str, float] = {}
     refused: list[str] = []
-    for key, value in _leaves(entries, prefix):
+    for key, value in fetched_together(list(_leaves(entries, prefix))):
         try:
             number = value if type(value) is float else float(_scalar(value))
         except Exception:  # Array libraries raise errors of their own.
@@ -51,7 +55,7 @@ def to_metrics(metrics: Mapping[Any, Any], prefix: str | None) -> tuple[Mapping[
             refused.append(f"{key!r} is given twice")
         else:
             values[key] = number
-    return values, refused
+    return FrozenDict(values), refused
 
 
 def to_step(step: object) -> int:
@@ -106,6 +110,15 @@ def param_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, tuple | dict) else str(value)
 
 
+@functools.lru_cache(maxsize=256)
+def _full_keys(prefix: str | None, *names: object) -> tuple[str, ...] | None:
+    """The full keys of `names`, if each is text that needs no change."""
+    if not all(type(name) is str and name and join_key(None, name) == name for name in names):
+        return None
+    keys = tuple(join_key(prefix, name) for name in names)
+    return keys if len(set(keys)) == len(keys) else None
+
+
 def _as_mapping(value: Any, name: str) -> Mapping[Any, Any]:
     if not hasattr(value, "items"):
         raise InvalidValueError(f"{name} must be a mapping of names to values, got {_describe(value)}")
@@ -124,11 +137,13 @@ def _leaves(
             yield key, value
 
 
-def _scalar(value: Any) -> Real | Decimal:
+def _scalar(value: Any) -> float | Real | Decimal:
+    if isinstance(value, float | int):  # Also NumPy's float64. The abstract classes below are slow to ask.
+        return value
     shape = getattr(value, "shape", None)
     if shape is not None and math.prod(shape) == 1:
         value = value.item() if hasattr(value, "item") else value.numpy().item()
-    if isinstance(value, Real | Decimal):
+    if isinstance(value, float | Real | Decimal):
         return value
     raise TypeError(value)
 

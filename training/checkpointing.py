@@ -13,7 +13,6 @@ from ..trackers.common.notices import report, warn
 from ..trackers.events import (
     CheckpointDeleted,
     CheckpointSaved,
-    Event,
     FrozenDict,
     MetricsLogged,
     RunResumed,
@@ -50,7 +49,9 @@ class Checkpointer:
         self._to_load: Checkpoint | None = None
         self._counting = CountingRule()
         if rules is not None:
-            tracker.bus.subscribe(self._hear)
+            tracker.bus.subscribe(self._hear, MetricsLogged)
+            for kind in CountingRule.EVENT_TYPES:
+                tracker.bus.subscribe(self._counting.note, kind)
 
     @property
     def is_enabled(self) -> bool:
@@ -209,11 +210,10 @@ class Checkpointer:
         )
         return f"{cause}; restore {choices}"
 
-    def _hear(self, event: Event) -> None:
-        if type(event) is not MetricsLogged:
-            self._counting.note(event)
-        elif (step := self._counting.admit(event)) is not None:
-            self._latest_logs.update(dict.fromkeys(event.metrics, event))
+    def _hear(self, event: MetricsLogged) -> None:
+        if (step := self._counting.admit(event)) is not None:
+            for key in event.metrics:
+                self._latest_logs[key] = event
             if (checkpoint := self._saved.get(step)) is not None:
                 metrics = FrozenDict({**event.metrics, **checkpoint.metrics})
                 self._saved[checkpoint.step] = dataclasses.replace(checkpoint, metrics=metrics)

@@ -198,10 +198,10 @@ class Run(ResultTracker):
         return checkpoint
 
     def write(self, event: Event) -> None:
-        self._backends.emit(event)
+        self._backends.write(event)
 
     def wait_until_stored(self, timeout: float) -> bool:
-        return self._backends.flush(timeout)
+        return self._backends.wait_until_stored(timeout)
 
     def release(self) -> None:
         self._relay.close()

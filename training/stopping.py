@@ -37,8 +37,10 @@ class Referee:
         if self.stop is None:
             if self._monitor is not None:
                 self._monitor.expect_metric(step)
-            if verdict := next(filter(None, (stopper(step) for stopper in self.stoppers)), None):
-                self._announce(verdict)
+            for stopper in self.stoppers:
+                if verdict := stopper(step):
+                    self._announce(verdict)
+                    break
         return self.stop
 
     def settle(self, step: int | None) -> None:
@@ -65,7 +67,7 @@ class Referee:
         self._monitor_moved = False
         if (latest := self._monitor.last_point) is not None:
             best_step, best_value = self._monitor.best_point or (None, None)
-            patience = min((stopper.patience_left for stopper in self._counting_patience), default=None)
+            patience = min([stopper.patience_left for stopper in self._counting_patience], default=None)
             self._tracker.emit(MonitorUpdated(self._monitor.selection.key, *latest, best_step, best_value, patience))
 
     def _hear(self, event: MetricsLogged) -> None:

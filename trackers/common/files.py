@@ -29,8 +29,14 @@ class AppendFile:
         self._failing = False
 
     def append(self, data: bytes) -> None:
-        self._backlog += data
-        self.catch_up()
+        if self._file is not None and not self._backlog:
+            try:  # noqa: SIM105 - `suppress` would build an object in each log call
+                data = data[self._file.write(data) :]
+            except OSError:
+                pass  # It is tried again, and reported, below.
+        if data:
+            self._backlog += data
+            self.catch_up()
 
     def catch_up(self) -> bool:
         """Write what is held in memory, and say whether everything is in the file now."""

@@ -1,0 +1,18 @@
+"""What a call that logs ten floats costs with a journal, the bus and early stopping, beside the floor."""
+
+from functools import partial
+
+import writers
+from rounds import in_rounds, print_table
+
+VARIANTS: dict[str, writers.Writer] = {
+    "floor": writers.floor,
+    "JournalTracker with EarlyStopping": writers.journal,
+    "  and asking it after each call": partial(writers.journal, ask=True),
+    "Run with early stopping and best checkpoints": writers.run,
+    "  with a prefix": partial(writers.run, prefix="train"),
+    "  and run.should_stop after each call": partial(writers.run, ask=True),
+}
+
+rounds = in_rounds(VARIANTS, lambda writer: writers.cost(writer, calls=5000).until_stored, count=41)
+print_table("Until stored", rounds, peer="floor")

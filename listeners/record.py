@@ -1,0 +1,113 @@
+"""What a tracker's bus has said about one metric."""
+
+import copy
+import weakref
+from typing import ClassVar
+
+from ..trackers.base import ResultTracker
+from ..trackers.events import CheckpointDeleted, CheckpointSaved, Event, MetricsLogged, RunEnded, RunStarted
+from .counting import CountingRule
+from .missing import MissingMetric
+from .selection import MetricSelection
+from .series import Series
+
+
+class MetricRecord:
+    """One selection's series and the scores of its checkpoints, kept up to date from the bus.
+
+    A run has several policies that read the same metric. They share a record, so a log call pays for one.
+    """
+
+    _blank: ClassVar["weakref.WeakValueDictionary[tuple[int, MetricSelection], MetricRecord]"] = (
+        weakref.WeakValueDictionary()
+    )
+
+    def __init__(self, tracker: ResultTracker, selection: MetricSelection) -> None:
+        self.series = Series(selection)
+        self.values_heard = 0
+        self._tracker = tracker
+        self._selection = selection
+        self._is_blank = True
+        self._readers = 0
+        self._begin_run()
+        self._subscriptions = [
+            tracker.bus.subscribe(self._hear_metrics, MetricsLogged),
+            *(tracker.bus.subscribe(self._hear, kind) for kind in (RunStarted, RunEnded, *CountingRule.EVENT_TYPES)),
+        ]
+
+    @classmethod
+    def join(cls, tracker: ResultTracker, selection: MetricSelection) -> "MetricRecord":
+        """A record that begins now: a new one, or one that has heard nothing yet."""
+        with tracker.bus.lock:
+            record = cls._blank.get((id(tracker), selection))
+            if record is None or not record._is_blank:
+                record = cls._blank[id(tracker), selection] = cls(tracker, selection)
+            record._readers += 1
+            return record
+
+    def leave(self) -> "MetricRecord":
+        """Undo one :meth:`join`. Returns a record of what was heard until now, which hears no more."""
+        with self._tracker.bus.lock:
+            if self._readers > 1:
+                self._readers -= 1
+                # The tracker is not copied, and the subscriptions stay with those who still read.
+                return copy.deepcopy(self, {id(self._tracker): self._tracker, id(self._subscriptions): []})._alone()
+            for subscription in self._subscriptions:
+                subscription.unsubscribe()
+            return self._alone()
+
+    @property
+    def latest_step(self) -> int | None:
+        """The step of the last value that counted, even if that was during the warm-up."""
+        return self._rule.latest_step
+
+    def warn_once(self, topic: str, what_it_did: str) -> None:
+        key = self._selection.key
+        self._tracker.warn_once((topic, key), f"the monitored metric {key!r} {what_it_did}")
+
+    def _alone(self) -> "MetricRecord":
+        self._readers, self._is_blank = 1, False
+        return self
+
+    def _begin_run(self) -> None:
+        self.series.clear()
+        self.missing: MissingMetric | None = MissingMetric(self._tracker, self._selection)
+        self.checkpoint_scores: dict[int, float | None] = {}
+        self._rule = CountingRule()
+        self._run_ended = False
+
+    def _hear(self, event: Event) -> None:
+        self._is_blank = False
+        self._rule.note(event)
+        match event:
+            case CheckpointSaved():
+                self.checkpoint_scores[event.step] = self.series.value_at(event.step)
+            case CheckpointDeleted():
+                self.checkpoint_scores.pop(event.step, None)
+            case RunStarted() if self._run_ended:
+                self._begin_run()
+            case RunEnded():
+                self._run_ended = True
+                if self.missing is not None:
+                    self.missing.run_ended()
+                elif not self.series:
+                    self.warn_once("warm-up", f"never got past warmup_steps={self._selection.warmup_steps}")
+            case _:
+                pass
+
+    def _hear_metrics(self, event: MetricsLogged) -> None:
+        self._is_blank = False
+        value = event.metrics.get(self._selection.key)
+        if value is None:
+            if self.missing is not None:
+                self.missing.saw(event)
+            return
+        previous = self._rule.latest_step
+        if (step := self._rule.admit(event)) is not None:
+            self.missing = None
+            self.values_heard += 1
+            self.series.add(step, value)
+            if self.checkpoint_scores.get(step, value) is None:
+                self.checkpoint_scores[step] = self.series.value_at(step)
+            if previous is not None and step < previous:
+                self.warn_once("went back", f"went back from step {previous} to step {step}, replacing later values")
