@@ -1,5 +1,6 @@
 """Running a feed in the background, so that no log call waits for a server."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -9,8 +10,11 @@ from .feed import Feed
 
 _POLL_SECONDS = 1.0
 _LONGEST_RETRY_SECONDS = 30.0
-# Clients retry inside a call for minutes without a word. Whoever waits for one is told sooner.
-_SILENCE_SECONDS = 10.0
+# A frozen server says nothing for minutes. That is reported after this long, and sooner to somebody who waits.
+_SILENCE_SECONDS = 30.0
+_SILENCE_SECONDS_IF_AWAITED = 10.0
+# The thread's computing holds the GIL. Unless somebody waits for it, it takes at most this share of the time.
+_CPU_SHARE = 0.2
 
 
 class Delivery:
@@ -18,70 +22,93 @@ class Delivery:
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
-        self._wake = threading.Event()
-        self._progress = threading.Condition()
+        self._changed = threading.Condition()
+        self._delivered = feed.position
         self._progress_at = time.monotonic()
+        self._attempt_began = math.inf
+        self._waiters = 0
+        self._is_wanted_now = False
         self._paused = False
         self._closed = False
         # A daemon, because a call to a frozen server cannot be interrupted and must not keep the process alive.
         self._thread = threading.Thread(target=self._work, name="resultbus-delivery", daemon=True)
         self._thread.start()
 
+    def check_pulse(self) -> None:
+        """Report an attempt that hangs, which the thread itself cannot. Cheap enough for every log call."""
+        if not self._paused and time.monotonic() - self._attempt_began > _SILENCE_SECONDS:
+            self._pause_if_silent(_SILENCE_SECONDS)
+
     def wait(self, timeout: float) -> bool:
         """Wait up to `timeout` seconds for what is in the journal now, and say whether it has arrived."""
         deadline = time.monotonic() + timeout
-        return self._wait_until(lambda _: deadline)
+        return self._wait_until(lambda _: deadline, lambda: None)
 
-    def finish(self, give_up_after: float) -> bool:
+    def finish(self, give_up_after: float, on_progress: Callable[[], object] = lambda: None) -> bool:
         """Wait while there is progress, then end the thread. Returns whether everything has arrived."""
         try:
-            delivered = self._wait_until(lambda quiet_since: quiet_since + give_up_after)
+            delivered = self._wait_until(lambda quiet_since: quiet_since + give_up_after, on_progress)
         finally:
-            self._closed = True
-            self._wake.set()
-        self._thread.join(_SILENCE_SECONDS if delivered else 0.1)
+            with self._changed:
+                self._closed = True
+                self._changed.notify_all()
+        self._thread.join(_SILENCE_SECONDS_IF_AWAITED if delivered else 0.1)
         return delivered
 
-    def _wait_until(self, deadline: Callable[[float], float]) -> bool:
+    def _wait_until(self, deadline: Callable[[float], float], on_progress: Callable[[], object]) -> bool:
         target, began = self._feed.end(), time.monotonic()
-        with self._progress:
-            while self._feed.position < target:
-                now = time.monotonic()
-                quiet_since = max(began, self._progress_at, self._feed.destination.busy_until)
-                if now >= deadline(quiet_since):
-                    return False
-                if now >= quiet_since + _SILENCE_SECONDS:
-                    self._pause(f"no answer for {_SILENCE_SECONDS:.0f} s")
-                self._wake.set()
-                self._progress.wait(min(_POLL_SECONDS, deadline(quiet_since) - now))
+        with self._changed:
+            self._waiters += 1
+            self._is_wanted_now = True
+            self._changed.notify_all()
+            try:
+                while self._delivered < target:
+                    left = deadline(max(began, self._progress_at, self._feed.destination.busy_until)) - time.monotonic()
+                    if left <= 0:
+                        return False
+                    self._pause_if_silent(_SILENCE_SECONDS_IF_AWAITED)
+                    self._changed.wait(min(_POLL_SECONDS, left))
+                    on_progress()
+            finally:
+                self._waiters -= 1
         return True
 
     def _work(self) -> None:
-        delay = 0.0
+        retry_delay = 0.0
         while True:
-            self._wake.wait(delay)
-            self._wake.clear()
-            if self._closed:
-                return
-            position = self._feed.position
+            cpu_before = time.thread_time()
+            self._attempt_began = began = time.monotonic()
             try:
-                delay = 0.0 if self._feed.advance() else _POLL_SECONDS
+                has_more, retry_delay = self._feed.advance(), 0.0
             except Exception as error:
                 self._pause(f"{type(error).__name__}: {error}")
-                delay = min(max(2 * delay, _POLL_SECONDS), _LONGEST_RETRY_SECONDS)
-            if self._feed.position != position:
+                has_more, retry_delay = False, min(max(2 * retry_delay, _POLL_SECONDS), _LONGEST_RETRY_SECONDS)
+            self._attempt_began = math.inf
+            if self._feed.position != self._delivered and not retry_delay:
                 self._note_progress()
+            rest = (time.thread_time() - cpu_before) / _CPU_SHARE - (time.monotonic() - began)
+            with self._changed:
+                least = 0.0 if has_more else _POLL_SECONDS
+                delay = least if self._waiters else min(max(least, rest, retry_delay), _LONGEST_RETRY_SECONDS)
+                self._changed.wait_for(lambda: self._closed or self._is_wanted_now, delay)
+                self._is_wanted_now = False
+                if self._closed:
+                    return
+
+    def _pause_if_silent(self, seconds: float) -> None:
+        if time.monotonic() - max(self._attempt_began, self._feed.destination.busy_until) > seconds:
+            self._pause(f"no answer for {seconds:.0f} s")
 
     def _pause(self, cause: str) -> None:
-        with self._progress:
+        with self._changed:
             if not self._paused and not self._closed:
                 self._paused = True
                 report(f"delivery to {self._feed.destination} is paused ({cause}). The journal keeps every value.")
 
     def _note_progress(self) -> None:
-        with self._progress:
+        with self._changed:
             if self._paused and not self._closed:
                 self._paused = False
                 report(f"delivery to {self._feed.destination} has resumed")
-            self._progress_at = time.monotonic()
-            self._progress.notify_all()
+            self._delivered, self._progress_at = self._feed.position, time.monotonic()
+            self._changed.notify_all()

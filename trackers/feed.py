@@ -3,59 +3,24 @@
 Live delivery, catching up after an outage and ``resultbus sync`` are all :meth:`Feed.advance`.
 """
 
-import hashlib
-import json
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Generator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
 from .common.errors import JournalError
 from .common.files import replace_file
 from .common.own_writes import own_write
+from .destination import Destination, RemoteRunGoneError
 from .events import Event, MetricsLogged
-from .journal_format import read_from
+from .journal_format import end_of_whole_lines, is_line_end, read_from
 from .values import to_plain
 
 CURSOR_FOLDER = "delivery"
-# Bounds the memory, and keeps one batch to about a second so that progress shows.
-_VALUES_PER_BATCH = 5000
-
-
-class Destination(ABC):
-    """One run's place in a remote backend.
-
-    `settings` say where that is, and `state` is what it must remember between batches. Both are saved with the cursor,
-    the settings without their secrets. `folder` holds the journal.
-    """
-
-    backend: ClassVar[str]
-    address_settings: ClassVar[tuple[str, ...]]
-    """The settings that tell one destination from another. The rest may change between the jobs of a run."""
-
-    def __init__(self, folder: Path, settings: dict[str, Any], state: dict[str, Any]) -> None:
-        self.folder = folder
-        self.settings = settings
-        self.state = state
-        self.rejected = 0
-        """How many values the server has refused for good."""
-        self.busy_until = 0.0
-        """The monotonic time until which a long transfer that is under way still counts as progress."""
-
-    def digest(self, names: Sequence[str]) -> str:
-        """A short hash of these settings."""
-        return hashlib.sha256(json.dumps([to_plain(self.settings[name]) for name in names]).encode()).hexdigest()[:8]
-
-    @abstractmethod
-    def __str__(self) -> str:
-        """The backend and its address, for messages."""
-
-    @abstractmethod
-    def deliver(self, events: Sequence[Event]) -> None:
-        """Store `events`, each once even if they are delivered again. Any exception means "try again later"."""
+_MOST_EVENTS_PER_BATCH = 5000
+_TURN_SECONDS = 5.0
 
 
 class Cursor(BaseModel):
@@ -66,7 +31,7 @@ class Cursor(BaseModel):
     version: Literal[1] = 1
     backend: str
     settings: dict[str, Any]
-    position: int
+    position: NonNegativeInt
     state: dict[str, Any]
 
     @classmethod
@@ -80,52 +45,89 @@ class Cursor(BaseModel):
 
 
 class Feed:
-    """A journal, a destination, and the position up to which the one has reached the other."""
+    """A journal, a destination, and the position up to which the one has reached the other.
 
-    def __init__(self, journal: Path, destination: Destination, position: int = 0) -> None:
+    Several processes may feed one destination, such as a job and ``resultbus sync``. They take turns, batch by batch.
+    """
+
+    def __init__(self, journal: Path, destination: Destination) -> None:
         self.journal = journal
         self.destination = destination
-        self.position = position
+        self.position = 0
         name = f"{destination.backend}-{destination.digest(destination.address_settings)}.json"
         self.cursor_path = journal.parent / CURSOR_FOLDER / name
-
-    def load_cursor(self) -> None:
-        """Go on where an earlier job of this run got to. Without a usable cursor, everything is delivered again."""
-        with suppress(OSError, JournalError):
-            cursor = Cursor.load(self.cursor_path)
-            self.position = cursor.position
-            self.destination.state.update(cursor.state)
+        self._known_cursor: Cursor | None = None
+        self._turn_seconds = _TURN_SECONDS
+        self._follow_cursor()
 
     def end(self) -> int:
         """The position after the last event that has been logged."""
         try:
-            return self.journal.stat().st_size
+            return end_of_whole_lines(self.journal)
         except FileNotFoundError:
             return 0
 
     def advance(self) -> bool:
-        """Deliver the next batch and move the cursor past it. Returns whether the batch was full, so more may wait."""
-        batch: list[Event] = []
-        position, values = self.position, 0
-        if position == self.end():
+        """Deliver the next batch and move the cursor past it. Returns whether more may be waiting."""
+        if self.position == self.end():
             return False
-        for event, position in read_from(self.journal, self.position):  # noqa: B007 - the last position is the result
-            if event is not None:
-                batch.append(event)
-                values += len(event.metrics) if type(event) is MetricsLogged else 1
-            if values >= _VALUES_PER_BATCH:
-                break
-        if batch:
-            with own_write():
-                self.destination.deliver(batch)
-        if position != self.position:
-            self.save_cursor(position)
-            self.position = position
-        return values >= _VALUES_PER_BATCH
+        with self._turn():
+            self._follow_cursor()
+            batch, position, is_full = self._next_batch()
+            try:
+                if batch:
+                    with own_write():
+                        self.destination.deliver(batch)
+            except RemoteRunGoneError:
+                self.destination.replace_state({})
+                position, is_full = 0, True
+            if position != self.position:
+                self.save_cursor(position)
+                self.position = position
+        return is_full
 
     def save_cursor(self, position: int) -> None:
         to = self.destination
-        cursor = Cursor(backend=to.backend, settings=to_plain(to.settings), position=position, state=to.state)
+        settings, state = to_plain(to.settings), to_plain(to.state)
+        cursor = Cursor(backend=to.backend, settings=settings, position=position, state=state)
         # A stale cursor only means that `sync` repeats some events, which is no reason to stop delivering.
         with suppress(OSError):
             replace_file(self.cursor_path, cursor.model_dump_json(indent=2).encode())
+            self._known_cursor = cursor
+
+    def _next_batch(self) -> tuple[list[Event], int, bool]:
+        """The next events, the position after them, and whether the batch is full."""
+        batch: list[Event] = []
+        position, values = self.position, 0
+        for event, end_of_line in read_from(self.journal, self.position):
+            values += len(event.metrics) if type(event) is MetricsLogged else 0
+            if batch and (values > self.destination.values_per_batch or len(batch) == _MOST_EVENTS_PER_BATCH):
+                return batch, position, True
+            if event is not None:
+                batch.append(event)
+            position = end_of_line
+        return batch, position, False
+
+    def _follow_cursor(self) -> None:
+        """Go on where another process got to. Without a usable cursor, everything is delivered again."""
+        with suppress(OSError, JournalError):
+            cursor = Cursor.load(self.cursor_path)
+            if cursor != self._known_cursor and cursor.position >= self.position:
+                self._known_cursor = cursor
+                self.destination.replace_state(to_plain(cursor.state))
+                # A power failure may have cost the journal lines that were delivered, or an editor has changed it.
+                self.position = cursor.position if is_line_end(self.journal, cursor.position) else 0
+
+    @contextmanager
+    def _turn(self) -> Generator[None]:
+        # Without turns, two processes could each create the remote run. Points would still be stored once. So a folder
+        # that cannot be locked, or a holder that hangs, does not hold delivery up.
+        from filelock import FileLock  # Imported late, to keep `import resultbus.training` quick.
+
+        with ExitStack() as held:
+            try:
+                held.enter_context(FileLock(self.cursor_path.with_suffix(".lock"), timeout=self._turn_seconds))
+                self._turn_seconds = _TURN_SECONDS
+            except (OSError, NotImplementedError):
+                self._turn_seconds = 0
+            yield

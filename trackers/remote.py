@@ -13,8 +13,9 @@ from .common.files import AppendFile
 from .common.notices import report
 from .common.shell import command
 from .delivery import Delivery
-from .events import Event, RunStarted
-from .feed import Destination, Feed
+from .destination import Destination
+from .events import Event, RunEnded, RunStarted
+from .feed import Feed
 
 
 class RemoteTracker(ResultTracker):
@@ -22,14 +23,16 @@ class RemoteTracker(ResultTracker):
 
     In a run folder that is the run's journal. Elsewhere the tracker keeps one of its own, under ``.resultbus/``, until
     all of it is delivered. Ending the run waits while there is progress, and `give_up_after` seconds without any.
+    With `offline` nothing is delivered, and the end of the run prints the command that does it.
     """
 
-    def __init__(self, give_up_after: float) -> None:
+    def __init__(self, give_up_after: float, *, offline: bool) -> None:
         super().__init__()
         self._give_up_after = give_up_after
         self._feed: Feed | None = None
         self._own_journal: AppendFile | None = None
         self._delivery: Delivery | None = None
+        self._offline = offline
         self._gave_up = False
 
     @abstractmethod
@@ -40,10 +43,15 @@ class RemoteTracker(ResultTracker):
             self._begin(event)
         if self._own_journal is not None:
             self._own_journal.append(journal_format.encode(event))
-        if self._delivery is None and self._feed is not None and not self._gave_up:
+        if self._delivery is not None:
+            self._delivery.check_pulse()
+        elif self._feed is not None and not self._gave_up:
             # Saved before anything is sent, so that `sync` knows the destination even if nothing ever arrives.
             self._feed.save_cursor(self._feed.position)
-            self._delivery = Delivery(self._feed)
+            self._gave_up = self._offline
+            self._delivery = None if self._offline else Delivery(self._feed)
+        if type(event) is RunEnded and self._offline and self._feed is not None:
+            report(f"this run was logged offline. Deliver it to {self._feed.destination} with: {_sync(self._feed)}")
 
     def wait_until_stored(self, timeout: float) -> bool:
         with self.bus.lock:
@@ -62,8 +70,7 @@ class RemoteTracker(ResultTracker):
             self._gave_up = not delivery.finish(self._give_up_after)
         finally:
             if self._gave_up:
-                sync = command("resultbus", "sync", str(feed.journal.parent))
-                report(f"{feed.destination} does not have the whole run yet. Deliver the rest with: {sync}")
+                report(f"{feed.destination} does not have the whole run yet. Deliver the rest with: {_sync(feed)}")
         if self._own_journal is not None and not self._gave_up and not feed.destination.rejected:
             _remove_own_folder(feed.journal.parent)
             feed.position = 0
@@ -74,7 +81,10 @@ class RemoteTracker(ResultTracker):
         self._own_journal = None if run.dir else AppendFile(journal, journal_format.HEADER)
         self._feed, self._gave_up = None, False
         self._feed = Feed(journal, self._destination_for(run, folder))
-        self._feed.load_cursor()
+
+
+def _sync(feed: Feed) -> str:
+    return command("resultbus", "sync", str(feed.journal.parent))
 
 
 def _own_folder() -> Path:

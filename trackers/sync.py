@@ -4,12 +4,13 @@ from pathlib import Path
 
 from .common.errors import JournalError, needs_extra
 from .feed import CURSOR_FOLDER, Cursor, Feed
-from .journal_format import find_journal
+from .journal_format import find_journal, read_journal
 
 
 def saved_feeds(run: Path) -> list[Feed]:
     """A feed for each remote backend of a run folder, at the position where its delivery stopped."""
     journal = find_journal(run.resolve())
+    next(read_journal(journal), None)  # One that this version cannot read is bad input, and no outage.
     return [_feed(journal, path) for path in sorted((journal.parent / CURSOR_FOLDER).glob("*.json"))]
 
 
@@ -20,4 +21,7 @@ def _feed(journal: Path, path: Path) -> Feed:
         raise JournalError(f"{path} is for the backend {cursor.backend!r}, which this version cannot deliver to")
     with needs_extra("mlflow"):
         from .mlflow.destination import MLflowDestination
-    return Feed(journal, MLflowDestination(journal.parent, cursor.settings, cursor.state), cursor.position)
+    try:
+        return Feed(journal, MLflowDestination(journal.parent, cursor.settings))
+    except KeyError as error:
+        raise JournalError(f"{path} is not a cursor that this version can read: it has no setting {error}") from None

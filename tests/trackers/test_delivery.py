@@ -142,7 +142,7 @@ def test_sync_delivers_a_moved_run_once_and_no_password_is_stored(
     assert without_password.returncode == 2
     assert "set MLFLOW_TRACKING_URI" in without_password.stderr
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-    results = [resultbus("sync", moved)]
+    results = [resultbus("sync", moved, "--give-up-after", "1s")]
     gateway.status = None
     results += [resultbus("sync", moved), resultbus("sync", moved)]
     assert [result.returncode for result in results] == [1, 0, 0]

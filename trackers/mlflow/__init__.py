@@ -1,1 +1,1 @@
-"""The MLflow backend. Only `destination` and `store` import mlflow, and only a tracker that is built imports them."""
+"""The MLflow backend. Only a tracker that is built imports the modules here that import mlflow."""

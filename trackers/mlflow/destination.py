@@ -13,34 +13,61 @@ from ..base import output_folder
 from ..common.errors import ConfigError, ResultbusError
 from ..common.notices import report
 from ..common.secrets import redact
-from ..events import Event, RunEnded, RunStarted
-from ..feed import Destination
+from ..destination import Destination, RemoteRunGoneError
+from ..events import Event, MetricsLogged, RunEnded, RunStarted
 from . import store
 from .entries import Entry, Translator, in_requests
+from .retries import without_long_retries
 
 _ID_TAG = "resultbus.id"
 _DEFAULT_EXPERIMENT_ID = "0"
 # An upload reports no progress. It is taken for stuck only when it is slower than this.
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 1e6
+# A request takes 1,000 entries, and some of them are tags.
+_MOST_VALUES_PER_BATCH = 990
+_FEWEST_VALUES_PER_BATCH = 50
+_SQLITE_BATCH_SECONDS = 1.0
 
 
 class MLflowDestination(Destination):
-    """Stores events through `MlflowClient`. Its state holds `run_id`, `experiment_id` and `checkpoints`."""
+    """Stores events through `MlflowClient`. Its state holds `run_id`, `experiment_id` and `checkpoints`.
+
+    A `tracking_uri` of None stands for the SQLite file beside the run folder, wherever that is now.
+    """
 
     backend = "mlflow"
     address_settings = ("tracking_uri", "experiment", "experiment_id", "run_id", "run_name")
 
-    def __init__(self, folder: Path, settings: dict[str, Any], state: dict[str, Any]) -> None:
-        super().__init__(folder, settings, state)
-        self._uri = _with_secrets(settings["tracking_uri"])
+    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
+        super().__init__(folder, settings)
+        self.uri = _with_secrets(settings["tracking_uri"] or store.default_uri(folder.resolve().parent))
+        self._is_sqlite = store.sqlite_path(self.uri) is not None
+        self.values_per_batch = _FEWEST_VALUES_PER_BATCH if self._is_sqlite else _MOST_VALUES_PER_BATCH
         self._client: Any = None
         self._translator: Translator | None = None
         self._reported: set[str] = set()
 
     def __str__(self) -> str:
-        return f"MLflow at {redact(self._uri)}"
+        return f"MLflow at {redact(self.uri)}"
+
+    def replace_state(self, state: dict[str, Any]) -> None:
+        super().replace_state(state)
+        self._translator = None
 
     def deliver(self, events: Sequence[Event]) -> None:
+        began = time.monotonic()
+        with without_long_retries():
+            self._store(events)
+        if self._is_sqlite:
+            # Each row lets go of the GIL, and a busy loop gives it back only after 5 ms. A full batch would then lock
+            # the file, which other jobs share, for ten seconds.
+            values = sum(len(event.metrics) for event in events if type(event) is MetricsLogged)
+            affordable = (
+                max(values, _FEWEST_VALUES_PER_BATCH) * _SQLITE_BATCH_SECONDS / (time.monotonic() - began + 1e-3)
+            )
+            self.values_per_batch = round(min(max(affordable, _FEWEST_VALUES_PER_BATCH), _MOST_VALUES_PER_BATCH))
+
+    def _store(self, events: Sequence[Event]) -> None:
         started = next((event for event in events if type(event) is RunStarted), None)
         # A resumed run starts and ends several times. The latest of those is its status.
         latest = next((event for event in reversed(events) if type(event) in (RunStarted, RunEnded)), None)
@@ -62,14 +89,20 @@ class MLflowDestination(Destination):
         self._translator = translator
 
     def _open_run(self, started: RunStarted | None) -> Translator:
-        self._client = self._client or store.connect(self._uri)
+        self._client = self._client or store.connect(self.uri)
         run_id = self.state.get("run_id") or self.settings["run_id"]
         run = self._active_run(run_id) if run_id else self._create_run(started or RunStarted(os.urandom(16).hex()))
         self.state.update(run_id=run.info.run_id, experiment_id=run.info.experiment_id)
         return Translator(run.data.params, run.data.tags, self.state.setdefault("checkpoints", []), self._reported)
 
     def _active_run(self, run_id: str) -> Any:
-        run = self._client.get_run(run_id)
+        try:
+            run = self._client.get_run(run_id)
+        except MlflowException as error:
+            # The folder has moved away from its default store, or the store was replaced. The journal has it all.
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST" and not self.settings["run_id"]:
+                raise RemoteRunGoneError from error
+            raise
         if run.info.lifecycle_stage != "active":
             raise ResultbusError(f"the run {run_id} is deleted; restore it in MLflow to receive the rest")
         return run
@@ -92,7 +125,7 @@ class MLflowDestination(Destination):
         experiment = self._client.get_experiment_by_name(name)
         if experiment is None:
             # MLflow would put a local store's artifacts under whatever the working directory is.
-            database = store.sqlite_path(self._uri)
+            database = store.sqlite_path(self.uri)
             artifacts = database and (database.parent / "mlartifacts").as_uri()
             try:
                 return self._client.create_experiment(name, artifacts)

@@ -5,7 +5,7 @@ import json
 import math
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ..common.notices import report
@@ -100,8 +100,7 @@ class Translator:
                 self._set_own_tags(monitor=event.metric, best_step=event.best_step, best_value=event.best_value)
             case CheckpointSaved() | CheckpointDeleted():
                 others = set(self._checkpoints) - {event.step}
-                self._checkpoints[:] = sorted(others | {event.step} if type(event) is CheckpointSaved else others)
-                self._set_own_tags(checkpoints=", ".join(map(str, self._checkpoints[-300:])))
+                self._set_checkpoints(others | {event.step} if type(event) is CheckpointSaved else others)
             case RunStopped():
                 self._set_own_tags(stop_reason=event.reason, stop_step=event.step, stop_message=event.message)
             case RunEnded():
@@ -138,7 +137,11 @@ class Translator:
         void = f"what the loop logged after step {event.step or 0}, at timestamps from {since} to {until}"
         outdated = ("resultbus.stop_reason", "resultbus.stop_step", "resultbus.stop_message", "resultbus.error")
         self.set_tags({f"resultbus.void.{until}": void} | {name: "" for name in outdated if name in self._tags})
-        self._checkpoints[:] = [step for step, _ in event.checkpoints]
+        self._set_checkpoints(step for step, _ in event.checkpoints)
+
+    def _set_checkpoints(self, steps: Iterable[int]) -> None:
+        self._checkpoints[:] = sorted(steps)
+        self._set_own_tags(checkpoints=", ".join(map(str, self._checkpoints[-300:])))
 
     def _add_param(self, key: str, text: str) -> None:
         name = self._key(key)

@@ -2,8 +2,10 @@
 
 # MLflow imports this only when it needs a thread pool, and that import fails once the interpreter is shutting down.
 import concurrent.futures.thread  # noqa: F401  # pyright: ignore[reportUnusedImport]
+import glob
 import sqlite3
 import threading
+import uuid
 from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
@@ -30,23 +32,34 @@ def sqlite_uri(path: Path) -> str:
     return URL.create("sqlite", database=str(path.absolute())).render_as_string().replace("%2F", "/")
 
 
+def default_uri(folder: Path) -> str:
+    """The store in `folder`, for a tracker that was given none."""
+    return sqlite_uri(folder / "mlflow.db")
+
+
 def sqlite_path(uri: str) -> Path | None:
     """The database file that `uri` names, if it names one."""
     database = make_url(uri).database if uri.startswith("sqlite:") else None
     return Path(database) if database and database != ":memory:" else None
 
 
-def checked_uri(uri: str) -> str:
-    """`uri`, once all that can be checked without a network is checked. Raises :class:`ConfigError`."""
+def checked_uri(uri: str, *, offline: bool) -> str:
+    """`uri`, once all that can be checked without a network is checked. Raises :class:`ConfigError`.
+
+    With `offline` no file is touched: a store may be out of this machine's reach too.
+    """
     try:
         scheme = cast("str", get_uri_scheme(uri))
         if (path := sqlite_path(uri)) is not None:
-            require_writable(path.parent)
             uri = uri if path.is_absolute() else sqlite_uri(path)
+            if offline:
+                return uri
+            require_writable(path.parent)
             if path.parent.exists():  # Otherwise it may lie in a run folder, which a failed start must not leave.
                 prepare_sqlite(uri)
         elif scheme in ("", "file"):
-            MlflowClient(uri)  # Recent versions refuse a plain folder, and say what to do.
+            if not offline:
+                MlflowClient(uri)  # Recent versions refuse a plain folder, and say what to do.
         elif scheme not in (schemes := cast("Any", _tracking_store_registry)._registry):
             raise ConfigError(f"cannot use {uri!r}: {unknown('scheme', scheme, filter(None, schemes))}")
     except (MlflowException, ArgumentError, sqlite3.Error, OSError) as error:
@@ -70,10 +83,21 @@ def prepare_sqlite(uri: str) -> None:
     if (path := sqlite_path(uri)) is not None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with _creating_tables, FileLock(path.with_name(f".{path.name}.lock")):
+            if not path.exists():
+                _create_whole(path)
             # MLflow would retry a file that it cannot open for more than a minute.
             with closing(sqlite3.connect(path, timeout=20)) as database:
                 database.execute("PRAGMA schema_version")
             MlflowClient(uri)
+
+
+def _create_whole(path: Path) -> None:
+    """Build a store under another name first. One whose creation was killed halfway is of no use to MLflow."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial*"):
+        leftover.unlink()
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    cast("Any", MlflowClient(sqlite_uri(partial)))._tracking_client.store.engine.dispose()
+    partial.replace(path.resolve())
 
 
 def connect(uri: str) -> Any:

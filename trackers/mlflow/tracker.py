@@ -10,8 +10,8 @@ from pathlib import Path
 from ..common.durations import to_seconds
 from ..common.errors import ConfigError, located, needs_extra
 from ..common.settings import Duration, Name, Text, checked
+from ..destination import Destination
 from ..events import RunStarted
-from ..feed import Destination
 from ..remote import RemoteTracker
 from ..values import to_plain, to_text
 
@@ -21,7 +21,8 @@ class MLflowTracker(RemoteTracker):
 
     `tracking_uri` defaults to ``MLFLOW_TRACKING_URI``, or else to an SQLite file ``mlflow.db`` beside the run folder
     (without one, in the working directory). `experiment` is a name, and is created if need be. With `run_id`, that run
-    is continued. `log_best_checkpoint` uploads the best checkpoint when the run ends.
+    is continued. `log_best_checkpoint` uploads the best checkpoint when the run ends. With `offline` the store is
+    never touched, and ``resultbus sync`` delivers the run.
     """
 
     @checked
@@ -36,19 +37,20 @@ class MLflowTracker(RemoteTracker):
         run_id: Name | None = None,
         log_best_checkpoint: bool = False,
         give_up_after: Duration = 30,
+        offline: bool = False,
     ) -> None:
-        super().__init__(to_seconds(give_up_after))
+        super().__init__(to_seconds(give_up_after), offline=offline)
         with needs_extra("mlflow"):
             # Now, and not on the delivery thread: a short script exits first, and imports fail during shutdown.
             from . import destination, store
         self._store, self._destination_type = store, destination.MLflowDestination
         uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         with located("tracking_uri"):
-            self.tracking_uri = self._given_uri = store.checked_uri(uri) if uri else None
+            self.tracking_uri = self._given_uri = store.checked_uri(uri, offline=offline) if uri else None
         if run_id and experiment:
             raise ConfigError("an existing run already has its experiment; give one or the other", "run_id")
         for setting, given_id in (("run_id", run_id), ("parent_run_id", parent_run_id)):
-            if given_id:
+            if given_id and not offline:
                 with located(setting):
                     store.check_run_exists(self.tracking_uri, given_id)
         self._settings = {
@@ -72,13 +74,15 @@ class MLflowTracker(RemoteTracker):
         return [("MLflow", self._store.view(self.tracking_uri, experiment_id, self.run_id))]
 
     def _destination_for(self, run: RunStarted, folder: Path) -> Destination:
-        beside = run.dir.parent if run.dir else Path.cwd()
-        self.tracking_uri = self._given_uri or self._store.sqlite_uri(beside / "mlflow.db")
+        uri = self._given_uri or (None if run.dir else self._store.default_uri(Path.cwd()))
+        destination = self._destination_type(folder, {"tracking_uri": uri, **self._settings})
+        self.tracking_uri = destination.uri
         # Creating a database takes seconds of Python, which are better spent before training than beside it.
         # If it fails, delivery tries again and says why.
-        with suppress(Exception):
-            self._store.prepare_sqlite(self.tracking_uri)
-        return self._destination_type(folder, {"tracking_uri": self.tracking_uri, **self._settings}, {})
+        if not self._offline:
+            with suppress(Exception):
+                self._store.prepare_sqlite(destination.uri)
+        return destination
 
 
 def _origin_tags() -> dict[str, str]:
