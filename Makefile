@@ -4,7 +4,7 @@ BIN := .venv/bin
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark crash-test
 
 # One thread is quicker than many for a model this small.
 demo: .venv/demo.installed
@@ -15,6 +15,9 @@ test: .venv/dev.installed
 
 benchmark: .venv/dev.installed
 	$(BIN)/python benchmarks $(ARGS)
+
+crash-test: .venv/dev.installed
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m crash $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

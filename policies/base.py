@@ -56,6 +56,9 @@ class CheckpointSchedule(Policy):
 class CheckpointKeeper(Policy):
     """Decides which checkpoints stay."""
 
+    most_kept: int = 0
+    """How many it keeps at most, for the warning about disk space; 0 if it cannot say."""
+
     @abstractmethod
     def __call__(self, steps: Sequence[int]) -> Iterable[int]:
         """Those of the saved `steps` that should be kept. The built-in keepers return an ascending list."""

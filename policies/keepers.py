@@ -16,7 +16,7 @@ class LastCheckpointKeeper(CheckpointKeeper):
 
     @checked
     def __init__(self, keep: PositiveCount = 1) -> None:
-        self.keep = keep
+        self.keep = self.most_kept = keep
 
     def __call__(self, steps: Iterable[int]) -> list[int]:
         return sorted(set(steps))[-self.keep :]
@@ -29,7 +29,7 @@ class BestCheckpointKeeper(CheckpointKeeper):
     def __init__(
         self, result_tracker: Source, metric_selection: Metric, keep: PositiveCount = 1, *, mode: str | None = None
     ) -> None:
-        self.keep = keep
+        self.keep = self.most_kept = keep
         self.listener = ResultListenerAdapter(result_tracker, metric_selection, mode=mode)
 
     def __call__(self, steps: Iterable[int]) -> list[int]:
@@ -55,6 +55,7 @@ class ExplicitCheckpointKeeper(CheckpointKeeper):
     @checked
     def __init__(self, keep: Steps) -> None:
         self.keep = frozenset(as_list(keep))
+        self.most_kept = len(self.keep)
 
     def __call__(self, steps: Iterable[int]) -> list[int]:
         return sorted(self.keep.intersection(steps))
@@ -68,6 +69,7 @@ class UnionCheckpointKeeper(CheckpointKeeper):
     def __init__(self, bases: Any, bases_kwargs: Any = None) -> None:
         with located("bases"):
             self.bases = make_members(keeper_resolver, bases, bases_kwargs)
+        self.most_kept = sum(getattr(base, "most_kept", 0) for base in self.bases)  # Some are plain functions.
 
     def __call__(self, steps: Iterable[int]) -> list[int]:
         saved = tuple(steps)

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from pydantic import TypeAdapter
 from pydantic_core import SchemaValidator, core_schema, from_json, to_json
@@ -41,6 +42,7 @@ _EVENT_TYPES: dict[str, type[Event]] = {
     "run_ended": events.RunEnded,
 }
 _LAYOUTS = {cls: (name, [field.name for field in dataclasses.fields(cls)]) for name, cls in _EVENT_TYPES.items()}
+_DAMAGE = (ValueError, TypeError, KeyError, AttributeError)
 _BLOCK = 65536
 _METRICS_START = b'{"event":"metrics",'
 
@@ -110,22 +112,44 @@ def end_of_whole_lines(path: Path) -> int:
     return max((end for _, end in read_from(path, start)), default=start) if start < size else size
 
 
-def read_from(path: Path, position: int) -> Iterator[tuple[Event | None, int]]:
-    """For each whole line from byte `position` on, yield its event, if it holds one, and the position after it."""
-    with path.open("rb") as file:
-        if not HEADER.startswith(header := read_first_line(file)):
-            check_header(header, path)
-        position = file.seek(max(position, file.tell()))
+def skim(path: Path) -> Iterator[tuple[Event, int]]:
+    """Yield a journal's rare events with the position after each, in a small part of the time of reading it all.
+
+    Metrics and ends of steps are left out. Of the monitor's updates there is only the last, at the very end.
+    """
+    frequent = (_METRICS_START, _start_of(events.StepEnded))
+    monitor, last_update = _start_of(events.MonitorUpdated), None
+    with _opened(path, 0) as (file, position):
+        for line in file:
+            position += len(line)
+            if line.startswith(monitor):
+                last_update = (line, position)
+            elif not line.startswith(frequent):
+                yield from _if_readable(line, position)
+    if last_update is not None:
+        yield from _if_readable(*last_update)
+
+
+def read_from(path: Path, position: int, without: Iterable[type[Event]] = ()) -> Iterator[tuple[Event | None, int]]:
+    """For each whole line from byte `position` on, yield its event, if it holds one, and the position after it.
+
+    Lines that are recognised as being of the kinds `without` are passed over unread.
+    """
+    unwanted = tuple(map(_start_of, without))
+    with _opened(path, position) as (file, position):
         unknown_kinds: set[str] = set()
         for line in file:
+            if line.startswith(unwanted):
+                position += len(line)
+                continue
             event = None
             try:
-                event = _decode(line) if line.strip() else None
+                event = None if line.isspace() else _decode(line)
             except _UnknownKindError as error:
                 if str(error) not in unknown_kinds:
                     unknown_kinds.add(str(error))
                     report(f"skipped the events of kind {error} in {path}, which this version does not know")
-            except (ValueError, TypeError, KeyError, AttributeError):
+            except _DAMAGE:
                 if not line.endswith(b"\n"):
                     return
                 report(f"skipped a damaged line at byte {position} of {path}")
@@ -135,6 +159,27 @@ def read_from(path: Path, position: int) -> Iterator[tuple[Event | None, int]]:
 
 class _UnknownKindError(Exception):
     """Later versions may add kinds of event without a new format version."""
+
+
+@contextmanager
+def _opened(path: Path, position: int) -> Generator[tuple[BinaryIO, int]]:
+    """The journal at `position`, or after its header if that is further, and that place."""
+    with path.open("rb") as file:
+        if not HEADER.startswith(header := read_first_line(file)):
+            check_header(header, path)
+        yield file, file.seek(max(position, file.tell()))
+
+
+def _start_of(event_type: type[Event]) -> bytes:
+    """How :func:`encode` begins a line of this kind."""
+    return f'{{"event":"{_LAYOUTS[event_type][0]}",'.encode()
+
+
+def _if_readable(line: bytes, position: int) -> list[tuple[Event, int]]:
+    try:
+        return [(_decode(line), position)]
+    except (_UnknownKindError, *_DAMAGE):
+        return []  # Reading the whole journal reports it.
 
 
 def _decode(line: bytes) -> Event:

@@ -21,9 +21,11 @@ from .events import (
     MetricsLogged,
     ParamsLogged,
     RunEnded,
+    RunResumed,
     RunStarted,
     RunStopped,
 )
+from .journal_format import JOURNAL_NAME, skim
 from .local import FileTracker
 from .values import param_text
 
@@ -51,7 +53,11 @@ class TensorBoardTracker(FileTracker):
 
     def write(self, event: Event) -> None:
         super().write(event)
-        if type(event) is ParamsLogged and self._run_started and self.log_dir:
+        if type(event) is RunResumed and self._run_started and self._run_started.dir:
+            for earlier, _ in skim(self._run_started.dir / JOURNAL_NAME):
+                if type(earlier) is ParamsLogged:
+                    self._params.update(earlier.params)
+        elif type(event) is ParamsLogged and self._run_started and self.log_dir:
             # TensorBoard keeps the first params record of a run and ignores later ones. So all params so far go to a
             # file of their own, which is replaced. Its name sorts first, as readers never go back to an earlier file.
             self._params.update(event.params)

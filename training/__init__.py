@@ -2,7 +2,8 @@
 
 from .config import CheckpointConfig, RunConfig
 from .items import Saver
+from .manifest import CheckpointError
 from .run import Run, start
-from .store import Checkpoint, CheckpointError
+from .store import Checkpoint
 
 __all__ = ["Checkpoint", "CheckpointConfig", "CheckpointError", "Run", "RunConfig", "Saver", "start"]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from ..listeners.selection import MetricSelection
 from ..policies.base import CheckpointKeeper, CheckpointSchedule, Policy, Stopper, listeners_of
-from ..policies.keepers import BestCheckpointKeeper, UnionCheckpointKeeper, keeper_resolver
+from ..policies.keepers import BestCheckpointKeeper, LastCheckpointKeeper, UnionCheckpointKeeper, keeper_resolver
 from ..policies.members import make_members
 from ..policies.schedules import BestCheckpointSchedule, UnionCheckpointSchedule, schedule_resolver
 from ..policies.stoppers import stopper_resolver
@@ -20,11 +20,15 @@ P = TypeVar("P", bound=Policy)
 
 @dataclass(frozen=True)
 class CheckpointRules:
-    """When to save, what to keep, and how many unscored checkpoints wait for their score."""
+    """When to save, what to keep, and how many unscored checkpoints wait for their score.
+
+    `most_kept` is how many checkpoints that comes to, without those of keepers that cannot say.
+    """
 
     schedule: CheckpointSchedule
     keeper: CheckpointKeeper
     pending: int
+    most_kept: int
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,12 @@ def build_policies(config: RunConfig, tracker: ResultTracker) -> Policies:
         keepers, _ = builder.build(keeper_resolver, [*best_of_each, "last"])
     if section.save is None:
         schedules, _ = builder.build(schedule_resolver, [*best_of_each, {"type": "time", "interval": "10m"}])
-    rules = CheckpointRules(UnionCheckpointSchedule(schedules), UnionCheckpointKeeper(keepers), section.pending)
+    keeper = UnionCheckpointKeeper(keepers)
+    # The newest and the best stay even if no keeper wants them.
+    is_newest_extra = not any(isinstance(base, LastCheckpointKeeper) for base in keepers)
+    is_best_extra = monitor is not None and monitor not in [listener.selection for listener in keeper.listeners()]
+    most_kept = keeper.most_kept + section.pending + is_newest_extra + is_best_extra
+    rules = CheckpointRules(UnionCheckpointSchedule(schedules), keeper, section.pending, most_kept)
     return Policies(monitor, stoppers, rules)
 
 

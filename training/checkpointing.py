@@ -2,24 +2,24 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from pathlib import Path
 
 from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.counting import CountingRule
 from ..trackers.base import ResultTracker
-from ..trackers.common.errors import ConfigError
 from ..trackers.common.notices import report, warn
 from ..trackers.events import (
     CheckpointDeleted,
     CheckpointSaved,
     FrozenDict,
     MetricsLogged,
-    RunResumed,
 )
 from .assembly import CheckpointRules
-from .items import Item, check_item
-from .store import Checkpoint, CheckpointError, CheckpointStore
+from .disk_space import space_problem
+from .earlier_jobs import EarlierJobs
+from .manifest import CheckpointError
+from .registry import Registry
+from .store import Checkpoint, CheckpointStore
 
 
 class Checkpointer:
@@ -33,11 +33,13 @@ class Checkpointer:
         tracker: ResultTracker,
         run_dir: Path,
         store: CheckpointStore,
+        registry: Registry,
         rules: CheckpointRules | None,
         monitor: ResultListenerAdapter | None,
     ) -> None:
-        self.items: dict[str, Item] = {}
-        self.resumed_from: Checkpoint | None = None
+        self.registry = registry
+        self.last_step: int | None = None
+        """The last step that may be saved, if that is known."""
         self._tracker = tracker
         self._run_dir = run_dir
         self._store = store
@@ -46,7 +48,8 @@ class Checkpointer:
         self._saved: dict[int, Checkpoint] = {}
         self._latest_logs: dict[str, MetricsLogged] = {}
         self._deleted_steps: set[int] = set()
-        self._to_load: Checkpoint | None = None
+        self._ranked_by_another_metric: set[int] = set()
+        self._owes_pruning = False
         self._counting = CountingRule()
         if rules is not None:
             tracker.bus.subscribe(self._hear, MetricsLogged)
@@ -70,30 +73,19 @@ class Checkpointer:
     def relative_path(self, checkpoint: Checkpoint) -> str:
         return checkpoint.path.relative_to(self._run_dir).as_posix()
 
-    def resume(self) -> RunResumed:
-        """Take over the checkpoints of the run's earlier jobs, and say where it goes on."""
-        found = self._store.recover()
-        self._saved = {checkpoint.step: checkpoint for checkpoint, _, _ in found}
-        existing = tuple((checkpoint.step, self.relative_path(checkpoint)) for checkpoint in self.all)
-        self.resumed_from, position, time = found[-1] if found else (None, 0, 0.0)
-        self._to_load = self.resumed_from
-        return RunResumed(self.resumed_from and self.resumed_from.step, position, time, existing)
+    def take_over(self, checkpoints: list[Checkpoint], earlier: EarlierJobs) -> None:
+        """Go on with the `checkpoints` of the run's earlier jobs."""
+        self._store.clear_leftovers()
+        self._saved = {checkpoint.step: checkpoint for checkpoint in checkpoints}
+        self._owes_pruning = not earlier.last_job_finished
+        if self._monitor is not None and earlier.monitored_key not in (None, self._monitor.selection.key):
+            self._ranked_by_another_metric = set(self._saved)
 
-    def register(self, items: Mapping[str, Item]) -> None:
-        """Add `items`. In a run that was resumed and has not trained since, load them."""
-        for name, item in items.items():
-            check_item(name, item)
-            if any(other != name and other.lower() == name.lower() for other in [*self.items, *items]):
-                raise ConfigError(f"cannot register {name!r}: on macOS and Windows another item has the same file name")
-        if self._to_load is not None:
-            self._store.load(self._to_load, items)
-        self.items.update(items)
-
-    def require_resumed_items(self) -> None:
-        """Before training goes on: raise if something that was saved has not been registered, and so is not loaded."""
-        if self._to_load is not None:
-            self._store.require_registered(self._to_load, self.items)
-            self._to_load = None
+    def finish_pruning(self) -> None:
+        """Before a loop: delete what a job that was killed after its last save had no time to."""
+        if self._owes_pruning and self._rules is not None:
+            self._owes_pruning = False
+            self._prune(self._rules)
 
     def needs_saving(self, step: int, *, force: bool) -> bool:
         """Whether `step` is due and was never saved."""
@@ -105,10 +97,12 @@ class Checkpointer:
 
     def save_if_due(self, step: int, *, force: bool) -> Checkpoint | None:
         """The checkpoint of `step`, which is written now if it needs saving."""
-        if self.needs_saving(step, force=force):
-            self.require_resumed_items()
+        if is_new := self.needs_saving(step, force=force):
+            self.registry.end_loading()
             self._save(step)
         self.prune_after(step)
+        if is_new:
+            self._check_space(step)
         return self._saved.get(step)
 
     def save_baseline(self, step: int) -> None:
@@ -125,8 +119,7 @@ class Checkpointer:
     def restore(self, which: object) -> Checkpoint:
         """Load ``"best"``, ``"last"``, the checkpoint of a step, or a given one, which may be another run's."""
         checkpoint = which if isinstance(which, Checkpoint) else self._find(which)
-        self._store.require_registered(checkpoint, self.items)
-        self._store.load(checkpoint, self.items)
+        self.registry.restore(checkpoint)
         return checkpoint
 
     def warn_of_unsaved_work(self) -> None:
@@ -135,7 +128,7 @@ class Checkpointer:
             return
         advice = "run.checkpoint(step, force=True) before `break` saves that step"
         if self._monitor is None:
-            if self.items and not self._saved:
+            if self.registry.items and not self._saved:
                 warn(f"the loop was left early, and no checkpoint has been saved; {advice}")
         elif (best := self._monitor.best_point) and best.step not in self._saved:
             what = f"the best {self._monitor.selection.key} ({best.value:.6g} at step {best.step})"
@@ -150,7 +143,7 @@ class Checkpointer:
         return checkpoint
 
     def _save(self, step: int) -> None:
-        if not self.items:
+        if not self.registry.items:
             self._tracker.warn_once(
                 "nothing registered",
                 "checkpoints are empty because nothing is registered; "
@@ -159,7 +152,7 @@ class Checkpointer:
         with self._tracker.bus.lock:
             logs = self._latest_logs.items()
             metrics = FrozenDict({key: log.metrics[key] for key, log in logs if log.counted_step == step})
-        self._saved[step] = checkpoint = self._store.save(step, self.items, metrics)
+        self._saved[step] = checkpoint = self._store.save(step, self.registry.items, metrics)
         self._tracker.emit(CheckpointSaved(step, self.relative_path(checkpoint)))
 
     def _prune(self, rules: CheckpointRules) -> None:
@@ -172,7 +165,8 @@ class Checkpointer:
         # The highest step and the latest save differ only if the user's steps went back. Then both are the newest.
         kept = {*rules.keeper(tuple(steps)), steps[-1], next(reversed(self._saved))}
         if self._monitor is not None:
-            kept.update(self._monitor.ranked(steps)[:1])
+            # A monitor that was changed, or misspelt, must not cost the earlier best before it has a best of its own.
+            kept.update(self._monitor.ranked(steps)[:1] or self._ranked_by_another_metric)
         if rules.pending:
             unscored = [step for step in steps if self._monitor is None or self._monitor.score(step) is None]
             kept.update(unscored[-rules.pending :])
@@ -187,6 +181,15 @@ class Checkpointer:
         del self._saved[checkpoint.step]
         self._deleted_steps.add(checkpoint.step)
         self._tracker.emit(CheckpointDeleted(checkpoint.step, self.relative_path(checkpoint)))
+
+    def _check_space(self, step: int) -> None:
+        if self._rules is None or step not in self._saved:
+            return
+        more = max(self._rules.most_kept - len(self._saved), 0) + 1
+        if self.last_step is not None:
+            more = min(more, self.last_step - step)
+        if problem := space_problem(self._saved[step].path, more):
+            self._tracker.warn_once("disk space", problem)
 
     def _check_score(self, step: int) -> None:
         if self._monitor is None:

@@ -10,8 +10,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, Val
 from ..listeners.selection import MetricSelection
 from ..trackers.base import ResultTracker
 from ..trackers.common.errors import ConfigError
-from ..trackers.common.settings import Count, Name, PathTemplate, Text, as_list, check_names, config_error
+from ..trackers.common.settings import Count, Name, PathSetting, PathTemplate, Text, as_list, check_names, config_error
 from ..trackers.values import to_plain
+from .store import Checkpoint
 
 Entries = Annotated[list[Any], BeforeValidator(as_list)]
 # In YAML, a heading with nothing under it is null.
@@ -56,6 +57,16 @@ def _read_monitor(value: Any) -> MetricSelection | None:
     return None if value is None else MetricSelection.of(value)
 
 
+def _path_of_checkpoint(value: object) -> object:
+    return value.path if isinstance(value, Checkpoint) else value
+
+
+def _read_item_names(value: object) -> list[object] | None:
+    if value is not None and not as_list(value):
+        raise ConfigError("names no item; leave it out to load all of them")
+    return None if value is None else as_list(value)
+
+
 class RunConfig(_Section):
     """Everything that `start` needs. docs/runs.md describes each key.
 
@@ -71,7 +82,15 @@ class RunConfig(_Section):
     stop: Entries = []
     checkpoints: Annotated[CheckpointConfig | Literal[False], PlainValidator(_read_checkpoints)] = CheckpointConfig()
     resume: bool = False
+    from_checkpoint: Annotated[PathSetting | None, BeforeValidator(_path_of_checkpoint)] = None
+    resume_items: Annotated[list[Name] | None, BeforeValidator(_read_item_names)] = None
     params: Annotated[dict[Any, Any], _OR_EMPTY] = {}
+
+    @model_validator(mode="after")
+    def _check_resume_items(self) -> "RunConfig":
+        if self.resume_items is not None and not self.resume and self.from_checkpoint is None:
+            raise ConfigError("limits what is loaded, so it needs `from_checkpoint` or `resume`", "resume_items")
+        return self
 
 
 def validate(data: object) -> RunConfig:

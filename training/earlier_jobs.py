@@ -1,6 +1,5 @@
-"""Reading what an earlier job left in a run folder, to go on from there."""
+"""Reading what earlier jobs left in a run's journal, to go on from there."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,49 +10,82 @@ from ..trackers.events import (
     LoopEnded,
     LoopStarted,
     MetricsLogged,
+    MonitorUpdated,
+    RunEnded,
     RunResumed,
     RunStarted,
     RunStopped,
+    StepEnded,
 )
-from ..trackers.journal_format import read_from
+from ..trackers.journal_format import read_from, skim
+from ..trackers.journal_repair import repair
+
+# A resume, and the position at which what it made void ends.
+Void = tuple[RunResumed, int]
 
 
 class EarlierJobs:
-    """The journal of a run that is being resumed. Building this drops a last line that a crash cut short."""
+    """The journal of a run that is being resumed. Building this repairs it."""
 
     def __init__(self, journal: Path) -> None:
+        self.journal = journal
         self.run_id: str | None = None
-        self._journal = journal
-        # Each with the end of what it made void.
-        self._resumes: list[tuple[RunResumed, int]] = []
-        self._end = 0
-        for event, end_of_line in read_from(journal, 0):
-            if type(event) is RunStarted:
-                self.run_id = event.id
-            elif type(event) is RunResumed:
-                self._resumes.append((event, self._end))
-            self._end = end_of_line
-        os.truncate(journal, self._end)
+        """None if no job got as far as starting the run."""
+        self.monitored_key: str | None = None
+        self.last_saved_step: int | None = None
+        self.last_job_finished = False
+        self._end = repair(journal)
+        self._voids: list[Void] = []
+        for event, position in skim(journal):
+            match event:
+                case RunStarted():
+                    self.run_id, self.last_job_finished = event.id, False
+                case RunResumed():
+                    self._voids.append((event, position - 1))  # Its own line is not void.
+                    self.last_saved_step = event.step
+                case MonitorUpdated():
+                    self.monitored_key = event.metric
+                case CheckpointSaved():
+                    self.last_saved_step = event.step
+                case RunEnded():
+                    self.last_job_finished = event.status == "finished"
+                case _:
+                    pass
+
+    def leads_to(self, earlier: int, later: int) -> bool:
+        """Whether what was logged up to position `earlier` is part of how the run got to position `later`."""
+        return not any(resume.position < earlier <= end for resume, end in self._voids_before(later))
 
     def valid_events(self, resumed: RunResumed) -> Iterator[Event]:
         """What policies need to hear again, without what this resume and the earlier ones made void."""
-        voids = [*self._resumes, (resumed, self._end)]
+        voids = [(resumed, self._end), *self._voids_before(resumed.position)]
         existing = set(resumed.checkpoints)
-        for event, position in read_from(self._journal, 0):
-            if position > self._end:
-                return
-            after = [resume for resume, end in voids if resume.position < position <= end]
-            match event:
-                case MetricsLogged():
-                    # A step that was saved before its evaluation is not done again, so that value stands.
-                    valid = all(resume.step is not None and event.loop_step == resume.step for resume in after)
-                case RunStopped():
-                    valid = all(resume.step is not None and event.step <= resume.step for resume in after)
-                case CheckpointSaved():
-                    valid = (event.step, event.path) in existing
-                case LoopStarted() | LoopEnded() | CheckpointRestored() | RunResumed():
-                    valid = not after
-                case _:
-                    continue
+        resume, end = voids.pop()
+        for event, position in read_from(self.journal, 0, without=(StepEnded, MonitorUpdated)):
+            while position > end:
+                if not voids:
+                    return
+                resume, end = voids.pop()
+            is_void = position > resume.position
+            if type(event) is MetricsLogged:
+                # A step that was saved before its evaluation is not done again, so that value stands.
+                valid = not is_void or (resume.step is not None and event.loop_step == resume.step)
+            elif type(event) is RunStopped:
+                valid = not is_void or (resume.step is not None and event.step <= resume.step)
+            elif type(event) is CheckpointSaved:
+                valid = (event.step, event.path) in existing
+            elif isinstance(event, LoopStarted | LoopEnded | CheckpointRestored | RunResumed):
+                valid = not is_void
+            else:
+                continue
             if valid:
                 yield event
+
+    def _voids_before(self, position: int) -> list[Void]:
+        """Those on the way to `position`, the latest first. A resume that is void itself voids nothing."""
+        voids: list[Void] = []
+        for resume, end in reversed(self._voids):
+            if end <= position:
+                voids.append((resume, end))
+                position = resume.position
+        return voids

@@ -2,19 +2,20 @@
 
 import os
 import re
-from contextlib import ExitStack, suppress
+from collections.abc import Generator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ..trackers.common.errors import ConfigError, closest
+from ..trackers.common.errors import ConfigError, closest, located
 from ..trackers.common.files import replace_file, require_writable
 from ..trackers.common.settings import AUTOINDEX
-from ..trackers.journal_format import JOURNAL_NAME, read_journal
+from ..trackers.journal_format import JOURNAL_NAME
 
 CONFIG_NAME = "config.yaml"
 
 
 class RunFolder:
-    """A folder that this job alone writes to, from :meth:`claim` until :meth:`release`.
+    """A folder that this job alone writes to, from :meth:`claiming` until :meth:`release`.
 
     ``<autoindex>`` in `template` becomes one more than the highest number in use. Building this only checks the path.
     """
@@ -33,34 +34,49 @@ class RunFolder:
         require_writable(self.path)
         self._require_unused()
 
-    def claim(self, config_text: str) -> None:
-        """Create and lock the folder, and write the config. A failure leaves nothing behind."""
+    @property
+    def has_journal(self) -> bool:
+        return (self.path / JOURNAL_NAME).exists()
+
+    @contextmanager
+    def claiming(self, config_text: str) -> Generator[None]:
+        """Create and lock the folder, and after the block write the config. A failure leaves the folder as it was."""
         from filelock import FileLock, Timeout  # Imported late, to keep `import resultbus.training` quick.
 
         with ExitStack() as undo:
-            try:
+            with self._writing():
                 self._create(undo)
-                lock = FileLock(self.path / ".lock", timeout=0, thread_local=False)
-                self._held.enter_context(lock)
+                try:
+                    self._held.enter_context(FileLock(self.path / ".lock", timeout=0, thread_local=False))
+                except Timeout:
+                    undo.pop_all()  # The folder is the other job's, whoever created it.
+                    raise ConfigError(f"another job is running in {self.path}") from None
                 undo.callback(self.release)
                 self._require_unused()
+            yield
+            with self._writing():
+                # The journal comes first. If the job is killed, a config without one would look like the user's.
+                if not self.has_journal:
+                    (self.path / JOURNAL_NAME).touch()
+                    undo.callback((self.path / JOURNAL_NAME).unlink)
                 replace_file(self.path / CONFIG_NAME, config_text.encode())
-            except Timeout:
-                undo.pop_all()  # The folder is the other job's, whoever created it.
-                raise ConfigError(f"another job is running in {self.path}") from None
-            except OSError as error:
-                raise ConfigError(f"cannot write to {self.path}: {error.strerror}") from None
             undo.pop_all()
 
     def release(self) -> None:
         self._held.close()
 
+    @contextmanager
+    def _writing(self) -> Generator[None]:
+        with located("dir"):
+            try:
+                yield
+            except OSError as error:
+                raise ConfigError(f"cannot write to {self.path}: {error.strerror}") from None
+
     def _require_unused(self) -> None:
-        if (self.path / JOURNAL_NAME).exists():
+        if self.has_journal:
             if not self._resume:
                 raise ConfigError(f"{self.path} already holds a run; set `resume: true`, or put {AUTOINDEX} in `dir`")
-            # Before the config is replaced: a journal that this version cannot read leaves the folder as it is.
-            next(read_journal(self.path), None)
         elif (self.path / CONFIG_NAME).exists():
             raise ConfigError(f"{self.path} already holds a {CONFIG_NAME}, which the run would overwrite")
 

@@ -25,6 +25,7 @@ class Loop:
 
     def begin(self, first: int, last: int | None) -> None:
         self.is_running, self.has_ended, self.last_step = True, False, last
+        self.checkpointer.last_step = last
         self._tracker.emit(LoopStarted(first, last))
 
     def enter(self, step: int) -> None:
@@ -59,7 +60,7 @@ class Loop:
             return
         with self._tracker.bus.lock:
             self.referee.settle(self._tracker.loop_step)
-            self._tracker.loop_step = None
+            self._tracker.loop_step = self.checkpointer.last_step = None
             self.is_running, self.has_ended, self._step_is_open = False, True, False
             self._tracker.emit(LoopEnded(self.steps_begun or None))
         if left_early:
@@ -68,10 +69,11 @@ class Loop:
     def walk(self, last: int) -> Iterator[int]:
         """The generator behind `run.steps`."""
         first = self.steps_begun + 1
+        self.checkpointer.finish_pruning()
         if self.referee.decide(self.steps_begun) or first > last:
             self.end()
             return
-        self.checkpointer.require_resumed_items()
+        self.checkpointer.registry.begin_training()
         self.checkpointer.save_baseline(self.steps_begun)
         self.begin(first, last)
         try:

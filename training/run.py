@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 import os
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -20,7 +19,6 @@ from ..trackers.events import (
     Event,
     MetricsLogged,
     RunEnded,
-    RunResumed,
     RunStarted,
     RunStopped,
     Status,
@@ -36,11 +34,10 @@ from .assembly import Policies, build_policies
 from .checkpointing import Checkpointer
 from .config import RunConfig, as_record, validate
 from .config_file import read_config, to_yaml
-from .earlier_jobs import EarlierJobs
 from .folder import RunFolder
 from .frameworks.bridge import Bridge, framework_name
-from .items import Item
 from .loop import Loop, Steps
+from .origin import Origin, Resumption, find_origin
 from .overrides import with_overrides
 from .relay import Relay
 from .stopping import Referee
@@ -70,41 +67,40 @@ class Run(ResultTracker):
 
     def __init__(self, config: RunConfig) -> None:
         super().__init__()
-        # Everything that can be wrong with the config shows before the folder is created.
+        # Everything that can be wrong with the config shows before anything is written.
         policies = build_policies(config, self)
         with located("dir"):
             self._folder = RunFolder(Path(config.dir), resume=config.resume)
         with located("trackers"):
             self.trackers = tuple(make_trackers(config.trackers))
-        with located("dir"):
-            self._folder.claim(to_yaml(as_record(config)))
+        with self._folder.claiming(to_yaml(as_record(config))):
+            origin = find_origin(self._folder, config)
         try:
-            self._set_up(config, policies)
+            self._set_up(config, policies, origin)
         except BaseException:
             self._folder.release()
             raise
 
-    def _set_up(self, config: RunConfig, policies: Policies) -> None:
+    def _set_up(self, config: RunConfig, policies: Policies, origin: Origin) -> None:
         self.dir = self._folder.path
         self.params = config.params
-        earlier = EarlierJobs(self.dir / JOURNAL_NAME) if (self.dir / JOURNAL_NAME).exists() else None
-        run_id = (earlier and earlier.run_id) or uuid.uuid4().hex
-        self._start = RunStarted(run_id, to_plain(config.name), frozen(to_plain(config.tags)), self.dir)
+        source = {"resultbus.from_checkpoint": config.from_checkpoint} if config.from_checkpoint else {}
+        self._start = RunStarted(origin.run_id, to_plain(config.name), frozen(to_plain(source | config.tags)), self.dir)
         journal = next(filter(self._is_own_journal, self.trackers), None)
         journal = journal if isinstance(journal, JournalTracker) else JournalTracker()
         # The journal comes first: remote backends read it, and it must not depend on another backend's fate.
         self._backends = MultiTracker([journal, *self.trackers])
         self._monitor = policies.monitor and ResultListenerAdapter(self, policies.monitor)
         self._referee = Referee(self, policies.stoppers, self._monitor)
-        store = CheckpointStore(self.dir / "checkpoints", self._start.id, journal.sync)
-        self._checkpointer = Checkpointer(self, self.dir, store, policies.checkpoints, self._monitor)
+        self._registry = origin.registry
+        store = CheckpointStore(self.dir, origin.run_id, journal.sync)
+        self._checkpointer = Checkpointer(self, self.dir, store, self._registry, policies.checkpoints, self._monitor)
         self._loop = Loop(self, self._checkpointer, self._referee)
         self._relay = Relay(self)
         self._monitored_keys = policies.monitored_keys
-        resumed = earlier and self._checkpointer.resume()
         self.start_run()
-        if earlier and resumed:
-            self._hear_again(earlier, resumed)
+        if origin.resumption is not None:
+            self._go_on(origin.resumption)
         self.log_params(self.params)
 
     @property
@@ -129,15 +125,16 @@ class Run(ResultTracker):
 
     @property
     def resumed_from(self) -> Checkpoint | None:
-        """The checkpoint from which this job goes on, or None."""
-        return self._checkpointer.resumed_from
+        """The checkpoint from which this job goes on, if any: the run's latest, or else `from_checkpoint`."""
+        return self._registry.started_from
 
-    def register(self, **items: Item) -> None:
-        """Make `items` part of each checkpoint: objects with `state_dict` and `load_state_dict`, or a `Saver`.
+    def register(self, **items: object) -> None:
+        """Make `items` part of each checkpoint. When the run starts from a checkpoint, they are loaded here.
 
-        When the run is resumed, they are loaded here.
+        An item has `state_dict` and `load_state_dict`, or is a `Saver`, or is a random generator: one of Python, NumPy
+        or torch, or `random`, `numpy.random` or `torch` for their global ones.
         """
-        self._checkpointer.register(items)
+        self._registry.register(items)
 
     def attach(self, logger: object, **options: Any) -> AttachedTracker:
         """Log to this run whatever is logged through a foreign `logger`, until the run ends. See `listeners.attach`."""
@@ -213,12 +210,15 @@ class Run(ResultTracker):
     def _is_own_journal(self, tracker: ResultTracker) -> bool:
         return isinstance(tracker, JournalTracker) and tracker.path in (None, self.dir / JOURNAL_NAME)
 
-    def _hear_again(self, earlier: EarlierJobs, resumed: RunResumed) -> None:
+    def _go_on(self, resumption: Resumption) -> None:
         """Rebuild the policies' state under today's config. The backends have these events already."""
+        earlier, resumed = resumption.earlier, resumption.event
+        self._checkpointer.take_over(resumption.checkpoints, earlier)
         unannounced = dict(resumed.checkpoints)
         for event in earlier.valid_events(resumed):
             if type(event) is MetricsLogged:
-                self._last_steps.update(dict.fromkeys(event.metrics, event.step))
+                for key in event.metrics:
+                    self._last_steps[key] = event.step
             elif type(event) is CheckpointSaved:
                 unannounced.pop(event.step, None)
             elif type(event) is RunStopped and event.requested:  # The stoppers are asked again; a request cannot be.

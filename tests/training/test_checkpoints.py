@@ -49,7 +49,7 @@ def test_the_layout_and_the_manifest():
         "version": 1,
         "run_id": run.trackers[0].events[0].id,
         "step": 1,
-        "items": {"model": {"format": "pickle", "path": "model.pkl"}},
+        "items": {"model": {"format": "pickle", "path": "model.pkl", "bytes": len(pickle.dumps({"weights": 1}))}},
         "metrics": {"loss": 1, "odd": "NaN"},
         "time": manifest["time"],
     }
@@ -196,12 +196,17 @@ def test_restoring_what_is_not_there_says_what_is(config, values, which, message
         run.restore(which)
 
 
+PICKLED = {"format": "pickle", "path": "model.pkl", "bytes": 1}
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"items": {"model": {"format": "pickle", "path": "model.pkl"}, "ema": {}}}, "nothing is registered under"),
-        ({"items": {"model": {"format": "directory", "path": "model"}}}, "another kind of item"),
-        ({"items": {"model": {"format": "pickle", "path": "gone.pkl"}}}, "has lost gone.pkl"),
+        ({"items": {"model": PICKLED, "ema": PICKLED}}, "nothing is registered under"),
+        ({"items": {"model": PICKLED | {"format": "directory"}}}, "another kind of item"),
+        ({"items": {"model": PICKLED | {"path": "gone.pkl"}}}, "has lost gone.pkl"),
+        ({"items": {"model": PICKLED | {"bytes": 999}}}, "of the 999 bytes of model.pkl"),
+        ({"step": "soon"}, "cannot read the manifest .*: step: "),
         ({"version": 2}, "checkpoint format 2"),
     ],
 )

@@ -5,6 +5,8 @@ import io
 import os
 import tempfile
 import uuid
+from collections.abc import Generator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -95,10 +97,17 @@ class AppendFile:
 
 def replace_file(path: Path, data: bytes) -> None:
     """Give `path` this content in one step: a reader sees the old file or the new one, never a part."""
+    with replacing(path) as partial:
+        partial.write_bytes(data)
+
+
+@contextmanager
+def replacing(path: Path) -> Generator[Path]:
+    """Yields a path to write to. That file takes the place of `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(data)
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

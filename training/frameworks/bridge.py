@@ -40,13 +40,13 @@ class Bridge:
         return bool(self.loop.referee.stoppers)
 
     def resume_path(self, file_name: str = "") -> Path | None:
-        """What the framework saved in the checkpoint that the run resumed from."""
-        checkpoint = self.loop.checkpointer.resumed_from
-        return checkpoint and checkpoint.path / self.name / file_name
+        """What the framework saved in the run's own checkpoint from which it goes on."""
+        registry = self.loop.checkpointer.registry
+        return registry.started_from.path / self.name / file_name if registry.started_from and registry.is_own else None
 
     def register(self, save: Callable[[Path], object], load: Callable[[Path], object]) -> None:
-        """Make the framework's save part of each checkpoint. When resuming, the framework itself loads it."""
-        self.loop.checkpointer.items[self.name] = Saver(save, load)
+        """Make the framework's save part of each checkpoint."""
+        self.loop.checkpointer.registry.register_framework(self.name, Saver(save, load))
 
     def begin(self, steps_done: int, how_to_resume: str, *, is_finished: bool = False) -> bool:
         """Begin the loop after `steps_done` steps. Returns False if the run has stopped, or `is_finished`."""
@@ -55,7 +55,8 @@ class Bridge:
             if self.loop.last_step is not None:
                 raise RuntimeError("the run is in a loop already; a framework's callback replaces run.steps()")
             self.loop.end(left_early=True)  # Most frameworks tell their callbacks nothing of an exception.
-        self.loop.checkpointer.require_resumed_items()
+        self.loop.checkpointer.finish_pruning()
+        self.loop.checkpointer.registry.begin_training()
         self._is_driving = not (self.loop.referee.decide(self.loop.steps_begun) or is_finished)
         if not self._is_driving:
             self.loop.end()

@@ -46,6 +46,7 @@ class RunCallback(pl.Callback):
 
         self._bridge.register(lambda folder: trainer.save_checkpoint(folder / _FILE, weights_only=False), load)
         if self._bridge.loop.referee.decide(self._bridge.loop.steps_begun):
+            self._bridge.loop.checkpointer.finish_pruning()
             trainer.should_stop = True  # From on_train_start it would be too late for the first batch.
             self._bridge.loop.end()
 

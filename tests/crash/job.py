@@ -1,0 +1,86 @@
+"""One job of a run: an ordinary seeded training script, in a process that may be killed."""
+
+import hashlib
+import logging
+import pickle
+import random
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from resultbus import training
+from resultbus.trackers import ResultbusWarning
+
+from .moments import Trap
+
+EPOCHS = 24
+BATCHES = 3
+
+
+def config(scenario, folder, uri, experiment):
+    rng = random.Random(scenario)
+    return {
+        "dir": folder,
+        "resume": True,
+        "trackers": ["tensorboard", "csv", {"type": "mlflow", "tracking_uri": uri, "experiment": experiment}],
+        "monitor": {"metric": "val/loss", "mode": "min", "smooth": rng.choice([None, {"mean": 2}])},
+        "stop": {"type": "early_stopping", "patience": rng.randint(2, 7)},
+        "checkpoints": {
+            "save": ["best", {"type": "every", "frequency": rng.choice([1, 2, 5])}],
+            "keep": [{"type": "best", "keep": rng.randint(1, 3)}, {"type": "last", "keep": rng.randint(1, 2)}],
+        },
+        "params": {"seed": scenario},
+    }
+
+
+def job(settings, moment, acknowledged, outcome: Path):
+    """`acknowledged` counts the values whose log call has returned. A job that ends writes its `outcome`."""
+    logging.getLogger("resultbus").addHandler(logging.FileHandler(outcome.with_name("reports.txt")))
+    warnings.simplefilter("error", ResultbusWarning)
+    trap = Trap(moment)
+
+    seed = settings["params"]["seed"]
+    torch.set_num_threads(1)
+    torch.manual_seed(seed)
+    random.seed(seed)
+    sampler = np.random.default_rng(seed)
+    inputs = torch.randn(96, 4)
+    targets = inputs.prod(1, keepdim=True).tanh() + inputs[:, :1]
+    model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.ReLU(), torch.nn.Dropout(0.2), torch.nn.Linear(16, 1))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
+
+    def loss_of(rows):
+        return (model(inputs[rows]) - targets[rows]).square().mean()
+
+    def log(metrics, prefix):
+        run.log_metrics(metrics, prefix=prefix)
+        acknowledged.value += len(metrics)
+
+    with training.start(settings) as run:
+        run.register(model=model, optimizer=optimizer, scheduler=scheduler, torch=torch, random=random, sampler=sampler)
+        for epoch in run.steps(EPOCHS):
+            model.train()
+            for _ in range(BATCHES):
+                optimizer.zero_grad()
+                loss = loss_of(sampler.integers(64, size=8)) * random.uniform(0.5, 1.5)
+                loss.backward()
+                optimizer.step()
+                log({"loss": loss, "lr": scheduler.get_last_lr()[0]}, "train")
+            scheduler.step()
+            model.eval()
+            log({"loss": loss_of(slice(64, None))}, "val")
+            if epoch % 4 == 0:
+                run.flush(timeout=0.03)  # The run is short, and delivery should be at work beside it.
+
+    results = {"weights": _digest(model), "stop": run.stop, "best": run.best, "checkpoints": {}}
+    for checkpoint in run.checkpoints:
+        run.restore(checkpoint)
+        results["checkpoints"][checkpoint.path.name] = _digest(model)
+    outcome.write_bytes(pickle.dumps((results, trap.counts)))
+
+
+def _digest(model):
+    return hashlib.sha256(b"".join(weights.detach().numpy().tobytes() for weights in model.parameters())).hexdigest()

@@ -1,0 +1,68 @@
+"""Sending SIGKILL at a chosen moment of one activity.
+
+Most activities are over in microseconds, so a timer would rarely hit them. What a crash leaves behind changes only with
+a call into the operating system or SQLite, so the moments are the entries to and returns from those calls.
+"""
+
+import functools
+import io
+import os
+import signal
+import socket
+import sqlite3
+import sys
+from collections import Counter
+from typing import NamedTuple
+
+from resultbus import training
+from resultbus.trackers.feed import Feed
+from resultbus.training.checkpointing import Checkpointer
+
+ACTIVITIES = {
+    "starting": (training, "start"),
+    "logging": (training.Run, "log_metrics"),
+    "saving": (Checkpointer, "_save"),
+    "pruning": (Checkpointer, "_prune"),
+    "delivering": (Feed, "advance"),
+    "ending": (training.Run, "_end_as"),
+}
+_GATEWAYS = (io.FileIO, io.BufferedWriter, socket.socket, sqlite3.Connection, sqlite3.Cursor)
+_WRITING_FUNCTIONS = {io.open, os.fsync, os.mkdir, os.open, os.rename, os.replace, os.rmdir, os.truncate, os.unlink}
+
+
+class Moment(NamedTuple):
+    activity: str
+    number: int
+
+
+COUNT_ONLY = Moment("", 0)
+
+
+class Trap:
+    """Kills this process at `moment`. With `COUNT_ONLY`, counts the moments of each activity instead."""
+
+    def __init__(self, moment):
+        self.counts = Counter()
+        self._moment = moment
+        for activity, (owner, name) in ACTIVITIES.items():
+            if moment is not None and moment.activity in (activity, ""):
+                setattr(owner, name, self._watched(activity, getattr(owner, name)))
+
+    def _watched(self, activity, function):
+        def on_event(frame, event, called):
+            if event in ("c_call", "c_return") and (
+                called in _WRITING_FUNCTIONS or isinstance(called.__self__, _GATEWAYS)
+            ):
+                if self._moment == (activity, self.counts[activity]):
+                    os.kill(os.getpid(), signal.SIGKILL)
+                self.counts[activity] += 1
+
+        @functools.wraps(function)
+        def watched(*args, **kwargs):
+            sys.setprofile(on_event)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                sys.setprofile(None)
+
+        return watched

@@ -1,0 +1,18 @@
+import pytest
+
+from crash.rounds import KINDS, SCENARIOS, CrashTest
+from support import ROOT
+
+
+@pytest.fixture(scope="module")
+def crash_test(empty_database, server_uri):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "tests"))  # For what the fork server imports ahead.
+        yield CrashTest(empty_database, server_uri)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_run_that_is_killed_and_resumed_ends_like_an_unbroken_one(crash_test, kind):
+    # Two scenarios serve all kinds. A job may end before a moment that depends on timing; then the next seed is tried.
+    seeds = (seed for seed in range(500) if seed % SCENARIOS < 2 and KINDS[seed % len(KINDS)] == kind)
+    assert any(crash_test.round(seed)[kind] for seed in seeds)

@@ -1,0 +1,78 @@
+"""Loading a checkpoint into the registered items."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from ..trackers.common.errors import ConfigError, unknown
+from ..trackers.common.notices import warn
+from .generators import GeneratorState
+from .items import Item, fits, load_item
+from .manifest import MANIFEST_NAME, CheckpointError, Manifest
+from .store import CHECKPOINT_FOLDER, Checkpoint, named_checkpoints
+
+
+class Loader:
+    """Loads one checkpoint's items, or `only` some of them. Raises :class:`CheckpointError` if it cannot be read."""
+
+    def __init__(self, path: Path, only: Collection[str] | None = None) -> None:
+        manifest = Manifest.read(path)
+        for name in only or ():
+            if name not in manifest.items:
+                raise ConfigError(f"{path}: {unknown('item', name, manifest.items)}", "resume_items")
+        self.checkpoint = Checkpoint.described_by(manifest, path)
+        self.stored = {name: item for name, item in manifest.items.items() if only is None or name in only}
+        self._takes_all = only is None
+
+    @classmethod
+    def of_other_run(cls, path: Path, only: Collection[str] | None) -> "Loader":
+        """For the config's `from_checkpoint`. Raises :class:`ConfigError`."""
+        path = (path.parent if path.name == MANIFEST_NAME else path).absolute()
+        try:
+            if not (path / MANIFEST_NAME).is_file():
+                raise CheckpointError(_why_no_checkpoint(path))
+            loader = cls(path, only)
+            loader.require_whole()
+        except (CheckpointError, OSError) as error:
+            raise ConfigError(str(error), "from_checkpoint") from None
+        return loader
+
+    def require_whole(self) -> None:
+        for stored in self.stored.values():
+            stored.require_whole(self.checkpoint.path)
+
+    def require_registered(self, items: Mapping[str, Item], advice: str = "") -> None:
+        """Raise unless there is an item for everything that is to be loaded."""
+        for name in self.stored:
+            if name not in items:
+                path = self.checkpoint.path
+                raise CheckpointError(f"{path} holds {name!r}, but nothing is registered under that name{advice}")
+
+    def load(self, items: Mapping[str, Item]) -> None:
+        """Load `items`. Nothing is loaded unless all of them fit."""
+        path = self.checkpoint.path
+        if not self.stored:
+            raise CheckpointError(f"{path} is empty: nothing was registered when it was saved")
+        wanted = {name: stored for name, stored in self.stored.items() if name in items}
+        for name, stored in wanted.items():
+            if not fits(items[name], stored):
+                raise CheckpointError(f"{name!r} is registered as another kind of item than {path} holds")
+            stored.require_whole(path)
+        for name, stored in wanted.items():
+            load_item(items[name], stored, path)
+        if self._takes_all and (unsaved := [name for name in items if name not in wanted]):
+            warn(f"{', '.join(unsaved)}: not in {path}, so not restored; it was registered after that save")
+
+    def rewind_generators(self, items: Mapping[str, Item]) -> None:
+        """Load the random generators again: what a script draws while it sets up, an unbroken run never drew."""
+        for name, stored in self.stored.items():
+            if isinstance(item := items.get(name), GeneratorState):
+                load_item(item, stored, self.checkpoint.path)
+
+
+def _why_no_checkpoint(path: Path) -> str:
+    if not path.exists():
+        return f"{path} does not exist"
+    inside = [str(found) for folder in (path, path / CHECKPOINT_FOLDER) for _, found in named_checkpoints(folder)]
+    if inside:
+        return f"{path} is not one checkpoint; choose from {', '.join(inside[-10:])}"
+    return f"{path} is not a checkpoint, which is a folder with a {MANIFEST_NAME}"

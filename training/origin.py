@@ -1,0 +1,104 @@
+"""Where a job starts: afresh, from a checkpoint of its own run, or from another run's."""
+
+import uuid
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..trackers.common.errors import JournalError
+from ..trackers.common.notices import report
+from ..trackers.events import RunResumed
+from ..trackers.journal_format import JOURNAL_NAME, is_line_end
+from .config import RunConfig
+from .earlier_jobs import EarlierJobs
+from .folder import RunFolder
+from .loading import Loader
+from .manifest import CheckpointError, Manifest, NewerCheckpointError
+from .registry import Registry
+from .store import CHECKPOINT_FOLDER, Checkpoint, named_checkpoints
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """The checkpoints that a job takes over, the latest one last, and the event that says so."""
+
+    earlier: EarlierJobs
+    checkpoints: list[Checkpoint]
+    event: RunResumed
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The run's id, a registry that loads what the job starts from, and what earlier jobs left, if there were any."""
+
+    run_id: str
+    registry: Registry
+    resumption: Resumption | None
+
+
+def find_origin(folder: RunFolder, config: RunConfig) -> Origin:
+    """The run's own checkpoints come before `from_checkpoint`, so that one config serves every job."""
+    earlier = EarlierJobs(folder.path / JOURNAL_NAME) if folder.has_journal else None
+    run_id, resumption = uuid.uuid4().hex, None
+    if earlier is not None and earlier.run_id is not None:
+        only = None if config.from_checkpoint else config.resume_items
+        run_id, resumption = earlier.run_id, _find_resumption(earlier, only)
+        if resumption.checkpoints:
+            return Origin(run_id, Registry(Loader(resumption.checkpoints[-1].path, only), is_own=True), resumption)
+    loader = Loader.of_other_run(Path(config.from_checkpoint), config.resume_items) if config.from_checkpoint else None
+    return Origin(run_id, Registry(loader, is_own=False), resumption)
+
+
+def _find_resumption(earlier: EarlierJobs, only: Collection[str] | None) -> Resumption:
+    """Go on from the latest checkpoint that is whole. A damaged one is reported, and left where it is.
+
+    Raises if all of them are damaged, or if one is from a later version: starting afresh would waste their training.
+    """
+    run_dir = earlier.journal.parent
+    found, damage = _own_checkpoints(earlier, only)
+    if damage and not found:
+        raise CheckpointError(f"{damage[-1]}. There is no other to resume from; remove it to start afresh")
+    for problem in damage:
+        report(f"{problem}; it is passed over and left alone")
+    if not found:
+        _report_if_gone(earlier, None, damage)
+        return Resumption(earlier, [], RunResumed(None, 0, 0.0))
+    latest, manifest = found[-1]
+    if not is_line_end(earlier.journal, manifest.journal_position):
+        raise JournalError(
+            f"{earlier.journal} was cut or edited: it no longer has the {manifest.journal_position} bytes that led to "
+            f"{latest.path}. Put it back, or start another run with `from_checkpoint`"
+        )
+    _report_if_gone(earlier, latest.step, damage)
+    # One that an earlier job passed over belongs to steps that have been done again since.
+    kept = [saved for saved, of in found if earlier.leads_to(of.journal_position, manifest.journal_position)]
+    paths = tuple(sorted({saved.step: saved.path.relative_to(run_dir).as_posix() for saved in kept}.items()))
+    event = RunResumed(latest.step, manifest.journal_position, manifest.time, paths)
+    return Resumption(earlier, kept, event)
+
+
+def _own_checkpoints(
+    earlier: EarlierJobs, only: Collection[str] | None
+) -> tuple[list[tuple[Checkpoint, Manifest]], list[CheckpointError]]:
+    """Those that are whole, the oldest first, and what is wrong with the others."""
+    found: list[tuple[Checkpoint, Manifest]] = []
+    damage: list[CheckpointError] = []
+    for step, path in named_checkpoints(earlier.journal.parent / CHECKPOINT_FOLDER):
+        try:
+            manifest = Manifest.read(path)
+            if (manifest.run_id, manifest.step) == (earlier.run_id, step):
+                for name, item in manifest.items.items():
+                    if only is None or name in only:
+                        item.require_whole(path)
+                found.append((Checkpoint.described_by(manifest, path), manifest))
+        except NewerCheckpointError:
+            raise
+        except CheckpointError as error:
+            damage.append(error)
+    return sorted(found, key=lambda entry: entry[1].journal_position), damage
+
+
+def _report_if_gone(earlier: EarlierJobs, step: int | None, damage: list[CheckpointError]) -> None:
+    if not damage and earlier.last_saved_step is not None and (step is None or step < earlier.last_saved_step):
+        instead = "starts afresh" if step is None else f"goes on after step {step}"
+        report(f"the checkpoint of step {earlier.last_saved_step} is gone from {earlier.journal.parent}; it {instead}")

@@ -1,0 +1,53 @@
+"""The items that a run saves, and loading them when it starts from a checkpoint."""
+
+from collections.abc import Mapping
+
+from ..trackers.common.errors import ConfigError
+from .items import Item, Saver, as_item
+from .loading import Loader
+from .store import Checkpoint
+
+
+class Registry:
+    """A run's items by name. Until training goes on, each is loaded by `loader` as it is registered.
+
+    `is_own` says whether the loader's checkpoint is this run's, and not the config's `from_checkpoint`.
+    """
+
+    def __init__(self, loader: Loader | None, *, is_own: bool) -> None:
+        self.items: dict[str, Item] = {}
+        self.started_from = loader and loader.checkpoint
+        self.is_own = is_own
+        self._loader = loader
+
+    def register(self, given: Mapping[str, object]) -> None:
+        items = {name: as_item(name, item) for name, item in given.items()}
+        for name in items:
+            if any(other != name and other.lower() == name.lower() for other in [*self.items, *items]):
+                raise ConfigError(f"cannot register {name!r}: on macOS and Windows another item has the same file name")
+        if self._loader is not None:
+            self._loader.load(items)
+        self.items.update(items)
+
+    def register_framework(self, name: str, saver: Saver) -> None:
+        """A framework resumes its own run by itself. From another run's checkpoint, `saver` loads the weights."""
+        if self._loader is not None and not self.is_own and name in self._loader.stored:
+            self._loader.load({name: saver})
+        self.items[name] = saver
+
+    def begin_training(self) -> None:
+        """Right before a loop's first step."""
+        if self._loader is not None:
+            self._loader.rewind_generators(self.items)
+        self.end_loading()
+
+    def end_loading(self) -> None:
+        """Raise if something that was saved has not been registered, and so is not loaded."""
+        if self._loader is not None:
+            self._loader.require_registered(self.items, "; register it, or list the others in `resume_items`")
+            self._loader = None
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        loader = Loader(checkpoint.path)
+        loader.require_registered(self.items)
+        loader.load(self.items)
