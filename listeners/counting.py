@@ -48,10 +48,11 @@ class CountingRule:
 
     def admit(self, event: MetricsLogged) -> int | None:
         """The step at which the values of `event` count, or None if they do not."""
-        if self._loop_ended or (event.loop_step is None and self._is_closed(event.step)):
+        if self._loop_ended:
             return None
-        self.latest_step = event.counted_step
-        return self.latest_step
-
-    def _is_closed(self, step: int) -> bool:
-        return step in self._closed_steps or (self._steps_done is not None and step <= self._steps_done)
+        if (step := event.loop_step) is None:
+            step = event.step
+            if step in self._closed_steps or (self._steps_done is not None and step <= self._steps_done):
+                return None
+        self.latest_step = step
+        return step

@@ -2,7 +2,8 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from .selection import MetricSelection
@@ -15,6 +16,10 @@ class Point(NamedTuple):
 
     step: int
     value: float
+
+
+# A third of the cost of the constructor, which is written in Python.
+_as_point: Callable[[tuple[int, float]], Point] = partial(tuple.__new__, Point)  # pyright: ignore[reportUnknownMemberType, reportUnknownArgumentType]
 
 
 class Series:
@@ -35,6 +40,10 @@ class Series:
 
     def __getitem__(self, index: int) -> Point:
         return Point(self._steps[index], self._values[index])
+
+    def since(self, index: int) -> Iterator[Point]:
+        """The points from `index` on."""
+        return map(_as_point, zip(self._steps[index:], self._values[index:]))  # noqa: B905 - equally long
 
     def add(self, step: int, value: float) -> None:
         """Add a value. One at or before the last step replaces the values from that step on."""
@@ -81,7 +90,7 @@ class Fold(Generic[S]):
             count, state = before_last = before_last if revision == series.revision else (0, self._initial)
         elif count == len(series):
             return state
-        for index in range(count, len(series)):
-            before_last, state = (index, state), self._advance(state, series[index])
+        for index, point in enumerate(series.since(count), count):
+            before_last, state = (index, state), self._advance(state, point)
         self._remembered = (series.revision, series.removals, before_last, (len(series), state))
         return state

@@ -80,9 +80,9 @@ class EarlyStopping(Stopper):
             if last_gain is None:
                 return _Streak(point, point.step, point.step, 0, None)
             gain = self.listener.selection.gain(point.value, last_gain.value)
-            if gain > self._gain_needed(last_gain):
+            if gain > 0 and gain > self._gain_needed(last_gain):
                 return _Streak(point, point.step, point.step, 0, None)
-            best_gain_seen = gain if best_gain_seen is None else max(gain, best_gain_seen)
+            best_gain_seen = gain if best_gain_seen is None or gain > best_gain_seen else best_gain_seen
         return _Streak(last_gain, since_step, point.step, misses + 1, best_gain_seen)
 
     def _gain_needed(self, last_gain: Point) -> float:

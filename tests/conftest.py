@@ -1,6 +1,7 @@
 import os
 import shutil
 import tempfile
+import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -85,9 +86,14 @@ def server_uri(empty_database, tmp_path_factory):
 
 
 @pytest.fixture
-def gateway(server_uri, monkeypatch):
-    """The real server behind a gateway that can be made to fail. MLflow's own minutes of retries are off."""
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+def experiment():
+    """A name that the shared server does not have yet."""
+    return uuid.uuid4().hex
+
+
+@pytest.fixture
+def gateway(server_uri):
+    """The real server behind a gateway that can be made to fail."""
     with Gateway(server_uri) as gateway:
         yield gateway
 

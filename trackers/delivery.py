@@ -79,7 +79,7 @@ class Delivery:
             cpu_before = time.thread_time()
             self._attempt_began = began = time.monotonic()
             try:
-                has_more, retry_delay = self._feed.advance(), 0.0
+                has_more, retry_delay = self._advance(), 0.0
             except Exception as error:
                 self._pause(f"{type(error).__name__}: {error}")
                 has_more, retry_delay = False, min(max(2 * retry_delay, _POLL_SECONDS), _LONGEST_RETRY_SECONDS)
@@ -94,6 +94,12 @@ class Delivery:
                 self._is_wanted_now = False
                 if self._closed:
                     return
+
+    def _advance(self) -> bool:
+        try:
+            return self._feed.advance()
+        except Exception:  # One failure may be no more than a connection that had gone stale.
+            return not self._closed and self._feed.advance()
 
     def _pause_if_silent(self, seconds: float) -> None:
         if time.monotonic() - max(self._attempt_began, self._feed.destination.busy_until) > seconds:

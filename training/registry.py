@@ -29,11 +29,13 @@ class Registry:
             self._loader.load(items)
         self.items.update(items)
 
-    def register_framework(self, name: str, saver: Saver) -> None:
-        """A framework resumes its own run by itself. From another run's checkpoint, `saver` loads the weights."""
-        if self._loader is not None and not self.is_own and name in self._loader.stored:
-            self._loader.load({name: saver})
+    def register_framework(self, name: str, saver: Saver) -> bool:
+        """A framework resumes its own run by itself. From another run's checkpoint `saver` loads, and this is true."""
         self.items[name] = saver
+        if self._loader is None or self.is_own or name not in self._loader.stored:
+            return False
+        self._loader.load({name: saver})
+        return True
 
     def begin_training(self) -> None:
         """Right before a loop's first step."""

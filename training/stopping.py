@@ -23,7 +23,7 @@ class Referee:
             if isinstance(stopper, EarlyStopping) and stopper.listener.selection.key == self._monitored_key
         ]
         self._requested: str | None = None
-        self._latest_step = 0
+        self._latest_log: MetricsLogged | None = None
         self._monitor_moved = False
         tracker.bus.subscribe(self._hear, MetricsLogged)
 
@@ -47,7 +47,8 @@ class Referee:
         """Announce what is known without asking a stopper: the monitor's standing, and a stop that was requested."""
         self._announce_standing()
         if self._requested is not None:
-            at = self._latest_step if step is None else step
+            latest = self._latest_log.counted_step if self._latest_log else 0
+            at = latest if step is None else step
             self._announce(
                 Stop(at, self._requested, f"run.request_stop({self._requested!r}) was called"), requested=True
             )
@@ -71,6 +72,6 @@ class Referee:
             self._tracker.emit(MonitorUpdated(self._monitor.selection.key, *latest, best_step, best_value, patience))
 
     def _hear(self, event: MetricsLogged) -> None:
-        self._latest_step = event.counted_step
+        self._latest_log = event
         if self._monitored_key in event.metrics:
             self._monitor_moved = True

@@ -4,7 +4,7 @@ import pytest
 
 from resultbus.listeners import MetricSelection, MissingMetricError, ResultListenerAdapter
 from resultbus.trackers import MemoryTracker, ResultbusWarning
-from support import INF, NAN
+from support import INF, LOSS, NAN
 
 
 def listening(values=(), metric="loss", **settings):
@@ -144,3 +144,18 @@ def test_a_run_that_ends_inside_the_warm_up_warns():
     tracker, _ = listening([1, 2], warmup_steps=500)
     with pytest.warns(ResultbusWarning, match="never got past warmup_steps=500"):
         tracker.end_run()
+
+
+def test_listeners_of_one_metric_detach_and_begin_each_on_their_own():
+    tracker, first = listening()
+    second = ResultListenerAdapter(tracker, LOSS)
+    tracker.log_metrics({"loss": 2})
+    late = ResultListenerAdapter(tracker, LOSS)
+    assert first.best == 2
+    first.detach()
+    first.detach()
+    tracker.log_metrics({"loss": 3})
+    assert [(each.best, each.last_step) for each in (first, second, late)] == [(2, 1), (2, 2), (3, 2)]
+    second.detach()
+    tracker.log_metrics({"loss": 1})
+    assert [each.best for each in (first, second, late)] == [2, 2, 1]

@@ -97,3 +97,18 @@ def heard_on(tracker):
     heard = []
     tracker.bus.subscribe(lambda event: heard.append((event.step, event.metrics)), MetricsLogged)
     return heard
+
+
+def log_points(tracker, steps):
+    for step in steps:
+        tracker.log_metrics({"loss": step}, step)
+
+
+def points(steps):
+    """What `log_points` logs, as the readers give it."""
+    return {"loss": [(step, step) for step in steps]}
+
+
+def contents(folder):
+    """Each file below `folder` with its bytes, but for locks."""
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}

@@ -16,12 +16,17 @@ from urllib.parse import urlsplit
 from . import wait_for
 
 
+def mlflow_server(folder):
+    """A server over the `mlflow.db` in `folder`, not yet started."""
+    return Server("mlflow server --backend-store-uri sqlite:///mlflow.db --workers 1", folder, "/health")
+
+
 @contextmanager
 def running_mlflow_server(folder):
     """Yields the server's URI."""
-    arguments = "mlflow server --backend-store-uri sqlite:///mlflow.db --workers 1"
-    with _running(arguments, folder, health_path="/health") as port:
-        yield f"http://127.0.0.1:{port}"
+    with mlflow_server(folder) as server:
+        server.start()
+        yield server.uri
 
 
 @contextmanager
@@ -29,42 +34,58 @@ def running_tensorboard(log_dir, load_fast):
     """Yields a function that gets JSON from the server, or posts a query to it."""
 
     def ask(path, query=None):
-        status, answer = _request(port, "POST" if query else "GET", path, query and json.dumps(query))
+        status, answer = _request(server.port, "POST" if query else "GET", path, query and json.dumps(query))
         assert status == 200, Path("server.log").read_text()
         return json.loads(answer)
 
-    with _running(f"tensorboard.main --logdir {log_dir} --load_fast {load_fast}", Path(), "/data/runs") as port:
+    with Server(f"tensorboard.main --logdir {log_dir} --load_fast {load_fast}", Path(), "/data/runs") as server:
+        server.start()
         yield ask
 
 
-@contextmanager
-def _running(module_and_arguments, folder, health_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    log = folder / "server.log"
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            [sys.executable, "-m", *module_and_arguments.split(), "--host", "127.0.0.1", "--port", str(port)],
-            cwd=folder,
-            env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
+class Server:
+    """A server's port, which it keeps when it is started again, and its processes."""
 
-    def is_up():
-        assert server.poll() is None, log.read_text()
+    def __init__(self, module_and_arguments, folder, health_path):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port = probe.getsockname()[1]
+        self.uri = f"http://127.0.0.1:{self.port}"
+        self._arguments = [*module_and_arguments.split(), "--host", "127.0.0.1", "--port", str(self.port)]
+        self._folder, self._health_path, self._process = folder, health_path, None
+
+    def start(self):
+        with (self._folder / "server.log").open("w") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", *self._arguments],
+                cwd=self._folder,
+                env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        wait_for(self._is_up, seconds=180)
+
+    def send(self, signal_number):
+        os.killpg(self._process.pid, signal_number)
+
+    def kill(self):
+        if self._process is not None:
+            with suppress(ProcessLookupError):
+                self.send(signal.SIGKILL)
+            self._process.wait()
+            self._process = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.kill()
+
+    def _is_up(self):
+        assert self._process.poll() is None, (self._folder / "server.log").read_text()
         with suppress(OSError):
-            return _request(port, "GET", health_path)[0] == 200
-
-    try:
-        wait_for(is_up, seconds=180)
-        yield port
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
+            return _request(self.port, "GET", self._health_path)[0] == 200
 
 
 def _request(port, method, path, body=None):
@@ -87,6 +108,8 @@ class Gateway(ThreadingHTTPServer):
         self.requests = []
         self.status = None
         """Answer everything with this status."""
+        self.batches_allowed = None
+        """After this many more `log-batch` requests, answer those with 429."""
         self.refuse = None
         """Reject for good each request whose body holds these bytes."""
         self.lose_answers = []
@@ -114,10 +137,14 @@ class _Forwarder(BaseHTTPRequestHandler):
         gateway.thawed.wait()
         if gateway.status:
             status, answer = gateway.status, b"unavailable"
+        elif endpoint == "runs/log-batch" and gateway.batches_allowed == 0:
+            status, answer = 429, b"too many requests"
         elif gateway.refuse and gateway.refuse in body:
             status, answer = 400, json.dumps({"error_code": "INVALID_PARAMETER_VALUE", "message": "no"}).encode()
         else:
             status, answer = _request(gateway.target_port, self.command, self.path, body)
+            if endpoint == "runs/log-batch" and gateway.batches_allowed:
+                gateway.batches_allowed -= 1
             if endpoint in gateway.lose_answers:
                 gateway.lose_answers.remove(endpoint)
                 status, answer = 502, b"lost"

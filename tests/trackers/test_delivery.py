@@ -1,37 +1,15 @@
 """Feeding a real MLflow server from the journal, through a gateway that fails on demand."""
 
-import base64
 import json
 import shlex
-import shutil
 import subprocess
-import sys
 import threading
-import uuid
 from pathlib import Path
 
 import pytest
 
 from resultbus.trackers import MLflowTracker
-from support import readers, train, wait_for
-
-
-def log_points(tracker, steps):
-    for step in steps:
-        tracker.log_metrics({"loss": step}, step)
-
-
-def points(steps):
-    return {"loss": [(step, step) for step in steps]}
-
-
-def resultbus(*arguments):
-    return subprocess.run([Path(sys.executable).with_name("resultbus"), *arguments], capture_output=True, text=True)
-
-
-@pytest.fixture
-def experiment():
-    return uuid.uuid4().hex
+from support import log_points, points, readers, wait_for
 
 
 def test_points_travel_in_full_batches_within_the_limits(gateway, server_uri):
@@ -127,34 +105,3 @@ def test_a_frozen_server_holds_up_neither_the_loop_nor_its_end(gateway, server_u
     (run,) = readers.runs_of(server_uri, experiment)
     assert run.info.status == "FINISHED"
     assert readers.from_mlflow(server_uri, run.info.run_id).series == points([1, 2, 3])
-
-
-def test_sync_delivers_a_moved_run_once_and_no_password_is_stored(
-    gateway, server_uri, experiment, reports, monkeypatch, capfd
-):
-    uri = gateway.uri.replace("://", "://ann:hunter2@")
-    gateway.status = 503
-    settings = {"type": "mlflow", "tracking_uri": uri, "experiment": experiment, "give_up_after": 0.5}
-    run, _ = train([1, 2], trackers=["console", "tensorboard", "csv", settings], params={"data": uri})
-    moved = shutil.move(run.dir, "moved")
-
-    without_password = resultbus("sync", moved)
-    assert without_password.returncode == 2
-    assert "set MLFLOW_TRACKING_URI" in without_password.stderr
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-    results = [resultbus("sync", moved, "--give-up-after", "1s")]
-    gateway.status = None
-    results += [resultbus("sync", moved), resultbus("sync", moved)]
-    assert [result.returncode for result in results] == [1, 0, 0]
-
-    (stored,) = readers.runs_of(server_uri, experiment)
-    assert readers.from_mlflow(server_uri, stored.info.run_id).series == points([1, 2])
-    assert gateway.requests[-1][2] == f"Basic {base64.b64encode(b'ann:hunter2').decode()}"
-    files = [path.read_bytes() for path in Path().rglob("*") if path.is_file()]
-    assert "hunter2" not in repr([files, results, reports(), capfd.readouterr(), stored])
-
-
-def test_sync_of_something_else_exits_2_with_one_message():
-    result = resultbus("sync", "nowhere")
-    assert result.returncode == 2
-    assert result.stderr == f"resultbus: there is no journal at {Path('nowhere').absolute()}\n"

@@ -1,5 +1,6 @@
 """One config through every framework, and then what is particular to each."""
 
+import math
 import pickle
 import random
 from pathlib import Path
@@ -67,6 +68,20 @@ def test_a_resumed_run_gives_the_path_from_which_the_framework_goes_on_like_an_u
     assert resumed.weights() == (
         unbroken.weights() if name == "xgboost" else pytest.approx(unbroken.weights(), abs=1e-5)
     )
+
+
+@each_framework
+def test_a_run_from_another_runs_checkpoint_trains_on_from_its_weights(name):
+    old, unbroken = fit(name, SCORES[:3], {"dir": "old"})
+    with run_for(name, from_checkpoint=old.checkpoints[-1]) as run:
+        callback = run.callback(name)
+        assert callback.resume_path is None
+        trained = getattr(frameworks, name)(callback, SCORES[:1])
+    if name == "xgboost":  # Its steps are the model's trees.
+        assert (kept(run), trained.weights()[:3]) == ([4], unbroken.weights())
+    else:
+        assert kept(run) == [1]
+        assert math.dist(trained.weights(), unbroken.weights()) < math.dist(trained.weights(), unbroken.weights_at[1])
 
 
 @each_framework

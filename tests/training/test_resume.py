@@ -160,3 +160,24 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone():
     with pytest.raises(JournalError, match="format 2"):
         start({"dir": "held", "resume": True})
     assert Path("held/config.yaml").read_text() == before
+
+
+def test_params_of_an_earlier_job_stay_in_tensorboard():
+    job([1], trackers="tensorboard", params={"first": 1, "both": 1})
+    job([1, 2], trackers="tensorboard", params={"both": 2})
+    assert readers.hparams("run/tensorboard") == {"first": 1, "both": 2}
+
+
+def test_todays_monitor_ranks_the_earlier_values_and_checkpoints():
+    job([1, 3, 2], checkpoints=EVERY_STEP | {"keep": {"type": "last", "keep": 3}})
+    run, _ = job([1, 3, 2, 0], monitor=LOSS | {"mode": "max"})
+    assert (run.best, kept(run)) == ((2, 3), [2, 4])
+
+
+@pytest.mark.filterwarnings("ignore:the run ended without the monitored metric")
+def test_a_misspelt_monitor_does_not_cost_the_earlier_best():
+    job([1, 2])
+    for values in ([1, 2, 3], [1, 2, 3, 4]):
+        job(values, monitor={"metric": "los", "mode": "min"})
+    run, _ = job([1, 2, 3, 4, 5])
+    assert kept(run) == [1, 5]

@@ -17,7 +17,7 @@ from ..destination import Destination, RemoteRunGoneError
 from ..events import Event, MetricsLogged, RunEnded, RunStarted
 from . import store
 from .entries import Entry, Translator, in_requests
-from .retries import without_long_retries
+from .retries import without_retries
 
 _ID_TAG = "resultbus.id"
 _DEFAULT_EXPERIMENT_ID = "0"
@@ -56,7 +56,7 @@ class MLflowDestination(Destination):
 
     def deliver(self, events: Sequence[Event]) -> None:
         began = time.monotonic()
-        with without_long_retries():
+        with without_retries():
             self._store(events)
         if self._is_sqlite:
             # Each row lets go of the GIL, and a busy loop gives it back only after 5 ms. A full batch would then lock

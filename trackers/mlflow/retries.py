@@ -13,11 +13,11 @@ _threads: set[int] = set()
 
 
 @contextmanager
-def without_long_retries() -> Generator[None]:
-    """Inside, on this thread, a request is retried once and at once, unless the user has set the number of retries.
+def without_retries() -> Generator[None]:
+    """Inside, on this thread, a request is not retried, unless the user has set the number of retries.
 
-    Delivery retries by itself. MLflow's retries would hide an outage for four minutes, and draw their jitter from the
-    global `random`, which changes a seeded training. The one that remains mends a connection that has gone stale.
+    Delivery retries by itself. MLflow's retries would hide an outage for four minutes, create a second run when an
+    answer is lost, and draw their jitter from the global `random`, which changes a seeded training.
 
     MLflow's only switch is an environment variable, which the user's own calls read too. So its reader is replaced.
     """
@@ -32,4 +32,4 @@ def without_long_retries() -> Generator[None]:
 
 
 def _retries() -> int:
-    return 1 if threading.get_ident() in _threads and not _SETTING.defined else _read_setting()
+    return 0 if threading.get_ident() in _threads and not _SETTING.defined else _read_setting()

@@ -44,9 +44,9 @@ class Bridge:
         registry = self.loop.checkpointer.registry
         return registry.started_from.path / self.name / file_name if registry.started_from and registry.is_own else None
 
-    def register(self, save: Callable[[Path], object], load: Callable[[Path], object]) -> None:
-        """Make the framework's save part of each checkpoint."""
-        self.loop.checkpointer.registry.register_framework(self.name, Saver(save, load))
+    def register(self, save: Callable[[Path], object], load: Callable[[Path], object]) -> bool:
+        """Make the framework's save part of each checkpoint. Says whether it has loaded another run's weights."""
+        return self.loop.checkpointer.registry.register_framework(self.name, Saver(save, load))
 
     def begin(self, steps_done: int, how_to_resume: str, *, is_finished: bool = False) -> bool:
         """Begin the loop after `steps_done` steps. Returns False if the run has stopped, or `is_finished`."""

@@ -39,13 +39,16 @@ class RunCallback(callbacks.TrainingCallback):
         self._logs_the_loss = loop.result_tracker is None
         loop.result_tracker = loop.result_tracker or trackers.ResultTracker()
         self._bridge.relay.attach(loop.result_tracker, {})
-        self._bridge.register(lambda to: loop._save_state(path=to / _FILE, stopper=self._their_stopper), self._load)
+        has_weights = self._bridge.register(self._save, self._load)
         if not self._bridge.begin(loop._epoch, "callback.resume_path as checkpoint_directory and checkpoint_name"):
             loop._should_stop = True
             return
         # The user's callbacks run before PyKEEN logs the loss and evaluates, so the decisions wait for all of them.
-        undo = intercept(callbacks.MultiTrainingCallback, "post_epoch", self._after_all_callbacks)
-        subscription = self._bridge.run.bus.subscribe(lambda _: (undo(), subscription()), LoopEnded)
+        undo = ExitStack()
+        undo.callback(intercept(callbacks.MultiTrainingCallback, "post_epoch", self._after_all_callbacks))
+        if has_weights:  # PyKEEN is about to initialise the model.
+            undo.callback(intercept_method(loop.model, "reset_parameters_", lambda *_: loop.model))
+        undo.enter_context(self._bridge.run.bus.subscribe(lambda _: undo.close(), LoopEnded))
 
     def on_batch(self, epoch: int, *args: object, **kwargs: object) -> None:
         self._bridge.enter(epoch)
@@ -78,6 +81,9 @@ class RunCallback(callbacks.TrainingCallback):
         """When PyKEEN's stopper stops, it loads its own best weights. This epoch's have to be saved first."""
         self._bridge.end()
         return function(*args, **kwargs)
+
+    def _save(self, folder: Path) -> None:
+        self._training_loop._save_state(path=folder / _FILE, stopper=self._their_stopper)
 
     def _load(self, folder: Path) -> None:
         state = torch.load(folder / _FILE, map_location="cpu", weights_only=False)

@@ -1,0 +1,48 @@
+"""Tensors that are not on the CPU. torch's lazy device stands in for an accelerator: reading a value makes it run."""
+
+import pytest
+import torch
+import torch._lazy.ts_backend
+from torch.overrides import TorchFunctionMode
+
+from resultbus.trackers import InvalidValueError, MemoryTracker
+
+
+@pytest.fixture(scope="module")
+def device():
+    if torch.cuda.is_available():
+        return "cuda"
+    torch._lazy.ts_backend.init()
+    return "lazy"
+
+
+class Waits(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        is_on_the_host = (
+            result.is_cpu if torch.is_tensor(result) else function.__name__ in ("item", "tolist", "__float__")
+        )
+        self.count += is_on_the_host and torch.is_tensor(args[0]) and not args[0].is_cpu
+        return result
+
+
+@pytest.mark.parametrize("types", [[torch.float32], [torch.bfloat16, torch.float64, torch.int64, torch.bool]], ids=str)
+def test_several_tensors_on_one_device_wait_once_and_keep_their_exact_values(device, types):
+    tensors = {f"{dtype}/{n}": torch.tensor([[n * 1000.1]]).to(dtype) for dtype in types for n in range(3)}
+    on_device = {key: tensor.to(device) for key, tensor in tensors.items()}
+    loss = torch.tensor(2.0, device=device, requires_grad=True) ** 2
+    tracker = MemoryTracker()
+    with Waits() as waits:
+        tracker.log_metrics({"plain": 1, **on_device, "nested": {"loss": loss, "cpu": torch.tensor(3)}})
+    assert waits.count == 1
+    expected = {"plain": 1} | {key: t.item() for key, t in tensors.items()} | {"nested/loss": 4, "nested/cpu": 3}
+    assert list(tracker.events[-1].metrics.items()) == list(expected.items())
+
+
+def test_what_cannot_be_fetched_is_refused_by_name_and_the_rest_is_logged(device):
+    tracker, one = MemoryTracker(), torch.ones(1, device=device)
+    with pytest.raises(InvalidValueError, match=r"'many' is a Tensor of shape \(2,\).*'no_data'"):
+        tracker.log_metrics({"a": one, "many": torch.ones(2, device=device), "no_data": one.to("meta"), "b": one})
+    assert tracker.events[-1].metrics == {"a": 1, "b": 1}
