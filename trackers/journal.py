@@ -8,7 +8,7 @@ from .common.errors import ConfigError, JournalError
 from .common.files import AppendFile, first_line
 from .common.settings import PathSetting, checked
 from .common.shell import short_path
-from .events import RunStarted
+from .events import Event, RunStarted
 from .local import FileTracker
 
 
@@ -40,4 +40,5 @@ class JournalTracker(FileTracker):
         self.path = self._given_path or output_folder(run) / journal_format.JOURNAL_NAME
         return AppendFile(self.path, journal_format.HEADER, lines=True)
 
-    _encode = staticmethod(journal_format.encode)
+    def _encode(self, event: Event) -> bytes:
+        return journal_format.encode(event)

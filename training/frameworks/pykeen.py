@@ -47,7 +47,7 @@ class RunCallback(callbacks.TrainingCallback):
         undo = ExitStack()
         undo.callback(intercept(callbacks.MultiTrainingCallback, "post_epoch", self._after_all_callbacks))
         if has_weights:  # PyKEEN is about to initialise the model.
-            undo.callback(intercept_method(loop.model, "reset_parameters_", lambda *_: loop.model))
+            undo.callback(intercept_method(loop.model, "reset_parameters_", self._keep_weights))
         undo.enter_context(self._bridge.run.bus.subscribe(lambda _: undo.close(), LoopEnded))
 
     def on_batch(self, epoch: int, *args: object, **kwargs: object) -> None:
@@ -81,6 +81,9 @@ class RunCallback(callbacks.TrainingCallback):
         """When PyKEEN's stopper stops, it loads its own best weights. This epoch's have to be saved first."""
         self._bridge.end()
         return function(*args, **kwargs)
+
+    def _keep_weights(self, *call: object) -> Any:
+        return self._training_loop.model
 
     def _save(self, folder: Path) -> None:
         self._training_loop._save_state(path=folder / _FILE, stopper=self._their_stopper)
