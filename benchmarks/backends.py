@@ -3,7 +3,7 @@
 from functools import partial
 
 import writers
-from rounds import in_rounds
+from rounds import in_rounds, print_table
 
 # Each writer with its number of calls.
 TENSORBOARD = {
@@ -22,3 +22,8 @@ writers.print_costs("TensorBoard, until stored", rounds, "until_stored", peer="S
 rounds = in_rounds(MLFLOW, lambda variant: writers.cost(*variant), count=7)
 writers.print_costs("MLflow on SQLite, in the caller", rounds, "in_caller", peer="mlflow.log_metrics")
 writers.print_costs("MLflow on SQLite, until stored", rounds, "until_stored", peer="full log_batch requests")
+
+# A burst is over before delivery wakes up. Spread over seconds, some calls wait for that thread to let go of the GIL.
+PACED = {name: writer for name, (writer, _) in MLFLOW.items() if name != "full log_batch requests"}
+paced = in_rounds(PACED, lambda writer: writers.paced_cost(writer, calls=500, pause=0.01), count=5)
+print_table("MLflow on SQLite, in the caller, with 10 ms between calls", paced, peer="mlflow.log_metrics")

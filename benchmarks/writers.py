@@ -57,6 +57,18 @@ def cost(writer: Writer, calls: int) -> Cost:
         return Cost((returned - began) / calls, (time.perf_counter() - began) / calls)
 
 
+def paced_cost(writer: Writer, calls: int, pause: float) -> float:
+    """Seconds in the caller, if it sleeps for `pause` between calls, as it would wait for a GPU."""
+    seconds = 0.0
+    with tempfile.TemporaryDirectory() as folder, writer(Path(folder)) as log:
+        for step, metrics in enumerate(samples(calls), 1):
+            time.sleep(pause)
+            began = time.perf_counter()
+            log(metrics, step)
+            seconds += time.perf_counter() - began
+    return seconds / calls
+
+
 def print_costs(title: str, rounds: list[dict[str, Cost]], figure: str, peer: str) -> None:
     """Print one of the two figures of each cost."""
     print_table(title, [{name: getattr(cost, figure) for name, cost in costs.items()} for costs in rounds], peer)

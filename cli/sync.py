@@ -9,7 +9,7 @@ from rich.markup import escape
 from rich.progress import Progress
 
 from ..trackers.common.durations import to_seconds
-from ..trackers.common.errors import located
+from ..trackers.common.errors import ResultbusError, located
 from ..trackers.delivery import Delivery
 from ..trackers.feed import Feed
 from ..trackers.sync import saved_feeds
@@ -26,25 +26,35 @@ def sync(
     """Deliver what is left of each run's journal to its remote backends.
 
     It can be repeated or interrupted, also while the run goes on: each point is stored once.
-    Exits 1 if something could not be delivered.
+    Exits 1 if something could not be delivered, and 2 if a RUN cannot be read.
     """
     with located("--give-up-after"):
         seconds = to_seconds(give_up_after)
-    feeds = [(run, saved_feeds(run)) for run in runs]
-    failed: set[str] = set()
-    for run, of_run in feeds:
-        if not of_run:
-            print(f"{run}: has no remote backend")
-        for feed in of_run:
-            place = str(feed.destination)
-            # Fifty runs must not each wait for the same dead server. But the fault may have been one run's alone.
-            if _deliver(feed, min(seconds, _SECOND_CHANCE_SECONDS) if place in failed else seconds):
-                refused = feed.destination.rejected
-                print(f"{run}: {place} is up to date" + (f"; it refused {refused} values" if refused else ""))
-            else:
-                failed.add(place)
-                typer.echo(f"{run}: {place} does not have the whole run yet; run this command again later", err=True)
-    raise typer.Exit(int(bool(failed)))
+    unreachable: set[str] = set()
+    raise typer.Exit(max([_sync_run(run, seconds, unreachable) for run in runs]))
+
+
+def _sync_run(run: Path, seconds: float, unreachable: set[str]) -> int:
+    """Deliver one run, and return its exit status. One that is bad must not hold the others up."""
+    try:
+        feeds = saved_feeds(run)
+    except (ResultbusError, OSError) as error:
+        typer.echo(f"resultbus: {error}", err=True)
+        return 2
+    if not feeds:
+        print(f"{run}: has no remote backend")
+    status = 0
+    for feed in feeds:
+        place = str(feed.destination)
+        # Fifty runs must not each wait long for the same dead server. But the fault may have been one run's alone.
+        if _deliver(feed, min(seconds, _SECOND_CHANCE_SECONDS) if place in unreachable else seconds):
+            refused = feed.destination.rejected
+            print(f"{run}: {place} is up to date" + (f"; it refused {refused} values" if refused else ""))
+        else:
+            status = 1
+            unreachable.add(place)
+            typer.echo(f"{run}: {place} does not have the whole run yet; run this command again later", err=True)
+    return status
 
 
 def _deliver(feed: Feed, give_up_after: float) -> bool:

@@ -17,14 +17,16 @@ class CountingRule:
 
     After the loop has ended, no value counts. A loop of the user's own announces no end, but a final evaluation follows
     a restore: from then on, a value does not count at a step that has a checkpoint, or at the step of the last value.
-    After a resume, none counts at a step that is done: the script logs its baseline again in each job.
+
+    A script logs its baseline again in each job. So after a resume, none counts until the run's loop goes on; in a loop
+    of the user's own, none counts at a step that is done and was evaluated. A score that comes late still does.
     """
 
     EVENT_TYPES = (LoopStarted, LoopEnded, CheckpointSaved, CheckpointDeleted, CheckpointRestored, RunResumed)
     """What :meth:`note` needs to hear."""
 
     def __init__(self) -> None:
-        self._loop_ended = False
+        self._has_loop = self._loop_ended = False
         self.latest_step: int | None = None
         """The step of the last value that counted."""
         self._saved_steps: set[int] = set()
@@ -35,14 +37,16 @@ class CountingRule:
         match event:
             case LoopStarted() | LoopEnded():
                 self._loop_ended = isinstance(event, LoopEnded)
+                self._has_loop |= not self._loop_ended
             case CheckpointSaved():
                 self._saved_steps.add(event.step)
             case CheckpointDeleted():
                 self._saved_steps.discard(event.step)
             case CheckpointRestored():
                 self._closed_steps = {*self._saved_steps, self.latest_step}
-            case RunResumed():
-                self._steps_done = event.step
+            case RunResumed(step=int(step)):
+                self._loop_ended |= self._has_loop
+                self._steps_done = None if self.latest_step is None else min(step, self.latest_step)
             case _:
                 pass
 

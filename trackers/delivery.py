@@ -1,6 +1,7 @@
 """Running a feed in the background, so that no log call waits for a server."""
 
 import math
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -56,7 +57,11 @@ class Delivery:
         return delivered
 
     def _wait_until(self, deadline: Callable[[float], float], on_progress: Callable[[], object]) -> bool:
-        target, began = self._feed.end(), time.monotonic()
+        try:
+            target, began = self._feed.end(), time.monotonic()
+        except OSError as error:  # The journal was moved or deleted. Nobody can say that it has arrived.
+            self._pause(f"{type(error).__name__}: {error}")
+            return False
         with self._changed:
             self._waiters += 1
             self._is_wanted_now = True
@@ -109,7 +114,9 @@ class Delivery:
         with self._changed:
             if not self._paused and not self._closed:
                 self._paused = True
-                report(f"delivery to {self._feed.destination} is paused ({cause}). The journal keeps every value.")
+                is_there = os.path.exists(self._feed.journal)  # noqa: PTH110 - unlike pathlib's, it never raises
+                outlook = "The journal keeps every value" if is_there else "The journal was moved or deleted"
+                report(f"delivery to {self._feed.destination} is paused ({cause}). {outlook}.")
 
     def _note_progress(self) -> None:
         with self._changed:

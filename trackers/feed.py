@@ -61,11 +61,8 @@ class Feed:
         self._follow_cursor()
 
     def end(self) -> int:
-        """The position after the last event that has been logged."""
-        try:
-            return end_of_whole_lines(self.journal)
-        except FileNotFoundError:
-            return 0
+        """The position after the last event that has been logged. Raises `OSError`."""
+        return end_of_whole_lines(self.journal)
 
     def advance(self) -> bool:
         """Deliver the next batch and move the cursor past it. Returns whether more may be waiting."""
@@ -79,12 +76,18 @@ class Feed:
                     with own_write():
                         self.destination.deliver(batch)
             except RemoteRunGoneError:
-                self.destination.replace_state({})
-                position, is_full = 0, True
+                self.start_over()
+                return True
             if position != self.position:
                 self.save_cursor(position)
                 self.position = position
         return is_full
+
+    def start_over(self) -> None:
+        """Forget the remote run, and deliver everything again."""
+        self.destination.replace_state({})
+        self.position = 0
+        self.save_cursor(0)
 
     def save_cursor(self, position: int) -> None:
         to = self.destination

@@ -22,6 +22,10 @@ def _feed(journal: Path, path: Path) -> Feed:
     with needs_extra("mlflow"):
         from .mlflow.destination import MLflowDestination
     try:
-        return Feed(journal, MLflowDestination(journal.parent, cursor.settings))
+        destination = MLflowDestination(journal.parent, cursor.settings)
+        feed = Feed(journal, destination)
     except KeyError as error:
         raise JournalError(f"{path} is not a cursor that this version can read: it has no setting {error}") from None
+    if destination.has_left_its_store():
+        feed.start_over()
+    return feed

@@ -110,7 +110,7 @@ def param_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, tuple | dict) else str(value)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256, typed=True)
 def _full_keys(prefix: str | None, *names: object) -> tuple[str, ...] | None:
     """The full keys of `names`, if each is text that needs no change."""
     if not all(type(name) is str and name and join_key(None, name) == name for name in names):

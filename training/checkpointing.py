@@ -48,7 +48,7 @@ class Checkpointer:
         self._saved: dict[int, Checkpoint] = {}
         self._latest_logs: dict[str, MetricsLogged] = {}
         self._deleted_steps: set[int] = set()
-        self._ranked_by_another_metric: set[int] = set()
+        self._ranked_earlier: set[int] = set()
         self._owes_pruning = False
         self._counting = CountingRule()
         if rules is not None:
@@ -78,11 +78,12 @@ class Checkpointer:
         self._store.clear_leftovers()
         self._saved = {checkpoint.step: checkpoint for checkpoint in checkpoints}
         self._owes_pruning = not earlier.last_job_finished
-        if self._monitor is not None and earlier.monitored_key not in (None, self._monitor.selection.key):
-            self._ranked_by_another_metric = set(self._saved)
+        if (then := earlier.standing) is not None and then.best_step is not None:
+            scored = {saved.step for saved in checkpoints if then.metric in saved.metrics and saved.step <= then.step}
+            self._ranked_earlier = scored | {then.best_step}
 
     def finish_pruning(self) -> None:
-        """Before a loop: delete what a job that was killed after its last save had no time to."""
+        """Before training goes on: delete what a job that was killed after its last save had no time to."""
         if self._owes_pruning and self._rules is not None:
             self._owes_pruning = False
             self._prune(self._rules)
@@ -164,9 +165,9 @@ class Checkpointer:
         steps = sorted(self._saved)
         # The highest step and the latest save differ only if the user's steps went back. Then both are the newest.
         kept = {*rules.keeper(tuple(steps)), steps[-1], next(reversed(self._saved))}
-        if self._monitor is not None:
-            # A monitor that was changed, or misspelt, must not cost the earlier best before it has a best of its own.
-            kept.update(self._monitor.ranked(steps)[:1] or self._ranked_by_another_metric)
+        # A monitor that was changed, misspelt or left out must not cost the earlier best before there is a new one.
+        best = self._monitor.ranked(steps)[:1] if self._monitor else []
+        kept.update(best or self._ranked_earlier)
         if rules.pending:
             unscored = [step for step in steps if self._monitor is None or self._monitor.score(step) is None]
             kept.update(unscored[-rules.pending :])

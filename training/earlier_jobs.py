@@ -31,7 +31,8 @@ class EarlierJobs:
         self.journal = journal
         self.run_id: str | None = None
         """None if no job got as far as starting the run."""
-        self.monitored_key: str | None = None
+        self.standing: MonitorUpdated | None = None
+        """Where the monitored metric stood last, under the config of that time."""
         self.last_saved_step: int | None = None
         self.last_job_finished = False
         self._end = repair(journal)
@@ -44,7 +45,7 @@ class EarlierJobs:
                     self._voids.append((event, position - 1))  # Its own line is not void.
                     self.last_saved_step = event.step
                 case MonitorUpdated():
-                    self.monitored_key = event.metric
+                    self.standing = event
                 case CheckpointSaved():
                     self.last_saved_step = event.step
                 case RunEnded():
@@ -61,17 +62,20 @@ class EarlierJobs:
         voids = [(resumed, self._end), *self._voids_before(resumed.position)]
         existing = set(resumed.checkpoints)
         resume, end = voids.pop()
+        was_training = True
         for event, position in read_from(self.journal, 0, without=(StepEnded, MonitorUpdated)):
             while position > end:
                 if not voids:
                     return
-                resume, end = voids.pop()
+                (resume, end), was_training = voids.pop(), True
             is_void = position > resume.position
+            if is_void and isinstance(event, LoopEnded | CheckpointRestored | RunStarted):
+                was_training = False
             if type(event) is MetricsLogged:
                 # A step that was saved before its evaluation is not done again, so that value stands.
-                valid = not is_void or (resume.step is not None and event.loop_step == resume.step)
+                valid = not is_void or (was_training and _is_done(event.counted_step, resume))
             elif type(event) is RunStopped:
-                valid = not is_void or (resume.step is not None and event.step <= resume.step)
+                valid = not is_void or _is_done(event.step, resume)
             elif type(event) is CheckpointSaved:
                 valid = (event.step, event.path) in existing
             elif isinstance(event, LoopStarted | LoopEnded | CheckpointRestored | RunResumed):
@@ -89,3 +93,7 @@ class EarlierJobs:
                 voids.append((resume, end))
                 position = resume.position
         return voids
+
+
+def _is_done(step: int, resume: RunResumed) -> bool:
+    return resume.step is not None and step <= resume.step

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from ..trackers.common.errors import ConfigError, unknown
 from ..trackers.common.notices import warn
-from .generators import GeneratorState
 from .items import Item, fits, load_item
 from .manifest import MANIFEST_NAME, CheckpointError, Manifest
 from .store import CHECKPOINT_FOLDER, Checkpoint, named_checkpoints
@@ -61,12 +60,6 @@ class Loader:
             load_item(items[name], stored, path)
         if self._takes_all and (unsaved := [name for name in items if name not in wanted]):
             warn(f"{', '.join(unsaved)}: not in {path}, so not restored; it was registered after that save")
-
-    def rewind_generators(self, items: Mapping[str, Item]) -> None:
-        """Load the random generators again: what a script draws while it sets up, an unbroken run never drew."""
-        for name, stored in self.stored.items():
-            if isinstance(item := items.get(name), GeneratorState):
-                load_item(item, stored, self.checkpoint.path)
 
 
 def _why_no_checkpoint(path: Path) -> str:

@@ -20,12 +20,14 @@ class Loop:
         """None if a framework drives the loop."""
         self.is_running = False
         self.has_ended = False
+        self.awaits_restart = False
+        """An earlier job ran a loop, and this one has not yet."""
         self._tracker = tracker
         self._step_is_open = False
 
     def begin(self, first: int, last: int | None) -> None:
         self.is_running, self.has_ended, self.last_step = True, False, last
-        self.checkpointer.last_step = last
+        self.awaits_restart, self.checkpointer.last_step = False, last
         self._tracker.emit(LoopStarted(first, last))
 
     def enter(self, step: int) -> None:
@@ -70,10 +72,14 @@ class Loop:
         """The generator behind `run.steps`."""
         first = self.steps_begun + 1
         self.checkpointer.finish_pruning()
-        if self.referee.decide(self.steps_begun) or first > last:
+        trains_on = not self.referee.decide(self.steps_begun) and first <= last
+        if last < self.steps_begun:
+            self.checkpointer.registry.has_skipped_a_loop = True
+        else:
+            self.checkpointer.registry.reach_checkpoint(trains_on=trains_on)
+        if not trains_on:
             self.end()
             return
-        self.checkpointer.registry.begin_training()
         self.checkpointer.save_baseline(self.steps_begun)
         self.begin(first, last)
         try:

@@ -17,6 +17,8 @@ from .manifest import CheckpointError, Manifest, NewerCheckpointError
 from .registry import Registry
 from .store import CHECKPOINT_FOLDER, Checkpoint, named_checkpoints
 
+_WHAT_TO_DO = "Put the whole journal back, or start another run with `from_checkpoint`"
+
 
 @dataclass(frozen=True)
 class Resumption:
@@ -45,6 +47,8 @@ def find_origin(folder: RunFolder, config: RunConfig) -> Origin:
         run_id, resumption = earlier.run_id, _find_resumption(earlier, only)
         if resumption.checkpoints:
             return Origin(run_id, Registry(Loader(resumption.checkpoints[-1].path, only), is_own=True), resumption)
+    elif earlier is not None and any(named_checkpoints(folder.path / CHECKPOINT_FOLDER)):
+        raise JournalError(f"{earlier.journal} has lost the run that its checkpoints are of. {_WHAT_TO_DO}")
     loader = Loader.of_other_run(Path(config.from_checkpoint), config.resume_items) if config.from_checkpoint else None
     return Origin(run_id, Registry(loader, is_own=False), resumption)
 
@@ -67,7 +71,7 @@ def _find_resumption(earlier: EarlierJobs, only: Collection[str] | None) -> Resu
     if not is_line_end(earlier.journal, manifest.journal_position):
         raise JournalError(
             f"{earlier.journal} was cut or edited: it no longer has the {manifest.journal_position} bytes that led to "
-            f"{latest.path}. Put it back, or start another run with `from_checkpoint`"
+            f"{latest.path}. {_WHAT_TO_DO}"
         )
     _report_if_gone(earlier, latest.step, damage)
     # One that an earlier job passed over belongs to steps that have been done again since.

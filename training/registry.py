@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from ..trackers.common.errors import ConfigError
+from .generators import GeneratorState
 from .items import Item, Saver, as_item
 from .loading import Loader
 from .store import Checkpoint
@@ -18,6 +19,8 @@ class Registry:
         self.items: dict[str, Item] = {}
         self.started_from = loader and loader.checkpoint
         self.is_own = is_own
+        self.has_skipped_a_loop = False
+        """Set when the script passes a loop that ended before the checkpoint was saved."""
         self._loader = loader
 
     def register(self, given: Mapping[str, object]) -> None:
@@ -37,10 +40,20 @@ class Registry:
         self._loader.load({name: saver})
         return True
 
-    def begin_training(self) -> None:
-        """Right before a loop's first step."""
-        if self._loader is not None:
-            self._loader.rewind_generators(self.items)
+    def reach_checkpoint(self, *, trains_on: bool) -> None:
+        """The script has come to the loop in which the checkpoint was saved. Undo what it repeated on the way.
+
+        That is what it drew from the generators, or, after an earlier loop, whatever it did between the two.
+        """
+        if self._loader is None or not (trains_on or self._loader.stored.keys() <= self.items.keys()):
+            return
+        stale = {
+            name: item
+            for name, item in self.items.items()
+            if name in self._loader.stored and (self.has_skipped_a_loop or isinstance(item, GeneratorState))
+        }
+        if stale:
+            self._loader.load(stale)
         self.end_loading()
 
     def end_loading(self) -> None:

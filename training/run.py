@@ -17,6 +17,7 @@ from ..trackers.events import (
     CheckpointRestored,
     CheckpointSaved,
     Event,
+    LoopStarted,
     MetricsLogged,
     RunEnded,
     RunStarted,
@@ -128,6 +129,11 @@ class Run(ResultTracker):
         """The checkpoint from which this job goes on, if any: the run's latest, or else `from_checkpoint`."""
         return self._registry.started_from
 
+    @property
+    def resumed_step(self) -> int:
+        """The step after which this job goes on. It is 0 in a new run, also with `from_checkpoint`."""
+        return self.resumed_from.step if self.resumed_from and self._registry.is_own else 0
+
     def register(self, **items: object) -> None:
         """Make `items` part of each checkpoint. When the run starts from a checkpoint, they are loaded here.
 
@@ -173,7 +179,9 @@ class Run(ResultTracker):
         if self._in_forked_child():
             return self.stop
         step = self.loop_step if step is None else to_step(step)
-        if self._loop.has_ended and self.stop is None and step is not None and step > self._loop.steps_begun:
+        self._checkpointer.finish_pruning()
+        is_over = self._loop.has_ended or self._loop.awaits_restart
+        if is_over and self.stop is None and step is not None and step > self._loop.steps_begun:
             self.warn_once(
                 "asked after the loop",
                 f"asked about step {step}, but the loop has ended, so new values move no decision; "
@@ -219,6 +227,8 @@ class Run(ResultTracker):
             if type(event) is MetricsLogged:
                 for key in event.metrics:
                     self._last_steps[key] = event.step
+            elif type(event) is LoopStarted:
+                self._loop.awaits_restart = True
             elif type(event) is CheckpointSaved:
                 unannounced.pop(event.step, None)
             elif type(event) is RunStopped and event.requested:  # The stoppers are asked again; a request cannot be.

@@ -19,6 +19,30 @@ EPOCHS = 24
 BATCHES = 3
 
 
+def one_loop(run, train):
+    for epoch in run.steps(EPOCHS):
+        train(epoch)
+
+
+def two_loops(run, train):
+    for epoch in run.steps(5):
+        train(epoch)
+    run.restore("best")
+    one_loop(run, train)
+
+
+def own_loop(run, train):
+    epoch = run.resumed_step
+    while not run.should_stop(epoch) and epoch < EPOCHS:
+        epoch += 1
+        train(epoch)
+        run.checkpoint(epoch)
+    run.checkpoint(epoch, force=True)
+
+
+SCRIPTS = [one_loop, two_loops, own_loop]
+
+
 def config(scenario, folder, uri, experiment):
     rng = random.Random(scenario)
     return {
@@ -59,21 +83,23 @@ def job(settings, moment, acknowledged, outcome: Path):
         run.log_metrics(metrics, prefix=prefix)
         acknowledged.value += len(metrics)
 
+    def train(epoch):
+        model.train()
+        for _ in range(BATCHES):
+            optimizer.zero_grad()
+            loss = loss_of(sampler.integers(64, size=8)) * random.uniform(0.5, 1.5)
+            loss.backward()
+            optimizer.step()
+            log({"loss": loss, "lr": scheduler.get_last_lr()[0]}, "train")
+        scheduler.step()
+        model.eval()
+        log({"loss": loss_of(slice(64, None))}, "val")
+        if epoch % 4 == 0:
+            run.flush(timeout=0.03)  # The run is short, and delivery should be at work beside it.
+
     with training.start(settings) as run:
         run.register(model=model, optimizer=optimizer, scheduler=scheduler, torch=torch, random=random, sampler=sampler)
-        for epoch in run.steps(EPOCHS):
-            model.train()
-            for _ in range(BATCHES):
-                optimizer.zero_grad()
-                loss = loss_of(sampler.integers(64, size=8)) * random.uniform(0.5, 1.5)
-                loss.backward()
-                optimizer.step()
-                log({"loss": loss, "lr": scheduler.get_last_lr()[0]}, "train")
-            scheduler.step()
-            model.eval()
-            log({"loss": loss_of(slice(64, None))}, "val")
-            if epoch % 4 == 0:
-                run.flush(timeout=0.03)  # The run is short, and delivery should be at work beside it.
+        SCRIPTS[seed % len(SCRIPTS)](run, train)
 
     results = {"weights": _digest(model), "stop": run.stop, "best": run.best, "checkpoints": {}}
     for checkpoint in run.checkpoints:

@@ -105,3 +105,13 @@ def test_a_frozen_server_holds_up_neither_the_loop_nor_its_end(gateway, server_u
     (run,) = readers.runs_of(server_uri, experiment)
     assert run.info.status == "FINISHED"
     assert readers.from_mlflow(server_uri, run.info.run_id).series == points([1, 2, 3])
+
+
+def test_a_journal_that_is_taken_away_never_counts_as_delivered(sqlite_uri, reports):
+    with MLflowTracker(sqlite_uri) as tracker:
+        assert tracker.flush()
+        Path(".resultbus").rename("elsewhere")
+        log_points(tracker, [1])
+        assert not tracker.flush()
+    paused, gave_up = reports()
+    assert ("was moved or deleted" in paused, "does not have the whole run" in gave_up) == (True, True)

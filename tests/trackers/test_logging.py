@@ -235,3 +235,10 @@ def test_ctrl_c_while_one_backend_ends_still_ends_the_others():
     with pytest.raises(KeyboardInterrupt), MultiTracker([Slow(), other]):
         pass
     assert isinstance(other.events[-1], RunEnded)
+
+
+def test_a_key_that_only_equals_an_earlier_one_still_becomes_plain_text():
+    tracker = MemoryTracker()
+    for key in ("loss", enum.Enum("Key", {"LOSS": "loss"}, type=str).LOSS):
+        tracker.log_metrics({key: 1.0})
+        assert list(map(type, tracker.events[-1].metrics)) == [str]

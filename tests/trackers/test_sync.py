@@ -75,6 +75,9 @@ def test_the_default_store_is_the_one_beside_the_folder_wherever_that_is(empty_d
         deliver(shutil.move(f"{old}/run", new))
         assert stored(uri, "e") == ("FINISHED", points(range(1, count + 1)))
     assert len(reports()) == 3
+    uri = f"sqlite:///{Path(shutil.copy(empty_database, '.')).absolute()}"
+    deliver(shutil.move("archive/run", "."))  # Though nothing is new.
+    assert stored(uri, "e") == ("FINISHED", points([1, 2, 3]))
 
 
 def test_sync_shows_progress_and_can_be_interrupted_and_run_twice_at_once(gateway, server_uri, experiment, reports):
@@ -124,12 +127,13 @@ def test_a_job_and_sync_take_turns_and_share_one_run(gateway, server_uri, experi
     assert "has resumed" in reports()[0]
 
 
-def test_a_torn_last_line_is_not_waited_for(sqlite_uri, reports):
+def test_neither_a_torn_last_line_nor_a_bad_argument_holds_a_run_up(sqlite_uri, reports):
     run, _ = train([1, 2], trackers=offline(sqlite_uri, "e"))
     reports()
     with (run.dir / "journal.jsonl").open("ab") as journal:
         journal.write(b'{"event":"metrics","time":1' + bytes(100_000))
-    assert resultbus("sync", run.dir).returncode == 0
+    result = resultbus("sync", "store/mlflow.db", run.dir)
+    assert (result.returncode, result.stdout.count("is up to date"), result.stderr.count("\n")) == (2, 1, 1)
     assert stored(sqlite_uri, "e") == ("FINISHED", points([1, 2]))
 
 

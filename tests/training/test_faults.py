@@ -159,10 +159,11 @@ def test_a_folder_that_was_copied_as_text_resumes_like_the_original(resave):
     assert JOURNAL.read_bytes().startswith(whole)
 
 
-def test_a_journal_that_lacks_what_led_to_the_checkpoint_is_refused():
+@pytest.mark.parametrize(("lines", "message"), [(4, "was cut or edited.*step-00000002"), (0, "has lost the run")])
+def test_a_journal_that_lacks_what_led_to_the_checkpoint_is_refused(lines, message):
     train([3, 2], **KEEP_ALL)
-    JOURNAL.write_bytes(b"".join(JOURNAL.read_bytes().splitlines(keepends=True)[:4]))
-    with pytest.raises(JournalError, match=r"was cut or edited.*step-00000002"):
+    JOURNAL.write_bytes(b"".join(JOURNAL.read_bytes().splitlines(keepends=True)[:lines]))
+    with pytest.raises(JournalError, match=message):
         quiet_run(**KEEP_ALL)
 
 

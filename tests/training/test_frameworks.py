@@ -27,7 +27,7 @@ def run_for(name, key=None, **changes):
 
 def fit(name, scores=SCORES, config=None, **options):
     with run_for(name, **config or {}) as run:
-        done = run.resumed_from.step if run.resumed_from else 0
+        done = run.resumed_step
         options |= {"keras": {"initial_epoch": done}, "xgboost": {"rounds_done": done}}.get(name, {})
         return run, getattr(frameworks, name)(run.callback(name), scores, **options)
 

@@ -35,7 +35,7 @@ def source():
 def test_it_is_a_new_run_with_the_others_state_and_leaves_that_untouched(source, spelled):
     before = contents("old")
     run, loaded = job(2, from_checkpoint=spelled(source), stop={"type": "early_stopping", "patience": 2})
-    assert (loaded, run.resumed_from) == ([3, 30], source)
+    assert (loaded, run.resumed_from, run.resumed_step) == ([3, 30], source, 0)
     assert (run.stop, run.best, kept(run)) == (None, (2, 98), [2])
     assert contents("old") == before
     started = next(read_journal("new"))

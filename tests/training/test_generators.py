@@ -41,7 +41,7 @@ def test_a_loop_of_the_users_own_gets_the_state_on_registering_and_is_never_rewo
         rng, drawn = random.Random(7), []
         with start({"dir": folder, "resume": True, "trackers": []}) as run:
             run.register(rng=rng)
-            for step in range(run.resumed_from.step + 1 if run.resumed_from else 1, last_step + 1):
+            for step in range(run.resumed_step + 1, last_step + 1):
                 drawn.append(rng.random())
                 run.checkpoint(step, force=True)
         return drawn

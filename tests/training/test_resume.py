@@ -2,12 +2,13 @@ import shutil
 import signal
 from contextlib import suppress
 from pathlib import Path
+from random import Random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resultbus.trackers import ConfigError, JournalError
+from resultbus.trackers import ConfigError, JournalError, ResultbusWarning
 from resultbus.training import CheckpointError, start
 from support import LOSS, NAN, Model, kept, quiet_run, readers, run_python
 
@@ -105,6 +106,69 @@ def test_a_baseline_that_each_job_logs_before_its_loop_replaces_nothing():
     assert (run.best, run.stop.step) == ((1, 1), 4)
 
 
+def test_a_baseline_without_a_step_is_no_evaluation_of_a_resumed_run():
+    config = {"dir": "run", "resume": True, "stop": patience(3), "checkpoints": EVERY_STEP}
+    values = [5, 6, 7, 4, 3]
+    for last in (3, 5):
+        run, _ = quiet_run(**config)
+        with run:
+            run.log_metrics({"loss": 50})
+            for step in run.steps(last):
+                run.log_metrics({"loss": values[step - 1]})
+    assert (run.best, run.stop) == ((5, 3), None)
+
+
+def test_going_on_in_a_loop_of_ones_own_is_not_silently_ignored():
+    job([1, 2])
+    with quiet_run(dir="run", resume=True)[0] as run, pytest.warns(ResultbusWarning, match="move no decision"):
+        run.should_stop(3)
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize("crash_before", range(2, 7))
+def test_a_loop_of_ones_own_that_saves_first_and_evaluates_later_keeps_its_best(lag, crash_before):
+    values = [5, 4, 1, 6, 7, 8]
+    for last in (crash_before - 1, 6):
+        run, _ = quiet_run(dir="run", resume=True, checkpoints=EVERY_STEP | {"pending": 2})
+        with run:
+            run.log_metrics({"loss": 50}, step=0)
+            for step in range(run.resumed_step + 1, last + 1):
+                run.checkpoint(step)
+                if step > lag:
+                    run.log_metrics({"loss": values[step - lag - 1]}, step - lag)
+            run.restore("last")
+            run.log_metrics({"loss": -99}, last)
+    assert (run.best, run.best_checkpoint.step) == ((3, 1), 3)
+
+
+@pytest.mark.parametrize("crash_at", range(2, 8))
+def test_what_a_script_does_between_two_loops_happens_once_wherever_it_is_resumed(crash_at):
+    def two_phases(folder, crash_at=None):
+        (run, model), optimizer, rng = quiet_run(dir=folder, resume=True, checkpoints=EVERY_STEP), Model(), Random(0)
+
+        def train_until(last):
+            for step in run.steps(last):
+                model.weights += rng.random()
+                optimizer.weights += 1
+                run.log_metrics({"loss": step})
+                if step == crash_at:
+                    raise CrashError
+
+        with suppress(CrashError), run:
+            run.register(optimizer=optimizer, rng=rng)
+            train_until(3)
+            run.restore("best")
+            model.weights *= rng.random()
+            optimizer = Model()
+            optimizer.weights = 100
+            run.register(optimizer=optimizer)
+            train_until(6)
+        return model.weights, optimizer.weights
+
+    two_phases("broken", crash_at)
+    assert two_phases("broken") == two_phases("unbroken")
+
+
 def test_a_script_in_two_phases_resumes_in_its_second():
     for last in (3, 4):
         (run, _), extra = quiet_run(dir="run", resume=True, monitor=None), Model()
@@ -140,6 +204,7 @@ def test_a_run_that_crashes_and_resumes_decides_like_an_unbroken_one(tmp_path_fa
 def test_the_same_mlflow_run_and_tensorboard_folder_go_on(sqlite_uri):
     trackers = ["tensorboard", {"type": "mlflow", "tracking_uri": sqlite_uri, "experiment": "e"}]
     job([3, 2, 1], crash_at=3, trackers=trackers)
+    trackers[1]["run_name"] = "second job"
     job([3, 2, 1], trackers=trackers)
     (stored,) = readers.runs_of(sqlite_uri, "e")
     points = [(1, 3), (2, 2), (3, -99), (3, 1)]
@@ -175,9 +240,11 @@ def test_todays_monitor_ranks_the_earlier_values_and_checkpoints():
 
 
 @pytest.mark.filterwarnings("ignore:the run ended without the monitored metric")
-def test_a_misspelt_monitor_does_not_cost_the_earlier_best():
+@pytest.mark.filterwarnings("ignore:the monitored metric 'loss' never got past")
+@pytest.mark.parametrize("monitor", [LOSS | {"metric": "los"}, LOSS | {"warmup_steps": 50}, None], ids=str)
+def test_a_monitor_that_ranks_nothing_does_not_cost_the_earlier_best(monitor):
     job([1, 2])
     for values in ([1, 2, 3], [1, 2, 3, 4]):
-        job(values, monitor={"metric": "los", "mode": "min"})
+        job(values, monitor=monitor)
     run, _ = job([1, 2, 3, 4, 5])
     assert kept(run) == [1, 5]

@@ -30,13 +30,13 @@ _SQLITE_BATCH_SECONDS = 1.0
 
 
 class MLflowDestination(Destination):
-    """Stores events through `MlflowClient`. Its state holds `run_id`, `experiment_id` and `checkpoints`.
+    """Stores events through `MlflowClient`. Its state holds `run_id`, `experiment_id`, `store` and `checkpoints`.
 
     A `tracking_uri` of None stands for the SQLite file beside the run folder, wherever that is now.
     """
 
     backend = "mlflow"
-    address_settings = ("tracking_uri", "experiment", "experiment_id", "run_id", "run_name")
+    address_settings = ("tracking_uri", "experiment", "experiment_id", "run_id")
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         super().__init__(folder, settings)
@@ -53,6 +53,10 @@ class MLflowDestination(Destination):
     def replace_state(self, state: dict[str, Any]) -> None:
         super().replace_state(state)
         self._translator = None
+
+    def has_left_its_store(self) -> bool:
+        """Whether the run was delivered to a default store that is not the one beside its folder now."""
+        return self.settings["tracking_uri"] is None and self.state.get("store", self.uri) != self.uri
 
     def deliver(self, events: Sequence[Event]) -> None:
         began = time.monotonic()
@@ -92,7 +96,7 @@ class MLflowDestination(Destination):
         self._client = self._client or store.connect(self.uri)
         run_id = self.state.get("run_id") or self.settings["run_id"]
         run = self._active_run(run_id) if run_id else self._create_run(started or RunStarted(os.urandom(16).hex()))
-        self.state.update(run_id=run.info.run_id, experiment_id=run.info.experiment_id)
+        self.state.update(run_id=run.info.run_id, experiment_id=run.info.experiment_id, store=redact(self.uri))
         return Translator(run.data.params, run.data.tags, self.state.setdefault("checkpoints", []), self._reported)
 
     def _active_run(self, run_id: str) -> Any:

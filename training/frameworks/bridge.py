@@ -56,7 +56,7 @@ class Bridge:
                 raise RuntimeError("the run is in a loop already; a framework's callback replaces run.steps()")
             self.loop.end(left_early=True)  # Most frameworks tell their callbacks nothing of an exception.
         self.loop.checkpointer.finish_pruning()
-        self.loop.checkpointer.registry.begin_training()
+        self.loop.checkpointer.registry.reach_checkpoint(trains_on=True)
         self._is_driving = not (self.loop.referee.decide(self.loop.steps_begun) or is_finished)
         if not self._is_driving:
             self.loop.end()
