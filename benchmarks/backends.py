@@ -23,7 +23,9 @@ rounds = in_rounds(MLFLOW, lambda variant: writers.cost(*variant), count=7)
 writers.print_costs("MLflow on SQLite, in the caller", rounds, "in_caller", peer="mlflow.log_metrics")
 writers.print_costs("MLflow on SQLite, until stored", rounds, "until_stored", peer="full log_batch requests")
 
-# A burst is over before delivery wakes up. Spread over seconds, some calls wait for that thread to let go of the GIL.
+# A burst is over before delivery wakes up. Spread over seconds, some calls wait for that thread to let go of the GIL,
+# and all of them find the processor's caches cold.
 PACED = {name: writer for name, (writer, _) in MLFLOW.items() if name != "full log_batch requests"}
+PACED |= {"Run without mlflow": writers.run, "floor": writers.floor}
 paced = in_rounds(PACED, lambda writer: writers.paced_cost(writer, calls=500, pause=0.01), count=5)
 print_table("MLflow on SQLite, in the caller, with 10 ms between calls", paced, peer="mlflow.log_metrics")
