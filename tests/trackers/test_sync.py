@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import pty
+import re
 import shlex
 import shutil
 import signal
@@ -95,7 +96,7 @@ def test_sync_shows_progress_and_can_be_interrupted_and_run_twice_at_once(gatewa
     )
     os.close(terminal)
     shown = b""
-    while b"is paused" not in shown or b" 33%" not in shown:
+    while b"is paused" not in shown or not re.search(rb" 3\d%", shown):
         shown += os.read(screen, 65536)
     process.send_signal(signal.SIGINT)
     with suppress(OSError):  # The terminal closes with the process.
