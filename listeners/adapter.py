@@ -26,15 +26,18 @@ class ResultListenerAdapter:
     A value counts at its loop step if it has one, else at its step. The best is the strictly best finite value, so a
     tie goes to the earlier step. A value at or before the last step replaces the values from that step on. After the
     loop has ended, values change nothing. When the tracker starts another run, the series starts anew.
+    With `keeps_worst`, the worst of a step's values stands and not the last.
     """
 
-    def __init__(self, tracker: object, metric_selection: Selection, *, mode: str | None = None) -> None:
+    def __init__(
+        self, tracker: object, metric_selection: Selection, *, mode: str | None = None, keeps_worst: bool = False
+    ) -> None:
         self.selection = MetricSelection.of(metric_selection, mode)
         tracker = tracker if isinstance(tracker, ResultTracker) else tracker_for(tracker, {})
         self._attached = tracker if isinstance(tracker, AttachedTracker) else None
         self._let_go = self._attached and self._attached.hold()
         self._tracker = tracker
-        self._record = MetricRecord.join(tracker, self.selection)
+        self._record = MetricRecord.join(tracker, self.selection, keeps_worst)
         self._leaders = self.leaders(1)
         self._values_checked = self._lag = self._mismatches = 0
 
@@ -71,6 +74,15 @@ class ResultListenerAdapter:
         self._record = self._record.leave()
         if self._let_go:
             self._let_go()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The values that were heard, as plain data."""
+        with self._tracker.bus.lock:
+            return self._record.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace what was heard, and listen on from there."""
+        self._record = self._record.replaced(state)
 
     # For policies
 

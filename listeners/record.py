@@ -2,9 +2,11 @@
 
 import copy
 import weakref
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from ..trackers.base import ResultTracker
+from ..trackers.common.errors import ConfigError
 from ..trackers.events import CheckpointDeleted, CheckpointSaved, Event, MetricsLogged, RunEnded, RunStarted
 from .counting import CountingRule
 from .missing import MissingMetric
@@ -18,12 +20,12 @@ class MetricRecord:
     A run has several policies that read the same metric. They share a record, so a log call pays for one.
     """
 
-    _blank: ClassVar["weakref.WeakValueDictionary[tuple[int, MetricSelection], MetricRecord]"] = (
+    _blank: ClassVar["weakref.WeakValueDictionary[tuple[int, MetricSelection, bool], MetricRecord]"] = (
         weakref.WeakValueDictionary()
     )
 
-    def __init__(self, tracker: ResultTracker, selection: MetricSelection) -> None:
-        self.series = Series(selection)
+    def __init__(self, tracker: ResultTracker, selection: MetricSelection, keeps_worst: bool) -> None:
+        self.series = Series(selection, keeps_worst=keeps_worst)
         self.values_heard = 0
         self._tracker = tracker
         self._selection = selection
@@ -36,12 +38,12 @@ class MetricRecord:
         ]
 
     @classmethod
-    def join(cls, tracker: ResultTracker, selection: MetricSelection) -> "MetricRecord":
+    def join(cls, tracker: ResultTracker, selection: MetricSelection, keeps_worst: bool) -> "MetricRecord":
         """A record that begins now: a new one, or one that has heard nothing yet."""
         with tracker.bus.lock:
-            record = cls._blank.get((id(tracker), selection))
+            record = cls._blank.get(key := (id(tracker), selection, keeps_worst))
             if record is None or not record._is_blank:
-                record = cls._blank[id(tracker), selection] = cls(tracker, selection)
+                record = cls._blank[key] = cls(tracker, selection, keeps_worst)
             record._readers += 1
             return record
 
@@ -55,6 +57,24 @@ class MetricRecord:
             for subscription in self._subscriptions:
                 subscription.unsubscribe()
             return self._alone()
+
+    def state(self) -> dict[str, Any]:
+        steps, values = self.series.raw_points()
+        scores = [[step, score] for step, score in self.checkpoint_scores.items()]
+        return {"metric": self._selection.key, "steps": steps, "values": values, "checkpoint_scores": scores}
+
+    def replaced(self, state: Mapping[str, Any]) -> "MetricRecord":
+        """Leave this record for one of the caller's own, which goes on from `state`."""
+        if state["metric"] != self._selection.key:
+            raise ConfigError(f"the state is of the metric {state['metric']!r}, not of {self._selection.key!r}")
+        with self._tracker.bus.lock:
+            record = MetricRecord(self._tracker, self._selection, self.series.keeps_worst)._alone()
+            for step, value in zip(state["steps"], state["values"], strict=True):
+                record.series.add(step, value)
+                record.missing, record._rule.latest_step = None, step
+            record.checkpoint_scores = dict(state["checkpoint_scores"])
+            self.leave()
+        return record
 
     @property
     def latest_step(self) -> int | None:

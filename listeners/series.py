@@ -1,5 +1,7 @@
 """One metric's values in step order, and running results over them."""
 
+import itertools
+import math
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -21,18 +23,25 @@ class Point(NamedTuple):
 # A third of the cost of the constructor, which is written in Python.
 _as_point: Callable[[tuple[int, float]], Point] = partial(tuple.__new__, Point)  # pyright: ignore[reportUnknownMemberType, reportUnknownArgumentType]
 
+# Shared, so that a fold also notices when it is given another series.
+_versions = itertools.count(1)
+
 
 class Series:
-    """A selection's values after warm-up, smoothed, with repeats resolved. A point costs 24 bytes."""
+    """A selection's values after warm-up, smoothed, with repeats resolved. A point costs 24 bytes.
 
-    def __init__(self, selection: MetricSelection) -> None:
+    Of several values at one step it keeps the last, or with `keeps_worst` the worst, which may be a non-finite one.
+    """
+
+    def __init__(self, selection: MetricSelection, *, keeps_worst: bool = False) -> None:
+        self.keeps_worst = keeps_worst
         self._selection = selection
         self._steps = array("q")
         self._raw = array("d")
         self._values = array("d")
-        self.revision = 0
+        self.revision = next(_versions)
         """Changes whenever a point other than the last one stops being what it was."""
-        self.removals = 0
+        self.removals = next(_versions)
         """Changes whenever any point does."""
 
     def __len__(self) -> int:
@@ -48,6 +57,8 @@ class Series:
     def add(self, step: int, value: float) -> None:
         """Add a value. One at or before the last step replaces the values from that step on."""
         if self._steps and step <= self._steps[-1]:
+            if self.keeps_worst and step == self._steps[-1] and not self._is_worse(value, self._raw[-1]):
+                return
             self._keep_first(bisect_left(self._steps, step))
         warmup, smoothing = self._selection.warmup_steps, self._selection.smoothing
         if warmup is None or step > warmup:
@@ -63,10 +74,17 @@ class Series:
     def clear(self) -> None:
         self._keep_first(0)
 
+    def raw_points(self) -> tuple[list[int], list[float]]:
+        """The steps and the values as they were added."""
+        return self._steps.tolist(), self._raw.tolist()
+
+    def _is_worse(self, value: float, than: float) -> bool:
+        return math.isfinite(than) and (not math.isfinite(value) or self._selection.gain(value, than) < 0)
+
     def _keep_first(self, count: int) -> None:
         if count < len(self) - 1:
-            self.revision += 1
-        self.removals += 1
+            self.revision = next(_versions)
+        self.removals = next(_versions)
         del self._steps[count:], self._raw[count:], self._values[count:]
 
 
@@ -84,7 +102,6 @@ class Fold(Generic[S]):
         self._remembered = (0, 0, (0, initial), (0, initial))
 
     def result(self, series: Series) -> S:
-        """The result for `series`, which is the same one each time, or a copy of it."""
         revision, removals, before_last, (count, state) = self._remembered
         if removals != series.removals:
             count, state = before_last = before_last if revision == series.revision else (0, self._initial)

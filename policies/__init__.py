@@ -10,6 +10,8 @@ from .keepers import (
     UnionCheckpointKeeper,
     keeper_resolver,
 )
+from .limits import Divergence, MaxSteps, Target
+from .preemption import Preemption
 from .schedules import (
     BestCheckpointSchedule,
     EveryCheckpointSchedule,
@@ -18,22 +20,30 @@ from .schedules import (
     UnionCheckpointSchedule,
     schedule_resolver,
 )
-from .stoppers import stopper_resolver
+from .stoppers import AllOf, AnyOf, stopper_resolver
+from .timer import Timer
 
 __all__ = [
+    "AllOf",
+    "AnyOf",
     "BestCheckpointKeeper",
     "BestCheckpointSchedule",
     "CheckpointKeeper",
     "CheckpointSchedule",
+    "Divergence",
     "EarlyStopping",
     "EveryCheckpointSchedule",
     "ExplicitCheckpointKeeper",
     "ExplicitCheckpointSchedule",
     "LastCheckpointKeeper",
+    "MaxSteps",
     "ModuloCheckpointKeeper",
+    "Preemption",
     "Stop",
     "Stopper",
+    "Target",
     "TimeCheckpointSchedule",
+    "Timer",
     "UnionCheckpointKeeper",
     "UnionCheckpointSchedule",
     "keeper_resolver",

@@ -1,18 +1,22 @@
 """What all policies share: the three kinds, and the verdict to stop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pydantic import SkipValidation
 
 from ..listeners.adapter import ResultListenerAdapter, Selection
+from ..trackers.common.errors import ConfigError
 
 # The first two arguments of a policy that reads a metric: a tracker or a foreign logger, and what to read from it.
 # The listener checks them, with messages of its own.
 Source = SkipValidation[object]
 Metric = SkipValidation[Selection]
+
+DIVERGENCE = "divergence"
+"""The reason of a stop whose weights are not worth saving."""
 
 
 @dataclass(frozen=True)
@@ -33,16 +37,40 @@ class Policy(ABC):  # noqa: B024 - each kind has an abstract `__call__` with a s
     """A decision. Asking changes nothing: the answer is the same however often, and in whatever order, it is asked."""
 
     members_setting: ClassVar[str | None] = None
-    """For a policy that combines others of its kind, the constructor parameter that takes them."""
+    """For a policy that combines others of its kind, the constructor parameter and the attribute that hold them."""
 
     def listeners(self) -> list[ResultListenerAdapter]:
         """The listeners whose metrics this policy reads."""
-        return [value for value in vars(self).values() if isinstance(value, ResultListenerAdapter)]
+        return [*self._own_listeners(), *listeners_of(self.members())]
+
+    def members(self) -> list["Policy"]:
+        """The policies that this one combines, but for plain functions."""
+        members: Iterable[object] = getattr(self, self.members_setting or "", ())
+        return [member for member in members if isinstance(member, Policy)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """What it has heard, as plain data, for a checkpoint of your own. A run needs none: it has its journal."""
+        return {
+            "listeners": [listener.state_dict() for listener in self._own_listeners()],
+            "members": [member.state_dict() for member in self.members()],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from the state of a policy of the same kind on the same metrics. Its other settings may differ."""
+        parts = {"listeners": self._own_listeners(), "members": self.members()}
+        if any(name not in state or len(state[name]) != len(own) for name, own in parts.items()):
+            raise ConfigError(f"this is not the state of a {type(self).__name__} like this one")
+        for name, own in parts.items():
+            for part, its_state in zip(own, state[name], strict=True):
+                part.load_state_dict(its_state)
 
     def detach(self) -> None:
         """Stop listening to the tracker."""
-        for listener in self.listeners():
-            listener.detach()
+        for part in [*self.listeners(), *self.members()]:
+            part.detach()
+
+    def _own_listeners(self) -> list[ResultListenerAdapter]:
+        return [value for value in vars(self).values() if isinstance(value, ResultListenerAdapter)]
 
 
 class CheckpointSchedule(Policy):
@@ -70,6 +98,14 @@ class Stopper(Policy):
     @abstractmethod
     def __call__(self, step: int | None = None) -> Stop | None:
         """A :class:`Stop` if training should end at `step`, which defaults to the latest."""
+
+
+def with_members(policies: Iterable[Any]) -> Iterator[Any]:
+    """`policies`, and those that they combine at any depth."""
+    for policy in policies:
+        yield policy
+        if isinstance(policy, Policy):
+            yield from with_members(policy.members())
 
 
 def listeners_of(policies: Iterable[Any]) -> list[ResultListenerAdapter]:

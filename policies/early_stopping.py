@@ -7,8 +7,8 @@ from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.series import Point
 from ..trackers.common.errors import ConfigError
 from ..trackers.common.settings import Amount, Count, PositiveCount, checked
-from ..trackers.values import to_step
-from .base import Metric, Source, Stop, Stopper
+from .base import Metric, Source, Stop
+from .gate import Cadence, GatedStopper
 
 
 class _Streak(NamedTuple):
@@ -22,7 +22,7 @@ class _Streak(NamedTuple):
     best_gain_seen: float | None
 
 
-class EarlyStopping(Stopper):
+class EarlyStopping(GatedStopper):
     """Stops after `patience` evaluations, or `patience_steps` steps, without a gain. Give one of the two.
 
     An evaluation is a gain when it beats the last gain by more than `min_delta`, and by more than `min_relative_delta`
@@ -41,8 +41,10 @@ class EarlyStopping(Stopper):
         min_delta: Amount = 0,
         min_relative_delta: Amount = 0,
         min_steps: Count = 0,
+        check_every: Cadence | None = None,
         mode: str | None = None,
     ) -> None:
+        super().__init__(min_steps, check_every)
         limit = patience or patience_steps
         if limit is None or (patience and patience_steps):
             raise ConfigError("give either `patience` (in evaluations) or `patience_steps`, and not both", "patience")
@@ -50,7 +52,6 @@ class EarlyStopping(Stopper):
         self.patience_steps = patience_steps
         self.min_delta = min_delta
         self.min_relative_delta = min_relative_delta
-        self.min_steps = min_steps
         self.listener = ResultListenerAdapter(result_tracker, metric_selection, mode=mode)
         self._limit = limit
         self._streak = self.listener.fold(None, self._advance)
@@ -60,14 +61,12 @@ class EarlyStopping(Stopper):
         """How many more evaluations (with `patience_steps`: steps) may pass without a gain."""
         return self._left(self._streak())
 
-    def __call__(self, step: int | None = None) -> Stop | None:
-        step = None if step is None else to_step(step)
+    def verdict(self, step: int) -> Stop | None:
         self.listener.expect_metric(step)
         streak = self._streak()
         if streak is None or self._left(streak):
             return None
-        step = streak.latest_step if step is None else step
-        return Stop(step, "early_stopping", self._explain(streak)) if step >= self.min_steps else None
+        return Stop(step, "early_stopping", self._explain(streak))
 
     def _left(self, streak: _Streak | None) -> int:
         if streak is None:

@@ -7,7 +7,7 @@ from ..listeners.adapter import ResultListenerAdapter
 from ..trackers.common.errors import located
 from ..trackers.common.resolver import Resolver
 from ..trackers.common.settings import PositiveCount, Steps, as_list, checked
-from .base import CheckpointKeeper, Metric, Source, listeners_of
+from .base import CheckpointKeeper, Metric, Source
 from .members import make_members
 
 
@@ -74,9 +74,6 @@ class UnionCheckpointKeeper(CheckpointKeeper):
     def __call__(self, steps: Iterable[int]) -> list[int]:
         saved = tuple(steps)
         return sorted({step for base in self.bases for step in base(saved)})
-
-    def listeners(self) -> list[ResultListenerAdapter]:
-        return listeners_of(self.bases)
 
 
 keeper_resolver: Resolver[CheckpointKeeper] = Resolver(

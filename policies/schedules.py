@@ -1,7 +1,7 @@
 """When to save a checkpoint."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..listeners.adapter import ResultListenerAdapter
@@ -9,7 +9,7 @@ from ..trackers.common.durations import to_seconds
 from ..trackers.common.errors import located
 from ..trackers.common.resolver import Resolver
 from ..trackers.common.settings import Duration, PositiveCount, Steps, as_list, checked
-from .base import CheckpointSchedule, Metric, Source, listeners_of
+from .base import CheckpointSchedule, Metric, Source
 from .members import make_members
 
 
@@ -72,6 +72,12 @@ class TimeCheckpointSchedule(CheckpointSchedule):
                 self._due_steps.add(step)
         return step in self._due_steps
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self._clock() - self._counting_since}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._counting_since = self._clock() - state["seconds"]
+
 
 class UnionCheckpointSchedule(CheckpointSchedule):
     """Saves when any of `bases` says so: schedules, or names and classes with their settings in `bases_kwargs`."""
@@ -86,9 +92,6 @@ class UnionCheckpointSchedule(CheckpointSchedule):
         # Each is asked, so that one which reads a clock gives the same answers wherever it stands in the list.
         answers = [base(step) for base in self.bases]
         return any(answers)
-
-    def listeners(self) -> list[ResultListenerAdapter]:
-        return listeners_of(self.bases)
 
 
 schedule_resolver: Resolver[CheckpointSchedule] = Resolver(

@@ -21,6 +21,7 @@ from .events import (
     RunStarted,
     RunStopped,
     StepEnded,
+    TimeMeasured,
 )
 from .factory import make_tracker, tracker_resolver
 from .journal import JournalTracker
@@ -61,6 +62,7 @@ __all__ = [
     "RunStopped",
     "StepEnded",
     "TensorBoardTracker",
+    "TimeMeasured",
     "WandbTracker",
     "make_tracker",
     "read_journal",

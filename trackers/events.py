@@ -148,6 +148,15 @@ class MonitorUpdated(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class TimeMeasured(Event):
+    """The `seconds` of all the run's jobs so far, by stage and in ``total``, and what a step and a save take."""
+
+    seconds: Mapping[str, float]
+    step_seconds: float
+    save_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
 class CheckpointSaved(Event):
     """A checkpoint is complete. `path` is relative to the run folder, so it stays true when that is moved."""
 

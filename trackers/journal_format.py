@@ -35,6 +35,7 @@ _EVENT_TYPES: dict[str, type[Event]] = {
     "step_ended": events.StepEnded,
     "loop_ended": events.LoopEnded,
     "monitor": events.MonitorUpdated,
+    "time": events.TimeMeasured,
     "checkpoint_saved": events.CheckpointSaved,
     "checkpoint_deleted": events.CheckpointDeleted,
     "checkpoint_restored": events.CheckpointRestored,
@@ -191,7 +192,7 @@ def _decode(line: bytes) -> Event:
     if event_type is None:
         raise _UnknownKindError(repr(record["event"]))
     event = _validator(event_type).validate_python(record)
-    for name in ("metrics", "params", "tags"):
+    for name in ("metrics", "params", "tags", "seconds"):
         if hasattr(event, name):
             object.__setattr__(event, name, frozen(getattr(event, name)))
     return event

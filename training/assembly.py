@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from ..listeners.selection import MetricSelection
-from ..policies.base import CheckpointKeeper, CheckpointSchedule, Policy, Stopper, listeners_of
+from ..policies.base import CheckpointKeeper, CheckpointSchedule, Policy, Stopper, listeners_of, with_members
+from ..policies.gate import Gated
 from ..policies.keepers import BestCheckpointKeeper, LastCheckpointKeeper, UnionCheckpointKeeper, keeper_resolver
+from ..policies.limits import Divergence
 from ..policies.members import make_members
 from ..policies.schedules import BestCheckpointSchedule, UnionCheckpointSchedule, schedule_resolver
 from ..policies.stoppers import stopper_resolver
@@ -38,6 +40,10 @@ class Policies:
     monitor: MetricSelection | None
     stoppers: list[Stopper]
     checkpoints: CheckpointRules | None
+
+    def stoppers_of(self, kind: type[P]) -> list[P]:
+        """The stoppers of this kind, also those inside others."""
+        return [stopper for stopper in with_members(self.stoppers) if isinstance(stopper, kind)]
 
     @property
     def monitored_keys(self) -> set[str]:
@@ -92,11 +98,17 @@ class _Builder:
     def _build_one(self, resolver: Resolver[P], recipe: Recipe[P]) -> P:
         settings = recipe.settings
         reads_metric = recipe.takes("metric_selection")
-        recipe.check(["result_tracker", "metric_selection"], also_valid=["monitor", "mode"] if reads_metric else [])
+        # Any stopper has these. One that does not take them itself is put behind a gate.
+        lacks = [
+            name for name in ("min_steps", "check_every") if issubclass(recipe.cls, Stopper) and not recipe.takes(name)
+        ]
+        recipe.check(["result_tracker", "metric_selection"], also_valid=["monitor", "mode"] * reads_metric + lacks)
+        gate = {name: settings.pop(name) for name in lacks if name in settings}
         supplied: dict[str, Any] = {"result_tracker": self._tracker} if recipe.takes("result_tracker") else {}
         if reads_metric:
             supplied["metric_selection"] = selection = self._take_selection(settings)
-            self._selections.append(selection)
+            if recipe.cls is not Divergence:  # What it watches, usually the training loss, says nothing of the best.
+                self._selections.append(selection)
             if recipe.cls is BestCheckpointSchedule:
                 settings.setdefault("top", self._most_kept(selection))
         if name := recipe.cls.members_setting:
@@ -107,7 +119,7 @@ class _Builder:
         policy = recipe.build(**supplied)
         if isinstance(policy, BestCheckpointKeeper):
             self._best_keepers.append(policy)
-        return policy
+        return cast("P", Gated(cast("Stopper", policy), **gate)) if gate else policy
 
     def _take_selection(self, settings: dict[str, Any]) -> MetricSelection:
         monitor, mode = settings.pop("monitor", None), settings.pop("mode", None)

@@ -20,6 +20,7 @@ from .earlier_jobs import EarlierJobs
 from .manifest import CheckpointError
 from .registry import Registry
 from .store import Checkpoint, CheckpointStore
+from .timekeeping import Timekeeper
 
 
 class Checkpointer:
@@ -36,6 +37,7 @@ class Checkpointer:
         registry: Registry,
         rules: CheckpointRules | None,
         monitor: ResultListenerAdapter | None,
+        timekeeper: Timekeeper,
     ) -> None:
         self.registry = registry
         self.last_step: int | None = None
@@ -43,6 +45,7 @@ class Checkpointer:
         self._tracker = tracker
         self._run_dir = run_dir
         self._store = store
+        self._timekeeper = timekeeper
         self._rules = rules
         self._monitor = monitor
         self._saved: dict[int, Checkpoint] = {}
@@ -153,8 +156,9 @@ class Checkpointer:
         with self._tracker.bus.lock:
             logs = self._latest_logs.items()
             metrics = FrozenDict({key: log.metrics[key] for key, log in logs if log.counted_step == step})
-        self._saved[step] = checkpoint = self._store.save(step, self.registry.items, metrics)
-        self._tracker.emit(CheckpointSaved(step, self.relative_path(checkpoint)))
+        with self._timekeeper.saving():
+            self._saved[step] = checkpoint = self._store.save(step, self.registry.items, metrics)
+            self._tracker.emit(CheckpointSaved(step, self.relative_path(checkpoint)))
 
     def _prune(self, rules: CheckpointRules) -> None:
         # One that was removed by hand must not take a place among the best from one that exists.

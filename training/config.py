@@ -126,6 +126,6 @@ def _described(value: Any) -> Any:
     if isinstance(value, timedelta):
         return value.total_seconds()
     if callable(value) or isinstance(value, ResultTracker):
-        named = value if hasattr(value, "__qualname__") else type(value)
+        named = value if hasattr(value, "__qualname__") and hasattr(value, "__module__") else type(value)
         return {"classpath": f"{named.__module__}.{named.__qualname__}"}
     return value

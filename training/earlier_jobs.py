@@ -16,6 +16,7 @@ from ..trackers.events import (
     RunStarted,
     RunStopped,
     StepEnded,
+    TimeMeasured,
 )
 from ..trackers.journal_format import read_from, skim
 from ..trackers.journal_repair import repair
@@ -33,6 +34,8 @@ class EarlierJobs:
         """None if no job got as far as starting the run."""
         self.standing: MonitorUpdated | None = None
         """Where the monitored metric stood last, under the config of that time."""
+        self.time_spent: TimeMeasured | None = None
+        """Never void: a step that is done again took its time twice."""
         self.last_saved_step: int | None = None
         self.last_job_finished = False
         self._end = repair(journal)
@@ -46,6 +49,8 @@ class EarlierJobs:
                     self.last_saved_step = event.step
                 case MonitorUpdated():
                     self.standing = event
+                case TimeMeasured():
+                    self.time_spent = event
                 case CheckpointSaved():
                     self.last_saved_step = event.step
                 case RunEnded():

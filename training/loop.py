@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Iterator
 
-from ..policies.base import Stop
+from ..policies.base import DIVERGENCE, Stop
 from ..trackers.base import ResultTracker
 from ..trackers.events import LoopEnded, LoopStarted, StepEnded
 from .checkpointing import Checkpointer
 from .stopping import Referee
+from .timekeeping import Timekeeper
 
 
 class Loop:
     """Knows which step is under way, has its decisions made, and announces it on the run's tracker."""
 
-    def __init__(self, tracker: ResultTracker, checkpointer: Checkpointer, referee: Referee) -> None:
+    def __init__(
+        self, tracker: ResultTracker, checkpointer: Checkpointer, referee: Referee, timekeeper: Timekeeper
+    ) -> None:
+        self.timekeeper = timekeeper
         self.checkpointer = checkpointer
         self.referee = referee
         self.steps_begun = 0
@@ -24,6 +28,12 @@ class Loop:
         """An earlier job ran a loop, and this one has not yet."""
         self._tracker = tracker
         self._step_is_open = False
+
+    def decide_before_training(self) -> Stop | None:
+        """The stop, if the run has had it or its time is spent."""
+        self.checkpointer.finish_pruning()
+        self.timekeeper.restart_step(self.steps_begun)
+        return self.referee.decide(self.steps_begun)
 
     def begin(self, first: int, last: int | None) -> None:
         self.is_running, self.has_ended, self.last_step = True, False, last
@@ -48,7 +58,7 @@ class Loop:
     def ends_with_a_save(self, *, final: bool) -> bool:
         """Whether the current step is the last, and its weights are worth having."""
         stop = self.referee.stop
-        return final if stop is None else stop.reason != "divergence"
+        return final if stop is None else stop.reason != DIVERGENCE
 
     def leave(self) -> None:
         """Announce that the current step is done."""
@@ -71,8 +81,7 @@ class Loop:
     def walk(self, last: int) -> Iterator[int]:
         """The generator behind `run.steps`."""
         first = self.steps_begun + 1
-        self.checkpointer.finish_pruning()
-        trains_on = not self.referee.decide(self.steps_begun) and first <= last
+        trains_on = not self.decide_before_training() and first <= last
         if last < self.steps_begun:
             self.checkpointer.registry.has_skipped_a_loop = True
         else:

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.loggers.tracker import AttachedTracker
 from ..listeners.series import Point
 from ..policies.base import Stop
+from ..policies.preemption import Preemption
+from ..policies.timer import Timer
 from ..trackers.base import ResultTracker
 from ..trackers.common.errors import InvalidValueError, located
 from ..trackers.events import (
@@ -43,6 +46,7 @@ from .overrides import with_overrides
 from .relay import Relay
 from .stopping import Referee
 from .store import Checkpoint, CheckpointStore
+from .timekeeping import Timekeeper
 
 
 def start(
@@ -72,15 +76,18 @@ class Run(ResultTracker):
         policies = build_policies(config, self)
         with located("dir"):
             self._folder = RunFolder(Path(config.dir), resume=config.resume)
-        with located("trackers"):
-            self.trackers = tuple(make_trackers(config.trackers))
-        with self._folder.claiming(to_yaml(as_record(config))):
-            origin = find_origin(self._folder, config)
-        try:
+        with ExitStack() as held:
+            with located("stop"):  # Early, since building the trackers can take seconds.
+                for preemption in policies.stoppers_of(Preemption):
+                    held.enter_context(preemption)
+            with located("trackers"):
+                self.trackers = tuple(make_trackers(config.trackers))
+            with self._folder.claiming(to_yaml(as_record(config))):
+                origin = find_origin(self._folder, config)
+            held.callback(self._folder.release)
+            self._held = ExitStack()
             self._set_up(config, policies, origin)
-        except BaseException:
-            self._folder.release()
-            raise
+            self._held = held.pop_all()
 
     def _set_up(self, config: RunConfig, policies: Policies, origin: Origin) -> None:
         self.dir = self._folder.path
@@ -92,16 +99,24 @@ class Run(ResultTracker):
         # The journal comes first: remote backends read it, and it must not depend on another backend's fate.
         self._backends = MultiTracker([journal, *self.trackers])
         self._monitor = policies.monitor and ResultListenerAdapter(self, policies.monitor)
-        self._referee = Referee(self, policies.stoppers, self._monitor)
+        self._referee = Referee(self, self.dir, policies.stoppers, self._monitor)
         self._registry = origin.registry
         store = CheckpointStore(self.dir, origin.run_id, journal.sync)
-        self._checkpointer = Checkpointer(self, self.dir, store, self._registry, policies.checkpoints, self._monitor)
-        self._loop = Loop(self, self._checkpointer, self._referee)
+        time_spent = origin.resumption and origin.resumption.earlier.time_spent
+        self._timekeeper = Timekeeper(self, policies.stoppers_of(Timer), time_spent)
+        self._checkpointer = Checkpointer(
+            self, self.dir, store, self._registry, policies.checkpoints, self._monitor, self._timekeeper
+        )
+        self._loop = Loop(self, self._checkpointer, self._referee, self._timekeeper)
         self._relay = Relay(self)
         self._monitored_keys = policies.monitored_keys
         self.start_run()
         if origin.resumption is not None:
             self._go_on(origin.resumption)
+        self._timekeeper.follow_loops()
+        for preemption in policies.stoppers_of(Preemption):
+            # Lightning installs a handler of its own, which ends training by an exception and without a save.
+            self.bus.subscribe(lambda _, take_back=preemption.take_back: take_back(), LoopStarted)
         self.log_params(self.params)
 
     @property
@@ -133,6 +148,15 @@ class Run(ResultTracker):
     def resumed_step(self) -> int:
         """The step after which this job goes on. It is 0 in a new run, also with `from_checkpoint`."""
         return self.resumed_from.step if self.resumed_from and self._registry.is_own else 0
+
+    @property
+    def timer(self) -> Timer | None:
+        """The first timer among the stoppers, or None."""
+        return next(iter(self._timekeeper.timers), None)
+
+    def stage(self, name: Literal["train", "validate", "test"]) -> AbstractContextManager[None]:
+        """Inside, the run's timers count the time for this stage."""
+        return self._timekeeper.stage(name)
 
     def register(self, **items: object) -> None:
         """Make `items` part of each checkpoint. When the run starts from a checkpoint, they are loaded here.
@@ -210,7 +234,7 @@ class Run(ResultTracker):
 
     def release(self) -> None:
         self._relay.close()
-        self._folder.release()
+        self._held.close()
 
     def views(self) -> list[tuple[str, str]]:
         return self._backends.views()
@@ -268,6 +292,7 @@ class Run(ResultTracker):
             self._loop.end(left_early=self._loop.is_running)
             if self._run_is_open and self.is_owned_here:
                 self._referee.settle(self._loop.steps_begun or None)
+                self._timekeeper.log_totals(self._loop.steps_begun or self._referee.or_latest(None))
         finally:
             super()._end_as(status, error)
 

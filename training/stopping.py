@@ -1,20 +1,28 @@
 """Carrying out what the stoppers decide, and saying where the monitored metric stands."""
 
+from pathlib import Path
+
 from ..listeners.adapter import ResultListenerAdapter
-from ..policies.base import Stop, Stopper
+from ..policies.base import Stop, Stopper, listeners_of
 from ..policies.early_stopping import EarlyStopping
+from ..policies.stoppers import weightiest
 from ..trackers.base import ResultTracker
 from ..trackers.events import MetricsLogged, MonitorUpdated, RunStopped
 from ..trackers.values import to_text
+from .stop_file import StopFile
 
 
 class Referee:
     """Asks a run's stoppers, and announces the first stop on the run's tracker. That stop is final."""
 
-    def __init__(self, tracker: ResultTracker, stoppers: list[Stopper], monitor: ResultListenerAdapter | None) -> None:
+    def __init__(
+        self, tracker: ResultTracker, run_dir: Path, stoppers: list[Stopper], monitor: ResultListenerAdapter | None
+    ) -> None:
         self.stop: Stop | None = None
         self._tracker = tracker
         self.stoppers = stoppers
+        self._asked = [(stopper, not listeners_of([stopper])) for stopper in [*stoppers, StopFile(run_dir)]]
+        """Each stopper, and whether it hears no log, and so must be told the latest step."""
         self._monitor = monitor
         self._monitored_key = monitor and monitor.selection.key
         self._counting_patience = [
@@ -37,25 +45,25 @@ class Referee:
         if self.stop is None:
             if self._monitor is not None:
                 self._monitor.expect_metric(step)
-            for stopper in self.stoppers:
-                if verdict := stopper(step):
-                    self._announce(verdict)
-                    break
+            verdicts = [stopper(self.or_latest(step) if is_deaf else step) for stopper, is_deaf in self._asked]
+            if any(verdicts) and (verdict := weightiest(verdicts)):
+                self._announce(verdict)
         return self.stop
 
     def settle(self, step: int | None) -> None:
         """Announce what is known without asking a stopper: the monitor's standing, and a stop that was requested."""
         self._announce_standing()
         if self._requested is not None:
-            latest = self._latest_log.counted_step if self._latest_log else 0
-            at = latest if step is None else step
+            at = self.or_latest(step)
             self._announce(
                 Stop(at, self._requested, f"run.request_stop({self._requested!r}) was called"), requested=True
             )
 
-    def _announce(self, stop: object, *, requested: bool = False) -> None:
-        if not isinstance(stop, Stop):
-            raise TypeError(f"a stopper must return a Stop or None, got {stop!r}")
+    def or_latest(self, step: int | None) -> int:
+        """`step`, or else that of the latest log call."""
+        return step if step is not None else self._latest_log.counted_step if self._latest_log else 0
+
+    def _announce(self, stop: Stop, *, requested: bool = False) -> None:
         with self._tracker.bus.lock:
             if self.stop is None:
                 self.stop = stop

@@ -1,16 +1,18 @@
 """One config through every framework, and then what is particular to each."""
 
+import itertools
 import math
 import pickle
 import random
+import signal
 from pathlib import Path
 
 import pytest
 
 from resultbus.listeners.loggers import patching
-from resultbus.trackers import ConfigError, ResultbusWarning
+from resultbus.trackers import ConfigError, MetricsLogged, ResultbusWarning, StepEnded
 from resultbus.training import start
-from support import frameworks, kept, readers, run_python
+from support import Clock, frameworks, kept, readers, run_python
 
 SCORES = [5.0, 3.0, 4.0, 2.0, 2.5, 6.0, 7.0, 1.0]
 CONFIG = {
@@ -196,7 +198,7 @@ def test_lightning_under_its_older_name():
     script = """
         import pytorch_lightning
         from resultbus.training import start
-        from support import frameworks
+        from support import Clock, frameworks
 
         with start({"monitor": {"metric": "val_loss", "mode": "min"}}) as run:
             frameworks.lightning(run.callback("lightning"), [2.0, 1.0, 3.0], package="pytorch_lightning")
@@ -379,3 +381,47 @@ def test_xgboost_cv_is_refused():
 
     with run_for("xgboost") as run, pytest.raises(ConfigError, match=r"xgboost\.cv"):
         xgb.cv({}, xgb.DMatrix(frameworks.INPUTS.numpy(), [0] * 8), callbacks=[run.callback("xgboost")])
+
+
+# Time and signals
+
+
+@each_framework
+def test_a_frameworks_evaluations_count_as_the_stage_validate(name):
+    run, _ = fit(name, SCORES[:2], {"stop": {"type": "timer", "clock": itertools.count().__next__}})
+    seconds = {key: points[-1][1] for key, points in readers.from_journal(run.dir).series.items() if "time/" in key}
+    # The script for PyKEEN makes its scores up, and evaluates nothing.
+    assert (seconds["time/train"] > 0, seconds["time/validate"] > 0, seconds["time/test"]) == (
+        True,
+        name != "pykeen",
+        0,
+    )
+    assert patching._patches == {}
+
+
+def test_pykeens_evaluation_after_training_counts_as_the_stage_test():
+    from pykeen.datasets import Nations
+    from pykeen.evaluation import RankBasedEvaluator
+
+    with run_for("pykeen", stop={"type": "timer", "clock": itertools.count().__next__}) as run:
+        model = frameworks.pykeen(run.callback("pykeen"), SCORES[:1]).trainer.model
+        RankBasedEvaluator(filtered=False).evaluate(model, Nations().testing.mapped_triples, 64, use_tqdm=False)
+    assert run.timer.time_elapsed("test") > 0
+
+
+@pytest.mark.parametrize("name", ["lightning", "transformers"])
+@pytest.mark.parametrize(("interval", "step"), [("step", 5), ("epoch", 8)])
+def test_a_timer_stops_inside_an_epoch_only_if_it_may(name, interval, step):
+    clock = Clock()
+    with run_for(name, stop={"type": "timer", "duration": 5, "interval": interval, "clock": clock}) as run:
+        run.bus.subscribe(lambda logged: setattr(clock, "now", logged.loop_step or clock.now), MetricsLogged)
+        getattr(frameworks, name)(run.callback(name), [1.0] * 12 if name == "transformers" else [1.0] * 3, batches=4)
+    assert (run.stop.step, kept(run)[-1]) == (step, step)
+
+
+def test_sigterm_under_lightning_saves_and_stops_and_does_not_become_its_exception():
+    with run_for("lightning", stop="preemption") as run:
+        run.bus.subscribe(lambda ended: ended.step == 2 and signal.raise_signal(signal.SIGTERM), StepEnded)
+        frameworks.lightning(run.callback("lightning"), SCORES)
+    assert (run.stop.step, run.stop.resumable, kept(run)[-1]) == (3, True, 3)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

@@ -2,12 +2,14 @@
 
 import importlib
 from collections.abc import Callable, Mapping, Set
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from ...listeners.loggers.patching import intercept
 from ...trackers.base import ResultTracker
 from ...trackers.common.errors import ConfigError, InvalidValueError, MissingExtraError, unknown
+from ...trackers.events import RunEnded
 from ..items import Saver
 from ..loop import Loop
 from ..relay import Relay
@@ -55,9 +57,8 @@ class Bridge:
             if self.loop.last_step is not None:
                 raise RuntimeError("the run is in a loop already; a framework's callback replaces run.steps()")
             self.loop.end(left_early=True)  # Most frameworks tell their callbacks nothing of an exception.
-        self.loop.checkpointer.finish_pruning()
         self.loop.checkpointer.registry.reach_checkpoint(trains_on=True)
-        self._is_driving = not (self.loop.referee.decide(self.loop.steps_begun) or is_finished)
+        self._is_driving = not (self.loop.decide_before_training() or is_finished)
         if not self._is_driving:
             self.loop.end()
         elif steps_done < self.loop.steps_begun:
@@ -105,6 +106,26 @@ class Bridge:
             self.loop.leave()
             self.loop.end()
         self._is_driving = False
+
+    def time_calls(self, owner: type, method: str, stage_of: Callable[[Any], str | None]) -> None:
+        """Until the run ends, count the calls of a method for the stage that `stage_of` its object names, if any.
+
+        This is for a framework that tells its callbacks of no evaluation, or only of its end.
+        """
+
+        def interceptor(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            stage = stage_of(args[0])
+            with self.loop.timekeeper.stage(stage) if stage else nullcontext():
+                return function(*args, **kwargs)
+
+        if self.loop.timekeeper.timers:
+            undo = ExitStack()
+            undo.callback(intercept(owner, method, interceptor))
+            undo.enter_context(self.run.bus.subscribe(lambda _: undo.close(), RunEnded))
+
+    def evaluation_stage(self, _: object = None) -> str:
+        """For a framework with one kind of evaluation."""
+        return "validate" if self.is_training else "test"
 
     def warn_of_rival(self, setting: str) -> None:
         """For a framework's own early stopping, which would race with the run's."""

@@ -1,5 +1,6 @@
 """The callback for Keras. A step is an epoch, counted from 1."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ class RunCallback(keras.callbacks.Callback):
         super().__init__()  # pyright: ignore[reportUnknownMemberType]
         self._bridge = bridge
         self._is_first_epoch = False
+        self._stage = ExitStack()
 
     @property
     def resume_path(self) -> Path | None:
@@ -43,6 +45,13 @@ class RunCallback(keras.callbacks.Callback):
         if self._bridge.decide(epoch + 1, final=self._keras_model.stop_training or epoch + 1 == params["epochs"]):
             self._keras_model.stop_training = True
         self._bridge.loop.leave()
+
+    def on_test_begin(self, logs: object = None) -> None:
+        self._stage.close()  # Keras tells nobody if the last one raised.
+        self._stage.enter_context(self._bridge.loop.timekeeper.stage(self._bridge.evaluation_stage()))
+
+    def on_test_end(self, logs: object = None) -> None:
+        self._stage.close()
 
     def on_train_end(self, logs: object = None) -> None:
         self._bridge.end()

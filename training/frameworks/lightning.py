@@ -26,6 +26,7 @@ class RunCallback(pl.Callback):
         self._seen: dict[str, object] = {}
         self._unread: dict[str, tuple[int, object]] = {}
         self._following = ExitStack()
+        self._stage = ExitStack()
 
     @property
     def resume_path(self) -> Path | None:
@@ -45,21 +46,28 @@ class RunCallback(pl.Callback):
             pl_module.load_state_dict(torch.load(folder / _FILE, map_location="cpu", weights_only=False)["state_dict"])
 
         self._bridge.register(lambda folder: trainer.save_checkpoint(folder / _FILE, weights_only=False), load)
-        if self._bridge.loop.referee.decide(self._bridge.loop.steps_begun):
-            self._bridge.loop.checkpointer.finish_pruning()
+        if self._bridge.loop.decide_before_training():
             trainer.should_stop = True  # From on_train_start it would be too late for the first batch.
             self._bridge.loop.end()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._seen = dict(trainer.callback_metrics)  # Whatever the sanity check or an earlier fit left there.
-        self._bridge.begin(trainer.global_step, "ckpt_path=callback.resume_path to fit()")
+        if not self._bridge.begin(trainer.global_step, "ckpt_path=callback.resume_path to fit()"):
+            trainer.should_stop = True  # The time ran out, or a signal came, since `setup`.
         if hparams := dict(pl_module.hparams):
             self._bridge.run.log_params(hparams)
         # Callbacks are called before the module's own hooks, which may still log. So those are what is followed.
         self._follow(pl_module, "on_train_batch_end", lambda: self._after_batch(trainer))
         self._follow(pl_module, "on_train_epoch_end", lambda: self._after_epoch(trainer))
 
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._stage.enter_context(self._bridge.loop.timekeeper.stage("validate"))
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._stage.enter_context(self._bridge.loop.timekeeper.stage("test"))
+
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._stage.close()
         if not trainer.sanity_checking:
             self._log(trainer, self._new_values(trainer))
             # The last batch of an epoch waits for the epoch's own metrics, and for a state that resumes well.
@@ -67,6 +75,7 @@ class RunCallback(pl.Callback):
                 self._decide(trainer)
 
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
+        self._stage.close()
         self._log(trainer, self._new_values(trainer))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -74,6 +83,7 @@ class RunCallback(pl.Callback):
         self._bridge.end()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._stage.close()
         self._following.close()
         if self._bridge.is_training:
             self._bridge.loop.end(left_early=True)
@@ -105,10 +115,11 @@ class RunCallback(pl.Callback):
 
     def _after_epoch(self, trainer: Any) -> None:
         self._log(trainer, self._new_values(trainer))
-        self._decide(trainer)
+        self._decide(trainer, is_inside_epoch=False)
         self._bridge.loop.leave()
 
-    def _decide(self, trainer: Any) -> None:
+    def _decide(self, trainer: Any, *, is_inside_epoch: bool = True) -> None:
+        self._bridge.loop.timekeeper.set_inside_epoch(is_inside_epoch)
         if self._bridge.decide(trainer.global_step):
             trainer.should_stop = True
 

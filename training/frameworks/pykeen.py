@@ -11,6 +11,7 @@ from ...trackers.events import LoopEnded
 from .bridge import Bridge, import_framework
 
 callbacks = import_framework("pykeen.training.callbacks")
+evaluation = import_framework("pykeen.evaluation")
 stoppers = import_framework("pykeen.stoppers")
 trackers = import_framework("pykeen.trackers")
 torch = import_framework("torch")
@@ -26,6 +27,7 @@ class RunCallback(callbacks.TrainingCallback):
         self._bridge = bridge
         self._logs_the_loss = False
         self._their_stopper: Any = None
+        bridge.time_calls(evaluation.Evaluator, "evaluate", bridge.evaluation_stage)
 
     @property
     def resume_path(self) -> Path | None:

@@ -31,6 +31,8 @@ class RunCallback(transformers.TrainerCallback):
         bridge.run.bus.subscribe(lambda _: self._redirection.close(), LoopEnded)
         self._following = ExitStack()
         bridge.run.bus.subscribe(lambda _: self._following.close(), RunEnded)
+        bridge.time_calls(transformers.Trainer, "evaluate", lambda trainer: self._if_ours(trainer, "validate"))
+        bridge.time_calls(transformers.Trainer, "predict", lambda trainer: self._if_ours(trainer, "test"))
 
     @property
     def resume_path(self) -> str | None:
@@ -95,6 +97,9 @@ class RunCallback(transformers.TrainerCallback):
         self._following.close()
         self._bridge.end(save=False)
 
+    def _if_ours(self, trainer: Any, stage: str) -> str | None:
+        return stage if self in trainer.callback_handler.callbacks else None
+
     def _after_all_callbacks(self, function: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A callback that comes after this one may end training, and then this is the last chance to ask for a save."""
         control = function(*call, **kwargs)
@@ -108,6 +113,7 @@ class RunCallback(transformers.TrainerCallback):
         loop, step = self._bridge.loop, state.global_step
         if not self._bridge.is_training or self._bridge.run.loop_step is None:
             return
+        loop.timekeeper.set_inside_epoch(not float(state.epoch).is_integer())
         if loop.referee.decide(step):
             control.should_training_stop = True
         is_last = loop.ends_with_a_save(final=control.should_training_stop)

@@ -16,6 +16,7 @@ class RunCallback(xgboost.callback.TrainingCallback):
 
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
+        bridge.time_calls(xgboost.Booster, "eval_set", bridge.evaluation_stage)
 
     @property
     def resume_path(self) -> Path | None:

@@ -1,0 +1,90 @@
+"""`min_steps` and `check_every`, which any stopper takes."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from ..trackers.common.durations import to_seconds
+from ..trackers.common.errors import ConfigError
+from ..trackers.common.settings import Count, checked
+from ..trackers.values import to_step
+from .base import Stop, Stopper
+from .schedules import TimeCheckpointSchedule
+
+Clock = Callable[[], float]
+
+
+def _read_cadence(value: object) -> int | float:
+    """A count of steps as an int, or a duration as seconds in a float."""
+    if isinstance(value, bool | float):
+        raise ConfigError(f"expected a whole number of steps, or a duration such as '30s', got {value!r}")
+    if isinstance(value, int) or (isinstance(value, str) and value.strip().isdecimal()):
+        if int(value) < 1:
+            raise ConfigError(f"expected at least 1 step, got {value}")
+        return int(value)
+    return to_seconds(value)
+
+
+Cadence = Annotated[Any, PlainValidator(_read_cadence)]
+
+
+class GatedStopper(Stopper):
+    """Gives its :meth:`verdict` from step `min_steps` on, and with `check_every` only at some steps.
+
+    Those are the first that is asked about in each multiple of that many steps, or after each such duration.
+    """
+
+    def __init__(self, min_steps: int, check_every: int | float | None, clock: Clock = time.monotonic) -> None:
+        self.min_steps = min_steps
+        self.check_every = check_every
+        self._by_time = TimeCheckpointSchedule(check_every, clock=clock) if isinstance(check_every, float) else None
+        self._latest_asked: int | None = None
+        self._extra_checks: set[int] = set()
+
+    @abstractmethod
+    def verdict(self, step: int) -> Stop | None:
+        """The answer without the two limits. It is asked for at every step, so errors and warnings are not held up."""
+
+    def __call__(self, step: int | None = None) -> Stop | None:
+        step = self._latest_step() if step is None else to_step(step)
+        stop = self.verdict(step)
+        is_checked = self.check_every is None or self._is_checked(step)
+        if self._latest_asked is None or step > self._latest_asked:
+            self._latest_asked = step
+        return stop if is_checked and step >= self.min_steps else None
+
+    def _latest_step(self) -> int:
+        for listener in self.listeners():
+            listener.expect_metric(None)  # Only the listener knows how far the log is without its metric.
+        heard = [step for listener in self.listeners() if (step := listener.last_step) is not None]
+        return max(heard, default=self._latest_asked or 0)
+
+    def _is_checked(self, step: int) -> bool:
+        before, every = self._latest_asked, int(self.check_every or 1)
+        if self._by_time is not None:
+            # The first question is a check, so that a run that has stopped trains no further when it is requeued.
+            is_extra, is_regular = before is None, self._by_time(step)
+        else:
+            # A loop that asks about 1, 11, 21 never meets a multiple of 10.
+            is_regular = step % every == 0
+            is_extra = not is_regular and before is not None and step // every > before // every
+        if is_extra:
+            self._extra_checks.add(step)
+        return is_regular or step in self._extra_checks
+
+
+class Gated(GatedStopper):
+    """Gives the two limits to a stopper that does not have them, as a config does."""
+
+    members_setting = "of"
+
+    @checked
+    def __init__(self, stopper: Stopper, *, min_steps: Count = 0, check_every: Cadence | None = None) -> None:
+        super().__init__(min_steps, check_every)
+        self.of = [stopper]
+
+    def verdict(self, step: int) -> Stop | None:
+        return self.of[0](step)

@@ -1,0 +1,76 @@
+"""Keeping a run's timers informed, and their totals in its log."""
+
+from collections.abc import Generator
+from contextlib import ExitStack, contextmanager
+
+from ..policies.stopwatch import checked_stage
+from ..policies.timer import Timer
+from ..trackers.base import ResultTracker
+from ..trackers.events import Event, LoopEnded, LoopStarted, StepEnded, TimeMeasured, frozen
+
+# What a job that is killed between two saves can leave uncounted, besides the step that was under way.
+_RECORD_SECONDS = 60.0
+
+
+class Timekeeper:
+    """Tells `timers` of the stages, saves and epochs of the run on `tracker`. Without timers it does nothing."""
+
+    def __init__(self, tracker: ResultTracker, timers: list[Timer], earlier: TimeMeasured | None) -> None:
+        self.timers = timers
+        self._tracker = tracker
+        self._recorded_at = 0.0
+        if earlier is not None:
+            state = {name: getattr(earlier, name) for name in ("seconds", "step_seconds", "save_seconds")}
+            for timer in timers:
+                timer.load_state_dict(state)
+
+    def follow_loops(self) -> None:
+        """From now on: not while a resumed run hears its journal again."""
+        if self.timers:
+            for kind in (LoopStarted, LoopEnded, StepEnded):
+                self._tracker.bus.subscribe(self._hear, kind)
+
+    def restart_step(self, steps_done: int) -> None:
+        for timer in self.timers:
+            timer.restart_step(steps_done)
+        self.set_inside_epoch(False)
+
+    def set_inside_epoch(self, is_inside: bool) -> None:
+        for timer in self.timers:
+            timer.is_inside_epoch = is_inside
+
+    @contextmanager
+    def stage(self, name: str) -> Generator[None]:
+        checked_stage(name)
+        with ExitStack() as stages:
+            for timer in self.timers:
+                stages.enter_context(timer.stage(name))
+            yield
+
+    @contextmanager
+    def saving(self) -> Generator[None]:
+        with ExitStack() as saves:
+            for timer in self.timers:
+                saves.enter_context(timer.saving())
+            yield
+        self._record()
+
+    def log_totals(self, step: int) -> None:
+        """At the end of a job."""
+        if self.timers:
+            self._record()
+            self._tracker.log_metrics(self.timers[0].state_dict()["seconds"], step, prefix="time")
+
+    def _record(self) -> None:
+        if self.timers:
+            # The run's own budget is the one whose look-ahead the next job must repeat.
+            timer = next((timer for timer in self.timers if timer.scope == "run"), self.timers[0])
+            self._recorded_at = timer.stopwatch.total()
+            self._tracker.emit(TimeMeasured(**frozen(timer.state_dict())))
+
+    def _hear(self, event: Event) -> None:
+        if type(event) is not StepEnded:
+            for timer in self.timers:
+                timer.stopwatch.set_training(type(event) is LoopStarted)
+        elif self.timers[0].stopwatch.total() - self._recorded_at >= _RECORD_SECONDS:
+            self._record()
