@@ -11,11 +11,10 @@ from typing import Any, TypeVar
 
 from .bus import Bus
 from .common import process
-from .common.errors import InvalidValueError
 from .common.notices import FailureReporter, warn
 from .events import Event, MetricsLogged, ParamsLogged, RunEnded, RunRenamed, RunStarted, Status, frozen
 from .exits import end_at_exit, forget_at_exit, status_after
-from .values import to_metrics, to_params, to_step, to_text
+from .values import refusal, to_metrics, to_params, to_step, to_text
 
 TrackerT = TypeVar("TrackerT", bound="ResultTracker")
 
@@ -91,7 +90,7 @@ class ResultTracker(ABC):
                     self._last_steps[key] = step
                 self._emit_locked(MetricsLogged(values, step, self.loop_step))
         if refused:
-            raise InvalidValueError(f"not logged: {'; '.join(refused)}")
+            raise refusal(refused)
 
     def flush(self, timeout: float = 30) -> bool:
         """Wait up to `timeout` seconds, and say whether every backend has stored everything logged so far."""

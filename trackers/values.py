@@ -58,6 +58,11 @@ def to_metrics(metrics: Mapping[Any, Any], prefix: str | None) -> tuple[FrozenDi
     return FrozenDict(values), refused
 
 
+def refusal(refused: list[str]) -> InvalidValueError:
+    """The error for the entries that :func:`to_metrics` refused."""
+    return InvalidValueError(f"not logged: {'; '.join(refused)}")
+
+
 def to_step(step: object) -> int:
     """`step` as a builtin int. Whole floats, NumPy integers and one-element tensors will do."""
     if type(step) is int and -_STEP_LIMIT <= step < _STEP_LIMIT:

@@ -10,7 +10,14 @@ from ..policies.gate import Gated
 from ..policies.keepers import BestCheckpointKeeper, LastCheckpointKeeper, UnionCheckpointKeeper, keeper_resolver
 from ..policies.limits import Divergence
 from ..policies.members import make_members
-from ..policies.schedules import BestCheckpointSchedule, UnionCheckpointSchedule, schedule_resolver
+from ..policies.schedules import (
+    BestCheckpointSchedule,
+    EveryCheckpointSchedule,
+    ExplicitCheckpointSchedule,
+    TimeCheckpointSchedule,
+    UnionCheckpointSchedule,
+    schedule_resolver,
+)
 from ..policies.stoppers import stopper_resolver
 from ..trackers.base import ResultTracker
 from ..trackers.common.errors import ConfigError, located
@@ -44,6 +51,18 @@ class Policies:
     def stoppers_of(self, kind: type[P]) -> list[P]:
         """The stoppers of this kind, also those inside others."""
         return [stopper for stopper in with_members(self.stoppers) if isinstance(stopper, kind)]
+
+    def is_quiet(self, step: int) -> bool:
+        """Whether the step's number alone rules out a stop, and any save that could not wait."""
+        cadences = [getattr(stopper, "check_every", None) for stopper in self.stoppers]
+        if not cadences or not all(type(every) is int and step % every for every in cadences):
+            return False
+        schedules = with_members([self.checkpoints.schedule] if self.checkpoints else [])
+        return all(
+            type(schedule) in (UnionCheckpointSchedule, TimeCheckpointSchedule)
+            or (type(schedule) in (EveryCheckpointSchedule, ExplicitCheckpointSchedule) and not schedule(step))
+            for schedule in schedules
+        )
 
     @property
     def monitored_keys(self) -> set[str]:

@@ -27,6 +27,7 @@ class Checkpointer:
     """Saves and prunes a run's checkpoints, and announces each change on the run's tracker.
 
     Whatever the keepers say, the newest checkpoint and the best one by `monitor` stay. Without `rules`, none is saved.
+    All ranks take part in a save. Rank 0 does the rest, and the others know its checkpoints as of the latest decision.
     """
 
     def __init__(
@@ -42,6 +43,8 @@ class Checkpointer:
         self.registry = registry
         self.last_step: int | None = None
         """The last step that may be saved, if that is known."""
+        self.best_step_on_main: int | None = None
+        self._ranks = registry.ranks
         self._tracker = tracker
         self._run_dir = run_dir
         self._store = store
@@ -70,8 +73,14 @@ class Checkpointer:
 
     @property
     def best(self) -> Checkpoint | None:
+        return None if (step := self.best_step) is None else self._saved.get(step)
+
+    @property
+    def best_step(self) -> int | None:
+        if not self._ranks.is_main:
+            return self.best_step_on_main
         ranked = self._monitor.ranked(list(self._saved)) if self._monitor else []
-        return next((self._saved[step] for step in ranked if self._saved[step].path.exists()), None)
+        return next((step for step in ranked if self._saved[step].path.exists()), None)
 
     def relative_path(self, checkpoint: Checkpoint) -> str:
         return checkpoint.path.relative_to(self._run_dir).as_posix()
@@ -85,11 +94,20 @@ class Checkpointer:
             scored = {saved.step for saved in checkpoints if then.metric in saved.metrics and saved.step <= then.step}
             self._ranked_earlier = scored | {then.best_step}
 
+    def share(self) -> None:
+        """At the start: tell the other ranks which checkpoints there are."""
+        standing = self._ranks.from_main("listing the checkpoints", lambda: (self._saved, self.best_step))
+        self._saved, self.best_step_on_main = standing
+
     def finish_pruning(self) -> None:
         """Before training goes on: delete what a job that was killed after its last save had no time to."""
         if self._owes_pruning and self._rules is not None:
             self._owes_pruning = False
             self._prune(self._rules)
+
+    def can_save(self, step: int) -> bool:
+        """Whether saving is on, and `step` was never saved."""
+        return self._rules is not None and step not in self._deleted_steps and step not in self._saved
 
     def needs_saving(self, step: int, *, force: bool) -> bool:
         """Whether `step` is due and was never saved."""
@@ -99,24 +117,18 @@ class Checkpointer:
             self._monitor.check_step_axis(step)
         return (force or self._rules.schedule(step)) and step not in self._saved
 
-    def save_if_due(self, step: int, *, force: bool) -> Checkpoint | None:
-        """The checkpoint of `step`, which is written now if it needs saving."""
-        if is_new := self.needs_saving(step, force=force):
-            self.registry.end_loading()
+    def carry_out(self, step: int, *, save: bool) -> Checkpoint | None:
+        """Save `step` if told so, as all ranks must be alike, then prune. Returns the step's checkpoint."""
+        if save:
             self._save(step)
-        self.prune_after(step)
-        if is_new:
-            self._check_space(step)
+            self._saved, self.best_step_on_main = self._ranks.from_main("pruning", lambda: self._tidy_up(step))
+        else:
+            self.prune_after(step)
         return self._saved.get(step)
-
-    def save_baseline(self, step: int) -> None:
-        """Before training: if `step` was evaluated, ask the schedules about it, since it may never be beaten."""
-        if step == 0 and self._monitor is not None and self._monitor.value_at(step) is not None:
-            self.save_if_due(step, force=False)
 
     def prune_after(self, step: int) -> None:
         """If `step` has a checkpoint, whose score may be new, delete what is no longer wanted."""
-        if self._rules is not None and step in self._saved:
+        if self._rules is not None and step in self._saved and self._ranks.is_main:
             self._check_score(step)
             self._prune(self._rules)
 
@@ -128,7 +140,7 @@ class Checkpointer:
 
     def warn_of_unsaved_work(self) -> None:
         """For a loop that was left early: warn if the best, or without a monitor everything, has no checkpoint."""
-        if self._rules is None:
+        if self._rules is None or not self._ranks.is_main:
             return
         advice = "run.checkpoint(step, force=True) before `break` saves that step"
         if self._monitor is None:
@@ -147,6 +159,7 @@ class Checkpointer:
         return checkpoint
 
     def _save(self, step: int) -> None:
+        self.registry.end_loading()
         if not self.registry.items:
             self._tracker.warn_once(
                 "nothing registered",
@@ -159,6 +172,12 @@ class Checkpointer:
         with self._timekeeper.saving():
             self._saved[step] = checkpoint = self._store.save(step, self.registry.items, metrics)
             self._tracker.emit(CheckpointSaved(step, self.relative_path(checkpoint)))
+
+    def _tidy_up(self, step: int) -> tuple[dict[int, Checkpoint], int | None]:
+        """After a save. Returns what the other ranks need to know."""
+        self.prune_after(step)
+        self._check_space(step)
+        return self._saved, self.best_step
 
     def _prune(self, rules: CheckpointRules) -> None:
         # One that was removed by hand must not take a place among the best from one that exists.

@@ -81,6 +81,7 @@ class RunConfig(_Section):
     monitor: Annotated[MetricSelection | None, PlainValidator(_read_monitor)] = None
     stop: Entries = []
     checkpoints: Annotated[CheckpointConfig | Literal[False], PlainValidator(_read_checkpoints)] = CheckpointConfig()
+    distributed: bool = True
     resume: bool = False
     from_checkpoint: Annotated[PathSetting | None, BeforeValidator(_path_of_checkpoint)] = None
     resume_items: Annotated[list[Name] | None, BeforeValidator(_read_item_names)] = None

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Generator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,8 @@ from ..trackers.common.settings import AUTOINDEX
 from ..trackers.journal_format import JOURNAL_NAME
 
 CONFIG_NAME = "config.yaml"
+# NFS clients remember for up to a minute that a name does not exist.
+_VISIBLE_WITHIN_SECONDS = 70
 
 
 class RunFolder:
@@ -91,6 +94,15 @@ class RunFolder:
                 path.mkdir(exist_ok=True)
             undo.callback(_remove_if_empty, path)
         self.path = path
+
+
+def require_visible(run_dir: Path) -> None:
+    """Raise unless this machine sees the run folder that rank 0 has made."""
+    deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
+    while not (run_dir / CONFIG_NAME).exists():
+        if time.monotonic() > deadline:
+            raise ConfigError(f"{run_dir} is not on this machine; all ranks need it on one shared file system", "dir")
+        time.sleep(0.1)
 
 
 def _create_next(parent: Path, before: str, after: str) -> Path:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from ..trackers.common.errors import ConfigError, unknown
 from ..trackers.common.notices import warn
-from .items import Item, fits, load_item
+from .items import Item, fits, is_generator, load_item
 from .manifest import MANIFEST_NAME, CheckpointError, Manifest
+from .ranks import Ranks
 from .store import CHECKPOINT_FOLDER, Checkpoint, named_checkpoints
 
 
@@ -46,19 +47,27 @@ class Loader:
                 path = self.checkpoint.path
                 raise CheckpointError(f"{path} holds {name!r}, but nothing is registered under that name{advice}")
 
-    def load(self, items: Mapping[str, Item]) -> None:
-        """Load `items`. Nothing is loaded unless all of them fit."""
+    def load(self, items: Mapping[str, Item], ranks: Ranks) -> None:
+        """Load this rank's `items`. Nothing is loaded unless all of them fit."""
         path = self.checkpoint.path
         if not self.stored:
             raise CheckpointError(f"{path} is empty: nothing was registered when it was saved")
         wanted = {name: stored for name, stored in self.stored.items() if name in items}
-        for name, stored in wanted.items():
-            if not fits(items[name], stored):
+        for name, stored in list(wanted.items()):
+            other_ranks = f"{name!r} in {path} is of {stored.ranks or 1} ranks, but this job has {ranks.size}"
+            if is_generator(items[name]) and (stored.ranks or 1) != ranks.size:
+                del wanted[name]
+                if ranks.is_main:
+                    warn(f"{other_ranks}, so that random generator is not restored")
+            elif stored.ranks not in (None, ranks.size):
+                raise CheckpointError(f"{other_ranks}; list the other items in `resume_items`")
+            elif not fits(items[name], stored):
                 raise CheckpointError(f"{name!r} is registered as another kind of item than {path} holds")
-            stored.require_whole(path)
+            elif ranks.is_main:
+                stored.require_whole(path)
         for name, stored in wanted.items():
-            load_item(items[name], stored, path)
-        if self._takes_all and (unsaved := [name for name in items if name not in wanted]):
+            load_item(items[name], stored, path, ranks)
+        if self._takes_all and ranks.is_main and (unsaved := [name for name in items if name not in self.stored]):
             warn(f"{', '.join(unsaved)}: not in {path}, so not restored; it was registered after that save")
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from ..policies.base import DIVERGENCE, Stop
+from ..policies.base import Stop
 from ..trackers.base import ResultTracker
 from ..trackers.events import LoopEnded, LoopStarted, StepEnded
 from .checkpointing import Checkpointer
+from .deciding import Decider
 from .stopping import Referee
 from .timekeeping import Timekeeper
 
@@ -14,8 +15,14 @@ class Loop:
     """Knows which step is under way, has its decisions made, and announces it on the run's tracker."""
 
     def __init__(
-        self, tracker: ResultTracker, checkpointer: Checkpointer, referee: Referee, timekeeper: Timekeeper
+        self,
+        tracker: ResultTracker,
+        checkpointer: Checkpointer,
+        referee: Referee,
+        decider: Decider,
+        timekeeper: Timekeeper,
     ) -> None:
+        self.decider = decider
         self.timekeeper = timekeeper
         self.checkpointer = checkpointer
         self.referee = referee
@@ -33,7 +40,7 @@ class Loop:
         """The stop, if the run has had it or its time is spent."""
         self.checkpointer.finish_pruning()
         self.timekeeper.restart_step(self.steps_begun)
-        return self.referee.decide(self.steps_begun)
+        return self.decider.should_stop(self.steps_begun)
 
     def begin(self, first: int, last: int | None) -> None:
         self.is_running, self.has_ended, self.last_step = True, False, last
@@ -49,16 +56,7 @@ class Loop:
 
     def decide(self, *, final: bool = False) -> Stop | None:
         """Save the current step if that is due, or if it is the last, and say whether to stop. May be repeated."""
-        self.checkpointer.save_if_due(self.steps_begun, force=False)
-        stop = self.referee.decide(self.steps_begun)
-        if self.ends_with_a_save(final=final):
-            self.checkpointer.save_if_due(self.steps_begun, force=True)
-        return stop
-
-    def ends_with_a_save(self, *, final: bool) -> bool:
-        """Whether the current step is the last, and its weights are worth having."""
-        stop = self.referee.stop
-        return final if stop is None else stop.reason != DIVERGENCE
+        return self.decider.decide(self.steps_begun, final=final)
 
     def leave(self) -> None:
         """Announce that the current step is done."""
@@ -71,7 +69,9 @@ class Loop:
         if self.has_ended or not self._tracker.is_owned_here:
             return
         with self._tracker.bus.lock:
-            self.referee.settle(self._tracker.loop_step)
+            self.referee.announce_standing()
+            if self.checkpointer.registry.ranks.size == 1:  # Or else a stop needs all ranks, which may not be here.
+                self.referee.accept(self.referee.requested_stop(self._tracker.loop_step))
             self._tracker.loop_step = self.checkpointer.last_step = None
             self.is_running, self.has_ended, self._step_is_open = False, True, False
             self._tracker.emit(LoopEnded(self.steps_begun or None))
@@ -89,7 +89,7 @@ class Loop:
         if not trains_on:
             self.end()
             return
-        self.checkpointer.save_baseline(self.steps_begun)
+        self.decider.save_baseline(self.steps_begun)
         self.begin(first, last)
         try:
             for step in range(first, last + 1):

@@ -26,9 +26,11 @@ class StoredItem(BaseModel):
 
     model_config = ConfigDict(defer_build=True)
 
-    format: Literal["torch", "pickle", "directory"]
+    format: Literal["torch", "pickle", "directory", "per-rank"]
     path: str
     bytes: NonNegativeInt
+    ranks: NonNegativeInt | None = None
+    """For the format ``per-rank``, how many parts there are."""
 
     def require_whole(self, checkpoint: Path) -> None:
         """Raise if it is gone or has shrunk, as after a copy that was cut off."""
@@ -53,7 +55,7 @@ class Manifest(BaseModel):
     time: float
 
     def write(self, checkpoint: Path) -> None:
-        (checkpoint / MANIFEST_NAME).write_bytes(self.model_dump_json(indent=2).encode())
+        (checkpoint / MANIFEST_NAME).write_bytes(self.model_dump_json(indent=2, exclude_none=True).encode())
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Manifest":

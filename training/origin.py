@@ -14,7 +14,6 @@ from .earlier_jobs import EarlierJobs
 from .folder import RunFolder
 from .loading import Loader
 from .manifest import CheckpointError, Manifest, NewerCheckpointError
-from .registry import Registry
 from .store import CHECKPOINT_FOLDER, Checkpoint, named_checkpoints
 
 _WHAT_TO_DO = "Put the whole journal back, or start another run with `from_checkpoint`"
@@ -31,14 +30,18 @@ class Resumption:
 
 @dataclass(frozen=True)
 class Origin:
-    """The run's id, a registry that loads what the job starts from, and what earlier jobs left, if there were any."""
+    """What every rank needs: the run's folder and id, and the loader of the checkpoint that the job starts from.
 
+    `is_own` says whether that checkpoint is this run's, and not the config's `from_checkpoint`.
+    """
+
+    dir: Path
     run_id: str
-    registry: Registry
-    resumption: Resumption | None
+    loader: Loader | None
+    is_own: bool
 
 
-def find_origin(folder: RunFolder, config: RunConfig) -> Origin:
+def find_origin(folder: RunFolder, config: RunConfig) -> tuple[Origin, Resumption | None]:
     """The run's own checkpoints come before `from_checkpoint`, so that one config serves every job."""
     earlier = EarlierJobs(folder.path / JOURNAL_NAME) if folder.has_journal else None
     run_id, resumption = uuid.uuid4().hex, None
@@ -46,11 +49,11 @@ def find_origin(folder: RunFolder, config: RunConfig) -> Origin:
         only = None if config.from_checkpoint else config.resume_items
         run_id, resumption = earlier.run_id, _find_resumption(earlier, only)
         if resumption.checkpoints:
-            return Origin(run_id, Registry(Loader(resumption.checkpoints[-1].path, only), is_own=True), resumption)
+            return Origin(folder.path, run_id, Loader(resumption.checkpoints[-1].path, only), is_own=True), resumption
     elif earlier is not None and any(named_checkpoints(folder.path / CHECKPOINT_FOLDER)):
         raise JournalError(f"{earlier.journal} has lost the run that its checkpoints are of. {_WHAT_TO_DO}")
     loader = Loader.of_other_run(Path(config.from_checkpoint), config.resume_items) if config.from_checkpoint else None
-    return Origin(run_id, Registry(loader, is_own=False), resumption)
+    return Origin(folder.path, run_id, loader, is_own=False), resumption
 
 
 def _find_resumption(earlier: EarlierJobs, only: Collection[str] | None) -> Resumption:

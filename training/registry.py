@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from ..trackers.common.errors import ConfigError
 from .generators import GeneratorState
-from .items import Item, Saver, as_item
+from .items import Item, PerRank, Saver, as_item, is_generator
 from .loading import Loader
+from .ranks import Ranks
 from .store import Checkpoint
 
 
@@ -15,7 +16,8 @@ class Registry:
     `is_own` says whether the loader's checkpoint is this run's, and not the config's `from_checkpoint`.
     """
 
-    def __init__(self, loader: Loader | None, *, is_own: bool) -> None:
+    def __init__(self, loader: Loader | None, ranks: Ranks, *, is_own: bool) -> None:
+        self.ranks = ranks
         self.items: dict[str, Item] = {}
         self.started_from = loader and loader.checkpoint
         self.is_own = is_own
@@ -25,11 +27,13 @@ class Registry:
 
     def register(self, given: Mapping[str, object]) -> None:
         items = {name: as_item(name, item) for name, item in given.items()}
+        if self.ranks.size > 1:  # Each rank draws its own numbers.
+            items |= {name: PerRank(item) for name, item in items.items() if isinstance(item, GeneratorState)}
         for name in items:
             if any(other != name and other.lower() == name.lower() for other in [*self.items, *items]):
                 raise ConfigError(f"cannot register {name!r}: on macOS and Windows another item has the same file name")
         if self._loader is not None:
-            self._loader.load(items)
+            self._loader.load(items, self.ranks)
         self.items.update(items)
 
     def register_framework(self, name: str, saver: Saver) -> bool:
@@ -37,7 +41,7 @@ class Registry:
         self.items[name] = saver
         if self._loader is None or self.is_own or name not in self._loader.stored:
             return False
-        self._loader.load({name: saver})
+        self._loader.load({name: saver}, self.ranks)
         return True
 
     def reach_checkpoint(self, *, trains_on: bool) -> None:
@@ -50,10 +54,10 @@ class Registry:
         stale = {
             name: item
             for name, item in self.items.items()
-            if name in self._loader.stored and (self.has_skipped_a_loop or isinstance(item, GeneratorState))
+            if name in self._loader.stored and (self.has_skipped_a_loop or is_generator(item))
         }
         if stale:
-            self._loader.load(stale)
+            self._loader.load(stale, self.ranks)
         self.end_loading()
 
     def end_loading(self) -> None:
@@ -65,4 +69,4 @@ class Registry:
     def restore(self, checkpoint: Checkpoint) -> None:
         loader = Loader(checkpoint.path)
         loader.require_registered(self.items)
-        loader.load(self.items)
+        loader.load(self.items, self.ranks)

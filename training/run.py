@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Literal
@@ -34,16 +34,21 @@ from ..trackers.journal import JournalTracker
 from ..trackers.journal_format import JOURNAL_NAME
 from ..trackers.multi import MultiTracker
 from ..trackers.values import to_plain, to_step, to_text
-from .assembly import Policies, build_policies
+from .assembly import build_policies
 from .checkpointing import Checkpointer
 from .config import RunConfig, as_record, validate
 from .config_file import read_config, to_yaml
-from .folder import RunFolder
+from .deciding import Decider, SharedDecider
+from .folder import RunFolder, require_visible
 from .frameworks.bridge import Bridge, framework_name
 from .loop import Loop, Steps
+from .means import log_means
 from .origin import Origin, Resumption, find_origin
 from .overrides import with_overrides
+from .ranks import Ranks, find_ranks
+from .registry import Registry
 from .relay import Relay
+from .stop_file import StopFile
 from .stopping import Referee
 from .store import Checkpoint, CheckpointStore
 from .timekeeping import Timekeeper
@@ -72,57 +77,33 @@ class Run(ResultTracker):
 
     def __init__(self, config: RunConfig) -> None:
         super().__init__()
-        # Everything that can be wrong with the config shows before anything is written.
-        policies = build_policies(config, self)
-        with located("dir"):
-            self._folder = RunFolder(Path(config.dir), resume=config.resume)
-        with ExitStack() as held:
-            with located("stop"):  # Early, since building the trackers can take seconds.
-                for preemption in policies.stoppers_of(Preemption):
-                    held.enter_context(preemption)
-            with located("trackers"):
-                self.trackers = tuple(make_trackers(config.trackers))
-            with self._folder.claiming(to_yaml(as_record(config))):
-                origin = find_origin(self._folder, config)
-            held.callback(self._folder.release)
-            self._held = ExitStack()
-            self._set_up(config, policies, origin)
-            self._held = held.pop_all()
-
-    def _set_up(self, config: RunConfig, policies: Policies, origin: Origin) -> None:
-        self.dir = self._folder.path
         self.params = config.params
-        source = {"resultbus.from_checkpoint": config.from_checkpoint} if config.from_checkpoint else {}
-        self._start = RunStarted(origin.run_id, to_plain(config.name), frozen(to_plain(source | config.tags)), self.dir)
-        journal = next(filter(self._is_own_journal, self.trackers), None)
-        journal = journal if isinstance(journal, JournalTracker) else JournalTracker()
-        # The journal comes first: remote backends read it, and it must not depend on another backend's fate.
-        self._backends = MultiTracker([journal, *self.trackers])
-        self._monitor = policies.monitor and ResultListenerAdapter(self, policies.monitor)
-        self._referee = Referee(self, self.dir, policies.stoppers, self._monitor)
-        self._registry = origin.registry
-        store = CheckpointStore(self.dir, origin.run_id, journal.sync)
-        time_spent = origin.resumption and origin.resumption.earlier.time_spent
-        self._timekeeper = Timekeeper(self, policies.stoppers_of(Timer), time_spent)
-        self._checkpointer = Checkpointer(
-            self, self.dir, store, self._registry, policies.checkpoints, self._monitor, self._timekeeper
-        )
-        self._loop = Loop(self, self._checkpointer, self._referee, self._timekeeper)
-        self._relay = Relay(self)
-        self._monitored_keys = policies.monitored_keys
-        self.start_run()
-        if origin.resumption is not None:
-            self._go_on(origin.resumption)
-        self._timekeeper.follow_loops()
-        for preemption in policies.stoppers_of(Preemption):
-            # Lightning installs a handler of its own, which ends training by an exception and without a save.
-            self.bus.subscribe(lambda _, take_back=preemption.take_back: take_back(), LoopStarted)
-        self.log_params(self.params)
+        self.trackers: tuple[ResultTracker, ...] = ()
+        self._resumption: Resumption | None = None
+        # Everything that can be wrong with the config shows before anything is written.
+        self._policies = build_policies(config, self)
+        with ExitStack() as self._held:
+            with located("stop"):  # Early, since what follows can take seconds.
+                for preemption in self._policies.stoppers_of(Preemption):
+                    self._held.enter_context(preemption)
+            self._ranks = find_ranks() if config.distributed else Ranks()
+            self._held.callback(self._ranks.leave)
+            origin = self._ranks.from_main("starting the run", lambda: self._claim_folder(config))
+            self._ranks.exchange("looking for the run folder", lambda: require_visible(origin.dir))
+            self._assemble(config, origin)
+            self._ranks.exchange("going on with the run", self._begin)
+            self._checkpointer.share()
+            self._held = self._held.pop_all()
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this process is rank 0, which owns the folder and the trackers. True in a run of one process."""
+        return self._ranks.is_main
 
     @property
     def best(self) -> Point | None:
         """The `step` and `value` of the monitored metric's best, saved or not."""
-        return self._monitor and self._monitor.best_point
+        return self._decider.best
 
     @property
     def stop(self) -> Stop | None:
@@ -158,6 +139,16 @@ class Run(ResultTracker):
         """Inside, the run's timers count the time for this stage."""
         return self._timekeeper.stage(name)
 
+    def log_means(self, metrics: Mapping[str, Any], step: int | None = None, prefix: str | None = None) -> None:
+        """Like `log_metrics`, with each key's mean over the ranks that give it. All ranks must call it."""
+        if not self._in_forked_child():
+            log_means(self, self._ranks, metrics, step, prefix)
+
+    def warn_once(self, topic: Hashable, message: str) -> None:
+        # The other ranks would say the same, or would speak of metrics that only rank 0 needs to log.
+        if self.is_main:
+            super().warn_once(topic, message)
+
     def register(self, **items: object) -> None:
         """Make `items` part of each checkpoint. When the run starts from a checkpoint, they are loaded here.
 
@@ -178,7 +169,7 @@ class Run(ResultTracker):
         """
         name = framework_name(framework)
         module = importlib.import_module(f"{__package__}.frameworks.{name}")
-        return module.RunCallback(Bridge(name, self, self.dir, self._loop, self._relay, self._monitored_keys))
+        return module.RunCallback(Bridge(name, self, self.dir, self._loop, self._relay, self._policies))
 
     def steps(self, n: int) -> Steps:
         """Count from 1 to `n`. After each body, save a checkpoint if one is due, and end if a stopper says so.
@@ -196,7 +187,7 @@ class Run(ResultTracker):
         """
         if self._in_forked_child():
             return None
-        return self._checkpointer.save_if_due(_to_count(step, "a checkpoint's step"), force=force)
+        return self._decider.checkpoint(_to_count(step, "a checkpoint's step"), force=force)
 
     def should_stop(self, step: int | None = None) -> Stop | None:
         """The `Stop`, if training should end by `step`. The first one is final, and is recorded in every tracker."""
@@ -211,7 +202,7 @@ class Run(ResultTracker):
                 f"asked about step {step}, but the loop has ended, so new values move no decision; "
                 "to train on, use run.steps() again",
             )
-        return self._referee.decide(step)
+        return self._decider.should_stop(step)
 
     def request_stop(self, reason: str = "requested") -> None:
         """End the loop after the current step, which is saved. Safe in a signal handler and from any thread."""
@@ -239,8 +230,53 @@ class Run(ResultTracker):
     def views(self) -> list[tuple[str, str]]:
         return self._backends.views()
 
-    def _is_own_journal(self, tracker: ResultTracker) -> bool:
-        return isinstance(tracker, JournalTracker) and tracker.path in (None, self.dir / JOURNAL_NAME)
+    def _claim_folder(self, config: RunConfig) -> Origin:
+        with located("dir"):
+            folder = RunFolder(Path(config.dir), resume=config.resume)
+        with located("trackers"):
+            self.trackers = tuple(make_trackers(config.trackers))
+        with folder.claiming(to_yaml(as_record(config))):
+            origin, self._resumption = find_origin(folder, config)
+        self._held.callback(folder.release)
+        return origin
+
+    def _assemble(self, config: RunConfig, origin: Origin) -> None:
+        policies, ranks = self._policies, self._ranks
+        self.dir = origin.dir
+        source = {"resultbus.from_checkpoint": config.from_checkpoint} if config.from_checkpoint else {}
+        self._start = RunStarted(origin.run_id, to_plain(config.name), frozen(to_plain(source | config.tags)), self.dir)
+        journals = (tracker for tracker in self.trackers if isinstance(tracker, JournalTracker))
+        journal = next((own for own in journals if own.path in (None, self.dir / JOURNAL_NAME)), JournalTracker())
+        if ranks.is_main:
+            # The journal comes first: remote backends read it, and it must not depend on another backend's fate.
+            self._backends = MultiTracker([journal, *self.trackers])
+            monitor = policies.monitor and ResultListenerAdapter(self, policies.monitor)
+            self._referee = Referee(self, [*policies.stoppers, StopFile(self.dir)], monitor)
+        else:  # It stores nothing, and of all reasons to stop it can only know of a signal.
+            self._backends, monitor = MultiTracker([]), None
+            self._referee = Referee(self, [*policies.stoppers_of(Preemption)], None)
+        self._registry = Registry(origin.loader, ranks, is_own=origin.is_own)
+        time_spent = self._resumption and self._resumption.earlier.time_spent
+        self._timekeeper = Timekeeper(self, policies.stoppers_of(Timer), time_spent)
+        store = CheckpointStore(self.dir, origin.run_id, journal.sync, ranks)
+        self._checkpointer = Checkpointer(
+            self, self.dir, store, self._registry, policies.checkpoints, monitor, self._timekeeper
+        )
+        parts = self._checkpointer, self._referee, monitor
+        self._decider = Decider(*parts) if ranks.size == 1 else SharedDecider(*parts, ranks, policies.is_quiet)
+        self._loop = Loop(self, self._checkpointer, self._referee, self._decider, self._timekeeper)
+        self._relay = Relay(self)
+
+    def _begin(self) -> None:
+        self.start_run()
+        if self._resumption is not None:
+            self._go_on(self._resumption)
+        self._loop.steps_begun = self.resumed_step
+        self._timekeeper.follow_loops()
+        for preemption in self._policies.stoppers_of(Preemption):
+            # Lightning installs a handler of its own, which ends training by an exception and without a save.
+            self.bus.subscribe(lambda _, take_back=preemption.take_back: take_back(), LoopStarted)
+        self.log_params(self.params)
 
     def _go_on(self, resumption: Resumption) -> None:
         """Rebuild the policies' state under today's config. The backends have these events already."""
@@ -261,7 +297,6 @@ class Run(ResultTracker):
         self.emit(resumed)
         for step, path in unannounced.items():  # The job died between renaming it and saying so.
             self.emit(CheckpointSaved(step, path))
-        self._loop.steps_begun = resumed.step or 0
 
     def _walk(self, last: int) -> Iterator[int]:
         self._require_open()
@@ -291,7 +326,9 @@ class Run(ResultTracker):
         try:
             self._loop.end(left_early=self._loop.is_running)
             if self._run_is_open and self.is_owned_here:
-                self._referee.settle(self._loop.steps_begun or None)
+                self._ranks.leave()  # Before any wait for delivery: after a failure here, the others must not wait.
+                self._referee.announce_standing()
+                self._referee.accept(self._referee.requested_stop(self._loop.steps_begun or None))
                 self._timekeeper.log_totals(self._loop.steps_begun or self._referee.or_latest(None))
         finally:
             super()._end_as(status, error)

@@ -1,7 +1,5 @@
 """Carrying out what the stoppers decide, and saying where the monitored metric stands."""
 
-from pathlib import Path
-
 from ..listeners.adapter import ResultListenerAdapter
 from ..policies.base import Stop, Stopper, listeners_of
 from ..policies.early_stopping import EarlyStopping
@@ -9,19 +7,19 @@ from ..policies.stoppers import weightiest
 from ..trackers.base import ResultTracker
 from ..trackers.events import MetricsLogged, MonitorUpdated, RunStopped
 from ..trackers.values import to_text
-from .stop_file import StopFile
+
+
+class _Request(Stop):
+    """A stop that no stopper would repeat in a resumed run, so that the journal has to say so."""
 
 
 class Referee:
     """Asks a run's stoppers, and announces the first stop on the run's tracker. That stop is final."""
 
-    def __init__(
-        self, tracker: ResultTracker, run_dir: Path, stoppers: list[Stopper], monitor: ResultListenerAdapter | None
-    ) -> None:
+    def __init__(self, tracker: ResultTracker, stoppers: list[Stopper], monitor: ResultListenerAdapter | None) -> None:
         self.stop: Stop | None = None
         self._tracker = tracker
-        self.stoppers = stoppers
-        self._asked = [(stopper, not listeners_of([stopper])) for stopper in [*stoppers, StopFile(run_dir)]]
+        self._asked = [(stopper, not listeners_of([stopper])) for stopper in stoppers]
         """Each stopper, and whether it hears no log, and so must be told the latest step."""
         self._monitor = monitor
         self._monitored_key = monitor and monitor.selection.key
@@ -39,38 +37,37 @@ class Referee:
         """Takes no lock, so a signal handler may call it."""
         self._requested = self._requested or reason
 
-    def decide(self, step: int | None) -> Stop | None:
-        """The stop, if there is one by `step`."""
-        self.settle(step)
-        if self.stop is None:
-            if self._monitor is not None:
-                self._monitor.expect_metric(step)
-            verdicts = [stopper(self.or_latest(step) if is_deaf else step) for stopper, is_deaf in self._asked]
-            if any(verdicts) and (verdict := weightiest(verdicts)):
-                self._announce(verdict)
-        return self.stop
+    def verdict(self, step: int | None) -> Stop | None:
+        """What this process would stop with by `step`. Nothing is final until it is accepted."""
+        self.announce_standing()
+        if self.stop is not None or self._requested is not None:
+            return self.stop or self.requested_stop(step)
+        if self._monitor is not None:
+            self._monitor.expect_metric(step)
+        verdicts = [stopper(self.or_latest(step) if is_deaf else step) for stopper, is_deaf in self._asked]
+        return weightiest(verdicts) if any(verdicts) else None
 
-    def settle(self, step: int | None) -> None:
-        """Announce what is known without asking a stopper: the monitor's standing, and a stop that was requested."""
-        self._announce_standing()
-        if self._requested is not None:
-            at = self.or_latest(step)
-            self._announce(
-                Stop(at, self._requested, f"run.request_stop({self._requested!r}) was called"), requested=True
-            )
+    def requested_stop(self, step: int | None) -> Stop | None:
+        if self._requested is None:
+            return None
+        return _Request(self.or_latest(step), self._requested, f"run.request_stop({self._requested!r}) was called")
+
+    def accept(self, stop: Stop | None) -> Stop | None:
+        """Make `stop` the run's, unless that has one. Returns the run's."""
+        if stop is not None:
+            with self._tracker.bus.lock:
+                if self.stop is None:
+                    self.stop, is_requested = (Stop(**vars(stop)), True) if type(stop) is _Request else (stop, False)
+                    reason, message = to_text(stop.reason), to_text(stop.message)
+                    self._tracker.emit(RunStopped(int(stop.step), reason, message, stop.resumable, is_requested))
+        return self.stop
 
     def or_latest(self, step: int | None) -> int:
         """`step`, or else that of the latest log call."""
         return step if step is not None else self._latest_log.counted_step if self._latest_log else 0
 
-    def _announce(self, stop: Stop, *, requested: bool = False) -> None:
-        with self._tracker.bus.lock:
-            if self.stop is None:
-                self.stop = stop
-                reason, message = to_text(stop.reason), to_text(stop.message)
-                self._tracker.emit(RunStopped(int(stop.step), reason, message, stop.resumable, requested))
-
-    def _announce_standing(self) -> None:
+    def announce_standing(self) -> None:
+        """Say where the monitored metric stands, if it has moved."""
         if self._monitor is None or not self._monitor_moved:
             return
         self._monitor_moved = False

@@ -1,5 +1,6 @@
 """The checkpoints on disk. docs/formats.md describes their layout."""
 
+import functools
 import itertools
 import re
 import shutil
@@ -9,10 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..trackers.common.files import sync_file
+from ..trackers.common.files import sync_file, sync_tree
 from ..trackers.events import FrozenDict
-from .items import Item, save_item
-from .manifest import MANIFEST_NAME, CheckpointError, Manifest
+from .items import Item, PerRank, Saver, save_item
+from .manifest import MANIFEST_NAME, CheckpointError, Manifest, StoredItem, size_of
+from .ranks import Ranks
 
 CHECKPOINT_FOLDER = "checkpoints"
 
@@ -36,34 +38,37 @@ class CheckpointStore:
     `sync_journal` forces the run's journal onto the disk and returns its length.
     """
 
-    def __init__(self, run_dir: Path, run_id: str, sync_journal: Callable[[], int]) -> None:
+    def __init__(self, run_dir: Path, run_id: str, sync_journal: Callable[[], int], ranks: Ranks) -> None:
+        self._ranks = ranks
         self._folder = run_dir / CHECKPOINT_FOLDER
         self._run_id = run_id
         self._sync_journal = sync_journal
 
     def save(self, step: int, items: Mapping[str, Item], metrics: Mapping[str, float]) -> Checkpoint:
-        """Write `items` under a temporary name, sync, and rename. A failure removes the partial one and is raised."""
-        partial = self._folder / f".partial-{step:08}-{uuid.uuid4().hex[:8]}"
+        """Write `items` under a temporary name, sync, and rename. All ranks call it, and it counts once all are done.
+
+        A failure on any rank removes the partial checkpoint, and is raised on all.
+        """
+        ranks, label = self._ranks, f".partial-{step:08}-{uuid.uuid4().hex[:8]}"
+        together = [name for name, item in items.items() if isinstance(item, Saver) and item.all_ranks]
+        per_rank = [name for name, item in items.items() if isinstance(item, PerRank)]
+        alone = [name for name in items if name not in together and (ranks.is_main or name in per_rank)]
+        partial = self._folder / ranks.from_main(f"saving {sorted(together + per_rank)} at step {step}", lambda: label)
+        stored: dict[str, StoredItem] = {}
+
+        def write(names: list[str]) -> None:
+            partial.mkdir(parents=True, exist_ok=True)
+            stored.update({name: save_item(name, items[name], partial, ranks) for name in names})
+
         try:
-            partial.mkdir(parents=True)
-            Manifest(
-                run_id=self._run_id,
-                step=step,
-                items={name: save_item(name, item, partial) for name, item in items.items()},
-                metrics=dict(metrics),
-                journal_position=self._sync_journal(),
-                time=time.time(),
-            ).write(partial)
-            for path in [*partial.rglob("*"), partial]:
-                if not path.is_symlink():
-                    sync_file(path)
-            path = partial.rename(self._free_path(step))
+            # One by one, since each may hold collectives, which a rank that has just failed would never enter.
+            for names in [[], *([name] for name in together), alone]:
+                ranks.exchange(f"saving step {step}", functools.partial(write, names))
+            return ranks.from_main(f"completing step {step}", lambda: self._complete(partial, step, stored, metrics))
         except BaseException:
-            shutil.rmtree(partial, ignore_errors=True)
+            if ranks.is_main:
+                shutil.rmtree(partial, ignore_errors=True)
             raise
-        sync_file(self._folder)
-        sync_file(self._folder.parent)
-        return Checkpoint(step, path, metrics)
 
     def clear_leftovers(self) -> None:
         """Remove what a killed job left of a save or a deletion."""
@@ -80,6 +85,25 @@ class CheckpointStore:
             # Renamed first, so that a crash cannot leave half a checkpoint under a checkpoint's name.
             doomed = self._folder / f".deleting-{checkpoint.step:08}-{uuid.uuid4().hex[:8]}"
             shutil.rmtree(checkpoint.path.rename(doomed))
+
+    def _complete(
+        self, partial: Path, step: int, stored: Mapping[str, StoredItem], metrics: Mapping[str, float]
+    ) -> Checkpoint:
+        Manifest(
+            run_id=self._run_id,
+            step=step,
+            items={
+                name: item.model_copy(update={"bytes": size_of(partial / item.path)}) for name, item in stored.items()
+            },
+            metrics=dict(metrics),
+            journal_position=self._sync_journal(),
+            time=time.time(),
+        ).write(partial)
+        sync_tree(partial)
+        path = partial.rename(self._free_path(step))
+        sync_file(self._folder)
+        sync_file(self._folder.parent)
+        return Checkpoint(step, path, metrics)
 
     def _free_path(self, step: int) -> Path:
         """The step's own name, unless the user has something there."""

@@ -129,6 +129,13 @@ def sync_file(path: Path) -> None:
         os.close(descriptor)
 
 
+def sync_tree(path: Path) -> None:
+    """Force a file, or a folder with all that is in it, onto the disk."""
+    for inner in [*(path.rglob("*") if path.is_dir() else ()), path]:
+        if not inner.is_symlink():
+            sync_file(inner)
+
+
 def require_writable(folder: Path, *place: str) -> None:
     """Raise `ConfigError` unless files can be made in `folder`, which need not exist. Leaves nothing behind."""
     try:

@@ -1,7 +1,7 @@
 """What all framework callbacks share."""
 
 import importlib
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from ...listeners.loggers.patching import intercept
 from ...trackers.base import ResultTracker
 from ...trackers.common.errors import ConfigError, InvalidValueError, MissingExtraError, unknown
 from ...trackers.events import RunEnded
+from ..assembly import Policies
 from ..items import Saver
 from ..loop import Loop
 from ..relay import Relay
@@ -21,14 +22,16 @@ class Bridge:
     """A run's loop, as one framework's callback drives it. The framework's save is the item of its `name`."""
 
     def __init__(
-        self, name: str, run: ResultTracker, run_dir: Path, loop: Loop, relay: Relay, monitored_keys: Set[str]
+        self, name: str, run: ResultTracker, run_dir: Path, loop: Loop, relay: Relay, policies: Policies
     ) -> None:
         self.name = name
         self.run = run
         self.run_dir = run_dir
         self.loop = loop
         self.relay = relay
-        self.monitored_keys = monitored_keys
+        self.monitored_keys = policies.monitored_keys
+        self.has_stoppers = bool(policies.stoppers)
+        self.ranks = loop.checkpointer.registry.ranks
         self._is_driving = False
         self._first_step = 1
 
@@ -37,18 +40,16 @@ class Bridge:
         """Whether this callback has begun the loop, and it has not ended."""
         return self._is_driving and self.loop.is_running
 
-    @property
-    def has_stoppers(self) -> bool:
-        return bool(self.loop.referee.stoppers)
-
     def resume_path(self, file_name: str = "") -> Path | None:
         """What the framework saved in the run's own checkpoint from which it goes on."""
         registry = self.loop.checkpointer.registry
         return registry.started_from.path / self.name / file_name if registry.started_from and registry.is_own else None
 
-    def register(self, save: Callable[[Path], object], load: Callable[[Path], object]) -> bool:
+    def register(
+        self, save: Callable[[Path], object], load: Callable[[Path], object], *, all_ranks: bool = False
+    ) -> bool:
         """Make the framework's save part of each checkpoint. Says whether it has loaded another run's weights."""
-        return self.loop.checkpointer.registry.register_framework(self.name, Saver(save, load))
+        return self.loop.checkpointer.registry.register_framework(self.name, Saver(save, load, all_ranks))
 
     def begin(self, steps_done: int, how_to_resume: str, *, is_finished: bool = False) -> bool:
         """Begin the loop after `steps_done` steps. Returns False if the run has stopped, or `is_finished`."""
@@ -133,9 +134,13 @@ class Bridge:
             message = f"{setting} can end training before the run's `stop` does, and gives no reason; use only one"
             self.run.warn_once(("rival", setting), message)
 
-    def require_one_process(self, count: int) -> None:
-        if count > 1:
-            raise ConfigError(f"a run belongs to one process, but {self.name} trains in {count}")
+    def require_same_ranks(self, count: int) -> None:
+        """`count` is the number of processes in which the framework trains."""
+        if count != self.ranks.size:
+            raise ConfigError(
+                f"{self.name} trains in {count} processes, but the run was started in {self.ranks.size}; "
+                "launch the script with torchrun, so that every process calls start()"
+            )
 
 
 def framework_name(name: str) -> str:

@@ -34,7 +34,7 @@ class RunCallback(pl.Callback):
         return self._bridge.resume_path(_FILE)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._bridge.require_one_process(trainer.world_size)
+        self._bridge.require_same_ranks(trainer.world_size)
         if stage != "fit":
             return
         if (trainer.min_epochs or trainer.min_steps) and self._bridge.has_stoppers:
@@ -45,7 +45,13 @@ class RunCallback(pl.Callback):
         def load(folder: Path) -> None:
             pl_module.load_state_dict(torch.load(folder / _FILE, map_location="cpu", weights_only=False)["state_dict"])
 
-        self._bridge.register(lambda folder: trainer.save_checkpoint(folder / _FILE, weights_only=False), load)
+        def save(folder: Path) -> None:
+            if trainer.world_size == 1:
+                trainer.save_checkpoint(folder / _FILE, weights_only=False)
+            else:  # The same without its barrier, in which the other ranks would hang if one fails to write.
+                trainer.strategy.save_checkpoint(trainer._checkpoint_connector.dump_checkpoint(False), folder / _FILE)
+
+        self._bridge.register(save, load, all_ranks=True)
         if self._bridge.loop.decide_before_training():
             trainer.should_stop = True  # From on_train_start it would be too late for the first batch.
             self._bridge.loop.end()

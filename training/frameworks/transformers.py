@@ -41,7 +41,7 @@ class RunCallback(transformers.TrainerCallback):
         return path and str(path)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._bridge.require_one_process(args.world_size)
+        self._bridge.require_same_ranks(args.world_size)
         if not self._bridge.loop.checkpointer.is_enabled:
             return
         if args.load_best_model_at_end:
@@ -91,7 +91,7 @@ class RunCallback(transformers.TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         with self._redirection:
             if self._asked_for is not None:
-                self._bridge.loop.checkpointer.save_if_due(state.global_step, force=True)
+                self._bridge.loop.decider.checkpoint(state.global_step, force=True)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._following.close()
@@ -114,10 +114,10 @@ class RunCallback(transformers.TrainerCallback):
         if not self._bridge.is_training or self._bridge.run.loop_step is None:
             return
         loop.timekeeper.set_inside_epoch(not float(state.epoch).is_integer())
-        if loop.referee.decide(step):
+        is_due = loop.decider.plan(step, final=control.should_training_stop)
+        if loop.referee.stop is not None:
             control.should_training_stop = True
-        is_last = loop.ends_with_a_save(final=control.should_training_stop)
-        if self._asked_for is None and loop.checkpointer.needs_saving(step, force=is_last):
+        if self._asked_for is None and is_due:
             self._ask_for_save(args, state, control)
         elif self._asked_for is None:
             loop.checkpointer.prune_after(step)
@@ -125,7 +125,8 @@ class RunCallback(transformers.TrainerCallback):
     def _ask_for_save(self, args: Any, state: Any, control: Any) -> None:
         # If the Trainer is about to save anyway, or uploads each save, the folder is its own and is copied.
         if not (control.should_save or args.push_to_hub):
-            self._redirection.callback(shutil.rmtree, self._staging, ignore_errors=True)
+            if self._bridge.ranks.is_main:
+                self._redirection.callback(shutil.rmtree, self._staging, ignore_errors=True)
             self._redirection.callback(setattr, state, "best_model_checkpoint", state.best_model_checkpoint)
             self._redirection.callback(setattr, args, "output_dir", args.output_dir)
             args.output_dir = str(self._staging)

@@ -1,0 +1,57 @@
+"""Running a script as several ranks, with the environment that torchrun gives them.
+
+torchrun's own store listens on every interface. This is the same store, on loopback only.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import textwrap
+from pathlib import Path
+
+from . import ROOT, python_command
+
+_PRELUDE = """
+import json, os, pathlib, signal, warnings
+import torch, torch.distributed as dist
+from resultbus.trackers import ResultbusWarning
+from resultbus.training import *
+from support import LOSS, Model
+
+warnings.simplefilter("error", ResultbusWarning)
+torch.set_num_threads(1)
+RANK = int(os.environ["RANK"])
+
+def say(**results):
+    with open(f"rank-{RANK}.jsonl", "a") as file:
+        print(json.dumps(results, default=str), file=file)
+"""
+
+
+def launch(script, size=2, returncodes=None, **variables):
+    """Returns for each rank what it gave to `say`."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": ROOT / "tests"}
+    shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RUN_ID": "test", "TORCHELASTIC_RESTART_COUNT": 0}
+    shared |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "GROUP_RANK": 0, "OMP_NUM_THREADS": 1} | variables
+    ranks = []
+    try:
+        for rank in range(size):
+            Path(f"rank-{rank}.jsonl").write_text("")
+            own = {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+            with Path(f"rank-{rank}.log").open("w") as log:
+                command = python_command(_PRELUDE + textwrap.dedent(script))
+                ranks.append(subprocess.Popen(command, env=os.environ | own, stdout=log, stderr=log))
+        codes = [process.wait(150) for process in ranks]
+    finally:
+        for process in ranks:
+            process.kill()
+        del store
+    assert codes == (returncodes or [0] * size), "\n".join(Path(f"rank-{n}.log").read_text() for n in range(size))
+    lines = (Path(f"rank-{rank}.jsonl").read_text().splitlines() for rank in range(size))
+    return [{key: value for line in of_rank for key, value in json.loads(line).items()} for of_rank in lines]

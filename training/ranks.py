@@ -1,0 +1,135 @@
+"""The processes that train one run together, and the one way in which they talk."""
+
+import importlib
+import itertools
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from ..trackers.common.errors import ResultbusError
+from ..trackers.common.secrets import redact
+
+T = TypeVar("T")
+
+# A step's message fits. A longer one takes a second round.
+_MESSAGE_BYTES = 256
+_LENGTH_BYTES = 8
+# Rank 0 may evaluate or save alone for long. A rank that dies is noticed at once, by its connections.
+_TIMEOUT = timedelta(hours=2)
+# The others may be stuck in a collective of the script's, which a rank that has failed will never enter.
+_TIMEOUT_AFTER_FAILURE = timedelta(seconds=30)
+
+_run_numbers = itertools.count()
+
+
+class RankError(ResultbusError, RuntimeError):
+    """Another rank has failed or is gone, or the ranks do not make the same calls."""
+
+
+class Ranks:
+    """This process's place among those of its run. This class is a run of one process."""
+
+    rank = 0
+    size = 1
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def exchange(self, topic: str, task: Callable[[], T]) -> list[T]:
+        """Run `task` on every rank, and give each the results of all. If it raises on one, this raises on all.
+
+        All ranks must call it in the same order. `topic` says what for, and must be the same on each.
+        """
+        return [task()]
+
+    def from_main(self, topic: str, task: Callable[[], T]) -> T:
+        """Run `task` on rank 0, and give its result or its failure to all."""
+        results: list[Any] = self.exchange(topic, task if self.is_main else lambda: None)
+        return results[0]
+
+    def leave(self) -> None:
+        """End the talk. A rank that still waits for this one gets an error."""
+
+
+class _TorchRanks(Ranks):
+    """Talks through a gloo group of its own, on the CPU.
+
+    So it waits for no accelerator, works beside NCCL, and outlives the script's own group.
+    """
+
+    def __init__(self, store: Any, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self._torch: Any = importlib.import_module("torch")
+        distributed = self._torch.distributed
+        # torchrun keeps its store when it restarts the workers.
+        name = f"resultbus/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_run_numbers)}"
+        self._store = store  # On rank 0 this may be the server that the others still talk to.
+        self._group: Any = distributed.ProcessGroupGloo(distributed.PrefixStore(name, store), rank, size, _TIMEOUT)
+
+    def exchange(self, topic: str, task: Callable[[], T]) -> list[T]:
+        try:
+            message = pickle.dumps((topic, None, task()))
+        except BaseException as error:
+            failure = redact("".join(traceback.format_exception_only(error)).strip())
+            with suppress(RankError):
+                self._gather(topic, pickle.dumps((topic, failure, None)), _TIMEOUT_AFTER_FAILURE)
+            raise
+        answers = [pickle.loads(data) for data in self._gather(topic, message, _TIMEOUT)]
+        for rank, (their_topic, failure, _) in enumerate(answers):
+            if failure is not None:
+                raise RankError(f"rank {rank} failed while {their_topic}: {failure}")
+        for rank, (their_topic, _, _) in enumerate(answers):
+            if their_topic != topic:
+                raise RankError(
+                    f"rank {self.rank} is {topic}, but rank {rank} is {their_topic}; all must make the same calls"
+                )
+        return [result for _, _, result in answers]
+
+    def leave(self) -> None:
+        self._group = None
+
+    def _gather(self, topic: str, data: bytes, timeout: timedelta) -> list[bytes]:
+        heads = self._gather_equal(topic, len(data).to_bytes(_LENGTH_BYTES, "little") + data, _MESSAGE_BYTES, timeout)
+        lengths = [int.from_bytes(head[:_LENGTH_BYTES], "little") for head in heads]
+        if max(lengths) <= _MESSAGE_BYTES - _LENGTH_BYTES:
+            return [head[_LENGTH_BYTES:] for head in heads]  # pickle ignores the padding.
+        return self._gather_equal(topic, data, max(lengths), timeout)
+
+    def _gather_equal(self, topic: str, data: bytes, length: int, timeout: timedelta) -> list[bytes]:
+        """The first `length` bytes of each rank's data, padded."""
+        if self._group is None:
+            raise RankError(f"rank {self.rank} is {topic}, but its run has ended or has lost the other ranks")
+        torch, received = self._torch, bytearray(length * self.size)
+        sent = torch.frombuffer(bytearray(data[:length].ljust(length, b"\0")), dtype=torch.uint8)
+        parts = list(torch.frombuffer(received, dtype=torch.uint8).split(length))
+        options = torch.distributed.distributed_c10d.AllgatherOptions()
+        options.timeout = timeout
+        try:
+            self._group.allgather([parts], [sent], options).wait()
+        except RuntimeError as error:
+            self.leave()
+            raise RankError(
+                f"another rank has failed or has left the run while rank {self.rank} was {topic}"
+            ) from error
+        return [bytes(received[start : start + length]) for start in range(0, len(received), length)]
+
+
+def find_ranks() -> Ranks:
+    """Join the other ranks: those of torch's default group, or else those that the variables of torchrun describe."""
+    distributed: Any = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        if distributed.get_world_size() == 1:
+            return Ranks()
+        store = distributed.distributed_c10d._get_default_store()
+        return _TorchRanks(store, distributed.get_rank(), distributed.get_world_size())
+    is_launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+    if not is_launched or os.environ["WORLD_SIZE"].strip() == "1":
+        return Ranks()
+    distributed = importlib.import_module("torch.distributed")
+    return _TorchRanks(*next(distributed.rendezvous("env://")))
