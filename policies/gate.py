@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from ..trackers.common.durations import to_seconds
-from ..trackers.common.errors import ConfigError
+from ..trackers.common.errors import ConfigError, InvalidValueError
 from ..trackers.common.settings import Count, checked
 from ..trackers.values import to_step
 from .base import Stop, Stopper
@@ -60,7 +60,16 @@ class GatedStopper(Stopper):
         for listener in self.listeners():
             listener.expect_metric(None)  # Only the listener knows how far the log is without its metric.
         heard = [step for listener in self.listeners() if (step := listener.last_step) is not None]
+        if not self.listeners() and self._latest_asked is None and self._needs_step():
+            raise InvalidValueError(
+                f"this {type(self).__name__} cannot know the step; pass it, as in should_stop(step)"
+            )
         return max(heard, default=self._latest_asked or 0)
+
+    def _needs_step(self) -> bool:
+        """Whether it would never stop, or too late, if it stayed at step 0."""
+        members = (member for member in self.members() if isinstance(member, GatedStopper))
+        return self.min_steps > 0 or type(self.check_every) is int or any(member._needs_step() for member in members)
 
     def _is_checked(self, step: int) -> bool:
         before, every = self._latest_asked, int(self.check_every or 1)

@@ -5,7 +5,6 @@ import math
 from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.selection import MetricSelection
 from ..listeners.series import Point
-from ..trackers.common.errors import InvalidValueError
 from ..trackers.common.settings import Count, Number, checked
 from .base import DIVERGENCE, Metric, Source, Stop
 from .gate import Cadence, GatedStopper
@@ -88,7 +87,5 @@ class MaxSteps(GatedStopper):
     def verdict(self, step: int) -> Stop | None:
         return Stop(step, "max_steps", f"reached the limit of {self.steps} steps") if step >= self.steps else None
 
-    def _latest_step(self) -> int:
-        if self._latest_asked is None:
-            raise InvalidValueError("MaxSteps cannot know the step; pass it, as in should_stop(step)")
-        return self._latest_asked
+    def _needs_step(self) -> bool:
+        return True

@@ -103,12 +103,13 @@ class Timer(GatedStopper):
             return None
         self._pace.note_question(step, self.stopwatch.total())
         elapsed = self.time_elapsed()
-        ahead = 0.0 if self.reserve is None else self._pace.step + max(self.reserve, self._pace.save)
+        ahead = self._time_to_stop_later()
         if elapsed < self.duration and elapsed + ahead <= self.duration:
             return None
         message = f"{format_duration(elapsed)} of the {self.scope}'s {format_duration(self.duration)} have passed"
         if elapsed < self.duration:
-            message += f"; one more {self.interval} and a save need {format_duration(ahead)}"
+            more = "going on to the next check" if self.check_every else f"one more {self.interval}"
+            message += f"; {more} and a save need {format_duration(ahead)}"
         return Stop(step, "timer", message, resumable=self.scope == "job")
 
     def state_dict(self) -> dict[str, Any]:
@@ -117,18 +118,39 @@ class Timer(GatedStopper):
         return {"seconds": seconds, "step_seconds": self._pace.step, "save_seconds": self._pace.save}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._earlier = dict(state["seconds"])
-        # A job has to try at least one step, or a run could be requeued for ever.
+        """Count on from the state's seconds. Time is never given back, so an older state of its own changes nothing."""
+        self._earlier = {
+            name: max(self._earlier.get(name, 0.0), state["seconds"][name] - own)
+            for name, own in self.stopwatch.seconds().items()
+        }
         if self.scope == "run":
-            self._pace.step, self._pace.save = state["step_seconds"], state["save_seconds"]
+            self._pace.step = max(self._pace.step, state["step_seconds"])
+            self._pace.save = max(self._pace.save, state["save_seconds"])
+
+    def _time_to_stop_later(self) -> float:
+        """What it would take to train until the next chance to stop, and to save then."""
+        # A job has to try at least one step, or a run could be requeued for ever.
+        if self.reserve is None or (self.scope == "job" and not self._pace.steps_timed):
+            return 0.0
+        every = self.check_every or 1
+        further_steps = every if isinstance(every, float) else (every - 1) * self._pace.mean_step
+        return self._pace.step + further_steps + max(self.reserve, self._pace.save)
+
+    def _needs_step(self) -> bool:
+        return self.reserve is not None or super()._needs_step()
+
+    def _is_checked(self, step: int) -> bool:
+        if self._latest_asked is None:  # A budget that is already spent stops before the first step.
+            self._extra_checks.add(step)
+        return super()._is_checked(step)
 
 
 class _Pace:
     """The longest step and the longest save so far. The first step stands only until there is another: it warms up."""
 
     def __init__(self) -> None:
-        self.step = self.save = 0.0
-        self._steps_timed = 0
+        self.step = self.save = self.mean_step = 0.0
+        self.steps_timed = 0
         self._latest_step: int | None = None
         self._since = 0.0
 
@@ -141,6 +163,8 @@ class _Pace:
 
     def note_question(self, step: int, now: float) -> None:
         if step != self._latest_step:
-            self._steps_timed += 1
-            self.step = max(now - self._since, self.step if self._steps_timed > 2 else 0.0)
+            self.steps_timed += 1
+            self.step = max(now - self._since, self.step if self.steps_timed > 2 else 0.0)
+            per_step = (now - self._since) / max(1, step - (self._latest_step or 0))
+            self.mean_step += (per_step - self.mean_step) / max(1, self.steps_timed - 1)
             self.restart(step, now)

@@ -18,7 +18,7 @@ from ..policies.schedules import (
     UnionCheckpointSchedule,
     schedule_resolver,
 )
-from ..policies.stoppers import stopper_resolver
+from ..policies.stoppers import AllOf, stopper_resolver
 from ..trackers.base import ResultTracker
 from ..trackers.common.errors import ConfigError, located
 from ..trackers.common.resolver import Recipe, Resolver
@@ -51,6 +51,13 @@ class Policies:
     def stoppers_of(self, kind: type[P]) -> list[P]:
         """The stoppers of this kind, also those inside others."""
         return [stopper for stopper in with_members(self.stoppers) if isinstance(stopper, kind)]
+
+    @property
+    def divergences(self) -> list[Divergence]:
+        """Those that stop the run on their own."""
+        in_all = with_members(self.stoppers_of(AllOf))
+        needs_others = [stopper for stopper in in_all if isinstance(stopper, Divergence)]
+        return [stopper for stopper in self.stoppers_of(Divergence) if stopper not in needs_others]
 
     def is_quiet(self, step: int) -> bool:
         """Whether the step's number alone rules out a stop, and any save that could not wait."""

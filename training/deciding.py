@@ -7,6 +7,7 @@ from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.series import Point
 from ..policies.base import DIVERGENCE, Stop
 from ..policies.stoppers import weightiest
+from .assembly import Policies
 from .checkpointing import Checkpointer
 from .ranks import Ranks
 from .stopping import Referee
@@ -18,7 +19,11 @@ T = TypeVar("T")
 class Decider:
     """Has a step's decisions made and carried out, in a run of one process."""
 
-    def __init__(self, checkpointer: Checkpointer, referee: Referee, monitor: ResultListenerAdapter | None) -> None:
+    def __init__(
+        self, checkpointer: Checkpointer, referee: Referee, monitor: ResultListenerAdapter | None, policies: Policies
+    ) -> None:
+        self._policies = policies
+        self._divergences = policies.divergences
         self._checkpointer = checkpointer
         self._referee = referee
         self._monitor = monitor
@@ -29,7 +34,7 @@ class Decider:
 
     def checkpoint(self, step: int, *, force: bool) -> Checkpoint | None:
         """The checkpoint of `step`, which is written now if it needs saving."""
-        return self._checkpointer.carry_out(step, save=self._checkpointer.needs_saving(step, force=force))
+        return self._checkpointer.carry_out(step, save=self._is_due(step, force=force))
 
     def save_baseline(self, step: int) -> None:
         """Before training: if `step` was evaluated, ask the schedules about it, since it may never be beaten."""
@@ -42,15 +47,27 @@ class Decider:
     def decide(self, step: int, *, final: bool) -> Stop | None:
         """Save `step` if that is due, or if it is the last, and say whether to stop."""
         self.checkpoint(step, force=False)
-        stop = self.should_stop(step)
+        stop = self._referee.accept(self._verdict(step, final=final))
         if self._ends_with_a_save(final=final):
             self.checkpoint(step, force=True)
         return stop
 
     def plan(self, step: int, *, final: bool) -> bool:
         """Decide on the stop, and say whether `step` is to be saved, which is left to the caller."""
-        self.should_stop(step)
-        return self._checkpointer.needs_saving(step, force=self._ends_with_a_save(final=final))
+        self._referee.accept(self._verdict(step, final=final))
+        return self._is_due(step, force=self._ends_with_a_save(final=final))
+
+    def _is_due(self, step: int, *, force: bool) -> bool:
+        """Weights that have diverged are saved only by force: as the newest, they would push the last good ones out."""
+        return self._checkpointer.needs_saving(step, force=force) and (force or self._divergence(step) is None)
+
+    def _verdict(self, step: int, *, final: bool) -> Stop | None:
+        """Any stop ends in a save, so then a divergence cannot wait for its `check_every`."""
+        stop = self._referee.verdict(step)
+        return (self._divergence(step) or stop) if stop or final else None
+
+    def _divergence(self, step: int) -> Stop | None:
+        return weightiest(stopper.verdict(step) for stopper in self._divergences)
 
     def _has_baseline(self, step: int) -> bool:
         return step == 0 and self._monitor is not None and self._monitor.value_at(step) is not None
@@ -63,7 +80,7 @@ class Decider:
 class SharedDecider(Decider):
     """The same for several ranks, with one exchange per question. Rank 0's policies answer; any rank may stop all.
 
-    At a step for which `is_quiet`, no policy can say yes, so the ranks do not talk.
+    At a step at which no policy can say yes, the ranks do not talk.
     """
 
     def __init__(
@@ -71,12 +88,13 @@ class SharedDecider(Decider):
         checkpointer: Checkpointer,
         referee: Referee,
         monitor: ResultListenerAdapter | None,
+        policies: Policies,
         ranks: Ranks,
-        is_quiet: Callable[[int], bool],
     ) -> None:
-        super().__init__(checkpointer, referee, monitor)
+        super().__init__(checkpointer, referee, monitor, policies)
         self._ranks = ranks
-        self._is_quiet = is_quiet
+        if not ranks.is_main:
+            self._divergences = []
         self._best: Point | None = None
 
     @property
@@ -85,9 +103,7 @@ class SharedDecider(Decider):
         return super().best if self._ranks.is_main else self._best
 
     def checkpoint(self, step: int, *, force: bool) -> Checkpoint | None:
-        is_due = self._agree(
-            f"asking to save step {step}", lambda: self._checkpointer.needs_saving(step, force=force), lambda: None
-        )
+        is_due = self._agree(f"asking to save step {step}", lambda: self._is_due(step, force=force), lambda: None)
         return self._checkpointer.carry_out(step, save=is_due)
 
     def save_baseline(self, step: int) -> None:
@@ -104,15 +120,15 @@ class SharedDecider(Decider):
         return self._referee.stop
 
     def plan(self, step: int, *, final: bool) -> bool:
-        if not final and self._referee.stop is None and self._is_quiet(step):
+        if not final and self._referee.stop is None and self._policies.is_quiet(step):
             self._referee.announce_standing()
             return False
-        is_due, is_unsaved = self._agree(
+        is_due, is_unsaved, divergence = self._agree(
             f"deciding on step {step}",
-            lambda: (self._checkpointer.needs_saving(step, force=False), self._checkpointer.can_save(step)),
-            lambda: self._referee.verdict(step),
+            lambda: (self._is_due(step, force=False), self._checkpointer.can_save(step), self._divergence(step)),
+            lambda: self._verdict(step, final=final),
         )
-        return is_due or (is_unsaved and self._ends_with_a_save(final=final))
+        return is_due or (is_unsaved and divergence is None and self._ends_with_a_save(final=final))
 
     def _agree(self, topic: str, ask_main: Callable[[], T], ask_each: Callable[[], Stop | None]) -> T:
         """Rank 0's answer. On the way, all accept the weightiest of their stops, and learn where the run stands."""

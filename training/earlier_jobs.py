@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..policies.base import DIVERGENCE
 from ..trackers.events import (
     CheckpointRestored,
     CheckpointSaved,
@@ -36,6 +37,8 @@ class EarlierJobs:
         """Where the monitored metric stood last, under the config of that time."""
         self.time_spent: TimeMeasured | None = None
         """Never void: a step that is done again took its time twice."""
+        self.divergence: RunStopped | None = None
+        """The stop, if the run ended so. Its step was not saved, so the value that caused it is void."""
         self.last_saved_step: int | None = None
         self.last_job_finished = False
         self._end = repair(journal)
@@ -53,6 +56,10 @@ class EarlierJobs:
                     self.time_spent = event
                 case CheckpointSaved():
                     self.last_saved_step = event.step
+                case RunStopped():
+                    self.divergence = event if event.reason == DIVERGENCE else None
+                case LoopStarted():
+                    self.divergence = None
                 case RunEnded():
                     self.last_job_finished = event.status == "finished"
                 case _:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..trackers.common.errors import JournalError
 from ..trackers.common.notices import report
-from ..trackers.events import RunResumed
+from ..trackers.events import RunResumed, TimeMeasured
 from ..trackers.journal_format import JOURNAL_NAME, is_line_end
 from .config import RunConfig
 from .earlier_jobs import EarlierJobs
@@ -39,21 +39,23 @@ class Origin:
     run_id: str
     loader: Loader | None
     is_own: bool
+    time_spent: TimeMeasured | None
 
 
 def find_origin(folder: RunFolder, config: RunConfig) -> tuple[Origin, Resumption | None]:
     """The run's own checkpoints come before `from_checkpoint`, so that one config serves every job."""
     earlier = EarlierJobs(folder.path / JOURNAL_NAME) if folder.has_journal else None
-    run_id, resumption = uuid.uuid4().hex, None
+    run_id, resumption, time_spent = uuid.uuid4().hex, None, earlier and earlier.time_spent
     if earlier is not None and earlier.run_id is not None:
         only = None if config.from_checkpoint else config.resume_items
         run_id, resumption = earlier.run_id, _find_resumption(earlier, only)
         if resumption.checkpoints:
-            return Origin(folder.path, run_id, Loader(resumption.checkpoints[-1].path, only), is_own=True), resumption
+            loader = Loader(resumption.checkpoints[-1].path, only)
+            return Origin(folder.path, run_id, loader, is_own=True, time_spent=time_spent), resumption
     elif earlier is not None and any(named_checkpoints(folder.path / CHECKPOINT_FOLDER)):
         raise JournalError(f"{earlier.journal} has lost the run that its checkpoints are of. {_WHAT_TO_DO}")
     loader = Loader.of_other_run(Path(config.from_checkpoint), config.resume_items) if config.from_checkpoint else None
-    return Origin(folder.path, run_id, loader, is_own=False), resumption
+    return Origin(folder.path, run_id, loader, is_own=False, time_spent=time_spent), resumption
 
 
 def _find_resumption(earlier: EarlierJobs, only: Collection[str] | None) -> Resumption:

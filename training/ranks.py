@@ -23,6 +23,7 @@ _LENGTH_BYTES = 8
 _TIMEOUT = timedelta(hours=2)
 # The others may be stuck in a collective of the script's, which a rank that has failed will never enter.
 _TIMEOUT_AFTER_FAILURE = timedelta(seconds=30)
+_TIMEOUT_ON_LEAVING = timedelta(seconds=5)
 
 _run_numbers = itertools.count()
 
@@ -53,8 +54,8 @@ class Ranks:
         results: list[Any] = self.exchange(topic, task if self.is_main else lambda: None)
         return results[0]
 
-    def leave(self) -> None:
-        """End the talk. A rank that still waits for this one gets an error."""
+    def leave(self, failure: str | None = None) -> None:
+        """End the talk, perhaps because of a `failure`. A rank that still waits for this one gets an error."""
 
 
 class _TorchRanks(Ranks):
@@ -91,7 +92,11 @@ class _TorchRanks(Ranks):
                 )
         return [result for _, _, result in answers]
 
-    def leave(self) -> None:
+    def leave(self, failure: str | None = None) -> None:
+        # Closing is not enough: forked data loaders hold the connections open.
+        if failure is not None:
+            with suppress(RankError):
+                self._gather("training", pickle.dumps(("training", failure, None)), _TIMEOUT_ON_LEAVING)
         self._group = None
 
     def _gather(self, topic: str, data: bytes, timeout: timedelta) -> list[bytes]:

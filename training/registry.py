@@ -7,6 +7,7 @@ from .generators import GeneratorState
 from .items import Item, PerRank, Saver, as_item, is_generator
 from .loading import Loader
 from .ranks import Ranks
+from .sharding import require_whole_on_each_rank
 from .store import Checkpoint
 
 
@@ -27,7 +28,10 @@ class Registry:
 
     def register(self, given: Mapping[str, object]) -> None:
         items = {name: as_item(name, item) for name, item in given.items()}
-        if self.ranks.size > 1:  # Each rank draws its own numbers.
+        if self.ranks.size > 1:
+            for name, item in items.items():
+                require_whole_on_each_rank(name, item)
+            # Each rank draws its own numbers.
             items |= {name: PerRank(item) for name, item in items.items() if isinstance(item, GeneratorState)}
         for name in items:
             if any(other != name and other.lower() == name.lower() for other in [*self.items, *items]):

@@ -256,14 +256,13 @@ class Run(ResultTracker):
             self._backends, monitor = MultiTracker([]), None
             self._referee = Referee(self, [*policies.stoppers_of(Preemption)], None)
         self._registry = Registry(origin.loader, ranks, is_own=origin.is_own)
-        time_spent = self._resumption and self._resumption.earlier.time_spent
-        self._timekeeper = Timekeeper(self, policies.stoppers_of(Timer), time_spent)
+        self._timekeeper = Timekeeper(self, policies.stoppers_of(Timer), origin.time_spent)
         store = CheckpointStore(self.dir, origin.run_id, journal.sync, ranks)
         self._checkpointer = Checkpointer(
             self, self.dir, store, self._registry, policies.checkpoints, monitor, self._timekeeper
         )
-        parts = self._checkpointer, self._referee, monitor
-        self._decider = Decider(*parts) if ranks.size == 1 else SharedDecider(*parts, ranks, policies.is_quiet)
+        parts = self._checkpointer, self._referee, monitor, policies
+        self._decider = Decider(*parts) if ranks.size == 1 else SharedDecider(*parts, ranks)
         self._loop = Loop(self, self._checkpointer, self._referee, self._decider, self._timekeeper)
         self._relay = Relay(self)
 
@@ -273,9 +272,6 @@ class Run(ResultTracker):
             self._go_on(self._resumption)
         self._loop.steps_begun = self.resumed_step
         self._timekeeper.follow_loops()
-        for preemption in self._policies.stoppers_of(Preemption):
-            # Lightning installs a handler of its own, which ends training by an exception and without a save.
-            self.bus.subscribe(lambda _, take_back=preemption.take_back: take_back(), LoopStarted)
         self.log_params(self.params)
 
     def _go_on(self, resumption: Resumption) -> None:
@@ -295,6 +291,8 @@ class Run(ResultTracker):
                 self._referee.request(event.reason)
             self.bus.publish(event)
         self.emit(resumed)
+        if (diverged := earlier.divergence) is not None and self._policies.divergences:
+            self._referee.inherited = Stop(diverged.step, diverged.reason, diverged.message)
         for step, path in unannounced.items():  # The job died between renaming it and saying so.
             self.emit(CheckpointSaved(step, path))
 
@@ -326,7 +324,7 @@ class Run(ResultTracker):
         try:
             self._loop.end(left_early=self._loop.is_running)
             if self._run_is_open and self.is_owned_here:
-                self._ranks.leave()  # Before any wait for delivery: after a failure here, the others must not wait.
+                self._ranks.leave(error)  # Before any wait for delivery, which the others must not share.
                 self._referee.announce_standing()
                 self._referee.accept(self._referee.requested_stop(self._loop.steps_begun or None))
                 self._timekeeper.log_totals(self._loop.steps_begun or self._referee.or_latest(None))

@@ -1,9 +1,11 @@
 """Saving state that is spread over the ranks, through torch.distributed.checkpoint."""
 
 import importlib
+import sys
 from pathlib import Path
 from typing import Any
 
+from ..trackers.common.errors import ConfigError
 from .items import Saver, as_item
 
 
@@ -27,12 +29,28 @@ def sharded(model: Any, *optimizers: Any) -> Saver:
         )
 
     def load(folder: Path) -> None:
-        checkpoints.load(loaded := state(), checkpoint_id=folder)
+        loaded = state()
+        if optimizers:  # A parameter that has never had a gradient has no state.
+            keys = checkpoints.FileSystemReader(folder).read_metadata().state_dict_metadata
+            of_parameters = loaded["optimizers"]["state"]
+            for name, its_state in list(of_parameters.items()):
+                if not any(f"optimizers.state.{name}.{part}" in keys for part in its_state):
+                    del of_parameters[name]
+        checkpoints.load(loaded, checkpoint_id=folder)
         if is_module:
             states.set_model_state_dict(model, loaded["model"])
         else:
             model.load_state_dict(loaded["model"])
         if optimizers:
-            states.set_optimizer_state_dict(model, optimizers, loaded["optimizers"])
+            states.set_optimizer_state_dict(
+                model, optimizers, loaded["optimizers"], options=states.StateDictOptions(strict=False)
+            )
 
     return Saver(lambda folder: checkpoints.save(state(), checkpoint_id=folder), load, all_ranks=True)
+
+
+def require_whole_on_each_rank(name: str, item: Any) -> None:
+    """Refuse a model under FSDP's older wrapper as a plain item. Its `state_dict` would wait for the other ranks."""
+    wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
+    if wrapper is not None and isinstance(item, sys.modules["torch"].nn.Module) and wrapper.fsdp_modules(item):
+        raise ConfigError(f"{name!r} is sharded, so all ranks must save it; register it with sharded()")

@@ -18,6 +18,8 @@ class Referee:
 
     def __init__(self, tracker: ResultTracker, stoppers: list[Stopper], monitor: ResultListenerAdapter | None) -> None:
         self.stop: Stop | None = None
+        self.inherited: Stop | None = None
+        """An earlier job's stop that still holds, though no stopper can know."""
         self._tracker = tracker
         self._asked = [(stopper, not listeners_of([stopper])) for stopper in stoppers]
         """Each stopper, and whether it hears no log, and so must be told the latest step."""
@@ -40,8 +42,8 @@ class Referee:
     def verdict(self, step: int | None) -> Stop | None:
         """What this process would stop with by `step`. Nothing is final until it is accepted."""
         self.announce_standing()
-        if self.stop is not None or self._requested is not None:
-            return self.stop or self.requested_stop(step)
+        if known := self.stop or self.inherited or self.requested_stop(step):
+            return known
         if self._monitor is not None:
             self._monitor.expect_metric(step)
         verdicts = [stopper(self.or_latest(step) if is_deaf else step) for stopper, is_deaf in self._asked]

@@ -64,7 +64,7 @@ class Timekeeper:
     def _record(self) -> None:
         if self.timers:
             # The run's own budget is the one whose look-ahead the next job must repeat.
-            timer = next((timer for timer in self.timers if timer.scope == "run"), self.timers[0])
+            timer = max(self.timers, key=lambda timer: timer.scope == "run" and timer.reserve is not None)
             self._recorded_at = timer.stopwatch.total()
             self._tracker.emit(TimeMeasured(**frozen(timer.state_dict())))
 

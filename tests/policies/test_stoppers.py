@@ -68,6 +68,17 @@ def test_a_run_does_not_save_the_step_of_a_divergence_whatever_else_stops_it():
     assert (run.stop.reason, kept(run)) == ("divergence", [1])
 
 
+@pytest.mark.parametrize(("check_every", "step"), [(None, 4), (50, 6)])
+def test_diverged_weights_never_replace_the_last_good_checkpoint_and_a_requeued_run_stays_stopped(check_every, step):
+    config = {"dir": "run", "resume": True, "monitor": None, "checkpoints": {"save": {"type": "every", "frequency": 2}}}
+    for _ in range(3):
+        stop = {"type": "divergence", "monitor": LOSS, "check_every": check_every}
+        run, model = train([3, 2, 1, NAN, NAN, NAN], stop=stop, **config)
+        assert (run.stop.step, run.stop.reason, kept(run)) == (step, "divergence", [2])
+    assert model.weights == 2
+    assert kept(train([1] * 6, **config)[0]) == [6]
+
+
 def test_what_divergence_watches_does_not_become_the_runs_monitor():
     assert train([2, 1], monitor=None, stop={"type": "divergence", "monitor": LOSS})[0].best is None
 

@@ -405,7 +405,7 @@ def test_pykeens_evaluation_after_training_counts_as_the_stage_test():
 
     with run_for("pykeen", stop={"type": "timer", "clock": itertools.count().__next__}) as run:
         model = frameworks.pykeen(run.callback("pykeen"), SCORES[:1]).trainer.model
-        RankBasedEvaluator(filtered=False).evaluate(model, Nations().testing.mapped_triples, 64, use_tqdm=False)
+        RankBasedEvaluator().evaluate(model, Nations().testing.mapped_triples, 64, use_tqdm=False)
     assert run.timer.time_elapsed("test") > 0
 
 
@@ -425,3 +425,21 @@ def test_sigterm_under_lightning_saves_and_stops_and_does_not_become_its_excepti
         frameworks.lightning(run.callback("lightning"), SCORES)
     assert (run.stop.step, run.stop.resumable, kept(run)[-1]) == (3, True, 3)
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.parametrize(("name", "scores"), [("lightning", [5.0, 6.0, 7.0]), ("transformers", [5.0] * 12)])
+def test_a_pause_inside_an_epoch_adds_no_evaluation(name, scores):
+    with run_for(name, stop="preemption") as run:
+        run.bus.subscribe(lambda ended: ended.step == 5 and signal.raise_signal(signal.SIGUSR1), StepEnded)
+        getattr(frameworks, name)(run.callback(name), scores, batches=4)
+    assert (run.stop.step, kept(run)[-1]) == (6, 6)
+    assert readers.from_journal(run.dir).series[frameworks.KEYS[name]] == [(4, 5)]
+
+
+def test_sigterm_during_lightnings_sanity_check_is_a_resumable_stop():
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    sender = LambdaCallback(on_sanity_check_end=lambda *_: signal.raise_signal(signal.SIGTERM))
+    with start({"trackers": [], "stop": "preemption"}) as run:
+        frameworks.lightning(run.callback("lightning"), SCORES, callbacks=[sender])
+    assert (run.stop.step, run.stop.resumable) == (0, True)

@@ -55,6 +55,16 @@ DECISIONS = """
                 break
     say(own=[step, run.best_checkpoint.step])
 
+    with start({"dir": "late", "monitor": LOSS, "trackers": []}) as run, warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        run.register(model=Model())
+        for step in (1, 2):
+            run.checkpoint(step, force=True)
+            run.log_metrics({"loss": -step}, step)
+        before = run.restore("best").step
+        run.should_stop(2)
+        say(late=[before, run.restore("best").step, len(warned)])
+
     if RANK == 0:
         start({"dir": "alone", "distributed": False, "trackers": []}).end_run()
 """
@@ -103,6 +113,10 @@ def test_a_loop_of_ones_own_in_which_only_rank_0_logs(decisions):
     assert [rank["own"] for rank in decisions[1:]] == [[3, 1]] * 2
 
 
+def test_a_best_that_only_rank_0_knows_of_is_restored_by_none_until_they_have_agreed(decisions):
+    assert [rank["late"] for rank in decisions[1:]] == [[1, 2, 1], [1, 2, 0]]
+
+
 def test_a_failure_on_one_rank_raises_on_every_rank_and_hangs_none():
     main, other = launch("""
         warnings.simplefilter("ignore", ResultbusWarning)
@@ -129,6 +143,7 @@ def test_a_failure_on_one_rank_raises_on_every_rank_and_hangs_none():
         attempt("per_rank", failing_on(1, lambda save: PerRank(Saver(save, id))))
         attempt("together", failing_on(1, lambda save: Saver(save, id, all_ranks=True)))
         attempt("body", lambda run: [1 / (RANK - 1) for _ in run.steps(3)])
+        attempt("gone", lambda run: list(run.steps(3)) if run.is_main else next(iter(run.steps(3))))
         attempt("apart", lambda run: run.checkpoint(RANK))
         attempt("replicated_again", id, dir="replicated")
     """)
@@ -143,7 +158,8 @@ def test_a_failure_on_one_rank_raises_on_every_rank_and_hangs_none():
         )
     for name in ("replicated", "per_rank", "together"):
         assert [path.name for path in Path(name, "checkpoints").iterdir()] == ["step-00000010"]
-    assert main["body"] == "RankError: another rank has failed or has left the run while rank 0 was deciding on step 1"
+    assert main["body"] == "RankError: rank 1 failed while training: ZeroDivisionError: division by zero"
+    assert main["gone"] == "RankError: another rank has failed or has left the run while rank 0 was deciding on step 1"
     assert "rank 0 is asking to save step 0, but rank 1 is asking to save step 1" in main["apart"]
     assert all("already holds a run" in rank["replicated_again"] for rank in (main, other))
 
@@ -160,6 +176,7 @@ TRAINING = """
         if kind == "ddp":
             model = torch.nn.parallel.DistributedDataParallel(model)
         else:
+            model.unused = torch.nn.Parameter(torch.ones(2))
             fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
         optimizer, position = torch.optim.Adam(model.parameters(), 0.1), Model()
         torch.manual_seed(RANK)
@@ -250,3 +267,22 @@ def test_a_framework_stops_saves_and_resumes_on_all_ranks_by_rank_0s_scores(name
     assert ranks[0] == ranks[1]
     assert ranks[0]["unbroken"][:3] == ranks[0]["broken"][:3] == [7, [4, 2], [4, 7]]
     assert (ranks[0]["trained"], ranks[0]["broken"][3]) == ([6, 7], pytest.approx(ranks[0]["unbroken"][3], abs=1e-5))
+
+
+def test_the_trainer_may_log_on_one_rank_only():
+    ranks = launch("""
+        import transformers
+        from support import frameworks
+
+        compute_loss = transformers.Trainer.compute_loss
+        def noisy(trainer, model, *args, **kwargs):
+            if RANK == 0 and model.training:
+                trainer.log({"extra": 1.0})
+            return compute_loss(trainer, model, *args, **kwargs)
+        transformers.Trainer.compute_loss = noisy
+
+        with start({"dir": "run"}) as run:
+            frameworks.transformers(run.callback("transformers"), [1.0] * 3, ddp_backend="gloo", batches=2)
+        say(kept=[checkpoint.step for checkpoint in run.checkpoints])
+    """)
+    assert ranks == [{"kept": [3]}] * 2

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from resultbus.policies import Timer
-from resultbus.trackers import ConfigError
+from resultbus.trackers import ConfigError, InvalidValueError
 from support import Clock, kept, quiet_run, readers
 
 MINUTE, HOUR = 60, 3600
@@ -124,3 +124,35 @@ def test_the_end_of_the_job_comes_from_slurm(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(round(time.time() + 3.5 * HOUR)))
     run, _ = job(HOUR, {"duration": "SLURM", "reserve": "5m"})
     assert (run.stop.step, run.stop.resumable) == (3, True)
+
+
+@pytest.mark.parametrize(("check_every", "minutes"), [(50, 50), (10, 50), ("25m", 50)])
+def test_the_look_ahead_reaches_to_the_next_check(check_every, minutes):
+    timer = {"duration": "60m", "scope": "job", "reserve": "5m", "check_every": check_every}
+    assert job(MINUTE, timer)[1] == minutes * MINUTE
+
+
+def test_a_spent_budget_stops_before_the_first_step_also_between_two_checks():
+    timer = {"duration": "10m", "check_every": 50}
+    assert [job(MINUTE, timer, steps=steps)[1] / MINUTE for steps in (20, 40)] == [20, 0]
+
+
+def test_a_timer_that_only_measures_does_not_hide_the_budgets_pace_from_the_next_job():
+    assert [job(25 * MINUTE, {}, {"duration": "1h", "reserve": "5m"})[1] / MINUTE for _ in range(2)] == [50, 0]
+
+
+def test_a_long_setup_does_not_keep_a_job_from_its_first_step():
+    timer = Timer("30m", scope="job", reserve="10m", clock=(clock := Clock()))
+    with quiet_run(monitor=None, stop=timer)[0] as run:
+        clock.now += 21 * MINUTE
+        assert list(run.steps(9)) == [1]
+
+
+def test_its_own_older_state_neither_adds_time_nor_gives_it_back_and_looking_ahead_needs_steps():
+    timer = Timer(100, reserve=1, clock=(clock := Clock()))
+    clock.now = 40
+    state, clock.now = timer.state_dict(), 60
+    timer.load_state_dict(state)
+    assert timer.time_elapsed() == 60
+    with pytest.raises(InvalidValueError, match="cannot know the step"):
+        timer()

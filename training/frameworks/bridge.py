@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...listeners.loggers.patching import intercept
+from ...policies.preemption import Preemption
 from ...trackers.base import ResultTracker
 from ...trackers.common.errors import ConfigError, InvalidValueError, MissingExtraError, unknown
 from ...trackers.events import RunEnded
@@ -32,6 +33,7 @@ class Bridge:
         self.monitored_keys = policies.monitored_keys
         self.has_stoppers = bool(policies.stoppers)
         self.ranks = loop.checkpointer.registry.ranks
+        self.preemptions = policies.stoppers_of(Preemption)
         self._is_driving = False
         self._first_step = 1
 
@@ -39,6 +41,11 @@ class Bridge:
     def is_training(self) -> bool:
         """Whether this callback has begun the loop, and it has not ended."""
         return self._is_driving and self.loop.is_running
+
+    @property
+    def is_pausing(self) -> bool:
+        """Whether the run has stopped so as to go on in another job."""
+        return self.loop.referee.stop is not None and self.loop.referee.stop.resumable
 
     def resume_path(self, file_name: str = "") -> Path | None:
         """What the framework saved in the run's own checkpoint from which it goes on."""

@@ -1,5 +1,6 @@
 """The callback for Lightning. A step is `trainer.global_step`, which is one more than its loggers are told."""
 
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -56,7 +57,11 @@ class RunCallback(pl.Callback):
             trainer.should_stop = True  # From on_train_start it would be too late for the first batch.
             self._bridge.loop.end()
 
+    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
+        self._take_signals_back(trainer)
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._take_signals_back(trainer)
         self._seen = dict(trainer.callback_metrics)  # Whatever the sanity check or an earlier fit left there.
         if not self._bridge.begin(trainer.global_step, "ckpt_path=callback.resume_path to fit()"):
             trainer.should_stop = True  # The time ran out, or a signal came, since `setup`.
@@ -65,6 +70,18 @@ class RunCallback(pl.Callback):
         # Callbacks are called before the module's own hooks, which may still log. So those are what is followed.
         self._follow(pl_module, "on_train_batch_end", lambda: self._after_batch(trainer))
         self._follow(pl_module, "on_train_epoch_end", lambda: self._after_epoch(trainer))
+
+        def without_the_stop(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            """A stop makes Lightning validate out of turn, which would cost a paused run its time and its patience."""
+            should_stop, trainer.should_stop = trainer.should_stop, trainer.should_stop and not self._bridge.is_pausing
+            try:
+                return function(*args, **kwargs)
+            finally:
+                trainer.should_stop = should_stop
+
+        self._following.callback(
+            intercept_method(trainer.fit_loop.epoch_loop, "_should_check_val_fx", without_the_stop)
+        )
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._stage.enter_context(self._bridge.loop.timekeeper.stage("validate"))
@@ -94,6 +111,13 @@ class RunCallback(pl.Callback):
         if self._bridge.is_training:
             self._bridge.loop.end(left_early=True)
 
+    def _take_signals_back(self, trainer: Any) -> None:
+        """Lightning's own handler ends training by an exception and without a save. It has called the run's too."""
+        for preemption in self._bridge.preemptions:
+            preemption.take_back()
+            if signal.SIGTERM in preemption.signals:
+                trainer._signal_connector.received_sigterm = False
+
     def _follow(self, pl_module: object, hook: str, then: Callable[[], None]) -> None:
         def interceptor(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             result = function(*args, **kwargs)
@@ -120,6 +144,8 @@ class RunCallback(pl.Callback):
             self._decide(trainer)
 
     def _after_epoch(self, trainer: Any) -> None:
+        if self._bridge.is_pausing and not trainer.is_last_batch:
+            self._bridge.end()  # The values of a part of an epoch must not count.
         self._log(trainer, self._new_values(trainer))
         self._decide(trainer, is_inside_epoch=False)
         self._bridge.loop.leave()

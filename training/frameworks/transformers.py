@@ -27,6 +27,7 @@ class RunCallback(transformers.TrainerCallback):
         self._staging = bridge.run_dir / ".transformers"
         self._asked_for: Path | None = None
         self._awaits_epoch_end = False
+        self._is_undecided = False
         self._redirection = ExitStack()
         bridge.run.bus.subscribe(lambda _: self._redirection.close(), LoopEnded)
         self._following = ExitStack()
@@ -67,6 +68,7 @@ class RunCallback(transformers.TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._bridge.enter(state.global_step)
+        self._is_undecided = True
         # The last step of an epoch waits for on_epoch_end, where an evaluation may follow.
         self._awaits_epoch_end = float(state.epoch).is_integer()
         if not (control.should_log or control.should_evaluate or self._awaits_epoch_end):
@@ -74,12 +76,18 @@ class RunCallback(transformers.TrainerCallback):
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._awaits_epoch_end = False
+        if self._bridge.is_pausing and self._asked_for is None and not float(state.epoch).is_integer():
+            # The Trainer takes a stop for the end of the epoch. That would cost a paused run its time and its patience.
+            control.should_evaluate = False
+            self._bridge.end(save=False)
         if not control.should_evaluate:
             self._decide(args, state, control)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
         self._bridge.log(logs, state.global_step)
-        if not (control.should_evaluate or self._awaits_epoch_end):
+        # Of several ranks, one may log on its own. Only the log that a step's decision waits for is on all of them.
+        is_on_all_ranks = self._is_undecided or self._bridge.ranks.size == 1
+        if is_on_all_ranks and not (control.should_evaluate or self._awaits_epoch_end):
             self._decide(args, state, control)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -113,6 +121,7 @@ class RunCallback(transformers.TrainerCallback):
         loop, step = self._bridge.loop, state.global_step
         if not self._bridge.is_training or self._bridge.run.loop_step is None:
             return
+        self._is_undecided = False
         loop.timekeeper.set_inside_epoch(not float(state.epoch).is_integer())
         is_due = loop.decider.plan(step, final=control.should_training_stop)
         if loop.referee.stop is not None:
