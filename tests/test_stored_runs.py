@@ -10,7 +10,7 @@ import torch
 
 from resultbus.trackers import read_journal
 from resultbus.trackers.sync import saved_feeds
-from resultbus.training import Saver, start
+from resultbus.training import PerRank, Saver, start
 from support import ROOT, kept, readers
 
 BEST = (3, 0.1 + 0.2)
@@ -23,14 +23,16 @@ def stored_run(request):
 
 def register(run):
     model, rng, notes = torch.nn.Linear(1, 1, bias=False), random.Random(), []
-    run.register(model=model, rng=rng, notes=Saver(id, lambda folder: notes.append((folder / "step.txt").read_text())))
+    run.register(
+        model=model, rng=PerRank(rng), notes=Saver(id, lambda folder: notes.append((folder / "step.txt").read_text()))
+    )
     return model, rng, notes
 
 
 def test_its_journal_is_read_line_for_line():
     events = list(read_journal("run"))
     assert len(events) == len(Path("run/journal.jsonl").read_bytes().splitlines()) - 1
-    assert len({type(event) for event in events}) == 14
+    assert len({type(event) for event in events}) == 15
     stored = readers.from_events(events)
     assert stored.params == {"lr": "0.001", "layers": "(4, 2)", "note": "größer"}
     assert repr(stored.series["val/loss"]) == repr([(1, 3.0), (2, 2.0), (3, -99.0), BEST, (4, math.nan), (5, 4.0)])

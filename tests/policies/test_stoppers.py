@@ -1,5 +1,4 @@
 import json
-from functools import partial
 
 import pytest
 
@@ -151,6 +150,7 @@ def test_a_policy_goes_on_from_its_state_like_an_unbroken_one(name, restart):
         for step, value in enumerate([5, 1, 7, 4, 4, 3, 9], start=1):
             if step - 1 == restart:
                 state = json.loads(json.dumps(policy.state_dict()))
+                policy.detach()
                 policy = POLICIES[name](tracker := MemoryTracker())
                 policy.load_state_dict(state)
             tracker.log_metrics({"loss": value}, step)
@@ -168,9 +168,11 @@ def test_a_state_replaces_what_was_heard_for_its_own_policy_only_and_must_fit():
     assert first()
     first.load_state_dict(blank)
     assert (first(), bool(second())) == (None, True)
-    for other in (partial(EarlyStopping, tracker, "other", 1, mode="min"), partial(MaxSteps, 1)):
+    for other in (EarlyStopping(tracker, "other", 1, mode="min"), MaxSteps(1)):
         with pytest.raises(ConfigError, match="state"):
-            other().load_state_dict(blank)
+            other.load_state_dict(blank)
+        other.detach()
+    first.detach()
 
 
 def test_a_time_schedule_remembers_how_long_ago_it_saved():
