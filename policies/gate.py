@@ -57,10 +57,11 @@ class GatedStopper(Stopper):
         return stop if is_checked and step >= self.min_steps else None
 
     def _latest_step(self) -> int:
-        for listener in self.listeners():
+        listeners = self.listeners()
+        for listener in listeners:
             listener.expect_metric(None)  # Only the listener knows how far the log is without its metric.
-        heard = [step for listener in self.listeners() if (step := listener.last_step) is not None]
-        if not self.listeners() and self._latest_asked is None and self._needs_step():
+        heard = [step for listener in listeners if (step := listener.last_step) is not None]
+        if not listeners and self._latest_asked is None and self._needs_step():
             raise InvalidValueError(
                 f"this {type(self).__name__} cannot know the step; pass it, as in should_stop(step)"
             )

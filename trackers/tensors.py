@@ -31,8 +31,7 @@ def fetched_together(entries: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
 
 def _fetch(torch: Any, tensors: list[Any]) -> list[float]:
     flat = [tensor.detach().reshape(1) for tensor in tensors]
-    if (
-        len({tensor.dtype for tensor in flat}) > 1
-    ):  # torch's own promotion would round a count to a half-precision loss.
+    # torch's own promotion would round a count to a half-precision loss.
+    if len({tensor.dtype for tensor in flat}) > 1:
         flat = [tensor.to(torch.float64) for tensor in flat]
     return torch.cat(flat).cpu().tolist()

@@ -153,14 +153,14 @@ class Checkpointer:
     def _find(self, which: object) -> Checkpoint:
         existing = self.all
         by_name: dict[object, Checkpoint | None] = {checkpoint.step: checkpoint for checkpoint in existing}
-        best = self.best
-        if which == "best" and self._ranks.size > 1 and self.best_step != self.best_step_on_main:
-            best = by_name.get(self.best_step_on_main)
+        best_step = self.best_step
+        if which == "best" and self._ranks.size > 1 and best_step != self.best_step_on_main:
             warn(
-                f"step {self.best_step} has become the best since the ranks last agreed, so all restore step "
+                f"step {best_step} has become the best since the ranks last agreed, so all restore step "
                 f"{self.best_step_on_main}; call run.should_stop(step) on all ranks after logging"
             )
-        by_name |= {"best": best, "last": existing[-1] if existing else None}
+            best_step = self.best_step_on_main
+        by_name |= {"best": by_name.get(best_step), "last": existing[-1] if existing else None}
         if (checkpoint := by_name.get(which)) is None:
             raise CheckpointError(f"cannot restore {which!r}: {self._why_missing(which, existing)}")
         return checkpoint

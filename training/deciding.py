@@ -136,8 +136,8 @@ class SharedDecider(Decider):
         def answer() -> tuple[Stop | None, Any]:
             if not self._ranks.is_main:
                 return ask_each(), None
-            best = self.best and tuple(self.best)
-            of_main = ask_main(), best, self._checkpointer.best_step
+            best = self.best
+            of_main = ask_main(), best and tuple(best), self._checkpointer.best_step
             return ask_each(), of_main
 
         answers = self._ranks.exchange(topic, answer)

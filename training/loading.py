@@ -20,7 +20,7 @@ class Loader:
             if name not in manifest.items:
                 raise ConfigError(f"{path}: {unknown('item', name, manifest.items)}", "resume_items")
         self.checkpoint = Checkpoint.described_by(manifest, path)
-        self.stored = {name: item for name, item in manifest.items.items() if only is None or name in only}
+        self.stored = manifest.items_among(only)
         self._takes_all = only is None
 
     @classmethod
@@ -31,14 +31,11 @@ class Loader:
             if not (path / MANIFEST_NAME).is_file():
                 raise CheckpointError(_why_no_checkpoint(path))
             loader = cls(path, only)
-            loader.require_whole()
+            for stored in loader.stored.values():
+                stored.require_whole(path)
         except (CheckpointError, OSError) as error:
             raise ConfigError(str(error), "from_checkpoint") from None
         return loader
-
-    def require_whole(self) -> None:
-        for stored in self.stored.values():
-            stored.require_whole(self.checkpoint.path)
 
     def require_registered(self, items: Mapping[str, Item], advice: str = "") -> None:
         """Raise unless there is an item for everything that is to be loaded."""

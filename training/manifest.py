@@ -1,6 +1,7 @@
 """The file that says what a checkpoint holds. docs/formats.md describes it."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
@@ -53,6 +54,10 @@ class Manifest(BaseModel):
     metrics: dict[str, float]
     journal_position: NonNegativeInt
     time: float
+
+    def items_among(self, only: Collection[str] | None) -> dict[str, StoredItem]:
+        """The items that `only` names, or all of them."""
+        return {name: item for name, item in self.items.items() if only is None or name in only}
 
     def write(self, checkpoint: Path) -> None:
         (checkpoint / MANIFEST_NAME).write_bytes(self.model_dump_json(indent=2, exclude_none=True).encode())

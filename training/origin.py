@@ -96,9 +96,8 @@ def _own_checkpoints(
         try:
             manifest = Manifest.read(path)
             if (manifest.run_id, manifest.step) == (earlier.run_id, step):
-                for name, item in manifest.items.items():
-                    if only is None or name in only:
-                        item.require_whole(path)
+                for item in manifest.items_among(only).values():
+                    item.require_whole(path)
                 found.append((Checkpoint.described_by(manifest, path), manifest))
         except NewerCheckpointError:
             raise
