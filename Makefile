@@ -4,20 +4,23 @@ BIN := .venv/bin
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint benchmark crash-test
+.PHONY: demo test lint benchmark crash-test reference
 
 # One thread is quicker than many for a model this small.
 demo: .venv/demo.installed
 	OMP_NUM_THREADS=1 $(BIN)/python examples/digits.py
 
 test: .venv/dev.installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 benchmark: .venv/dev.installed
 	$(BIN)/python benchmarks $(ARGS)
 
 crash-test: .venv/dev.installed
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m crash $(ARGS)
+
+reference: .venv/dev.installed
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m support.reference
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

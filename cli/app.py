@@ -5,9 +5,11 @@ import sys
 import typer
 
 from ..trackers.common.errors import ResultbusError
+from .check import check
 from .sync import sync
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(check)
 app.command()(sync)
 
 

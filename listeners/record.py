@@ -32,6 +32,7 @@ class MetricRecord:
         self._is_blank = True
         self._readers = 0
         self._begin_run()
+        tracker.never_thin([selection.key])
         self._subscriptions = [
             tracker.bus.subscribe(self._hear_metrics, MetricsLogged),
             *(tracker.bus.subscribe(self._hear, kind) for kind in (RunStarted, RunEnded, *CountingRule.EVENT_TYPES)),

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ..trackers.common.capture import CLASSPATH, ConfigTracker, arguments_in
+from ..trackers.common.classpaths import classpath_of
 from ..trackers.common.errors import ConfigError, located, unknown
-from ..trackers.common.resolver import Recipe
+from ..trackers.common.recipe import Recipe
 from ..trackers.common.settings import Count, Name, Text, checked
 from ..trackers.values import join_key
 from .smoothing import Smoothing
@@ -16,7 +18,7 @@ _MODES: dict[str, Mode] = {"min": "min", "max": "max", "decrease": "min", "incre
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class MetricSelection:
+class MetricSelection(ConfigTracker):
     """Exactly one full key, and how to read it. ``MetricSelection("loss", "val", ...)`` equals ``"val/loss"``.
 
     `mode` is ``min`` or ``max`` and is never guessed; ``decrease``, ``increase`` and `maximize` are other spellings.
@@ -62,6 +64,8 @@ class MetricSelection:
             chosen = selection
         else:
             settings = dict(selection) if isinstance(selection, Mapping) else {"metric": selection}
+            if settings.get(CLASSPATH) == classpath_of(cls):  # A selection's own `config`.
+                settings = arguments_in(settings, builds_nested=False)
             chosen = Recipe(cls, {"mode": mode} | settings).build()
         if mode is not None and _read_mode(chosen.key, mode, None) != chosen.mode:
             raise ConfigError(f"{mode!r} contradicts the mode {chosen.mode!r} of {chosen.key!r}", "mode")

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from pydantic import SkipValidation
 
 from ..listeners.adapter import ResultListenerAdapter, Selection
+from ..trackers.common.capture import ConfigTracker
 from ..trackers.common.errors import ConfigError
 
 # The first two arguments of a policy that reads a metric: a tracker or a foreign logger, and what to read from it.
@@ -33,8 +34,11 @@ class Stop:
     resumable: bool = False
 
 
-class Policy(ABC):  # noqa: B024 - each kind has an abstract `__call__` with a signature of its own
+class Policy(ConfigTracker, ABC):
     """A decision. Asking changes nothing: the answer is the same however often, and in whatever order, it is asked."""
+
+    # A policy that was built again with a tracker of its own would hear nothing, and never say so.
+    config_exclude = ("result_tracker", "clock")
 
     members_setting: ClassVar[str | None] = None
     """For a policy that combines others of its kind, the constructor parameter and the attribute that hold them."""

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.series import Point
 from ..trackers.common.errors import ConfigError
-from ..trackers.common.settings import Amount, Count, PositiveCount, checked
+from ..trackers.common.settings import Amount, Cadence, Count, PositiveCount, checked
 from .base import Metric, Source, Stop
-from .gate import Cadence, GatedStopper
+from .gate import GatedStopper
 
 
 class _Streak(NamedTuple):

@@ -3,32 +3,14 @@
 import time
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Annotated, Any
 
-from pydantic import PlainValidator
-
-from ..trackers.common.durations import to_seconds
-from ..trackers.common.errors import ConfigError, InvalidValueError
-from ..trackers.common.settings import Count, checked
+from ..trackers.common.errors import InvalidValueError
+from ..trackers.common.settings import Cadence, Count, checked
 from ..trackers.values import to_step
 from .base import Stop, Stopper
 from .schedules import TimeCheckpointSchedule
 
 Clock = Callable[[], float]
-
-
-def _read_cadence(value: object) -> int | float:
-    """A count of steps as an int, or a duration as seconds in a float."""
-    if isinstance(value, bool | float):
-        raise ConfigError(f"expected a whole number of steps, or a duration such as '30s', got {value!r}")
-    if isinstance(value, int) or (isinstance(value, str) and value.strip().isdecimal()):
-        if int(value) < 1:
-            raise ConfigError(f"expected at least 1 step, got {value}")
-        return int(value)
-    return to_seconds(value)
-
-
-Cadence = Annotated[Any, PlainValidator(_read_cadence)]
 
 
 class GatedStopper(Stopper):

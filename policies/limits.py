@@ -5,9 +5,9 @@ import math
 from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.selection import MetricSelection
 from ..listeners.series import Point
-from ..trackers.common.settings import Count, Number, checked
+from ..trackers.common.settings import Cadence, Count, Number, checked
 from .base import DIVERGENCE, Metric, Source, Stop
-from .gate import Cadence, GatedStopper
+from .gate import GatedStopper
 
 
 class Target(GatedStopper):

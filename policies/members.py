@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from ..trackers.common.errors import ConfigError, located
-from ..trackers.common.resolver import Recipe, Resolver
+from ..trackers.common.recipe import Recipe
+from ..trackers.common.resolver import Resolver
 from ..trackers.common.settings import as_list
 
 T = TypeVar("T")

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..trackers.common import process
 from ..trackers.common.errors import ConfigError, located, unknown
-from ..trackers.common.settings import Count, as_list, checked
+from ..trackers.common.settings import Cadence, Count, as_list, checked
 from .base import Stop
-from .gate import Cadence, GatedStopper
+from .gate import GatedStopper
 
 # Windows has no SIGUSR1.
 _DEFAULT_SIGNALS = tuple(name for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))

@@ -5,10 +5,10 @@ from typing import Any
 
 from ..trackers.common.errors import ConfigError, located
 from ..trackers.common.resolver import Resolver
-from ..trackers.common.settings import Count, checked
+from ..trackers.common.settings import Cadence, Count, checked
 from .base import DIVERGENCE, Stop, Stopper
 from .early_stopping import EarlyStopping
-from .gate import Cadence, GatedStopper
+from .gate import GatedStopper
 from .limits import Divergence, MaxSteps, Target
 from .members import make_members
 from .preemption import Preemption

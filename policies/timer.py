@@ -5,14 +5,12 @@ from collections.abc import Generator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Annotated, Any, Literal
 
-from pydantic import PlainValidator
-
 from ..trackers.common import slurm
 from ..trackers.common.durations import format_duration, to_seconds
 from ..trackers.common.errors import ConfigError, located
-from ..trackers.common.settings import Count, checked
+from ..trackers.common.settings import Cadence, Count, WrittenDuration, checked, read_by
 from .base import Stop
-from .gate import Cadence, Clock, GatedStopper
+from .gate import Clock, GatedStopper
 from .stopwatch import TOTAL, Stopwatch, checked_stage
 
 _SLURM = "slurm"
@@ -38,11 +36,11 @@ class Timer(GatedStopper):
     @checked
     def __init__(
         self,
-        duration: Annotated[Any, PlainValidator(_read_duration)] | None = None,
+        duration: Annotated[Any, read_by(_read_duration, WrittenDuration)] | None = None,
         *,
         interval: Literal["step", "epoch"] = "step",
         scope: Literal["run", "job"] | None = None,
-        reserve: Annotated[Any, PlainValidator(_read_reserve)] | None = None,
+        reserve: Annotated[Any, read_by(_read_reserve, WrittenDuration)] | None = None,
         min_steps: Count = 0,
         check_every: Cadence | None = None,
         clock: Clock = time.monotonic,

@@ -18,6 +18,8 @@ _home = tempfile.TemporaryDirectory()
 os.environ |= dict.fromkeys(["KERAS_HOME", "PYSTOW_HOME", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"], _home.name)
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID", "MLFLOW_ALLOW_FILE_STORE"):
     os.environ.pop(name, None)
+for name in [name for name in os.environ if name.startswith("RESULTBUS_")]:
+    del os.environ[name]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=400, suppress_health_check=list(HealthCheck)

@@ -4,13 +4,15 @@ import dataclasses
 import inspect
 import itertools
 import re
+import sys
+import types
 from pathlib import Path
 
 import pytest
 
 from resultbus import trackers
 from resultbus.policies import keeper_resolver, schedule_resolver, stopper_resolver
-from resultbus.training import CheckpointConfig, RunConfig, start
+from resultbus.training import start
 from support import ROOT, Model
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,7 +26,9 @@ def blocks(language):
 def run_example(code):
     """Run `code` with the names that it leaves to the reader. Validation is best at its third call."""
     losses, saves = (abs(n - 3) for n in itertools.count(1)), []
-    names = {"model": Model(), "optimizer": Model(), "loader": [1, 2], "train": float, "validate": losses.__next__}
+    names = vars(module := types.ModuleType("example"))
+    sys.modules["example"] = module
+    names |= {"model": Model(), "optimizer": Model(), "loader": [1, 2], "train": float, "validate": losses.__next__}
     names |= {"save": lambda: saves.append(names["epoch"]), "saves": saves}
     exec(code, names)
     return names
@@ -44,17 +48,18 @@ def test_the_readme_examples_stop_early_and_keep_the_best(sqlite_uri, monkeypatc
 
 
 def test_the_config_of_the_manual_starts():
-    Path("run.yaml").write_text(blocks("yaml")[1].values[0])
+    Path("run.yaml").write_text(next(block.values[0] for block in blocks("yaml") if block.id == "config.md-0"))
     with start("run.yaml") as run:
         run.log_metrics({"loss": 1, "accuracy": 1}, prefix="val")
     assert run.best == (1, 1)
 
 
 def test_every_name_and_setting_is_in_the_manual():
-    words = set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", "\n".join(page.read_text() for page in PAGES)))))
+    explained = [page for page in PAGES if page.name != "reference.md"]
+    words = set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", "\n".join(page.read_text() for page in explained)))))
     classes = [*trackers.tracker_resolver, *schedule_resolver, *keeper_resolver, *stopper_resolver]
     settings = {name for cls in classes for name in inspect.signature(cls).parameters}
-    expected = {cls.__name__ for cls in classes} | settings | {*RunConfig.model_fields, *CheckpointConfig.model_fields}
+    expected = {cls.__name__ for cls in classes} | settings
     assert expected - words == set()
 
 

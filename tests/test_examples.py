@@ -1,12 +1,15 @@
 """The examples other than the demo. They run in this process, which has imported the frameworks already."""
 
 import os
+import pickle
 import runpy
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 from resultbus.trackers import RunStopped, exits, read_journal
 from support import ROOT, kept, readers
@@ -87,3 +90,45 @@ def test_the_cluster_example_asks_to_be_requeued_when_its_slot_is_over_and_then_
     launch(script)
     stops = [event for event in read_journal("runs/cluster") if isinstance(event, RunStopped)]
     assert [stop.reason for stop in stops] == ["timer", "early_stopping"]
+
+
+def experiment(*words, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["experiment.py", str(ROOT / "examples/experiment.yaml"), *words])
+    return example("experiment")["run"]
+
+
+def weights(checkpoint):
+    return torch.load(checkpoint.path / "model.pt")
+
+
+def test_the_experiment_follows_its_config_and_its_record_repeats_it_also_across_a_resume(monkeypatch):
+    run = experiment(monkeypatch=monkeypatch)
+    series, last = readers.from_tensorboard(run.dir / "tensorboard").series, run.checkpoints[-1]
+    assert run.best.value < 0.5  # Guessing gives 2.3.
+    assert [step for step, _ in series["train/loss"]] == list(range(5, last.step + 1, 5))
+    assert [step for step, _ in series["val/loss"]] == list(range(25, last.step + 1, 25))
+    assert kept(run) == sorted({run.best.step, last.step, *range(100, last.step, 100)})
+    groups = [torch.load(last.path / f"{name}.pt")["param_groups"][0] for name in ("body", "head")]
+    assert [(group["lr"], group["weight_decay"]) for group in groups] == [(3e-3, 1e-4), (3e-2, 1e-4)]
+    assert pickle.loads((last.path / "history.pkl").read_bytes())["batches"] == 4 * last.step
+
+    again = [str(run.dir / "config.yaml"), "dir=again", "resume=true"]
+    experiment(*again, "params.batches=200", monkeypatch=monkeypatch)
+    torch.testing.assert_close(
+        weights(experiment(*again, monkeypatch=monkeypatch).checkpoints[-1]), weights(last), atol=0, rtol=0
+    )
+
+
+def test_the_experiment_starts_from_only_the_weights_of_another_run(monkeypatch):
+    source = experiment("params.batches=100", monkeypatch=monkeypatch).best_checkpoint
+    words = [
+        str(ROOT / "examples/finetune.yaml"),
+        f"from_checkpoint={source.path}",
+        "params.lr=0",
+        "params.batches=100",
+    ]
+    run = experiment(*words, monkeypatch=monkeypatch)
+    (last,) = run.checkpoints
+    torch.testing.assert_close(weights(last), weights(source))
+    assert torch.load(last.path / "body.pt")["state"][0]["step"] == last.step == 25
+    assert dict(run.params.dataset) == {"module": "noisy_digits", "noise": 0.3, "seed": 0}

@@ -1,25 +1,29 @@
 """The tracker interface: log calls in, events out."""
 
+import dataclasses
 import traceback
 import uuid
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
 from .bus import Bus
 from .common import process
+from .common.capture import ConfigTracker
 from .common.notices import FailureReporter, warn
+from .common.settings import Cadence, Texts
 from .events import Event, MetricsLogged, ParamsLogged, RunEnded, RunRenamed, RunStarted, Status, frozen
 from .exits import end_at_exit, forget_at_exit, status_after
+from .thinning import Thinner, Thinning
 from .values import refusal, to_metrics, to_params, to_step, to_text
 
 TrackerT = TypeVar("TrackerT", bound="ResultTracker")
 
 
-class ResultTracker(ABC):
+class ResultTracker(ConfigTracker, ABC):
     """Records a run's params and metrics, and publishes each as an event on its `bus`.
 
     A backend implements :meth:`write`, and as needed :meth:`wait_until_stored`, :meth:`release` and :meth:`views`.
@@ -28,9 +32,12 @@ class ResultTracker(ABC):
     Any thread may log. A tracker belongs to the process that made it: in a forked child it warns once and does nothing.
     As a context manager it starts a run, and ends it as finished, failed (an exception) or killed (Ctrl-C).
     A run that is still open when the script exits is ended then.
+
+    `every` (steps, or a duration) and `metrics` (patterns such as ``val/*`` or ``!grad/*``) thin what the backend
+    stores. The bus still carries everything, and a key that a policy monitors is never thinned.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, every: Cadence | None = None, metrics: Texts | None = None) -> None:
         self.bus = Bus()
         self._owner_pid = process.pid
         self._run_started: RunStarted | None = None
@@ -43,6 +50,8 @@ class ResultTracker(ABC):
         self.is_writing = False
         self._lost_events = False
         self._report_failure = FailureReporter(type(self).__name__)
+        self.thinning = Thinning.of(every, metrics) if (every, metrics) != (None, None) else Thinning()
+        self._thinner = Thinner(self.thinning) if self.thinning.thins else None
 
     # What users call
 
@@ -59,8 +68,11 @@ class ResultTracker(ABC):
             elif name is not None:
                 self.emit(RunRenamed(name))
 
-    def log_params(self, params: Mapping[str, Any], prefix: str | None = None) -> None:
-        """Record settings. Nested mappings are flattened with ``/``; other objects are stored as their text."""
+    def log_params(self, params: object, prefix: str | None = None) -> None:
+        """Record settings: a mapping, `ConfigTracker`, dataclass, pydantic model, namespace or OmegaConf config.
+
+        Nested ones are flattened with ``/``. What has no JSON form is stored as its text.
+        """
         if self._in_forked_child():
             return
         if flat := to_params(params, prefix):
@@ -126,7 +138,7 @@ class ResultTracker(ABC):
         """Wait for writes that are still under way, and say whether they are done. May overlap :meth:`write`."""
         return True
 
-    def release(self) -> None:  # noqa: B027 - optional for backends
+    def release(self) -> None:
         """Free files and threads. Called after :class:`RunEnded`, and again after each event that comes later."""
 
     def views(self) -> list[tuple[str, str]]:
@@ -141,6 +153,14 @@ class ResultTracker(ABC):
             return
         with self.bus.lock:
             self._emit_locked(event)
+
+    def never_thin(self, keys: Iterable[str]) -> None:
+        """Store every value of `keys`, since a decision depends on them."""
+        self._thin_by(dataclasses.replace(self.thinning, monitored=self.thinning.monitored.union(keys)))
+
+    def thin_like(self, other: Thinning) -> None:
+        """Take over the `every` and `metrics` of `other`, where this tracker has none of its own."""
+        self._thin_by(self.thinning.or_else(other))
 
     @property
     def has_started(self) -> bool:
@@ -170,7 +190,10 @@ class ResultTracker(ABC):
             try:
                 self.is_writing = True
                 try:
-                    self.write(event)
+                    if self._thinner is None:
+                        self.write(event)
+                    else:
+                        self._write_thinned(self._thinner, event)
                 except Exception as error:
                     self._note_failure(error)
                 self.is_writing = False
@@ -179,6 +202,15 @@ class ResultTracker(ABC):
                 self.is_writing = False
                 if not self._run_is_open:
                     self._guarded(self.release)
+
+    def _write_thinned(self, thinner: Thinner, event: Event) -> None:
+        for kept in thinner.thin(event):
+            self.write(kept)
+
+    def _thin_by(self, thinning: Thinning) -> None:
+        with self.bus.lock:
+            self.thinning = thinning
+            self._thinner = Thinner(thinning, self._thinner and self._thinner.state()) if thinning.thins else None
 
     def _follow_run(self, event: Event) -> None:
         if type(event) is RunStarted:

@@ -8,7 +8,7 @@ from pathlib import Path
 from .base import output_folder
 from .common.errors import ConfigError
 from .common.files import AppendFile, first_line
-from .common.settings import PathSetting, checked
+from .common.settings import Cadence, PathSetting, Texts, checked
 from .common.shell import short_path
 from .events import (
     CheckpointDeleted,
@@ -36,8 +36,10 @@ class CSVTracker(FileTracker):
     """
 
     @checked
-    def __init__(self, path: PathSetting | None = None) -> None:
-        super().__init__()
+    def __init__(
+        self, path: PathSetting | None = None, *, every: Cadence | None = None, metrics: Texts | None = None
+    ) -> None:
+        super().__init__(every=every, metrics=metrics)
         self.path = self._given_path = None if path is None else Path(path).absolute()
         if self.path is not None:
             _require_own_table(self.path)

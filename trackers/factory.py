@@ -4,8 +4,9 @@ from typing import Any
 
 from .base import ResultTracker
 from .common.errors import ConfigError, located
-from .common.resolver import Recipe, Resolver
-from .common.settings import as_list
+from .common.recipe import Recipe
+from .common.resolver import Resolver
+from .common.settings import as_list, check_arguments
 from .console.tracker import ConsoleTracker
 from .csv import CSVTracker
 from .journal import JournalTracker
@@ -13,6 +14,7 @@ from .memory import MemoryTracker
 from .mlflow.tracker import MLflowTracker
 from .multi import MultiTracker
 from .tensorboard import TensorBoardTracker
+from .thinning import Thinning
 from .wandb import WandbTracker
 
 tracker_resolver: Resolver[ResultTracker] = Resolver(
@@ -38,11 +40,37 @@ def make_tracker(config: Any) -> ResultTracker:
     """
     if isinstance(config, list | tuple):
         return MultiTracker(make_trackers(as_list(config)))  # pyright: ignore[reportUnknownArgumentType]
-    return config if isinstance(config, ResultTracker) else tracker_resolver.recipe(config).build()
+    return config if isinstance(config, ResultTracker) else _build(tracker_resolver.recipe(config))
 
 
 def make_trackers(entries: list[Any]) -> list[ResultTracker]:
     """One tracker per entry. Every name is looked up before the first is built, which can take seconds."""
+    trackers: list[ResultTracker] = []
+    for index, recipe in enumerate(_recipes(entries)):
+        with located(index):
+            trackers.append(_build(recipe) if isinstance(recipe, Recipe) else recipe)
+    return trackers
+
+
+def try_trackers(entries: list[Any]) -> list[ResultTracker]:
+    """Check each entry as far as that starts nothing and writes nothing. Returns the trackers that this builds."""
+    trackers: list[ResultTracker] = []
+    for index, recipe in enumerate(_recipes(entries)):
+        with located(index):
+            if not isinstance(recipe, Recipe):
+                trackers.append(recipe)
+            elif recipe.cls in (ConsoleTracker, CSVTracker, JournalTracker, MemoryTracker, TensorBoardTracker):
+                trackers.append(_build(recipe))
+            else:
+                _take_thinning(recipe)
+                recipe.check()
+                check_arguments(recipe.cls.__init__, recipe.settings)
+                if recipe.cls is MLflowTracker:
+                    Recipe(MLflowTracker, recipe.settings | {"offline": True}).build()
+    return trackers
+
+
+def _recipes(entries: list[Any]) -> list[Recipe[ResultTracker] | ResultTracker]:
     recipes: list[Recipe[ResultTracker] | ResultTracker] = []
     for index, entry in enumerate(entries):
         with located(index):
@@ -50,8 +78,18 @@ def make_trackers(entries: list[Any]) -> list[ResultTracker]:
             if recipe in recipes and not (isinstance(recipe, Recipe) and recipe.cls is MemoryTracker):
                 raise ConfigError(f"repeats entry {recipes.index(recipe)}; both would write to the same place")
             recipes.append(recipe)
-    trackers: list[ResultTracker] = []
-    for index, recipe in enumerate(recipes):
-        with located(index):
-            trackers.append(recipe.build() if isinstance(recipe, Recipe) else recipe)
-    return trackers
+    return recipes
+
+
+def _build(recipe: Recipe[ResultTracker]) -> ResultTracker:
+    thinning = _take_thinning(recipe)
+    tracker = recipe.build()
+    if thinning.thins:
+        tracker.thin_like(thinning)
+    return tracker
+
+
+def _take_thinning(recipe: Recipe[ResultTracker]) -> Thinning:
+    """In a config, a backend of the user's own has these two settings without a parameter for them."""
+    recipe.check_names(also_valid=["every", "metrics"])
+    return Thinning.of(**recipe.take_unless_its_own("every", "metrics"))

@@ -6,7 +6,7 @@ from . import journal_format
 from .base import output_folder
 from .common.errors import ConfigError, JournalError
 from .common.files import AppendFile, first_line
-from .common.settings import PathSetting, checked
+from .common.settings import Cadence, PathSetting, Texts, checked
 from .common.shell import short_path
 from .events import Event, RunStarted
 from .local import FileTracker
@@ -19,8 +19,10 @@ class JournalTracker(FileTracker):
     """
 
     @checked
-    def __init__(self, path: PathSetting | None = None) -> None:
-        super().__init__()
+    def __init__(
+        self, path: PathSetting | None = None, *, every: Cadence | None = None, metrics: Texts | None = None
+    ) -> None:
+        super().__init__(every=every, metrics=metrics)
         self.path = self._given_path = None if path is None else Path(path).absolute()
         if self.path is not None and (header := first_line(self.path, "path")):
             try:

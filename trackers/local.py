@@ -10,9 +10,7 @@ from .events import Event, RunStarted
 class FileTracker(ResultTracker):
     """Appends each event to one file per run, before the log call returns."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._file: AppendFile | None = None
+    _file: AppendFile | None = None
 
     @abstractmethod
     def _file_for(self, run: RunStarted) -> AppendFile: ...

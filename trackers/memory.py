@@ -3,14 +3,16 @@
 from typing import Any
 
 from .base import ResultTracker
+from .common.settings import Cadence, Texts, checked
 from .events import Event, MetricsLogged, ParamsLogged
 
 
 class MemoryTracker(ResultTracker):
     """Keeps every event in `events`: for tests, notebooks, and policies that need no storage."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    @checked
+    def __init__(self, *, every: Cadence | None = None, metrics: Texts | None = None) -> None:
+        super().__init__(every=every, metrics=metrics)
         self.events: list[Event] = []
 
     @property

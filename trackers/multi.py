@@ -6,23 +6,38 @@ from contextlib import ExitStack
 
 from .base import ResultTracker
 from .common.errors import ConfigError
-from .common.settings import as_list
+from .common.settings import Cadence, Texts, as_list
 from .events import Event, RunEnded
+from .thinning import Thinning
 
 
 class MultiTracker(ResultTracker):
     """Passes each event to `trackers` in turn. One log call is one event, on this bus and on each of theirs.
 
-    A tracker that fails disturbs neither the others nor the listeners.
+    A tracker that fails disturbs neither the others nor the listeners. `every` and `metrics` go to those that have
+    none of their own.
     """
 
-    def __init__(self, trackers: Iterable[ResultTracker]) -> None:
+    def __init__(
+        self, trackers: Iterable[ResultTracker], *, every: Cadence | None = None, metrics: Texts | None = None
+    ) -> None:
         super().__init__()
         given = as_list(trackers)
         for index, tracker in enumerate(given):
             if not isinstance(tracker, ResultTracker):
                 raise ConfigError(f"expected a ResultTracker, got {tracker!r}; see make_tracker", "trackers", index)
         self.trackers: tuple[ResultTracker, ...] = tuple(dict.fromkeys(given))
+        if (every, metrics) != (None, None):
+            self.thin_like(Thinning.of(every, metrics))
+
+    def never_thin(self, keys: Iterable[str]) -> None:
+        keys = tuple(keys)
+        for tracker in self.trackers:
+            tracker.never_thin(keys)
+
+    def thin_like(self, other: Thinning) -> None:
+        for tracker in self.trackers:
+            tracker.thin_like(other)
 
     def write(self, event: Event) -> None:
         if type(event) is not RunEnded:

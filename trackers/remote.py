@@ -16,6 +16,7 @@ from .delivery import Delivery
 from .destination import Destination
 from .events import Event, RunEnded, RunStarted
 from .feed import Feed
+from .thinning import Thinning
 
 
 class RemoteTracker(ResultTracker):
@@ -26,8 +27,9 @@ class RemoteTracker(ResultTracker):
     With `offline` nothing is delivered, and the end of the run prints the command that does it.
     """
 
-    def __init__(self, give_up_after: float, *, offline: bool) -> None:
+    def __init__(self, give_up_after: float, thinning: Thinning, *, offline: bool) -> None:
         super().__init__()
+        self.thinning = thinning
         self._give_up_after = give_up_after
         self._feed: Feed | None = None
         self._own_journal: AppendFile | None = None
@@ -80,7 +82,14 @@ class RemoteTracker(ResultTracker):
         journal = folder / journal_format.JOURNAL_NAME
         self._own_journal = None if run.dir else AppendFile(journal, journal_format.HEADER)
         self._feed, self._gave_up = None, False
-        self._feed = Feed(journal, self._destination_for(run, folder))
+        self._feed = Feed(journal, self._destination_for(run, folder), self.thinning)
+
+    def _thin_by(self, thinning: Thinning) -> None:
+        # The journal gets everything. The feed thins, so that `sync` delivers what the job would have.
+        with self.bus.lock:
+            self.thinning = thinning
+            if self._feed is not None and self._run_is_open:
+                self._feed.change_thinning(thinning)
 
 
 def _sync(feed: Feed) -> str:

@@ -23,7 +23,7 @@ def _feed(journal: Path, path: Path) -> Feed:
         from .mlflow.destination import MLflowDestination
     try:
         destination = MLflowDestination(journal.parent, cursor.settings)
-        feed = Feed(journal, destination)
+        feed = Feed(journal, destination, cursor.thinning)
     except KeyError as error:
         raise JournalError(f"{path} is not a cursor that this version can read: it has no setting {error}") from None
     if destination.has_left_its_store():

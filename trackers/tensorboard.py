@@ -6,13 +6,15 @@ import struct
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from .base import output_folder
 from .common.errors import needs_extra
 from .common.files import AppendFile, replace_file, require_writable
 from .common.notices import report
-from .common.settings import PathSetting, checked
+from .common.settings import Cadence, Count, PathSetting, Texts, checked
 from .common.shell import command, short_path
 from .events import (
     CheckpointDeleted,
@@ -27,7 +29,10 @@ from .events import (
 )
 from .journal_format import JOURNAL_NAME, skim
 from .local import FileTracker
+from .tensorboard_server import TensorBoardServer
 from .values import param_text
+
+Port = Annotated[Count, Field(le=65535)]
 
 _FLOAT32_RANGE = (1.4e-45, 3.4028235e38)
 
@@ -36,12 +41,22 @@ class TensorBoardTracker(FileTracker):
     """Writes metrics as scalars, params to the HParams tab, and stops and checkpoints to the Text tab.
 
     `log_dir` defaults to ``tensorboard/`` in the run folder. Neither torch nor TensorFlow is needed.
-    TensorBoard stores scalars as float32; listeners hear the original values.
+    TensorBoard stores scalars as float32; listeners hear the original values. With a `port`, TensorBoard serves the
+    run there, on loopback, while it lasts. For 0, or a port that is taken, it finds a free one.
     """
 
     @checked
-    def __init__(self, log_dir: PathSetting | None = None) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        log_dir: PathSetting | None = None,
+        *,
+        port: Port | None = None,
+        every: Cadence | None = None,
+        metrics: Texts | None = None,
+    ) -> None:
+        super().__init__(every=every, metrics=metrics)
+        self._port = port
+        self._server: TensorBoardServer | None = None
         self._records = _Records()
         self.log_dir = self._given_dir = None if log_dir is None else Path(log_dir).absolute()
         if self.log_dir is not None:
@@ -51,9 +66,16 @@ class TensorBoardTracker(FileTracker):
         self._checkpoint_notes: list[str] = []
         self._reported_range = False
 
+    @property
+    def url(self) -> str | None:
+        """Where the run is being served, if it is. The server takes a few seconds to answer."""
+        return self._server and self._server.url
+
     def write(self, event: Event) -> None:
         super().write(event)
-        if type(event) is RunResumed and self._run_started and self._run_started.dir:
+        if type(event) is RunStarted and self._port is not None and self.log_dir:
+            self._server = TensorBoardServer(self.log_dir, self._port)
+        elif type(event) is RunResumed and self._run_started and self._run_started.dir:
             for earlier, _ in skim(self._run_started.dir / JOURNAL_NAME):
                 if type(earlier) is ParamsLogged:
                     self._params.update(earlier.params)
@@ -65,6 +87,12 @@ class TensorBoardTracker(FileTracker):
                 self._params, self._run_started.time
             )
             replace_file(self.log_dir / f"events.out.tfevents.0000000000.{self._run_started.id}.params", records)
+
+    def release(self) -> None:
+        super().release()
+        if self._server is not None:
+            server, self._server = self._server, None
+            server.stop()
 
     def views(self) -> list[tuple[str, str]]:
         if self.log_dir is None:

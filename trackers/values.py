@@ -11,15 +11,16 @@ from enum import Enum
 from numbers import Real
 from typing import Any, cast
 
+from .common.capture import MAX_DEPTH
+from .common.classpaths import importable_name
 from .common.errors import InvalidValueError
 from .common.secrets import redact
 from .events import FrozenDict
+from .params import as_mapping
 from .tensors import fetched_together
 
 # Every backend stores a step as a signed 64-bit integer.
 _STEP_LIMIT = 2**63
-# Deeper data than this contains itself.
-_MAX_DEPTH = 32
 
 
 def join_key(prefix: str | None, name: object) -> str:
@@ -63,7 +64,7 @@ def refusal(refused: list[str]) -> InvalidValueError:
     return InvalidValueError(f"not logged: {'; '.join(refused)}")
 
 
-def to_step(step: object) -> int:
+def to_step(step: object, what: str = "step") -> int:
     """`step` as a builtin int. Whole floats, NumPy integers and one-element tensors will do."""
     if type(step) is int and -_STEP_LIMIT <= step < _STEP_LIMIT:
         return step
@@ -73,13 +74,21 @@ def to_step(step: object) -> int:
             return int(number)
     except (TypeError, ValueError, ArithmeticError):
         pass
-    raise InvalidValueError(f"step must be a whole number that fits 64 bits, got {_describe(step)}")
+    raise InvalidValueError(f"{what} must be a whole number that fits 64 bits, got {_describe(step)}")
 
 
-def to_params(params: Mapping[Any, Any], prefix: str | None) -> dict[str, Any]:
+def to_count(value: object, what: str) -> int:
+    """`value` as a builtin int that is not negative. `what` names it in the error."""
+    count = to_step(value, what)
+    if count < 0:
+        raise InvalidValueError(f"{what} cannot be negative, got {count}")
+    return count
+
+
+def to_params(params: object, prefix: str | None) -> dict[str, Any]:
     """A log call's params by full key, as plain data."""
-    leaves = _leaves(_as_mapping(params, "params"), prefix, keep_empty=True)
-    return {key: to_plain(value) for key, value in leaves}
+    plain = to_plain(dict(_as_mapping(as_mapping(params), "params").items()))
+    return dict(_leaves(plain, prefix, keep_empty=True))
 
 
 def to_plain(value: Any, depth: int = 0) -> Any:
@@ -92,14 +101,15 @@ def to_plain(value: Any, depth: int = 0) -> Any:
         return value
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
-    if depth < _MAX_DEPTH:
+    if depth < MAX_DEPTH:
+        value = as_mapping(value)
         if isinstance(value, Mapping):
             return {to_text(key): to_plain(item, depth + 1) for key, item in cast("Mapping[Any, Any]", value).items()}
         if isinstance(value, list | tuple):
             return [to_plain(item, depth + 1) for item in cast("list[Any]", value)]
         if isinstance(value, Set):
             return sorted((to_plain(item, depth + 1) for item in cast("Set[Any]", value)), key=str)
-    return to_text(cast("object", value))
+    return importable_name(value) or to_text(cast("object", value))
 
 
 def to_text(value: object) -> str:
@@ -135,7 +145,7 @@ def _leaves(
 ) -> Iterator[tuple[str, Any]]:
     for name, value in mapping.items():
         key = join_key(prefix, name)
-        nested = type(value) is not float and isinstance(value, Mapping) and depth < _MAX_DEPTH
+        nested = type(value) is not float and isinstance(value, Mapping) and depth < MAX_DEPTH
         if nested and (value or not keep_empty):
             yield from _leaves(cast("Mapping[Any, Any]", value), key, keep_empty=keep_empty, depth=depth + 1)
         else:

@@ -9,7 +9,7 @@ from .base import ResultTracker, output_folder
 from .common.errors import needs_extra
 from .common.files import require_writable
 from .common.own_writes import own_write
-from .common.settings import Name, PathSetting, Texts, as_list, checked
+from .common.settings import Cadence, Name, PathSetting, Texts, as_list, checked
 from .common.shell import command, short_path
 from .events import (
     CheckpointDeleted,
@@ -45,8 +45,10 @@ class WandbTracker(ResultTracker):
         tags: Texts = (),
         mode: Literal["online", "offline"] | None = None,
         dir: PathSetting | None = None,
+        every: Cadence | None = None,
+        metrics: Texts | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(every=every, metrics=metrics)
         with needs_extra("wandb"):
             self._wandb: Any = importlib.import_module("wandb")
         self._given_dir = None if dir is None else Path(dir).absolute()
@@ -80,7 +82,9 @@ class WandbTracker(ResultTracker):
         return [("W&B", self._view)] if self._view else []
 
     def _is_late(self, event: Event) -> bool:
-        return not self._run_is_open and self._view is not None and type(event) is not RunEnded
+        return (
+            self._wandb_run is None and not self._run_is_open and self._view is not None and type(event) is not RunEnded
+        )
 
     def _open(self, run: RunStarted) -> None:
         folder = self._given_dir or output_folder(run)

@@ -1,22 +1,32 @@
 """Training: a whole run from one config, with its folder, its checkpoints and its loop."""
 
-from .config import CheckpointConfig, RunConfig
+from ..trackers.common.capture import ConfigTracker, from_config
+from .config.models import CheckpointConfig, RunConfig
+from .config.params import one_per
+from .config.sections import Section
+from .history import History
 from .items import PerRank, Saver
 from .manifest import CheckpointError
 from .ranks import RankError
-from .run import Run, start
+from .run import Run
 from .sharding import sharded
+from .starting import start
 from .store import Checkpoint
 
 __all__ = [
     "Checkpoint",
     "CheckpointConfig",
     "CheckpointError",
+    "ConfigTracker",
+    "History",
     "PerRank",
     "RankError",
     "Run",
     "RunConfig",
     "Saver",
+    "Section",
+    "from_config",
+    "one_per",
     "sharded",
     "start",
 ]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.counting import CountingRule
+from ..policies.assembly import CheckpointRules
 from ..trackers.base import ResultTracker
 from ..trackers.common.notices import report, warn
 from ..trackers.events import (
@@ -14,7 +15,6 @@ from ..trackers.events import (
     FrozenDict,
     MetricsLogged,
 )
-from .assembly import CheckpointRules
 from .disk_space import space_problem
 from .earlier_jobs import EarlierJobs
 from .manifest import CheckpointError
@@ -193,14 +193,10 @@ class Checkpointer:
         if not self._saved:
             return
         steps = sorted(self._saved)
-        # The highest step and the latest save differ only if the user's steps went back. Then both are the newest.
-        kept = {*rules.keeper(tuple(steps)), steps[-1], next(reversed(self._saved))}
+        kept = rules.steps_to_keep(list(self._saved), self._monitor)
         # A monitor that was changed, misspelt or left out must not cost the earlier best before there is a new one.
-        best = self._monitor.ranked(steps)[:1] if self._monitor else []
-        kept.update(best or self._ranked_earlier)
-        if rules.pending:
-            unscored = [step for step in steps if self._monitor is None or self._monitor.score(step) is None]
-            kept.update(unscored[-rules.pending :])
+        if self._monitor is None or not self._monitor.ranked(steps):
+            kept |= self._ranked_earlier
         for checkpoint in [self._saved[step] for step in steps if step not in kept]:
             try:
                 self._store.delete(checkpoint)

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.series import Point
+from ..policies.assembly import Policies
 from ..policies.base import DIVERGENCE, Stop
 from ..policies.stoppers import weightiest
-from .assembly import Policies
 from .checkpointing import Checkpointer
 from .ranks import Ranks
 from .stopping import Referee

@@ -3,13 +3,15 @@
 import os
 import re
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from ..trackers.base import ResultTracker
 from ..trackers.common.errors import ConfigError, closest, located
 from ..trackers.common.files import replace_file, require_writable
 from ..trackers.common.settings import AUTOINDEX
+from ..trackers.journal import JournalTracker
 from ..trackers.journal_format import JOURNAL_NAME
 
 CONFIG_NAME = "config.yaml"
@@ -24,13 +26,7 @@ class RunFolder:
     """
 
     def __init__(self, template: Path, *, resume: bool) -> None:
-        if resume and AUTOINDEX in str(template):
-            raise ConfigError(f"`resume` continues the run in one folder, so it cannot be combined with {AUTOINDEX}")
-        for placeholder in re.findall(r"<[^<>]*>", str(template)):
-            if placeholder != AUTOINDEX and closest(placeholder, [AUTOINDEX], 1, cutoff=0.5):
-                raise ConfigError(f"unknown placeholder {placeholder}; did you mean {AUTOINDEX}?")
-        if str(template).count(AUTOINDEX) > 1:
-            raise ConfigError(f"{AUTOINDEX} may appear only once")
+        check_template(template, resume=resume)
         self.path = Path(os.path.abspath(template))  # noqa: PTH100 - without "..", but with symbolic links kept
         self._resume = resume
         self._held = ExitStack()
@@ -94,6 +90,32 @@ class RunFolder:
                 path.mkdir(exist_ok=True)
             undo.callback(_remove_if_empty, path)
         self.path = path
+
+
+def check_template(template: Path, *, resume: bool) -> None:
+    """Refuse a `dir` whose placeholder is misspelt, repeated, or of no use to `resume`."""
+    if resume and AUTOINDEX in str(template):
+        raise ConfigError(f"`resume` continues the run in one folder, so it cannot be combined with {AUTOINDEX}")
+    for placeholder in re.findall(r"<[^<>]*>", str(template)):
+        if placeholder != AUTOINDEX and closest(placeholder, [AUTOINDEX], 1, cutoff=0.5):
+            raise ConfigError(f"unknown placeholder {placeholder}; did you mean {AUTOINDEX}?")
+    if str(template).count(AUTOINDEX) > 1:
+        raise ConfigError(f"{AUTOINDEX} may appear only once")
+
+
+def own_journal(trackers: Iterable[ResultTracker], run_dir: Path) -> JournalTracker | None:
+    """The one among `trackers` that writes the run's own journal, if any."""
+    journals = (tracker for tracker in trackers if isinstance(tracker, JournalTracker))
+    return next((journal for journal in journals if journal.path in (None, run_dir.absolute() / JOURNAL_NAME)), None)
+
+
+def require_whole_journal(trackers: Iterable[ResultTracker], run_dir: Path) -> None:
+    """Refuse to thin the run's own journal."""
+    if (journal := own_journal(trackers, run_dir)) is not None and journal.thinning.thins:
+        raise ConfigError(
+            "the run's own journal cannot be thinned, since resuming and delivery read it; "
+            "for a thinned copy, give a `path`"
+        )
 
 
 def require_visible(run_dir: Path) -> None:

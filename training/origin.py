@@ -9,7 +9,7 @@ from ..trackers.common.errors import JournalError
 from ..trackers.common.notices import report
 from ..trackers.events import RunResumed, TimeMeasured
 from ..trackers.journal_format import JOURNAL_NAME, is_line_end
-from .config import RunConfig
+from .config.models import RunConfig
 from .earlier_jobs import EarlierJobs
 from .folder import RunFolder
 from .loading import Loader

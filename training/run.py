@@ -2,11 +2,10 @@
 
 import dataclasses
 import importlib
-import os
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.loggers.tracker import AttachedTracker
@@ -15,7 +14,7 @@ from ..policies.base import Stop
 from ..policies.preemption import Preemption
 from ..policies.timer import Timer
 from ..trackers.base import ResultTracker
-from ..trackers.common.errors import InvalidValueError, located
+from ..trackers.common.errors import located
 from ..trackers.events import (
     CheckpointRestored,
     CheckpointSaved,
@@ -31,20 +30,19 @@ from ..trackers.events import (
 from ..trackers.exits import is_pruning
 from ..trackers.factory import make_trackers
 from ..trackers.journal import JournalTracker
-from ..trackers.journal_format import JOURNAL_NAME
 from ..trackers.multi import MultiTracker
-from ..trackers.values import to_plain, to_step, to_text
-from .assembly import build_policies
+from ..trackers.params import OWN_PREFIX
+from ..trackers.values import to_count, to_plain, to_step, to_text
 from .checkpointing import Checkpointer
-from .config import RunConfig, as_record, validate
-from .config_file import read_config, to_yaml
+from .config.files import to_yaml
+from .config.models import RunConfig
+from .config.record import as_params, as_record
 from .deciding import Decider, SharedDecider
-from .folder import RunFolder, require_visible
+from .folder import RunFolder, own_journal, require_visible, require_whole_journal
 from .frameworks.bridge import Bridge, framework_name
 from .loop import Loop, Steps
 from .means import log_means
 from .origin import Origin, Resumption, find_origin
-from .overrides import with_overrides
 from .ranks import Ranks, find_ranks
 from .registry import Registry
 from .relay import Relay
@@ -53,35 +51,27 @@ from .stopping import Referee
 from .store import Checkpoint, CheckpointStore
 from .timekeeping import Timekeeper
 
-
-def start(
-    config: str | os.PathLike[str] | Mapping[str, Any] | RunConfig | None = None,
-    overrides: Mapping[str, Any] | None = None,
-) -> "Run":
-    """Start a run from a YAML, TOML or JSON file, a dict or a :class:`RunConfig`.
-
-    `overrides` sets single settings by their path, as in ``{"stop.0.patience": 3}``. A bad config raises one
-    `ConfigError` that names its place, and leaves no run folder behind.
-    """
-    path = Path(config) if isinstance(config, str | os.PathLike) else None
-    with located(source=path and str(path)):
-        data = read_config(path.expanduser()) if path else RunConfig() if config is None else config
-        return Run(validate(with_overrides(data, overrides or {})))
+ParamsT = TypeVar("ParamsT")
 
 
-class Run(ResultTracker):
+class Run(ResultTracker, Generic[ParamsT]):
     """A training run, made by :func:`start`. What is logged goes to its journal and its `trackers`.
 
-    `dir` is the run folder, and `params` is the config's section of that name.
+    `dir` is the run folder, and `params` is the config's section of that name. `config` is the resolved config as plain
+    data, from which `start` makes the same run again.
     """
 
-    def __init__(self, config: RunConfig) -> None:
+    config_exclude = ("config", "params")
+
+    def __init__(self, config: RunConfig, params: type[ParamsT] | None = None) -> None:
         super().__init__()
-        self.params = config.params
+        self._backends = MultiTracker([])
         self.trackers: tuple[ResultTracker, ...] = ()
         self._resumption: Resumption | None = None
         # Everything that can be wrong with the config shows before anything is written.
-        self._policies = build_policies(config, self)
+        self._policies = config.policies_on(self)
+        self.params: ParamsT = config.params_as(params)
+        self.config = as_record(config, self.params, self._policies)
         with ExitStack() as self._held:
             with located("stop"):  # Early, since what follows can take seconds.
                 for preemption in self._policies.stoppers_of(Preemption):
@@ -177,7 +167,7 @@ class Run(ResultTracker):
         The step at which the loop ends is saved, except after divergence. After `break` or an exception nothing is
         saved, with a warning if the best has no checkpoint. Another call counts on from where this one ended.
         """
-        last = _to_count(n, "the number of steps")
+        last = to_count(n, "the number of steps")
         return Steps(lambda: self._walk(last), max(0, last - self._loop.steps_begun))
 
     def checkpoint(self, step: int, *, force: bool = False) -> Checkpoint | None:
@@ -187,7 +177,7 @@ class Run(ResultTracker):
         """
         if self._in_forked_child():
             return None
-        return self._decider.checkpoint(_to_count(step, "a checkpoint's step"), force=force)
+        return self._decider.checkpoint(to_count(step, "a checkpoint's step"), force=force)
 
     def should_stop(self, step: int | None = None) -> Stop | None:
         """The `Stop`, if training should end by `step`. The first one is final, and is recorded in every tracker."""
@@ -217,6 +207,10 @@ class Run(ResultTracker):
             self._loop.end()  # A loop of the user's own is over: what is evaluated next must move no decision.
         return checkpoint
 
+    def never_thin(self, keys: Iterable[str]) -> None:
+        super().never_thin(keys)
+        self._backends.never_thin(self.thinning.monitored)
+
     def write(self, event: Event) -> None:
         self._backends.write(event)
 
@@ -235,7 +229,8 @@ class Run(ResultTracker):
             folder = RunFolder(Path(config.dir), resume=config.resume)
         with located("trackers"):
             self.trackers = tuple(make_trackers(config.trackers))
-        with folder.claiming(to_yaml(as_record(config))):
+            require_whole_journal(self.trackers, folder.path)
+        with folder.claiming(to_yaml(self.config)):
             origin, self._resumption = find_origin(folder, config)
         self._held.callback(folder.release)
         return origin
@@ -245,15 +240,15 @@ class Run(ResultTracker):
         self.dir = origin.dir
         source = {"resultbus.from_checkpoint": config.from_checkpoint} if config.from_checkpoint else {}
         self._start = RunStarted(origin.run_id, to_plain(config.name), frozen(to_plain(source | config.tags)), self.dir)
-        journals = (tracker for tracker in self.trackers if isinstance(tracker, JournalTracker))
-        journal = next((own for own in journals if own.path in (None, self.dir / JOURNAL_NAME)), JournalTracker())
+        journal = own_journal(self.trackers, self.dir) or JournalTracker()
         if ranks.is_main:
             # The journal comes first: remote backends read it, and it must not depend on another backend's fate.
             self._backends = MultiTracker([journal, *self.trackers])
+            self._backends.never_thin(self.thinning.monitored)
             monitor = policies.monitor and ResultListenerAdapter(self, policies.monitor)
             self._referee = Referee(self, [*policies.stoppers, StopFile(self.dir)], monitor)
         else:  # It stores nothing, and of all reasons to stop it can only know of a signal.
-            self._backends, monitor = MultiTracker([]), None
+            monitor = None
             self._referee = Referee(self, [*policies.stoppers_of(Preemption)], None)
         self._registry = Registry(origin.loader, ranks, is_own=origin.is_own)
         self._timekeeper = Timekeeper(self, policies.stoppers_of(Timer), origin.time_spent)
@@ -272,7 +267,8 @@ class Run(ResultTracker):
             self._go_on(self._resumption)
         self._loop.steps_begun = self.resumed_step
         self._timekeeper.follow_loops()
-        self.log_params(self.params)
+        self.log_params(self.config["params"])
+        self.log_params(as_params(self.config), prefix=OWN_PREFIX)
 
     def _go_on(self, resumption: Resumption) -> None:
         """Rebuild the policies' state under today's config. The backends have these events already."""
@@ -330,10 +326,3 @@ class Run(ResultTracker):
                 self._timekeeper.log_totals(self._loop.steps_begun or self._referee.or_latest(None))
         finally:
             super()._end_as(status, error)
-
-
-def _to_count(value: object, what: str) -> int:
-    count = to_step(value)
-    if count < 0:
-        raise InvalidValueError(f"{what} cannot be negative, got {count}")
-    return count

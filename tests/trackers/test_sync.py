@@ -105,6 +105,7 @@ def test_sync_shows_progress_and_can_be_interrupted_and_run_twice_at_once(gatewa
     os.close(screen)
     assert (process.wait(), b"Traceback" in shown) == (130, False)
 
+    already = len(stored(server_uri, experiment)[1]["loss"])
     gateway.batches_allowed, gateway.requests = None, []
     both = [subprocess.Popen([COMMAND, "sync", run.dir]) for _ in range(2)]
     assert [process.wait() for process in both] == [0, 0]
@@ -112,7 +113,7 @@ def test_sync_shows_progress_and_can_be_interrupted_and_run_twice_at_once(gatewa
     sent = [
         json.loads(body).get("metrics", []) for endpoint, body, _ in gateway.requests if endpoint == "runs/log-batch"
     ]
-    assert sum(map(len, sent)) == 3000 - 990
+    assert sum(map(len, sent)) == 3000 - already < 2100
 
 
 def test_a_job_and_sync_take_turns_and_share_one_run(gateway, server_uri, experiment, reports):

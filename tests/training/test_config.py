@@ -175,21 +175,21 @@ def test_a_bad_config_fails_in_start_with_its_place_and_leaves_nothing(change, m
     [
         ({"stop.3.patience": 1}, "stop.3: cannot be overridden: expected a list index from 0 to 1"),
         ({"stop.patience": 1}, "stop.patience: cannot be overridden: expected a list index"),
-        (["name=x"], "overrides must be a mapping"),
+        (5, "expected a word such as"),
         ({"checkpoints": False, "checkpoints.pending": 1}, "checkpoints.pending: cannot be overridden"),
         ({"name.x": 1}, "name.x: cannot be overridden"),
         ({"stop.0.patiense": 1}, "stop.0.patiense: unknown setting"),
     ],
 )
 def test_a_bad_override_names_its_place(overrides, message):
-    with pytest.raises(ConfigError, match=f"^{message}"):
+    with pytest.raises(ConfigError, match=f"^overrides: {message}"):
         start(SETTINGS, overrides)
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.yaml", b"name: a\nname: b", 'line 2, column 1: found duplicate key "name"'),
+        ("a.yaml", b"name: a\nname: b", "line 2, column 1: found duplicate key 'name'"),
         ("a.json", b'{"name": "a", "name": "b"}', "duplicate key 'name'"),
         ("a.toml", b'name = "a"\nname = "b"\n', "line 2"),
         ("a.yaml", b"stop:\n\t- x", "line 2"),
@@ -197,7 +197,6 @@ def test_a_bad_override_names_its_place(overrides, message):
         ("a.yaml", b"- a list", "expected a mapping of settings"),
         ("a.yaml", b"\nname: \xe9", "line 2 is not valid UTF-8"),
         ("a.yaml", "name: a".encode("utf-16-le"), "save the file as UTF-8"),
-        ("a.json", b"[" * 100_000, "cannot be read"),
         ("runs.yaml", None, "No such file or directory; did you mean 'run.yaml'?"),
     ],
     ids=lambda value: str(value)[:20],

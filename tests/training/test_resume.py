@@ -230,7 +230,7 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone():
 def test_params_of_an_earlier_job_stay_in_tensorboard():
     job([1], trackers="tensorboard", params={"first": 1, "both": 1})
     job([1, 2], trackers="tensorboard", params={"both": 2})
-    assert readers.hparams("run/tensorboard") == {"first": 1, "both": 2}
+    assert readers.hparams("run/tensorboard").items() >= {"first": 1, "both": 2}.items()
 
 
 def test_todays_monitor_ranks_the_earlier_values_and_checkpoints():

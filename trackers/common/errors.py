@@ -65,8 +65,12 @@ def closest(word: str, choices: Iterable[str], count: int, cutoff: float = 0) ->
     return [by_lowercase[match] for match in difflib.get_close_matches(word.lower(), by_lowercase, count, cutoff)]
 
 
+def did_you_mean(word: object, choices: Iterable[str], cutoff: float = 0.5) -> str:
+    """The end of a message, which names the choice nearest to `word`; nothing if none is near."""
+    return "".join(f"; did you mean {match!r}?" for match in closest(str(word), choices, 1, cutoff))
+
+
 def unknown(kind: str, word: object, choices: Iterable[str]) -> str:
     """Say that `word` is no valid `kind`, with the nearest valid spelling and all the others."""
     choices = sorted(set(choices))
-    guess = "".join(f"; did you mean {match!r}?" for match in closest(str(word), choices, 1, cutoff=0.5))
-    return f"unknown {kind} {word!r}{guess} (valid: {', '.join(choices) or 'none'})"
+    return f"unknown {kind} {word!r}{did_you_mean(word, choices)} (valid: {', '.join(choices) or 'none'})"

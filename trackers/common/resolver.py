@@ -1,50 +1,16 @@
 """Turning a config entry into an object: by name, by entry point or by ``classpath``."""
 
-import inspect
-import pkgutil
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from importlib.metadata import entry_points
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from class_resolver import ClassResolver
 
-from .errors import ConfigError, ResultbusError, closest, located, unknown
-from .settings import check_names
+from .capture import arguments_in, class_named
+from .errors import ConfigError, closest, located, unknown
+from .recipe import Recipe
 
 T = TypeVar("T")
-
-
-@dataclass
-class Recipe(Generic[T]):
-    """A class, and the settings that a config gives it."""
-
-    cls: type[T]
-    settings: dict[str, Any] = field(default_factory=dict[str, Any])
-
-    def takes(self, name: str) -> bool:
-        """Whether the constructor has a parameter of this name."""
-        return name in inspect.signature(self.cls).parameters
-
-    def check(self, supplied: Collection[str] = (), also_valid: Collection[str] = ()) -> None:
-        """Refuse unknown and missing settings. A config may not set the `supplied` parameters."""
-        parameters = [p for p in inspect.signature(self.cls).parameters.values() if p.name not in supplied]
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
-            check_names(self.settings, [*also_valid, *(p.name for p in named)])
-        for parameter in named:
-            if parameter.default is parameter.empty and parameter.name not in self.settings:
-                raise ConfigError(f"{self.cls.__name__} needs this setting", parameter.name)
-
-    def build(self, **supplied: Any) -> T:
-        """Call the class with its settings and the `supplied` arguments."""
-        self.check(supplied)
-        try:
-            return self.cls(**self.settings, **supplied)
-        except ResultbusError:
-            raise
-        except (TypeError, ValueError) as error:
-            raise ConfigError(f"{self.cls.__name__} refused its settings: {error}") from error
 
 
 class Resolver(ClassResolver[T]):
@@ -61,15 +27,21 @@ class Resolver(ClassResolver[T]):
         for name, cls in classes.items():
             self.register(cls, synonyms=[name])
 
+    def by_name(self) -> dict[str, type[T]]:
+        """The built-in classes, by the names that the manual gives them."""
+        return {name: self.lookup(name) for name in self._spellings.values()}
+
+    def plugin_names(self) -> set[str]:
+        return entry_points(group=f"resultbus.{self.kind}s").names
+
     def lookup(self, query: Any, default: type[T] | None = None) -> type[T]:
         if not isinstance(query, str) or self.normalize(query) in self.options:
             return super().lookup(query, default)
-        plugins = entry_points(group=f"resultbus.{self.kind}s")
-        for plugin in plugins:
+        for plugin in entry_points(group=f"resultbus.{self.kind}s"):
             if self.normalize(plugin.name) == self.normalize(query):
                 return self._import(f"{plugin.module}:{plugin.attr}")
         names = {self._spellings.get(option, option) for option in self.options}
-        raise ConfigError(unknown(self.kind, query, names | plugins.names))
+        raise ConfigError(unknown(self.kind, query, names | self.plugin_names()))
 
     def recipe(self, entry: object) -> Recipe[T]:
         """Read a config entry: a name, a class, or a mapping with ``type`` or ``classpath`` and the settings."""
@@ -80,7 +52,9 @@ class Resolver(ClassResolver[T]):
             if "type" in settings:
                 raise ConfigError("give either `type` or `classpath`, not both")
             with located("classpath"):
-                return Recipe(self._import(settings.pop("classpath")), settings)
+                cls = self._import(settings["classpath"])
+            # The members of a policy are entries themselves, which get the run's tracker and monitor.
+            return Recipe(cls, arguments_in(settings, builds_nested=not getattr(cls, "members_setting", None)))
         if "type" in settings:
             with located("type"):
                 return Recipe(self._class_of(settings.pop("type")), settings)
@@ -101,10 +75,6 @@ class Resolver(ClassResolver[T]):
         raise ConfigError(f"expected the name of a {self.kind}, got {name!r}; {self._forms()}")
 
     def _import(self, classpath: object) -> type[T]:
-        try:
-            found = pkgutil.resolve_name(str(classpath))
-        except Exception as error:  # Importing runs the module, which may raise anything.
-            raise ConfigError(f"cannot import {classpath!r}: {type(error).__name__}: {error}") from error
-        if isinstance(found, type) and issubclass(found, self.base):
+        if issubclass(found := class_named(classpath), self.base):
             return found
         raise ConfigError(f"{classpath!r} is not a subclass of {self.base.__name__}")

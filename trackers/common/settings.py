@@ -20,12 +20,14 @@ from pydantic import (
 )
 
 from .durations import to_seconds
-from .errors import ConfigError, unknown
+from .errors import ConfigError, did_you_mean, unknown
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 AUTOINDEX = "<autoindex>"
+
+_checked_functions: set[object] = set()
 
 
 def _not_bool(value: object) -> object:
@@ -68,8 +70,31 @@ def _as_text(value: object) -> object:
     return str(value) if isinstance(value, int | float) or hasattr(value, "isoformat") else value
 
 
+class _Seconds(float):
+    """A cadence that has been read. A bare float from a user could mean steps or seconds."""
+
+
+def _read_cadence(value: object) -> int | float:
+    """A count of steps as an int, or a duration as seconds in a float."""
+    if isinstance(value, _Seconds):
+        return value
+    if isinstance(value, bool | float):
+        raise ConfigError(f"expected a whole number of steps, or a duration such as '30s', got {value!r}")
+    if isinstance(value, int) or (isinstance(value, str) and value.strip().isdecimal()):
+        if int(value) < 1:
+            raise ConfigError(f"expected at least 1 step, got {value}")
+        return int(value)
+    return _Seconds(to_seconds(value))
+
+
 def _list_of(item: Any) -> GetPydanticSchema:
-    return GetPydanticSchema(lambda _, build: build(Annotated[list[item], BeforeValidator(as_list)]))
+    as_given = BeforeValidator(as_list, json_schema_input_type=item | list[item])
+    return GetPydanticSchema(lambda _, build: build(Annotated[list[item], as_given]))
+
+
+def read_by(reader: Callable[[Any], object], written_as: Any) -> PlainValidator:
+    """Marks a setting that `reader` checks and converts. `written_as` is its type in a file, for the schema."""
+    return PlainValidator(reader, json_schema_input_type=written_as)
 
 
 Step = Annotated[int, BeforeValidator(_not_bool)]
@@ -77,11 +102,13 @@ Count = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
 PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_bool)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_bool)]
-Text = Annotated[str, BeforeValidator(_as_text)]
-Name = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
-PathTemplate = Annotated[str | Path, PlainValidator(_as_path_template)]
-PathSetting = Annotated[str | Path, PlainValidator(_as_path)]
-Duration = Annotated[float | str | timedelta | Mapping[str, float], PlainValidator(to_seconds)]
+Text = Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | float)]
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_as_text, json_schema_input_type=str | float)]
+PathTemplate = Annotated[str | Path, read_by(_as_path_template, str)]
+PathSetting = Annotated[str | Path, read_by(_as_path, str)]
+WrittenDuration = str | float | dict[str, float]
+Duration = Annotated[float | str | timedelta | Mapping[str, float], read_by(to_seconds, WrittenDuration)]
+Cadence = Annotated[Any, read_by(_read_cadence, int | str | dict[str, float])]
 Steps = Annotated[Step | Iterable[Step], _list_of(Step)]
 Texts = Annotated[Text | Iterable[Text], _list_of(Text)]
 
@@ -92,8 +119,14 @@ def config_error(error: ValidationError) -> ConfigError:
     cause = first.get("ctx", {}).get("error")
     if isinstance(cause, ConfigError):
         return ConfigError(cause.problem, *first["loc"], *cause.place)
+    if first["type"] == "missing":
+        return ConfigError("missing", *first["loc"])
+    if isinstance(cause, Exception):  # A validator of the user's own has said it all.
+        return ConfigError(str(cause) or type(cause).__name__, *first["loc"])
     problem = first["msg"].removeprefix("Input ")
-    return ConfigError(f"{problem[0].lower()}{problem[1:]}, got {first['input']!r}", *first["loc"])
+    choices = re.findall(r"'([^']*)'", str(first.get("ctx", {}).get("expected", "")))
+    got = f"got {first['input']!r}{did_you_mean(first['input'], choices)}"
+    return ConfigError(f"{problem[0].lower()}{problem[1:]}, {got}", *first["loc"])
 
 
 def check_names(given: Iterable[object], valid: Iterable[str]) -> None:
@@ -108,23 +141,32 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
     """Validate and convert a function's annotated arguments on each call; a bad one raises :class:`ConfigError`."""
     signature = inspect.signature(function)
 
-    @functools.cache  # Built on first use: it takes milliseconds, and most programs use few of the classes.
-    def model() -> type[BaseModel]:
-        fields: dict[str, Any] = {
-            name: (parameter.annotation, None)
-            for name, parameter in signature.parameters.items()
-            if parameter.annotation is not parameter.empty
-        }
-        return create_model(function.__qualname__, __config__=ConfigDict(arbitrary_types_allowed=True), **fields)
-
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         bound = signature.bind(*args, **kwargs)
-        try:
-            valid = model().model_validate(bound.arguments)
-        except ValidationError as error:
-            raise config_error(error) from None
-        bound.arguments.update({name: getattr(valid, name) for name in valid.model_fields_set})
+        bound.arguments.update(check_arguments(call, bound.arguments))
         return function(*bound.args, **bound.kwargs)
 
+    _checked_functions.add(call)
     return call
+
+
+def check_arguments(function: Callable[..., object], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that a :func:`checked` function would get, without calling it. For another function, nothing."""
+    if function not in _checked_functions:
+        return {}
+    try:
+        valid = _model_of(function).model_validate(arguments)
+    except ValidationError as error:
+        raise config_error(error) from None
+    return {name: getattr(valid, name) for name in valid.model_fields_set}
+
+
+@functools.cache  # Built on first use: it takes milliseconds, and most programs use few of the classes.
+def _model_of(function: Callable[..., object]) -> type[BaseModel]:
+    fields: dict[str, Any] = {
+        name: (parameter.annotation, None)
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.annotation is not parameter.empty
+    }
+    return create_model(function.__qualname__, __config__=ConfigDict(arbitrary_types_allowed=True), **fields)

@@ -3,12 +3,11 @@
 import sys
 import time
 from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase
 from typing import Literal, TextIO
 
 from ..base import ResultTracker
 from ..common.durations import format_duration
-from ..common.settings import Amount, Texts, as_list, checked
+from ..common.settings import Amount, Cadence, Texts, checked
 from ..events import (
     CheckpointDeleted,
     CheckpointSaved,
@@ -22,6 +21,7 @@ from ..events import (
     RunStarted,
     StepEnded,
 )
+from ..params import OWN_PREFIX
 from .report import Report, laid_out, params_line
 from .screen import ProgressLine, is_terminal, print_lines, terminal_width
 from .throttle import Throttle
@@ -34,23 +34,24 @@ _REDRAW_SECONDS = 0.1
 class ConsoleTracker(ResultTracker):
     """Prints a line per step and a summary at the end. On a terminal, `run.steps` also gets a progress bar.
 
-    `metrics` are the keys to show, as patterns such as ``val/*``; the default is all. After a first burst there is one
-    line per `interval` seconds (default: 1 on a terminal, 10 when piped; 0 prints all), with each key's latest value.
+    After a first burst there is one line per `interval` seconds (default: 1 on a terminal, 10 when piped; 0 prints
+    all), with each key's latest value.
     """
+
+    config_exclude = ("clock",)
 
     @checked
     def __init__(
         self,
         metrics: Texts | None = None,
         *,
+        every: Cadence | None = None,
         interval: Amount | None = None,
         progress_bar: bool = True,
         stream: Literal["stdout", "stderr"] = "stdout",
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        super().__init__()
-        self._patterns: list[str] = ["*"] if metrics is None else as_list(metrics)
-        self._is_shown: dict[str, bool] = {}
+        super().__init__(every=every, metrics=metrics)
         self._stream_name = stream
         self._clock = clock
         by_stream = _TERMINAL_INTERVAL if is_terminal(self._stream) else _PIPE_INTERVAL
@@ -77,8 +78,8 @@ class ConsoleTracker(ResultTracker):
                 self._print(
                     ["Starting afresh: no checkpoint" if event.step is None else f"Resuming after step {event.step}"]
                 )
-            case ParamsLogged() if self._throttle.allows(event.params):
-                self._print(laid_out([params_line(event.params)], terminal_width(self._stream)))
+            case ParamsLogged():
+                self._show_params(event)
             case LoopStarted():
                 self._print_unprinted()
                 self._report.note(event)
@@ -116,9 +117,7 @@ class ConsoleTracker(ResultTracker):
         self._steps_done = 0
 
     def _show_metrics(self, event: MetricsLogged) -> None:
-        keys = [key for key in event.metrics if self._shows(key)]
-        if not keys:
-            return
+        keys = list(event.metrics)
         if self._report.loop is None or not self._interval:
             self._report.note_values(event, keys)
             self._print_if_allowed(keys)
@@ -129,11 +128,10 @@ class ConsoleTracker(ResultTracker):
             self._print_if_allowed(keys)
         self._draw_bar()
 
-    def _shows(self, key: str) -> bool:
-        shown = self._is_shown.get(key)
-        if shown is None:
-            shown = self._is_shown[key] = any(key == pattern or fnmatchcase(key, pattern) for pattern in self._patterns)
-        return shown
+    def _show_params(self, event: ParamsLogged) -> None:
+        params = {key: value for key, value in event.params.items() if not key.startswith(f"{OWN_PREFIX}/")}
+        if params and self._throttle.allows(params):
+            self._print(laid_out([params_line(params)], terminal_width(self._stream)))
 
     def _print_if_allowed(self, topics: Iterable[object]) -> None:
         if self._throttle.allows(topics):

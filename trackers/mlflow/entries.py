@@ -21,6 +21,7 @@ from ..events import (
     RunResumed,
     RunStopped,
 )
+from ..params import OWN_PREFIX
 from ..values import param_text
 
 _KEY_LIMIT = 250
@@ -151,7 +152,8 @@ class Translator:
         tag = valid_key(f"resultbus.param.{name}")
         if self._params[name] != text:
             why = f"cuts a param to {_PARAM_LIMIT} characters" if len(text) > _PARAM_LIMIT else "cannot change a param"
-            self._report(tag, f"MLflow {why}; the value of {key!r} is in the tag {tag!r}")
+            if not key.startswith(f"{OWN_PREFIX}/"):  # A requeued job's config often differs, and that is no news.
+                self._report(tag, f"MLflow {why}; the value of {key!r} is in the tag {tag!r}")
         if self._params[name] != text or tag in self._tags:
             self.set_tags({tag: text})
 

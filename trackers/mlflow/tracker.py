@@ -9,10 +9,11 @@ from pathlib import Path
 
 from ..common.durations import to_seconds
 from ..common.errors import ConfigError, located, needs_extra
-from ..common.settings import Duration, Name, Text, checked
+from ..common.settings import Cadence, Duration, Name, Text, Texts, checked
 from ..destination import Destination
 from ..events import RunStarted
 from ..remote import RemoteTracker
+from ..thinning import Thinning
 from ..values import to_plain, to_text
 
 
@@ -38,8 +39,10 @@ class MLflowTracker(RemoteTracker):
         log_best_checkpoint: bool = False,
         give_up_after: Duration = 30,
         offline: bool = False,
+        every: Cadence | None = None,
+        metrics: Texts | None = None,
     ) -> None:
-        super().__init__(to_seconds(give_up_after), offline=offline)
+        super().__init__(to_seconds(give_up_after), Thinning.of(every, metrics), offline=offline)
         with needs_extra("mlflow"):
             # Now, and not on the delivery thread: a short script exits first, and imports fail during shutdown.
             from . import destination, store

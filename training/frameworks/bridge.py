@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ...listeners.loggers.patching import intercept
+from ...policies.assembly import Policies
 from ...policies.preemption import Preemption
 from ...trackers.base import ResultTracker
 from ...trackers.common.errors import ConfigError, InvalidValueError, MissingExtraError, unknown
 from ...trackers.events import RunEnded
-from ..assembly import Policies
 from ..items import Saver
 from ..loop import Loop
 from ..relay import Relay

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..trackers.common.errors import ConfigError, closest
+from ...trackers.common.errors import ConfigError, did_you_mean
+from .limits import MAX_BYTES, TOO_DEEP, check_depth, check_toml, check_yaml, place_of
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _ENCODINGS = (
@@ -23,16 +24,36 @@ _LINE_START = re.compile(r'^[ \xa0]*(?:-[ \xa0]+)?(?:(?:[\w.-]+|"[\w.-]+")[ \xa0
 
 def read_config(path: Path) -> object:
     """The data in a ``.toml`` or ``.json`` file, or else a YAML 1.2 one. A duplicate key is an error."""
-    parse = {".toml": _parse_toml, ".json": _parse_json}.get(path.suffix.lower(), _parse_yaml)
+    parse = {".toml": _parse_toml, ".json": _parse_json}.get(path.suffix.lower(), parse_yaml)
     text = _decode(_read_bytes(path)).replace("\r\n", "\n").replace("\r", "\n")
     text = _LINE_START.sub(lambda start: start[0].replace("\N{NO-BREAK SPACE}", " "), text)
     try:
         data = parse(text)
     except ConfigError:
         raise
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise ConfigError(TOO_DEEP) from None
+    except ValueError as error:
         raise ConfigError(f"cannot be read: {error}") from None
+    check_depth(data)
     return {} if data is None else data
+
+
+def parse_yaml(text: str) -> object:
+    """The data in `text`. No tag runs code, and aliases cannot blow it up. Raises :class:`ConfigError`."""
+    from ruamel.yaml.error import YAMLError
+
+    try:
+        check_yaml(_yaml().parse(text))
+        return _yaml().load(text)
+    except ConfigError:
+        raise
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = str(error).splitlines()[0] if mark is None else f"{place_of(mark)}: {getattr(error, 'problem', '')}"
+    except (ValueError, TypeError, LookupError, AssertionError) as error:  # A tag on a value that it does not fit.
+        problem = f"{type(error).__name__}: {error}"
+    raise ConfigError(f"cannot be read: {problem}")
 
 
 def to_yaml(data: object) -> str:
@@ -46,11 +67,14 @@ def to_yaml(data: object) -> str:
 
 def _read_bytes(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         neighbours = (other.name for other in path.parent.glob("*") if other != path)
-        guess = "".join(f"; did you mean {name!r}?" for name in closest(path.name, neighbours, 1, cutoff=0.8))
-        raise ConfigError(f"cannot be read: {error.strerror}{guess}") from None
+        raise ConfigError(f"cannot be read: {error.strerror}{did_you_mean(path.name, neighbours, 0.8)}") from None
+    if len(content) > MAX_BYTES:
+        raise ConfigError(f"is larger than {MAX_BYTES:,} bytes, which is too much for a config")
+    return content
 
 
 def _decode(content: bytes) -> str:
@@ -71,23 +95,12 @@ def _yaml() -> Any:
     return YAML(typ="safe", pure=True)
 
 
-def _parse_yaml(text: str) -> object:
-    from ruamel.yaml.error import YAMLError
-
-    try:
-        return _yaml().load(text)
-    except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        if mark is None:
-            raise ValueError(str(error).splitlines()[0]) from None
-        raise ValueError(f"line {mark.line + 1}, column {mark.column + 1}: {getattr(error, 'problem', '')}") from None
-
-
 def _parse_toml(text: str) -> object:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
+    check_toml(text)
     return tomllib.loads(text)
 
 

@@ -1,16 +1,22 @@
 """Building a run's policies from its config."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
+from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.selection import MetricSelection
-from ..policies.base import CheckpointKeeper, CheckpointSchedule, Policy, Stopper, listeners_of, with_members
-from ..policies.gate import Gated
-from ..policies.keepers import BestCheckpointKeeper, LastCheckpointKeeper, UnionCheckpointKeeper, keeper_resolver
-from ..policies.limits import Divergence
-from ..policies.members import make_members
-from ..policies.schedules import (
+from ..trackers.base import ResultTracker
+from ..trackers.common.errors import ConfigError, located
+from ..trackers.common.recipe import Recipe
+from ..trackers.common.resolver import Resolver
+from .base import Policy, Stopper, listeners_of, with_members
+from .gate import Gated
+from .keepers import BestCheckpointKeeper, LastCheckpointKeeper, UnionCheckpointKeeper, keeper_resolver
+from .limits import Divergence
+from .members import make_members
+from .schedules import (
     BestCheckpointSchedule,
     EveryCheckpointSchedule,
     ExplicitCheckpointSchedule,
@@ -18,13 +24,17 @@ from ..policies.schedules import (
     UnionCheckpointSchedule,
     schedule_resolver,
 )
-from ..policies.stoppers import AllOf, stopper_resolver
-from ..trackers.base import ResultTracker
-from ..trackers.common.errors import ConfigError, located
-from ..trackers.common.resolver import Recipe, Resolver
-from .config import CheckpointConfig, RunConfig
+from .stoppers import AllOf, stopper_resolver
 
 P = TypeVar("P", bound=Policy)
+
+
+class CheckpointEntries(NamedTuple):
+    """A config's `checkpoints`. None stands for the default."""
+
+    save: list[Any] | None = None
+    keep: list[Any] | None = None
+    pending: int = 0
 
 
 @dataclass(frozen=True)
@@ -32,12 +42,24 @@ class CheckpointRules:
     """When to save, what to keep, and how many unscored checkpoints wait for their score.
 
     `most_kept` is how many checkpoints that comes to, without those of keepers that cannot say.
+    `entries` are those of the config, with the defaults filled in.
     """
 
-    schedule: CheckpointSchedule
-    keeper: CheckpointKeeper
+    schedule: UnionCheckpointSchedule
+    keeper: UnionCheckpointKeeper
     pending: int
     most_kept: int
+    entries: CheckpointEntries
+
+    def steps_to_keep(self, saved: Sequence[int], monitor: ResultListenerAdapter | None) -> set[int]:
+        """Of the steps in the order of saving: what a keeper wants, the newest, the best, and the pending ones."""
+        steps = sorted(saved)
+        # The highest step and the latest save differ only if the user's steps went back. Then both are the newest.
+        kept = {*self.keeper(tuple(steps)), steps[-1], saved[-1], *(monitor.ranked(steps)[:1] if monitor else ())}
+        if self.pending:
+            unscored = [step for step in steps if monitor is None or monitor.score(step) is None]
+            kept.update(unscored[-self.pending :])
+        return kept
 
 
 @dataclass(frozen=True)
@@ -79,30 +101,34 @@ class Policies:
         return {selection.key for selection in selections if selection is not None}
 
 
-def build_policies(config: RunConfig, tracker: ResultTracker) -> Policies:
-    """The policies of `config`, listening to `tracker`. Raises :class:`ConfigError` with the place of a bad entry."""
-    builder = _Builder(tracker, config.monitor)
-    section = config.checkpoints or CheckpointConfig()
+def build_policies(
+    tracker: ResultTracker, monitor: MetricSelection | None, stop: object, checkpoints: CheckpointEntries | None
+) -> Policies:
+    """The policies of a config, listening to `tracker`. Raises :class:`ConfigError` with the place of a bad entry."""
+    builder = _Builder(tracker, monitor)
+    section = checkpoints or CheckpointEntries()
     # Keepers come first, since a best schedule takes its `top` from them.
     keepers, kept_by = builder.build(keeper_resolver, section.keep, "checkpoints", "keep")
     schedules, saved_by = builder.build(schedule_resolver, section.save, "checkpoints", "save")
-    stoppers, stopped_by = builder.build(stopper_resolver, config.stop, "stop")
-    monitor = config.monitor or next(iter(kept_by + saved_by + stopped_by), None)
-    if config.checkpoints is False:
+    stoppers, stopped_by = builder.build(stopper_resolver, stop, "stop")
+    given, monitor = monitor, monitor or next(iter(kept_by + saved_by + stopped_by), None)
+    if checkpoints is None:
         return Policies(monitor, stoppers, None)
 
     ranked_by = dict.fromkeys(filter(None, [monitor, *kept_by, *saved_by]))
-    best_of_each = [{"type": "best", "monitor": selection} for selection in ranked_by]
+    best_of_each = ["best" if chosen == given else {"type": "best", "monitor": chosen} for chosen in ranked_by]
     if section.keep is None:
-        keepers, _ = builder.build(keeper_resolver, [*best_of_each, "last"])
+        section = section._replace(keep=[*best_of_each, "last"])
+        keepers, _ = builder.build(keeper_resolver, section.keep)
     if section.save is None:
-        schedules, _ = builder.build(schedule_resolver, [*best_of_each, {"type": "time", "interval": "10m"}])
+        section = section._replace(save=[*best_of_each, {"type": "time", "interval": "10m"}])
+        schedules, _ = builder.build(schedule_resolver, section.save)
     keeper = UnionCheckpointKeeper(keepers)
     # The newest and the best stay even if no keeper wants them.
     is_newest_extra = not any(isinstance(base, LastCheckpointKeeper) for base in keepers)
     is_best_extra = monitor is not None and monitor not in [listener.selection for listener in keeper.listeners()]
     most_kept = keeper.most_kept + section.pending + is_newest_extra + is_best_extra
-    rules = CheckpointRules(UnionCheckpointSchedule(schedules), keeper, section.pending, most_kept)
+    rules = CheckpointRules(UnionCheckpointSchedule(schedules), keeper, section.pending, most_kept, section)
     return Policies(monitor, stoppers, rules)
 
 
@@ -125,11 +151,11 @@ class _Builder:
         settings = recipe.settings
         reads_metric = recipe.takes("metric_selection")
         # Any stopper has these. One that does not take them itself is put behind a gate.
-        lacks = [
-            name for name in ("min_steps", "check_every") if issubclass(recipe.cls, Stopper) and not recipe.takes(name)
-        ]
-        recipe.check(["result_tracker", "metric_selection"], also_valid=["monitor", "mode"] * reads_metric + lacks)
-        gate = {name: settings.pop(name) for name in lacks if name in settings}
+        limits = ["min_steps", "check_every"] * issubclass(recipe.cls, Stopper)
+        if reads_metric and "metric_selection" in settings:  # As a policy's own `config` calls it.
+            settings.setdefault("monitor", settings.pop("metric_selection"))
+        recipe.check(["result_tracker", "metric_selection"], also_valid=["monitor", "mode"] * reads_metric + limits)
+        gate = recipe.take_unless_its_own(*limits)
         supplied: dict[str, Any] = {"result_tracker": self._tracker} if recipe.takes("result_tracker") else {}
         if reads_metric:
             supplied["metric_selection"] = selection = self._take_selection(settings)

@@ -1,0 +1,41 @@
+"""Checking a config as `start` would, while starting nothing and writing nothing."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..policies.assembly import Policies
+from ..trackers.common.errors import ConfigError, located
+from ..trackers.factory import try_trackers
+from ..trackers.memory import MemoryTracker
+from .config.models import RunConfig
+from .config.record import as_record
+from .folder import RunFolder, check_template, require_whole_journal
+from .loading import Loader
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """A valid config's record and policies, and what would keep it from starting here and now."""
+
+    record: dict[str, Any]
+    policies: Policies
+    obstacles: list[ConfigError]
+
+
+def preflight(config: RunConfig, params: type | None) -> Preflight:
+    """Raises `ConfigError`. A taken folder or a missing checkpoint is no fault of the config, but an obstacle."""
+    policies = config.policies_on(MemoryTracker())
+    record = as_record(config, config.params_as(params), policies)
+    with located("dir"):
+        check_template(Path(config.dir), resume=config.resume)
+    with located("trackers"):
+        require_whole_journal(try_trackers(config.trackers), Path(config.dir))
+    try:
+        with located("dir"):
+            folder = RunFolder(Path(config.dir), resume=config.resume)
+        if config.from_checkpoint and not folder.has_journal:
+            Loader.of_other_run(Path(config.from_checkpoint), config.resume_items)
+    except ConfigError as obstacle:
+        return Preflight(record, policies, [obstacle])
+    return Preflight(record, policies, [])
