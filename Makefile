@@ -4,13 +4,13 @@ BIN := .venv/bin
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint benchmark crash-test reference
+.PHONY: demo test lint benchmark crash-test reference browser
 
 # One thread is quicker than many for a model this small.
 demo: .venv/demo.installed
 	OMP_NUM_THREADS=1 $(BIN)/python examples/digits.py
 
-test: .venv/dev.installed
+test: .venv/dev.installed | browser
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 benchmark: .venv/dev.installed
@@ -27,6 +27,12 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 	$(BIN)/lint-imports --no-logo
+
+# The report is tested in a real browser. Where there is none, root can install Debian's, as in CI.
+browser:
+	@(command -v "$${CHROMIUM:-chromium}" || command -v chromium-browser || command -v google-chrome \
+		|| (apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends chromium)) > /dev/null \
+		|| echo "The tests of the report need Chromium or Chrome. Install one, or name it in CHROMIUM."
 
 # The stem names a dependency group of pyproject.toml; pip reads those from 25.1 on.
 .venv/%.installed: pyproject.toml | $(BIN)/python

@@ -2,8 +2,6 @@
 
 import json
 import os
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -19,8 +17,7 @@ from ..training.config.params import require_settings_class
 from ..training.config.schema import json_schema
 from ..training.preflight import preflight
 from .options import import_from
-
-_MOST_STEPS_LISTED = 30
+from .output import complain, listed
 
 
 def check(
@@ -57,7 +54,7 @@ def check(
     if steps is not None:
         print("".join(f"\n# {line}" for line in _checkpoint_lines(checked.policies, steps)))
     for obstacle in checked.obstacles:
-        print(f"resultbus: the config is valid, but could not start here now: {obstacle}", file=sys.stderr)
+        complain(f"the config is valid, but could not start here now: {obstacle}")
 
 
 def _checkpoint_lines(policies: Policies, steps: int) -> list[str]:
@@ -66,15 +63,9 @@ def _checkpoint_lines(policies: Policies, steps: int) -> list[str]:
     plan = forecast(policies, policies.checkpoints, steps)
     lines = [
         f"Checkpoints in {plan.last_step} steps",
-        f"  written: {_listed(plan.written)}",
-        f"  kept:    {_listed(plan.kept)}",
+        f"  written: {listed(plan.written)}",
+        f"  kept:    {listed(plan.kept)}",
     ]
     for what, more in (("written", plan.also_written), ("kept", plan.also_kept)):
         lines += [f"  also {what}: {rule}" for rule in more]
     return lines
-
-
-def _listed(steps: Sequence[int]) -> str:
-    if len(steps) <= _MOST_STEPS_LISTED:
-        return ", ".join(map(str, steps))
-    return f"{_listed(steps[:10])}, ..., {_listed(steps[-5:])} ({len(steps)} in all)"

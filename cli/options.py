@@ -1,10 +1,97 @@
-"""What several subcommands share in reading their arguments."""
+"""The arguments that several subcommands take, and what they come to."""
 
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..policies.early_stopping import EarlyStopping
+from ..policies.outside import POLICY_KEYS, policies_outside_a_run
+from ..policies.stoppers import stopper_resolver
+from ..trackers.common.durations import to_seconds
+from ..trackers.common.errors import ConfigError, located
+from ..training.config.layers import Layers
+from ..training.config.models import as_settings
+
+
+def _policy_option(text: str, metavar: str) -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="Policies", show_default=False)
+
+
+Logs = Annotated[list[str], typer.Argument(help="Files, folders or MLflow runs.", metavar="LOG...", show_default=False)]
+OneLog = Annotated[str, typer.Argument(help="A file, a folder or an MLflow run.", metavar="LOG", show_default=False)]
+StepColumn = Annotated[
+    str | None, typer.Option(help="The column or field that holds the step, or `row` to count rows.", metavar="NAME")
+]
+Config = Annotated[list[str] | None, _policy_option("Take `monitor`, `stop` and `checkpoints` from a config.", "FILE")]
+Monitor = Annotated[str | None, _policy_option("The key of the metric.", "KEY")]
+Mode = Annotated[str | None, _policy_option("Whether lower or higher is better.", "min|max")]
+Patience = Annotated[int | None, _policy_option("Stop after so many evaluations without a gain.", "N")]
+PatienceSteps = Annotated[int | None, _policy_option("Stop after so many steps without a gain.", "N")]
+MinDelta = Annotated[float | None, _policy_option("A gain is an improvement by more than this.", "X")]
+
+
+@dataclass(frozen=True)
+class PolicyFlags:
+    """The short flags lie over the config. A patience replaces that of its early stopping, or adds one."""
+
+    config: list[str] | None
+    monitor: str | None
+    mode: str | None
+    patience: int | None = None
+    patience_steps: int | None = None
+    min_delta: float | None = None
+
+    def resolved(self) -> dict[str, Any]:
+        """The `monitor`, `stop` and `checkpoints`. Raises `ConfigError`."""
+        import_from(Path(file).parent for file in self.config or ())
+        given = {"monitor.metric": self.monitor, "monitor.mode": self.mode}
+        layers = Layers(self.config, {}, {path: value for path, value in given.items() if value is not None})
+        with _named_by_flag(), layers.blaming():
+            settings = as_settings(layers.resolve(params_are_checked=True))
+            config = {key: settings[key] for key in POLICY_KEYS if key in settings}
+            config["stop"] = self._with_early_stopping(config["stop"])
+            policies_outside_a_run(config)
+        return config
+
+    def _with_early_stopping(self, stop: list[Any]) -> list[Any]:
+        flags = {"patience": self.patience, "patience_steps": self.patience_steps, "min_delta": self.min_delta}
+        if not (given := {name: value for name, value in flags.items() if value is not None}):
+            return stop
+        entries: list[Any] = [{"type": entry} if isinstance(entry, str) else entry for entry in stop]
+        is_early = [stopper_resolver.recipe(entry).cls is EarlyStopping for entry in entries]
+        index = is_early.index(True) if any(is_early) else len(stop)
+        old: dict[str, Any] = entries[index] if any(is_early) else {"type": "early_stopping"}
+        cleared = {"patience": None, "patience_steps": None} if given.keys() != {"min_delta"} else {}
+        return [*stop[:index], old | cleared | given, *stop[index + 1 :]]
+
+
+def seconds_in(text: str, flag: str) -> float:
+    """A duration on the command line, where even a number of seconds is text."""
+    with located(flag):
+        return to_seconds(float(text) if re.fullmatch(r"[\d.]*\d", text) and text.count(".") < 2 else text)
 
 
 def import_from(folders: Iterable[Path]) -> None:
     """Let a config name the user's modules as it does under their script: those in `folders` and in the working one."""
     sys.path += [str(folder.absolute()) for folder in (Path(), *folders)]
+
+
+@contextmanager
+def _named_by_flag() -> Generator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        if error.source in (None, "overrides") and error.place:
+            name = str(error.place[-1]).replace("_", "-")
+            if name in ("metric", "monitor"):
+                raise ConfigError(
+                    "missing; name the metric, as in --monitor val/loss --mode min", "--monitor"
+                ) from None
+            raise ConfigError(error.problem, f"--{name}") from None
+        raise

@@ -4,15 +4,13 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import Progress
 
-from ..trackers.common.durations import to_seconds
-from ..trackers.common.errors import ResultbusError, located
+from ..trackers.common.errors import ResultbusError
 from ..trackers.delivery import Delivery
 from ..trackers.feed import Feed
 from ..trackers.sync import saved_feeds
+from .options import seconds_in
+from .output import complain, progress_bar
 
 _SECOND_CHANCE_SECONDS = 5.0
 
@@ -28,8 +26,7 @@ def sync(
     It can be repeated or interrupted, also while the run goes on: each point is stored once.
     Exits 1 if something could not be delivered, and 2 if a RUN cannot be read.
     """
-    with located("--give-up-after"):
-        seconds = to_seconds(give_up_after)
+    seconds = seconds_in(give_up_after, "--give-up-after")
     unreachable: set[str] = set()
     raise typer.Exit(max([_sync_run(run, seconds, unreachable) for run in runs]))
 
@@ -39,7 +36,7 @@ def _sync_run(run: Path, seconds: float, unreachable: set[str]) -> int:
     try:
         feeds = saved_feeds(run)
     except (ResultbusError, OSError) as error:
-        typer.echo(f"resultbus: {error}", err=True)
+        complain(error)
         return 2
     if not feeds:
         print(f"{run}: has no remote backend")
@@ -58,7 +55,7 @@ def _sync_run(run: Path, seconds: float, unreachable: set[str]) -> int:
 
 
 def _deliver(feed: Feed, give_up_after: float) -> bool:
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task(escape(str(feed.destination)), total=feed.end(), completed=feed.position)
-        return Delivery(feed).finish(give_up_after, lambda: progress.update(task, completed=feed.position))
+    total = max(feed.end(), 1)
+    with progress_bar(str(feed.destination)) as progress:
+        progress(feed.position / total)
+        return Delivery(feed).finish(give_up_after, lambda: progress(feed.position / total))

@@ -1,6 +1,7 @@
 """Noticing that a monitored metric is never logged, and finding what was probably meant."""
 
 import re
+from collections.abc import Iterable
 
 from ..trackers.base import ResultTracker
 from ..trackers.common.errors import ResultbusError, closest
@@ -13,7 +14,7 @@ _MOST_KEYS_LISTED = 10
 
 
 class MissingMetricError(ResultbusError, LookupError):
-    """A monitored metric was not logged within its `expect_within` steps."""
+    """A monitored metric was not logged within its `expect_within` steps, or is not in a stored log."""
 
 
 class MissingMetric:
@@ -51,8 +52,13 @@ class MissingMetric:
         self._tracker.warn_once(("missing", key), message)
 
     def _seen(self) -> str:
-        nearest = closest(self._selection.key, self._keys, _MOST_KEYS_LISTED)
-        return f"the closest keys are {', '.join(map(repr, nearest))}" if nearest else "no metric was logged"
+        return closest_keys(self._selection.key, self._keys)
+
+
+def closest_keys(wanted: str, logged: Iterable[str]) -> str:
+    """The end of a message about a metric that is missing."""
+    nearest = closest(wanted, logged, _MOST_KEYS_LISTED)
+    return f"the closest keys are {', '.join(map(repr, nearest))}" if nearest else "no metric was logged"
 
 
 def _looks_like(logged: str, wanted: str) -> bool:

@@ -12,6 +12,7 @@ from .keepers import (
 )
 from .limits import Divergence, MaxSteps, Target
 from .preemption import Preemption
+from .replaying import Replay, replay
 from .schedules import (
     BestCheckpointSchedule,
     EveryCheckpointSchedule,
@@ -39,6 +40,7 @@ __all__ = [
     "MaxSteps",
     "ModuloCheckpointKeeper",
     "Preemption",
+    "Replay",
     "Stop",
     "Stopper",
     "Target",
@@ -47,6 +49,7 @@ __all__ = [
     "UnionCheckpointKeeper",
     "UnionCheckpointSchedule",
     "keeper_resolver",
+    "replay",
     "schedule_resolver",
     "stopper_resolver",
 ]

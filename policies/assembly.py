@@ -1,5 +1,6 @@
 """Building a run's policies from its config."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,7 @@ from ..trackers.common.errors import ConfigError, located
 from ..trackers.common.recipe import Recipe
 from ..trackers.common.resolver import Resolver
 from .base import Policy, Stopper, listeners_of, with_members
-from .gate import Gated
+from .gate import Clock, Gated, GatedStopper
 from .keepers import BestCheckpointKeeper, LastCheckpointKeeper, UnionCheckpointKeeper, keeper_resolver
 from .limits import Divergence
 from .members import make_members
@@ -102,10 +103,14 @@ class Policies:
 
 
 def build_policies(
-    tracker: ResultTracker, monitor: MetricSelection | None, stop: object, checkpoints: CheckpointEntries | None
+    tracker: ResultTracker,
+    monitor: MetricSelection | None,
+    stop: object,
+    checkpoints: CheckpointEntries | None,
+    clock: Clock = time.monotonic,
 ) -> Policies:
     """The policies of a config, listening to `tracker`. Raises :class:`ConfigError` with the place of a bad entry."""
-    builder = _Builder(tracker, monitor)
+    builder = _Builder(tracker, monitor, clock)
     section = checkpoints or CheckpointEntries()
     # Keepers come first, since a best schedule takes its `top` from them.
     keepers, kept_by = builder.build(keeper_resolver, section.keep, "checkpoints", "keep")
@@ -133,9 +138,10 @@ def build_policies(
 
 
 class _Builder:
-    """Gives each policy what a config leaves out: the tracker, the run's monitor, and `top`."""
+    """Gives each policy what a config leaves out: the tracker, the clock, the run's monitor, and `top`."""
 
-    def __init__(self, tracker: ResultTracker, monitor: MetricSelection | None) -> None:
+    def __init__(self, tracker: ResultTracker, monitor: MetricSelection | None, clock: Clock) -> None:
+        self._clock = clock
         self._tracker = tracker
         self._monitor = monitor
         self._selections: list[MetricSelection] = []
@@ -157,6 +163,8 @@ class _Builder:
         recipe.check(["result_tracker", "metric_selection"], also_valid=["monitor", "mode"] * reads_metric + limits)
         gate = recipe.take_unless_its_own(*limits)
         supplied: dict[str, Any] = {"result_tracker": self._tracker} if recipe.takes("result_tracker") else {}
+        if recipe.takes("clock") and "clock" not in settings and self._clock is not time.monotonic:
+            supplied["clock"] = self._clock
         if reads_metric:
             supplied["metric_selection"] = selection = self._take_selection(settings)
             if recipe.cls is not Divergence:  # What it watches, usually the training loss, says nothing of the best.
@@ -171,7 +179,10 @@ class _Builder:
         policy = recipe.build(**supplied)
         if isinstance(policy, BestCheckpointKeeper):
             self._best_keepers.append(policy)
-        return cast("P", Gated(cast("Stopper", policy), **gate)) if gate else policy
+        built = Gated(cast("Stopper", policy), **gate) if gate else policy
+        if isinstance(built, GatedStopper) and "clock" not in settings:
+            built.check_by(self._clock)
+        return cast("P", built)
 
     def _take_selection(self, settings: dict[str, Any]) -> MetricSelection:
         monitor, mode = settings.pop("monitor", None), settings.pop("mode", None)

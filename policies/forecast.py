@@ -1,6 +1,7 @@
 """What a run's checkpoint rules will do, as far as that is known before anything is logged."""
 
 import dataclasses
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ..trackers.common.durations import format_duration
@@ -9,6 +10,7 @@ from .base import listeners_of, with_members
 from .keepers import BestCheckpointKeeper, UnionCheckpointKeeper
 from .limits import MaxSteps
 from .schedules import BestCheckpointSchedule, TimeCheckpointSchedule, UnionCheckpointSchedule
+from .stoppers import AnyOf
 
 
 @dataclass(frozen=True)
@@ -26,18 +28,19 @@ def forecast(policies: Policies, rules: CheckpointRules, steps: int) -> Forecast
     """For a loop of `steps` steps, or fewer under `max_steps`."""
     schedules = [rule for rule in with_members([rules.schedule]) if not isinstance(rule, UnionCheckpointSchedule)]
     by_step = [rule for rule in schedules if _when(rule) is None]
-    limits = [stopper for stopper in policies.stoppers if isinstance(stopper, MaxSteps)]
+    limits = list(_limits_among(policies.stoppers))
     # Without the keepers that read a metric, which would miss it.
     keepers = [keeper for keeper in with_members([rules.keeper]) if not listeners_of([keeper])]
     known = dataclasses.replace(rules, keeper=UnionCheckpointKeeper(keepers), pending=0)
-    written, kept, step = list[int](), list[int](), 0
+    written, step = list[int](), 0
     for step in range(1, steps + 1):
         is_last = step == steps or any(limit(step) for limit in limits)
         if is_last or any(rule(step) for rule in by_step):
             written.append(step)
-            kept = sorted(known.steps_to_keep([*kept, step], None))
         if is_last:
             break
+    # What a keeper of step numbers has let go it never wants back, so asking once gives what asking each time would.
+    kept = sorted(known.steps_to_keep(written, None))
     most_kept = {policies.monitor.key: 1} if policies.monitor else {}
     for keeper in with_members([rules.keeper]):
         if isinstance(keeper, BestCheckpointKeeper):
@@ -46,6 +49,14 @@ def forecast(policies: Policies, rules: CheckpointRules, steps: int) -> Forecast
     also_kept = [f"the {_best(count)} by {key}" for key, count in most_kept.items()]
     also_kept += [f"the newest {rules.pending} without a score"] * bool(rules.pending)
     return Forecast(step, written, kept, [when for rule in schedules if (when := _when(rule))], also_kept)
+
+
+def _limits_among(stoppers: Iterable[object]) -> Iterator[MaxSteps]:
+    for stopper in stoppers:
+        if isinstance(stopper, MaxSteps):
+            yield stopper
+        elif isinstance(stopper, AnyOf):
+            yield from _limits_among(stopper.of)
 
 
 def _when(schedule: object) -> str | None:

@@ -22,9 +22,14 @@ class GatedStopper(Stopper):
     def __init__(self, min_steps: int, check_every: int | float | None, clock: Clock = time.monotonic) -> None:
         self.min_steps = min_steps
         self.check_every = check_every
-        self._by_time = TimeCheckpointSchedule(check_every, clock=clock) if isinstance(check_every, float) else None
         self._latest_asked: int | None = None
         self._extra_checks: set[int] = set()
+        self.check_by(clock)
+
+    def check_by(self, clock: Clock) -> None:
+        """From now on, measure a `check_every` that is a duration with this clock."""
+        every = self.check_every
+        self._by_time = TimeCheckpointSchedule(every, clock=clock) if isinstance(every, float) else None
 
     @abstractmethod
     def verdict(self, step: int) -> Stop | None:

@@ -5,8 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from ..trackers.common import process
-from ..trackers.common.errors import ConfigError, located, unknown
+from ..trackers.common.errors import ConfigError, located
 from ..trackers.common.settings import Cadence, Count, as_list, checked
+from ..trackers.common.signals import read_signal
 from .base import Stop
 from .gate import GatedStopper
 
@@ -27,9 +28,11 @@ class Preemption(GatedStopper):
     ) -> None:
         super().__init__(min_steps, check_every)
         with located("signals"):
-            self.signals = tuple(dict.fromkeys(map(_read_signal, as_list(signals))))
+            self.signals = tuple(dict.fromkeys(map(read_signal, as_list(signals))))
             if not self.signals:
                 raise ConfigError("names no signal")
+            for name in {number.name for number in self.signals} & {"SIGKILL", "SIGSTOP"}:
+                raise ConfigError(f"no program can catch {name}")
         self._received: signal.Signals | None = None
         self._earlier: dict[signal.Signals, Any] = {}
         self._listening_pid: int | None = None
@@ -84,15 +87,3 @@ class Preemption(GatedStopper):
         elif self._listening_pid is None or number == signal.SIGTERM:
             signal.signal(number, self._earlier[signal.Signals(number)])
             signal.raise_signal(number)
-
-
-def _read_signal(given: object) -> signal.Signals:
-    by_name = signal.Signals.__members__
-    by_number = {str(found.value): found for found in by_name.values()}
-    word = given.name if isinstance(given, signal.Signals) else str(given).strip().upper()
-    found = by_name.get(word) or by_name.get(f"SIG{word}") or by_number.get(word)
-    if found is None:
-        raise ConfigError(unknown("signal", given, by_name))
-    if found.name in ("SIGKILL", "SIGSTOP"):
-        raise ConfigError(f"no program can catch {found.name}")
-    return found

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from .bus import Bus
 from .common import process
 from .common.capture import ConfigTracker
-from .common.notices import FailureReporter, warn
+from .common.notices import FailureReporter, report, warn
 from .common.settings import Cadence, Texts
 from .events import Event, MetricsLogged, ParamsLogged, RunEnded, RunRenamed, RunStarted, Status, frozen
 from .exits import end_at_exit, forget_at_exit, status_after
@@ -206,6 +206,9 @@ class ResultTracker(ConfigTracker, ABC):
     def _write_thinned(self, thinner: Thinner, event: Event) -> None:
         for kept in thinner.thin(event):
             self.write(kept)
+        if type(event) is RunEnded and (keys := thinner.keys_if_none_matched()):
+            patterns = ", ".join(self.thinning.metrics or ())
+            report(f"the `metrics` of {type(self).__name__} ({patterns}) matched none of {', '.join(keys[:10])}")
 
     def _thin_by(self, thinning: Thinning) -> None:
         with self.bus.lock:

@@ -33,6 +33,9 @@ tracker_resolver: Resolver[ResultTracker] = Resolver(
 )
 
 
+_HARMLESS_TO_BUILD = (ConsoleTracker, CSVTracker, JournalTracker, MemoryTracker, MultiTracker, TensorBoardTracker)
+
+
 def make_tracker(config: Any) -> ResultTracker:
     """Build a tracker from a name, from a mapping with ``type`` or ``classpath`` and settings, or from a list of those.
 
@@ -59,7 +62,7 @@ def try_trackers(entries: list[Any]) -> list[ResultTracker]:
         with located(index):
             if not isinstance(recipe, Recipe):
                 trackers.append(recipe)
-            elif recipe.cls in (ConsoleTracker, CSVTracker, JournalTracker, MemoryTracker, TensorBoardTracker):
+            elif recipe.cls in _HARMLESS_TO_BUILD:
                 trackers.append(_build(recipe))
             else:
                 _take_thinning(recipe)

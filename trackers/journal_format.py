@@ -100,7 +100,7 @@ def is_line_end(path: Path, position: int) -> bool:
         return position == 0 or file.read(1) == b"\n"
 
 
-def end_of_whole_lines(path: Path) -> int:
+def end_of_whole_lines(path: Path, longest: int | None = None) -> int:
     """The position after a journal's last line, unless that is cut short: then the position before it."""
     with path.open("rb") as file:
         start = size = file.seek(0, os.SEEK_END)
@@ -110,7 +110,7 @@ def end_of_whole_lines(path: Path) -> int:
                 start += index + 1
                 break
     # An editor may have taken the line break from a last line that is whole.
-    return max((end for _, end in read_from(path, start)), default=start) if start < size else size
+    return max((end for _, end in read_from(path, start, longest=longest)), default=start) if start < size else size
 
 
 def skim(path: Path) -> Iterator[tuple[Event, int]]:
@@ -131,15 +131,18 @@ def skim(path: Path) -> Iterator[tuple[Event, int]]:
         yield from _if_readable(*last_update)
 
 
-def read_from(path: Path, position: int, without: Iterable[type[Event]] = ()) -> Iterator[tuple[Event | None, int]]:
+def read_from(
+    path: Path, position: int, without: Iterable[type[Event]] = (), longest: int | None = None
+) -> Iterator[tuple[Event | None, int]]:
     """For each whole line from byte `position` on, yield its event, if it holds one, and the position after it.
 
-    Lines that are recognised as being of the kinds `without` are passed over unread.
+    Lines that are recognised as being of the kinds `without` are passed over unread. One of more than `longest`
+    bytes is refused.
     """
     unwanted = tuple(map(_start_of, without))
     with _opened(path, position) as (file, position):
         unknown_kinds: set[str] = set()
-        for line in file:
+        for line in file if longest is None else _lines_within(file, longest):
             if line.startswith(unwanted):
                 position += len(line)
                 continue
@@ -169,6 +172,13 @@ def _opened(path: Path, position: int) -> Generator[tuple[BinaryIO, int]]:
         if not HEADER.startswith(header := read_first_line(file)):
             check_header(header, path)
         yield file, file.seek(max(position, file.tell()))
+
+
+def _lines_within(file: BinaryIO, longest: int) -> Iterator[bytes]:
+    while line := file.readline(longest + 1):
+        if len(line) > longest:
+            raise JournalError(f"{file.name} has a line of more than {longest:,} bytes")
+        yield line
 
 
 def _start_of(event_type: type[Event]) -> bytes:

@@ -3,12 +3,11 @@
 import dataclasses
 import sys
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any
 
 from pydantic import BaseModel
 
-from .common.capture import ConfigTracker, config_of
+from .common.capture import ConfigTracker, config_of, is_namespace
 from .common.errors import ConfigError
 
 OWN_PREFIX = "resultbus"
@@ -24,7 +23,7 @@ def as_mapping(value: Any) -> Any:
         return value.model_dump(by_alias=True, round_trip=True, warnings=False)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if isinstance(value, SimpleNamespace | getattr(sys.modules.get("argparse"), "Namespace", SimpleNamespace)):
+    if is_namespace(value):
         return dict(vars(value))
     omegaconf = getattr(sys.modules.get("omegaconf"), "OmegaConf", None)
     if omegaconf is not None and omegaconf.is_config(value):

@@ -84,6 +84,10 @@ class Thinner:
         self._stored, self._passed_over, self._has_ended = {}, {}, type(event) is RunEnded
         return [*last_values, event]
 
+    def keys_if_none_matched(self) -> list[str]:
+        """The keys that it has seen, if there are patterns and they chose none: those are probably misspelt."""
+        return list(self._is_let_through) if self.thinning.metrics and not any(self._is_let_through.values()) else []
+
     def _keeps(self, key: str, event: MetricsLogged) -> bool:
         if key not in self._is_let_through:
             self._is_let_through[key] = self.thinning.lets_through(key)

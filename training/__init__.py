@@ -4,6 +4,7 @@ from ..trackers.common.capture import ConfigTracker, from_config
 from .config.models import CheckpointConfig, RunConfig
 from .config.params import one_per
 from .config.sections import Section
+from .evaluating import follow_checkpoints
 from .history import History
 from .items import PerRank, Saver
 from .manifest import CheckpointError
@@ -25,6 +26,7 @@ __all__ = [
     "RunConfig",
     "Saver",
     "Section",
+    "follow_checkpoints",
     "from_config",
     "one_per",
     "sharded",

@@ -19,7 +19,7 @@ from .disk_space import space_problem
 from .earlier_jobs import EarlierJobs
 from .manifest import CheckpointError
 from .registry import Registry
-from .store import Checkpoint, CheckpointStore
+from .store import CLAIM_NAME, Checkpoint, CheckpointStore
 from .timekeeping import Timekeeper
 
 
@@ -82,6 +82,12 @@ class Checkpointer:
         ranked = self._monitor.ranked(list(self._saved)) if self._monitor else []
         return next((step for step in ranked if self._saved[step].path.exists()), None)
 
+    @property
+    def newest_unscored(self) -> int | None:
+        """The step of the newest checkpoint, if there is a monitor and that has no value for it."""
+        newest = max(self._saved, default=None)
+        return newest if self._monitor and newest is not None and self._monitor.score(newest) is None else None
+
     def relative_path(self, checkpoint: Checkpoint) -> str:
         return checkpoint.path.relative_to(self._run_dir).as_posix()
 
@@ -104,6 +110,16 @@ class Checkpointer:
         if self._owes_pruning and self._rules is not None:
             self._owes_pruning = False
             self._prune(self._rules)
+
+    def prune_by_late_scores(self) -> None:
+        """Delete what is no longer wanted, after scores have come for earlier steps."""
+        if self._rules is not None:
+            self._prune(self._rules)
+        if self._monitor is not None and (step := self._monitor.best_step) in self._deleted_steps:
+            message = (
+                f"step {step} scored best after its checkpoint was deleted; a larger `checkpoints.pending` keeps more"
+            )
+            self._tracker.warn_once("scored too late", message)
 
     def can_save(self, step: int) -> bool:
         """Whether saving is on, and `step` was never saved."""
@@ -198,11 +214,20 @@ class Checkpointer:
         if self._monitor is None or not self._monitor.ranked(steps):
             kept |= self._ranked_earlier
         for checkpoint in [self._saved[step] for step in steps if step not in kept]:
+            if self._awaits_claimed_score(checkpoint, rules):
+                continue
             try:
                 self._store.delete(checkpoint)
             except OSError as error:
                 report(f"cannot delete the checkpoint {checkpoint.path} ({error}); it is left alone")
             self._forget(checkpoint)
+
+    def _awaits_claimed_score(self, checkpoint: Checkpoint, rules: CheckpointRules) -> bool:
+        """One that an evaluator is busy with may turn out to be the best. But claims must not pile up."""
+        if not rules.pending or (monitor := self._monitor) is None or not (checkpoint.path / CLAIM_NAME).exists():
+            return False
+        unscored = [saved for step, saved in sorted(self._saved.items()) if monitor.score(step) is None]
+        return checkpoint in [saved for saved in unscored if (saved.path / CLAIM_NAME).exists()][-rules.pending - 1 :]
 
     def _forget(self, checkpoint: Checkpoint) -> None:
         del self._saved[checkpoint.step]

@@ -9,6 +9,7 @@ from ..policies.assembly import Policies
 from ..policies.base import DIVERGENCE, Stop
 from ..policies.stoppers import weightiest
 from .checkpointing import Checkpointer
+from .late_scores import LateScores
 from .ranks import Ranks
 from .stopping import Referee
 from .store import Checkpoint
@@ -20,8 +21,14 @@ class Decider:
     """Has a step's decisions made and carried out, in a run of one process."""
 
     def __init__(
-        self, checkpointer: Checkpointer, referee: Referee, monitor: ResultListenerAdapter | None, policies: Policies
+        self,
+        checkpointer: Checkpointer,
+        referee: Referee,
+        monitor: ResultListenerAdapter | None,
+        policies: Policies,
+        late_scores: LateScores,
     ) -> None:
+        self.late_scores = late_scores
         self._policies = policies
         self._divergences = policies.divergences
         self._checkpointer = checkpointer
@@ -34,7 +41,9 @@ class Decider:
 
     def checkpoint(self, step: int, *, force: bool) -> Checkpoint | None:
         """The checkpoint of `step`, which is written now if it needs saving."""
-        return self._checkpointer.carry_out(step, save=self._is_due(step, force=force))
+        is_due = self._is_due(step, force=force)
+        self.late_scores.catch_up(now=is_due)  # The save prunes, and a score that has come may make one the best.
+        return self._checkpointer.carry_out(step, save=is_due)
 
     def save_baseline(self, step: int) -> None:
         """Before training: if `step` was evaluated, ask the schedules about it, since it may never be beaten."""
@@ -42,6 +51,7 @@ class Decider:
             self.checkpoint(step, force=False)
 
     def should_stop(self, step: int | None) -> Stop | None:
+        self.late_scores.catch_up()
         return self._referee.accept(self._referee.verdict(step))
 
     def decide(self, step: int, *, final: bool) -> Stop | None:
@@ -57,12 +67,17 @@ class Decider:
         self._referee.accept(self._verdict(step, final=final))
         return self._is_due(step, force=self._ends_with_a_save(final=final))
 
+    def await_scores(self) -> None:
+        """Before a loop that has run its course ends: let what followed logs still bring count."""
+        self.late_scores.await_last_score()
+
     def _is_due(self, step: int, *, force: bool) -> bool:
         """Weights that have diverged are saved only by force: as the newest, they would push the last good ones out."""
         return self._checkpointer.needs_saving(step, force=force) and (force or self._divergence(step) is None)
 
     def _verdict(self, step: int, *, final: bool) -> Stop | None:
         """Any stop ends in a save, so then a divergence cannot wait for its `check_every`."""
+        self.late_scores.catch_up()
         stop = self._referee.verdict(step)
         return (self._divergence(step) or stop) if stop or final else None
 
@@ -89,9 +104,10 @@ class SharedDecider(Decider):
         referee: Referee,
         monitor: ResultListenerAdapter | None,
         policies: Policies,
+        late_scores: LateScores,
         ranks: Ranks,
     ) -> None:
-        super().__init__(checkpointer, referee, monitor, policies)
+        super().__init__(checkpointer, referee, monitor, policies, late_scores)
         self._ranks = ranks
         if not ranks.is_main:
             self._divergences = []
@@ -130,12 +146,18 @@ class SharedDecider(Decider):
         )
         return is_due or (is_unsaved and divergence is None and self._ends_with_a_save(final=final))
 
+    def await_scores(self) -> None:
+        if self.late_scores.is_used:
+            self._agree("waiting for the last score", super().await_scores, lambda: None)
+            self._agree("learning the last score", lambda: None, lambda: None)
+
     def _agree(self, topic: str, ask_main: Callable[[], T], ask_each: Callable[[], Stop | None]) -> T:
         """Rank 0's answer. On the way, all accept the weightiest of their stops, and learn where the run stands."""
 
         def answer() -> tuple[Stop | None, Any]:
             if not self._ranks.is_main:
                 return ask_each(), None
+            self.late_scores.catch_up()
             best = self.best
             of_main = ask_main(), best and tuple(best), self._checkpointer.best_step
             return ask_each(), of_main

@@ -33,6 +33,7 @@ class EarlierJobs:
         self.journal = journal
         self.run_id: str | None = None
         """None if no job got as far as starting the run."""
+        self.started_at: float | None = None
         self.standing: MonitorUpdated | None = None
         """Where the monitored metric stood last, under the config of that time."""
         self.time_spent: TimeMeasured | None = None
@@ -47,6 +48,7 @@ class EarlierJobs:
             match event:
                 case RunStarted():
                     self.run_id, self.last_job_finished = event.id, False
+                    self.started_at = self.started_at or event.time
                 case RunResumed():
                     self._voids.append((event, position - 1))  # Its own line is not void.
                     self.last_saved_step = event.step

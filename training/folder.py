@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from ..trackers.common.files import replace_file, require_writable
 from ..trackers.common.settings import AUTOINDEX
 from ..trackers.journal import JournalTracker
 from ..trackers.journal_format import JOURNAL_NAME
+from ..trackers.multi import MultiTracker
 
 CONFIG_NAME = "config.yaml"
 # NFS clients remember for up to a minute that a name does not exist.
@@ -109,8 +110,11 @@ def own_journal(trackers: Iterable[ResultTracker], run_dir: Path) -> JournalTrac
     return next((journal for journal in journals if journal.path in (None, run_dir.absolute() / JOURNAL_NAME)), None)
 
 
-def require_whole_journal(trackers: Iterable[ResultTracker], run_dir: Path) -> None:
-    """Refuse to thin the run's own journal."""
+def require_whole_journal(trackers: Sequence[ResultTracker], run_dir: Path) -> None:
+    """Refuse to thin the run's own journal, or to write it twice."""
+    for tracker in trackers:
+        if isinstance(tracker, MultiTracker) and own_journal(tracker.trackers, run_dir):
+            raise ConfigError("a run writes its own journal; give the one inside a MultiTracker a `path`")
     if (journal := own_journal(trackers, run_dir)) is not None and journal.thinning.thins:
         raise ConfigError(
             "the run's own journal cannot be thinned, since resuming and delivery read it; "

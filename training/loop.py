@@ -46,6 +46,7 @@ class Loop:
         self.is_running, self.has_ended, self.last_step = True, False, last
         self.awaits_restart, self.checkpointer.last_step = False, last
         self._tracker.emit(LoopStarted(first, last))
+        self.decider.late_scores.can_count = True
 
     def enter(self, step: int) -> None:
         """Count what is logged from now on at `step`."""
@@ -64,6 +65,15 @@ class Loop:
             self._step_is_open = False
             self._tracker.emit(StepEnded(self.steps_begun))
 
+    def await_scores(self) -> None:
+        """Unless the run only pauses, in which case the job's time may be short."""
+        if (
+            not self.has_ended
+            and self._tracker.is_owned_here
+            and not (self.referee.stop and self.referee.stop.resumable)
+        ):
+            self.decider.await_scores()
+
     def end(self, *, left_early: bool = False) -> None:
         """From here on, values move no decision. Repeating it is harmless."""
         if self.has_ended or not self._tracker.is_owned_here:
@@ -74,6 +84,7 @@ class Loop:
                 self.referee.accept(self.referee.requested_stop(self._tracker.loop_step))
             self._tracker.loop_step = self.checkpointer.last_step = None
             self.is_running, self.has_ended, self._step_is_open = False, True, False
+            self.decider.late_scores.can_count = False
             self._tracker.emit(LoopEnded(self.steps_begun or None))
         if left_early:
             self.checkpointer.warn_of_unsaved_work()
@@ -101,6 +112,7 @@ class Loop:
                 self.leave()
                 if stop:
                     break
+            self.await_scores()
         except BaseException:
             self.end(left_early=True)
             raise

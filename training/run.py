@@ -9,21 +9,20 @@ from typing import Any, Generic, Literal, TypeVar
 
 from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.loggers.tracker import AttachedTracker
+from ..listeners.logs.reading import Source
 from ..listeners.series import Point
 from ..policies.base import Stop
 from ..policies.preemption import Preemption
 from ..policies.timer import Timer
 from ..trackers.base import ResultTracker
+from ..trackers.common.durations import to_seconds
 from ..trackers.common.errors import located
+from ..trackers.common.settings import Duration
 from ..trackers.events import (
     CheckpointRestored,
-    CheckpointSaved,
     Event,
-    LoopStarted,
-    MetricsLogged,
     RunEnded,
     RunStarted,
-    RunStopped,
     Status,
     frozen,
 )
@@ -39,13 +38,16 @@ from .config.models import RunConfig
 from .config.record import as_params, as_record
 from .deciding import Decider, SharedDecider
 from .folder import RunFolder, own_journal, require_visible, require_whole_journal
+from .following import Past
 from .frameworks.bridge import Bridge, framework_name
+from .late_scores import LateScores
 from .loop import Loop, Steps
 from .means import log_means
 from .origin import Origin, Resumption, find_origin
 from .ranks import Ranks, find_ranks
 from .registry import Registry
 from .relay import Relay
+from .resuming import go_on
 from .stop_file import StopFile
 from .stopping import Referee
 from .store import Checkpoint, CheckpointStore
@@ -152,6 +154,21 @@ class Run(ResultTracker, Generic[ParamsT]):
         self._require_open()
         return self._relay.attach(logger, options)
 
+    def follow(self, source: Source, *, prefix: str | None = None, wait: Duration | None = None) -> None:
+        """Log to this run what another process logs to `source`, each value at its own step. All ranks call it.
+
+        `source` is anything that `read_log` takes, and need not exist yet. With `wait`, the loop does not end until its
+        last checkpoint has a score, or the log has been silent for that long.
+        """
+        self._require_open()
+        with located("wait"):
+            seconds = 0.0 if wait is None else to_seconds(wait)
+        earlier = self._resumption and self._resumption.earlier.started_at
+        is_new = earlier is None and not self._loop.steps_begun and not self.checkpoints
+        self._decider.late_scores.follow(
+            source, prefix, seconds, Past(earlier or self._start.time, dict(self._last_steps), is_new)
+        )
+
     def callback(self, framework: str) -> Any:
         """A callback by which ``lightning``, ``transformers``, ``keras``, ``pykeen`` or ``xgboost`` drives the run.
 
@@ -200,6 +217,8 @@ class Run(ResultTracker, Generic[ParamsT]):
 
     def restore(self, which: Literal["best", "last"] | int | Checkpoint = "best") -> Checkpoint:
         """Load a checkpoint into the registered items, also after the run has ended. Raises `CheckpointError`."""
+        if self._ranks.size == 1 and self._run_is_open and not self._loop.is_running:
+            self._loop.await_scores()  # A loop of the user's own has no other end.
         checkpoint = self._checkpointer.restore(which)
         if self._run_is_open:
             self.emit(CheckpointRestored(checkpoint.step))
@@ -256,7 +275,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         self._checkpointer = Checkpointer(
             self, self.dir, store, self._registry, policies.checkpoints, monitor, self._timekeeper
         )
-        parts = self._checkpointer, self._referee, monitor, policies
+        parts = self._checkpointer, self._referee, monitor, policies, LateScores(self, self._checkpointer, policies)
         self._decider = Decider(*parts) if ranks.size == 1 else SharedDecider(*parts, ranks)
         self._loop = Loop(self, self._checkpointer, self._referee, self._decider, self._timekeeper)
         self._relay = Relay(self)
@@ -264,33 +283,11 @@ class Run(ResultTracker, Generic[ParamsT]):
     def _begin(self) -> None:
         self.start_run()
         if self._resumption is not None:
-            self._go_on(self._resumption)
+            self._last_steps |= go_on(self, self._loop, self._policies, self._resumption)
         self._loop.steps_begun = self.resumed_step
         self._timekeeper.follow_loops()
-        self.log_params(self.config["params"])
+        self.log_params(self.params)
         self.log_params(as_params(self.config), prefix=OWN_PREFIX)
-
-    def _go_on(self, resumption: Resumption) -> None:
-        """Rebuild the policies' state under today's config. The backends have these events already."""
-        earlier, resumed = resumption.earlier, resumption.event
-        self._checkpointer.take_over(resumption.checkpoints, earlier)
-        unannounced = dict(resumed.checkpoints)
-        for event in earlier.valid_events(resumed):
-            if type(event) is MetricsLogged:
-                for key in event.metrics:
-                    self._last_steps[key] = event.step
-            elif type(event) is LoopStarted:
-                self._loop.awaits_restart = True
-            elif type(event) is CheckpointSaved:
-                unannounced.pop(event.step, None)
-            elif type(event) is RunStopped and event.requested:  # The stoppers are asked again; a request cannot be.
-                self._referee.request(event.reason)
-            self.bus.publish(event)
-        self.emit(resumed)
-        if (diverged := earlier.divergence) is not None and self._policies.divergences:
-            self._referee.inherited = Stop(diverged.step, diverged.reason, diverged.message)
-        for step, path in unannounced.items():  # The job died between renaming it and saying so.
-            self.emit(CheckpointSaved(step, path))
 
     def _walk(self, last: int) -> Iterator[int]:
         self._require_open()
@@ -318,9 +315,12 @@ class Run(ResultTracker, Generic[ParamsT]):
 
     def _end_as(self, status: Status, error: str | None) -> None:
         try:
+            if status == "finished" and self._ranks.size == 1 and self._run_is_open and not self._loop.is_running:
+                self._loop.await_scores()
             self._loop.end(left_early=self._loop.is_running)
             if self._run_is_open and self.is_owned_here:
                 self._ranks.leave(error)  # Before any wait for delivery, which the others must not share.
+                self._decider.late_scores.close()
                 self._referee.announce_standing()
                 self._referee.accept(self._referee.requested_stop(self._loop.steps_begun or None))
                 self._timekeeper.log_totals(self._loop.steps_begun or self._referee.or_latest(None))

@@ -17,6 +17,8 @@ from .manifest import MANIFEST_NAME, CheckpointError, Manifest, StoredItem, size
 from .ranks import Ranks
 
 CHECKPOINT_FOLDER = "checkpoints"
+CLAIM_NAME = ".claimed"
+"""An evaluator puts a file of this name into a checkpoint that it begins on."""
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,8 @@ def test_what_only_this_machine_lacks_is_said_and_is_no_error():
     [
         {"checkpoints": {"save": [{"type": "every", "frequency": 4}, {"type": "explicit", "steps": 7}],
                          "keep": [{"type": "last", "keep": 2}, {"type": "modulo", "divisor": 8}]}},
-        {"checkpoints": {"save": {"type": "union", "bases": "every"}}, "stop": {"type": "max_steps", "steps": 13}},
+        {"checkpoints": {"save": {"type": "union", "bases": "every"}},
+         "stop": {"type": "any", "of": {"type": "max_steps", "steps": 13}}},
     ],
 )  # fmt: skip
 def test_the_checkpoints_that_it_foresees_are_those_of_a_real_run(config):

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import warnings
 from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
 from unittest.mock import patch
@@ -22,6 +23,7 @@ def resultbus(*arguments, status=0):
     with (
         patch.object(sys, "argv", ["resultbus", *map(str, arguments)]),
         patch.object(sys, "path", list(sys.path)),
+        patch.object(warnings, "formatwarning"),
         redirect_stdout(out),
         redirect_stderr(err),
         pytest.raises(SystemExit) as ended,

@@ -33,10 +33,10 @@ def running_mlflow_server(folder):
 def running_tensorboard(log_dir, load_fast):
     """Yields a function that gets JSON from the server, or posts a query to it."""
 
-    def ask(path, query=None):
+    def ask(path, query=None, parse=json.loads):
         status, answer = _request(server.port, "POST" if query else "GET", path, query and json.dumps(query))
         assert status == 200, Path("server.log").read_text()
-        return json.loads(answer)
+        return parse(answer)
 
     with Server(f"tensorboard.main --logdir {log_dir} --load_fast {load_fast}", Path(), "/data/runs") as server:
         server.start()

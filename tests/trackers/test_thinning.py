@@ -12,6 +12,7 @@ import pytest
 from resultbus.policies import EarlyStopping
 from resultbus.trackers import (
     ConfigError,
+    JournalTracker,
     MemoryTracker,
     MetricsLogged,
     MultiTracker,
@@ -74,6 +75,12 @@ def test_a_filter_chooses_keys(metrics, keys):
     with MemoryTracker(metrics=metrics) as tracker:
         tracker.log_metrics({"val/a": 1, "val/b": 1, "a[0]": 1})
     assert set(readers.from_events(tracker.events).series) == keys
+
+
+def test_a_filter_that_matched_nothing_is_reported(reports):
+    with MemoryTracker(metrics="Val/*") as tracker:
+        tracker.log_metrics({"val/a": 1})
+    assert reports() == ["resultbus: the `metrics` of MemoryTracker (Val/*) matched none of val/a"]
 
 
 def test_a_key_that_a_policy_monitors_is_never_thinned_even_behind_a_multi_tracker():
@@ -153,6 +160,7 @@ def test_a_backend_of_the_users_own_is_thinned_by_its_config():
     ("entry", "message"),
     [
         ({"type": "journal", "every": 2}, "trackers: the run's own journal cannot be thinned"),
+        (MultiTracker([JournalTracker()]), "trackers: a run writes its own journal"),
         ({"type": "csv", "every": 0}, "trackers.0.every: expected at least 1 step"),
         ({"type": "csv", "every": 0.5}, "trackers.0.every: expected a whole number of steps, or a duration"),
         ({"type": "csv", "evry": 2}, "trackers.0.evry: unknown setting 'evry'; did you mean 'every'?"),

@@ -110,6 +110,8 @@ def test_a_config_has_the_arguments_the_defaults_the_keywords_and_the_classpath(
         Point(1),
         Options(lr=2),
         Pair(1, (2,)),
+        argparse.Namespace(a=(1,)),
+        types.SimpleNamespace(a=1),
     ],
     ids=lambda content: type(content).__name__,
 )

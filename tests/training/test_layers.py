@@ -75,6 +75,23 @@ def test_another_metric_inherits_neither_mode_nor_smoothing():
     assert resolved({"monitor": {"metric": "f1", "mode": "max"}}).monitor.settings() == {"metric": "f1", "mode": "max"}
     with pytest.raises(ConfigError, match=r"^monitor.mode: missing"):
         resolved({"monitor": {"metric": "f1"}})
+    with pytest.raises(ConfigError, match=r"^monitor.mode: missing"):
+        resolved(overrides="monitor.metric=f1")
+    words = ["monitor.mode=max", "monitor.metric=f1", "stop.0.steps=1", "stop.0.type=max_steps"]
+    for config in (resolved(overrides=words), resolved(overrides=words[::-1])):
+        assert (config.monitor.settings(), config.stop) == (
+            {"metric": "f1", "mode": "max"},
+            [{"type": "max_steps", "steps": 1}],
+        )
+
+
+def test_params_that_are_named_like_our_settings_merge_like_any_other():
+    first, second = (
+        {"params": dict.fromkeys(("smooth", "monitor"), keys)}
+        for keys in ({"type": 1, "metric": 1, "a": 1}, {"type": 2, "metric": 2})
+    )
+    params = resolved(first, second).params
+    assert params["smooth"] == params["monitor"] == {"type": 2, "metric": 2, "a": 1}
 
 
 def test_a_run_config_and_an_omegaconf_config_are_layers_with_only_what_they_set():
@@ -95,6 +112,7 @@ def test_a_run_config_and_an_omegaconf_config_are_layers_with_only_what_they_set
         ("a: b #c", "a: b #c"),
         ("*x=y", "*x=y"),
         ("no", "no"),
+        ("{prompt}", "{prompt}"),
         ("!!python/name:os.system", "!!python/name:os.system"),
     ],
 )
@@ -104,9 +122,16 @@ def test_a_word_or_a_variable_is_read_as_people_mean_it(text, value):
 
 
 def test_words_reach_lists_and_leave_names_as_text():
-    words = ["stop[0].patience=2", "trackers=csv, memory", "trackers.0.every=5", "name=1.10", "dir=2026", "tags.a=[x"]
+    words = [
+        "stop[0].patience=2",
+        "trackers=csv, memory",
+        "trackers.0.metrics=a/*,b",
+        "name=1.10",
+        "dir=2026",
+        "tags.a=[x",
+    ]
     config = resolved(overrides=words)
-    assert (config.stop[0]["patience"], config.trackers) == (2, [{"type": "csv", "every": 5}, "memory"])
+    assert (config.stop[0]["patience"], config.trackers) == (2, [{"type": "csv", "metrics": ["a/*", "b"]}, "memory"])
     assert (config.name, config.dir, config.tags) == ("1.10", Path("2026"), {"a": "[x"})
 
 
@@ -173,7 +198,8 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" fo
         ("a.toml", "a = " + "[" * 500_000, "is nested more"),
         ("a.toml", "a." * 400_000 + "a = 1", "is nested more"),
         ("a.yaml", "params: {a: &a {x: 1}, b: {<<: *a, y: 1, y: 2}}", "line 1, column 42: found duplicate key 'y'"),
-        ("a.yaml", "resume: !!bool maybe", "cannot be read"),
+        ("a.yaml", "resume: !!bool maybe", "line 1, column 9"),
+        ("a.yaml", "params:\n  day: 2020-13-45", "line 2, column 8: month must be"),
     ],
     ids=lambda value: value[:12],
 )

@@ -1,14 +1,15 @@
 import dataclasses
 import pickle
+from datetime import date
 from pathlib import Path
 from typing import Literal
 
 import pytest
 import torch
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
 from resultbus.trackers import ConfigError
-from resultbus.training import Section, one_per, start
+from resultbus.training import ConfigTracker, Section, one_per, start
 from support import contents
 
 
@@ -158,6 +159,69 @@ def test_a_dataclass_may_hold_a_class_that_pydantic_does_not_know():
         device: torch.device | None = None
 
     assert typed(WithDevice, device=torch.device("cpu")).params == WithDevice(1, torch.device("cpu"))
+
+
+class Scaled(BaseModel):
+    epochs: int
+    lr: float = 0.5
+    gpus: int = 4
+
+    @model_validator(mode="after")
+    def scale(self):
+        self.lr *= self.gpus
+        return self
+
+
+class Renamed(BaseModel):
+    epochs: int
+    lr: float = Field(0.1, validation_alias="learning_rate")
+    kind: type = int
+
+
+@dataclasses.dataclass
+class Derived:
+    epochs: int
+    total: int = dataclasses.field(init=False, default=0)
+
+
+@pytest.mark.parametrize(
+    ("model", "params"),
+    [
+        (Scaled, {}),
+        (Renamed, {"learning_rate": 2}),
+        (Derived, {}),
+        (None, {"by_class": {0: 1.5}, "day": date(2026, 1, 2)}),
+    ],
+)
+def test_the_record_gives_the_same_params_again_where_their_dump_would_not(model, params):
+    run = typed(model, **params)
+    with start(run.dir / "config.yaml", params=model) as again:
+        assert again.params == run.params
+
+
+def test_variables_and_words_lie_over_the_models_defaults_and_a_secret_must_be_given_again(monkeypatch):
+    class Nested(Scaled):
+        K: int = 1
+        sizes: list[int] = [1, 2]
+        schedule: Schedule = Schedule(kind="linear", warmUp=5)
+        token: SecretStr
+
+    monkeypatch.setenv("RESULTBUS_PARAMS__K", "3")
+    words = ["params.epochs=1", "params.sizes.0=7", "params.schedule.warmup=6", "params.token=123456789"]
+    with start({"trackers": "csv"}, words, params=Nested) as run:
+        assert (run.params.K, run.params.sizes, run.params.schedule) == (3, [7, 2], Schedule(kind="linear", warmUp=6))
+    assert run.params.token.get_secret_value() == "123456789"
+    assert not any(b"123456789" in content for content in contents(run.dir).values())
+    with pytest.raises(ConfigError, match=r"params.token: missing"):
+        start(run.dir / "config.yaml", params=Nested)
+
+
+def test_an_object_with_a_config_will_do_for_a_section():
+    class Encoder(ConfigTracker):
+        def __init__(self, weights, root):
+            self.given = weights, root
+
+    assert typed(AsModel, data=Encoder({1: 2}, Path("a"))).params.data.build().given == ({1: 2}, Path("a"))
 
 
 def test_what_is_no_model_is_refused():

@@ -1,9 +1,11 @@
 """Objects that remember the arguments they were built with, as plain data, and building them again from that."""
 
 import dataclasses
+import sys
 import weakref
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar, cast
 
 from pydantic import BaseModel
@@ -105,6 +107,23 @@ def class_named(path: object) -> type[Any]:
     return found
 
 
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The arguments that build an equal dataclass, pydantic model, namespace or named tuple."""
+    if isinstance(value, BaseModel):
+        aliases = {name: field.validation_alias for name, field in type(value).model_fields.items()}
+        return {alias if isinstance(alias := aliases.get(name), str) else name: item for name, item in value}
+    if is_namespace(value):
+        return dict(value.__dict__)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+    return cast("Any", value)._asdict() if is_named_tuple(value) else None
+
+
+def is_namespace(value: object) -> bool:
+    """Whether `value` is a namespace of `argparse` or of `types`."""
+    return isinstance(value, SimpleNamespace | getattr(sys.modules.get("argparse"), "Namespace", SimpleNamespace))
+
+
 def _describe(cls: type, arguments: Mapping[str, Any], depth: int) -> dict[str, Any]:
     excluded, writer = _excluded_by(cls), _Writer()
     config = {name: writer.write(value, name, depth) for name, value in arguments.items() if name not in excluded}
@@ -127,7 +146,7 @@ class _Writer:
             return value
         if _RECORD in getattr(value, "__dict__", ()):
             return config_of(value)
-        if (fields := _fields_of(value)) is not None:
+        if (fields := fields_of(value)) is not None:
             return _describe(value.__class__, fields, depth + 1)
         if _is_plain_mapping(value):
             return {key: self.write(item, f"{path}.{key}", depth + 1) for key, item in value.items()}
@@ -190,16 +209,6 @@ def _class_of(config: Mapping[str, Any]) -> type[Any]:
 def _excluded_by(cls: type) -> set[str]:
     lists: list[Any] = [vars(base).get("config_exclude", ()) for base in cls.__mro__]
     return {name for names in lists for name in ([names] if isinstance(names, str) else names)}
-
-
-def _fields_of(value: Any) -> dict[str, Any] | None:
-    """The arguments that build an equal dataclass, pydantic model or named tuple."""
-    if isinstance(value, BaseModel):
-        aliases = {name: field.alias for name, field in type(value).model_fields.items()}
-        return {aliases.get(name) or name: item for name, item in value}
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
-    return cast("Any", value)._asdict() if is_named_tuple(value) else None
 
 
 def _is_plain_mapping(value: Any) -> bool:

@@ -54,7 +54,7 @@ def needs_extra(extra: str) -> Generator[None]:
         yield
     except ImportError as error:
         raise MissingExtraError(
-            f"the {extra} tracker needs packages that are not installed ({error}). "
+            f"the extra {extra!r} needs packages that are not installed ({error}). "
             f'Install them with: pip install "resultbus[{extra}]"'
         ) from error
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -14,6 +15,8 @@ def signature_of(cls: type) -> inspect.Signature:
     constructor: Any = cls.__init__
     if constructor is object.__init__:
         return inspect.signature(cls) if tuple in cls.__mro__ else inspect.Signature()
+    if cls is SimpleNamespace:  # Written in C, with no signature that says so.
+        return inspect.Signature([inspect.Parameter("fields", inspect.Parameter.VAR_KEYWORD)])
     if issubclass(cls, BaseModel):
         return inspect.signature(cls)
     signature = inspect.signature(constructor)

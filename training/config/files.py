@@ -1,6 +1,5 @@
 """Reading YAML, TOML and JSON config files as people save them, and writing YAML."""
 
-import codecs
 import io
 import json
 import re
@@ -9,15 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ...trackers.common.errors import ConfigError, did_you_mean
+from ...trackers.common.text import NUL_PROBLEM, encoding_of
 from .limits import MAX_BYTES, TOO_DEEP, check_depth, check_toml, check_yaml, place_of
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # Text that is copied from a web page has no-break spaces in the indentation and around the first ":" or "=".
 _LINE_START = re.compile(r'^[ \xa0]*(?:-[ \xa0]+)?(?:(?:[\w.-]+|"[\w.-]+")[ \xa0]*[:=][ \xa0]+)?', re.MULTILINE)
 
@@ -45,14 +38,14 @@ def parse_yaml(text: str) -> object:
 
     try:
         check_yaml(_yaml().parse(text))
-        return _yaml().load(text)
+        return _locating_errors(_yaml()).load(text)
     except ConfigError:
         raise
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = str(error).splitlines()[0] if mark is None else f"{place_of(mark)}: {getattr(error, 'problem', '')}"
-    except (ValueError, TypeError, LookupError, AssertionError) as error:  # A tag on a value that it does not fit.
-        problem = f"{type(error).__name__}: {error}"
+    except (ValueError, TypeError, AssertionError) as error:
+        problem = str(error)
     raise ConfigError(f"cannot be read: {problem}")
 
 
@@ -78,14 +71,13 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _decode(content: bytes) -> str:
-    encoding = next((name for mark, name in _ENCODINGS if content.startswith(mark)), "utf-8-sig")
     try:
-        text = content.decode(encoding)
+        text = content.decode(encoding_of(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"line {line} is not valid UTF-8; save the file as UTF-8") from None
     if "\0" in text:
-        raise ConfigError("holds NUL bytes, as UTF-16 without a byte-order mark does; save the file as UTF-8")
+        raise ConfigError(NUL_PROBLEM)
     return text
 
 
@@ -93,6 +85,22 @@ def _yaml() -> Any:
     from ruamel.yaml import YAML  # Imported late, to keep `import resultbus.training` quick.
 
     return YAML(typ="safe", pure=True)
+
+
+def _locating_errors(yaml: Any) -> Any:
+    """ruamel.yaml gives no line for a value that is not what it looks like, such as a 13th month."""
+    construct = yaml.constructor.construct_object
+
+    def locating(node: Any, deep: bool = False) -> object:
+        try:
+            return construct(node, deep)
+        except ConfigError:
+            raise
+        except (ValueError, LookupError) as error:
+            raise ConfigError(f"cannot be read: {place_of(node.start_mark)}: {error}") from None
+
+    yaml.constructor.construct_object = locating
+    return yaml
 
 
 def _parse_toml(text: str) -> object:

@@ -28,8 +28,9 @@ class Layers:
         self._new_params: list[tuple[Override, list[object]]] = []
         for config in cast("Sequence[Layer]", configs) if isinstance(configs, list | tuple) else [configs or {}]:
             self._add(config)
-        for override in [*from_environment(environment, RunConfig.model_fields), *read_overrides(overrides)]:
-            self._override(override)
+        for layer in (list(from_environment(environment, RunConfig.model_fields)), read_overrides(overrides)):
+            for index, override in enumerate(layer):
+                self._override(override, layer[:index])
 
     def resolve(self, *, params_are_checked: bool) -> RunConfig:
         """The config. Unless a model checks the params, an override that looks like a misspelt one is warned of."""
@@ -52,19 +53,24 @@ class Layers:
             if isinstance(config, RunConfig):
                 data = as_settings(config, only_given=True)
             else:
-                data = as_mapping(config) if source is None else read_config(Path(source).expanduser())
+                data = as_mapping(config) if source is None else read_config(Path(os.path.expanduser(source)))  # noqa: PTH111 - never raises
             if not hasattr(data, "keys"):
                 validate(data)  # Says what was expected.
         self._data = merged(self._data, data)
         self._said.append((source, data))
 
-    def _override(self, override: Override) -> None:
+    def _override(self, override: Override, earlier: list[Override]) -> None:
         *above, name = override.path
         section = _walk(self._data, above)[1] if above[:1] == ["params"] else None
         if isinstance(section, Mapping) and key_for(name, section := cast("Mapping[Any, Any]", section)) not in section:
             self._new_params.append((override, list(section)))
         with located(source=override.source):
-            self._data = with_value(self._data, override.path, override.value)
+            # Another `type` or `metric` clears its section, but not of what the same layer has put there.
+            beside = [
+                other for other in earlier if other.path[:-1] == override.path[:-1] and other.path != override.path
+            ]
+            for step in [override, *(beside if name in ("type", "classpath", "module", "metric") else ())]:
+                self._data = with_value(self._data, step.path, step.value)
         said = override.value
         for part in reversed(override.path):
             said = {part: said}

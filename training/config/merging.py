@@ -8,27 +8,26 @@ from ...trackers.common.settings import as_list
 from .models import as_settings
 from .overrides import LISTS
 
-# Two mappings that differ in one of these describe different things.
-_IDENTITIES = ("type", "classpath", "module")
+Keys = tuple[str, ...]
 
 
-def merged(old: object, new: object, name: str = "") -> object:
-    """Mappings merge key by key, unless they name different things. Anything else, a list too, is replaced."""
+def merged(old: object, new: object, path: Keys = ()) -> object:
+    """Mappings merge key by key, unless they describe different things. Anything else, a list too, is replaced."""
     before, after = as_settings(old), as_settings(new)
-    if after is None and name in ("params", "tags"):  # In YAML, a heading with nothing under it.
+    if after is None and path in (("params",), ("tags",)):  # In YAML, a heading with nothing under it.
         return old
     if not isinstance(before, Mapping) or not isinstance(after, Mapping):
         return new
     before, after = cast("Mapping[Any, Any]", before), cast("Mapping[Any, Any]", after)
-    if name == "smooth" or _name_different_things(before, after, name):
+    if _describe_different_things(before, after, path):
         return after
-    return {**before, **{key: merged(before.get(key), value, str(key)) for key, value in after.items()}}
+    return {**before, **{key: merged(before.get(key), value, (*path, str(key))) for key, value in after.items()}}
 
 
-def with_value(node: object, path: Sequence[str], value: object, above: tuple[str, ...] = ()) -> object:
+def with_value(node: object, path: Sequence[str], value: object, above: Keys = ()) -> object:
     """`node` with `value` merged in at `path`. Missing sections are created; the index past a list's end appends."""
     if not path:
-        return merged(node, value, above[-1])
+        return merged(node, value, above)
     name, rest, node = path[0], path[1:], as_settings(node)
     with located(name):
         if isinstance(node, list | tuple) or (name.isdecimal() and ".".join(above) in LISTS):
@@ -41,6 +40,8 @@ def with_value(node: object, path: Sequence[str], value: object, above: tuple[st
             return items
         section = _as_section(node, above)
         key = key_for(name, section)
+        if not rest and _describe_different_things(section, {key: value}, above):
+            section = {}
         return section | {key: with_value(section.get(key), rest, value, (*above, name))}
 
 
@@ -50,16 +51,26 @@ def key_for(name: str, section: Mapping[Any, Any]) -> Any:
     return alike[0] if len(alike) == 1 and name == name.lower() else name
 
 
-def _name_different_things(before: Mapping[Any, Any], after: Mapping[Any, Any], name: str) -> bool:
-    if name == "monitor":  # One metric's mode must not pass to another.
-        return "metric" in after and after["metric"] != before.get("metric", after["metric"])
-    if name in ("", "params", "tags"):
+def _describe_different_things(before: Mapping[Any, Any], after: Mapping[Any, Any], path: Keys) -> bool:
+    """Then the one's settings must not pass to the other, as one metric's mode to another metric."""
+    top, last = "".join(path[:1]), "".join(path[-1:])
+    if len(path) < 2 and top not in ("monitor", "stop", "trackers"):
         return False
-    old, new = ({key: str(side[key]).lower() for key in _IDENTITIES if key in side} for side in (before, after))
-    return bool(old and new) and not new.items() <= old.items()
+    if top == "params":
+        naming = ["classpath", "module"]
+    elif last == "smooth":
+        return bool(before) and not after.keys() <= before.keys()
+    else:
+        naming = ["metric"] if last == "monitor" else ["type", "classpath"]
+    old, new = ({key: str(side[key]) for key in naming if key in side} for side in (before, after))
+    return bool(old and new) and any(_spelled(key, old.get(key)) != _spelled(key, name) for key, name in new.items())
 
 
-def _as_section(node: object, above: tuple[str, ...]) -> dict[Any, object]:
+def _spelled(key: str, name: str | None) -> str | None:
+    return name.lower() if name and key == "type" else name
+
+
+def _as_section(node: object, above: Keys) -> dict[Any, object]:
     if node is None or (above == ("checkpoints",) and node is True):
         return {}
     if isinstance(node, Mapping):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 from ...listeners.selection import MetricSelection
 from ...policies.assembly import CheckpointEntries, Policies, build_policies
 from ...trackers.base import ResultTracker
-from ...trackers.common.capture import ConfigTracker
+from ...trackers.common.capture import ConfigTracker, fields_of
 from ...trackers.common.errors import ConfigError, located
 from ...trackers.common.settings import Count, Name, PathSetting, PathTemplate, Text, as_list, check_names, config_error
 from ...trackers.params import as_mapping
@@ -18,7 +18,7 @@ from .params import validated
 
 Entries = Annotated[list[Any], BeforeValidator(as_list)]
 # In YAML, a heading with nothing under it is null.
-_OR_EMPTY = BeforeValidator(lambda value: {} if value is None else as_mapping(value))
+_OR_EMPTY = BeforeValidator(lambda value: {} if value is None else as_settings(value))
 
 
 class _Section(BaseModel):
@@ -143,4 +143,4 @@ def as_settings(value: Any, *, only_given: bool = False) -> Any:
         return {name: as_settings(item, only_given=only_given) for name, item in fields}
     if isinstance(value, MetricSelection):
         return value.settings()
-    return value if isinstance(value, ConfigTracker) else as_mapping(value)
+    return value if isinstance(value, ConfigTracker) else fields_of(value) or as_mapping(value)

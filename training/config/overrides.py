@@ -90,8 +90,8 @@ def _value_of(text: str, path: tuple[str, ...]) -> object:
             return None
         if _TEXTS.fullmatch(key):
             return text
-        if trimmed.startswith(("[", "{", '"', "'")):
+        if trimmed.startswith(("[", '"', "'")) or re.match(r"\{(\}|.*:)", trimmed):
             return parse_yaml(trimmed)
-        if key in LISTS:
+        if key in LISTS or (path[0] != "params" and path[-1] in ("metrics", "signals")):
             return [name.strip() for name in trimmed.split(",") if name.strip()]
         return parse_yaml(trimmed.lower()) if _SCALAR.fullmatch(trimmed) else text

@@ -1,14 +1,9 @@
 """Validating the user's own settings with their pydantic model or dataclass."""
 
-import dataclasses
-import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from pydantic import (
-    AliasChoices,
-    AliasPath,
-    BaseModel,
     ConfigDict,
     Field,
     PydanticSchemaGenerationError,
@@ -20,10 +15,12 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, PydanticUndefined
 
-from ...trackers.common.errors import ConfigError, closest, did_you_mean, located
-from ...trackers.common.settings import as_list, check_names, config_error
+from ...trackers.common.errors import ConfigError, closest, did_you_mean
+from ...trackers.common.settings import config_error
+from .fields import accepted_keys, is_settings_class, over_defaults, refuse_ignored_keys
 
 T = TypeVar("T")
+Place = tuple[int | str, ...]
 
 _LIST_ERRORS = ("list_type", "tuple_type", "set_type", "frozen_set_type")
 _UNKNOWN_NAME_ERRORS = ("extra_forbidden", "unexpected_keyword_argument")
@@ -60,11 +57,6 @@ def one_per(other: str, default: Any = PydanticUndefined) -> Any:
     return field
 
 
-def is_settings_class(cls: object) -> bool:
-    """Whether `cls` is a pydantic model or a dataclass."""
-    return inspect.isclass(cls) and (BaseModel in cls.__mro__ or dataclasses.is_dataclass(cls))
-
-
 def require_settings_class(cls: type[T]) -> type[T]:
     """`cls`, if it is a pydantic model or a dataclass."""
     if not is_settings_class(cls):
@@ -85,44 +77,50 @@ def adapter_for(annotation: Any) -> TypeAdapter[Any]:
 def validated(cls: type[T], data: Mapping[Any, Any]) -> T:
     """`data` as an instance of `cls`. Raises :class:`ConfigError`.
 
-    A single item will do for a list. An unknown key is an error, unless the model says what to do with `extra` ones.
+    A single item will do for a list, and a whole number for text. An unknown key is an error, unless the model says
+    what to do with `extra` ones.
     """
-    value = validated_by(adapter_for(require_settings_class(cls)), dict(data))
-    _refuse_ignored_keys(data, value)
+    data = over_defaults(require_settings_class(cls), data)
+    value = validated_by(adapter_for(cls), data)
+    refuse_ignored_keys(data, value)
     return value
 
 
 def validated_by(adapter: TypeAdapter[T], data: object) -> T:
     """Like :func:`validated`, for any type."""
-    wrapped: set[tuple[int | str, ...]] = set()
+    mended: set[tuple[str, Place]] = set()
     while True:
         try:
             return adapter.validate_python(data)
         except ValidationError as error:
-            singles = [found for found in error.errors() if _is_single_item(found, wrapped)]
-            if not singles:
+            mendable = [found for found in error.errors() if _is_mendable(found, mended)]
+            if not mendable:
                 raise _explained(error, adapter) from None
-        for single in singles:
-            wrapped.add(single["loc"])
-            data = _with_list_at(data, single["loc"], single["input"])
+        for found in mendable:
+            mended.add((found["type"], found["loc"]))
+            meant = [found["input"]] if found["type"] in _LIST_ERRORS else str(found["input"])
+            data = _replaced(data, found["loc"], found["input"], meant)
 
 
-def _is_single_item(error: ErrorDetails, wrapped: set[tuple[int | str, ...]]) -> bool:
-    place = error["loc"]
-    is_new = not any(place[: len(done)] == done and set(place[len(done) :]) <= {0} for done in wrapped)
-    return error["type"] in _LIST_ERRORS and error["input"] is not None and is_new
+def _is_mendable(error: ErrorDetails, mended: set[tuple[str, Place]]) -> bool:
+    """Each place is mended once, or a type that contains itself would be wrapped in lists for ever."""
+    kind, place, given = error["type"], error["loc"], error["input"]
+    if any(kind == done and place[: len(at)] == at and set(place[len(at) :]) <= {0} for done, at in mended):
+        return False
+    return (kind in _LIST_ERRORS and given is not None) or (kind == "string_type" and type(given) is int)
 
 
-def _with_list_at(node: Any, place: tuple[int | str, ...], item: object) -> Any:
+def _replaced(node: Any, place: Place, old: object, new: object) -> Any:
     if not place:
-        return [item] if node is item else node
+        return new if node is old else node
     step, rest = place[0], place[1:]
     if isinstance(node, Mapping) and step in node:
         section = cast("Mapping[Any, Any]", node)
-        return {**section, step: _with_list_at(section[step], rest, item)}
+        return {**section, step: _replaced(section[step], rest, old, new)}
     if isinstance(node, list) and isinstance(step, int):
-        return [_with_list_at(old, rest, item) if n == step else old for n, old in enumerate(cast("list[Any]", node))]
-    return _with_list_at(node, rest, item)  # The step names a member of a union.
+        items = enumerate(cast("list[Any]", node))
+        return [_replaced(item, rest, old, new) if index == step else item for index, item in items]
+    return _replaced(node, rest, old, new)  # The step names a member of a union.
 
 
 def _explained(error: ValidationError, adapter: TypeAdapter[Any]) -> ConfigError:
@@ -147,46 +145,6 @@ def _field_names(schema: Any, seen: set[int]) -> Iterator[str]:
     node = cast("Any", schema)
     seen.add(id(node))
     if isinstance(schema, dict) and is_settings_class(node.get("cls")):
-        yield from _accepted_keys(node["cls"])
+        yield from accepted_keys(node["cls"])
     for inner in node.values() if isinstance(schema, dict) else node:
         yield from _field_names(inner, seen)
-
-
-def _accepted_keys(cls: Any) -> dict[str, str]:
-    """Each key that fills a field of `cls`, with that field's name."""
-    fields: Mapping[str, Any] = getattr(cls, "__pydantic_fields__", None) or {
-        name: field.default for name, field in cls.__dataclass_fields__.items() if field.init
-    }
-    settings, keys = _settings_of(cls), dict[str, str]()
-    for name, field in fields.items():
-        alias = getattr(field, "validation_alias", None) or getattr(field, "alias", None)
-        for choice in alias.choices if isinstance(alias, AliasChoices) else as_list(alias and [alias]):
-            keys[str(choice.path[0] if isinstance(choice, AliasPath) else choice)] = name
-        if alias is None or settings.get("populate_by_name") or settings.get("validate_by_name"):
-            keys[name] = name
-    return keys
-
-
-def _settings_of(cls: type) -> Mapping[str, Any]:
-    return getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
-
-
-def _refuse_ignored_keys(given: Any, value: Any) -> None:
-    """By default pydantic passes over a key that it does not know, and a misspelt `lr` would train with the default."""
-    inner: list[tuple[Any, Any, Any]] = []
-    if isinstance(value, list | tuple):
-        inner = [(n, *pair) for n, pair in enumerate(zip(as_list(given), cast("list[Any]", value), strict=False))]
-    elif isinstance(given, Mapping):
-        settings, cls = cast("Mapping[Any, Any]", given), cast("Any", type(value))
-        if isinstance(value, dict):
-            inner = [(key, item, cast("Any", value).get(key)) for key, item in settings.items()]
-        elif getattr(cls, "__pydantic_root_model__", False):
-            _refuse_ignored_keys(given, value.root)
-        elif is_settings_class(cls):
-            keys = _accepted_keys(cls)
-            if _settings_of(cls).get("extra") is None:
-                check_names(settings, keys)
-            inner = [(key, item, getattr(value, keys[key], None)) for key, item in settings.items() if key in keys]
-    for key, its_given, its_value in inner:
-        with located(key):
-            _refuse_ignored_keys(its_given, its_value)

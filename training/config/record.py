@@ -1,17 +1,19 @@
 """The resolved config as plain data: for the run folder, for the trackers, and for showing."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from datetime import timedelta
+from datetime import date, timedelta
 from typing import Any, cast
 
 from ...listeners.selection import MetricSelection
 from ...policies.assembly import Policies
-from ...trackers.common.capture import CLASSPATH, ConfigTracker, config_of
+from ...trackers.common.capture import CLASSPATH, MAX_DEPTH, ConfigTracker, config_of, fields_of
 from ...trackers.common.classpaths import classpath_of
 from ...trackers.common.errors import ConfigError
-from ...trackers.values import to_plain
+from ...trackers.params import as_mapping
+from ...trackers.values import to_plain, to_text
 from .models import RunConfig, as_settings
+from .params import validated
 
 
 def as_record(config: RunConfig, params: object, policies: Policies) -> dict[str, Any]:
@@ -19,13 +21,68 @@ def as_record(config: RunConfig, params: object, policies: Policies) -> dict[str
     settings = as_settings(config)
     if policies.checkpoints is not None:
         settings["checkpoints"] = policies.checkpoints.entries._asdict()
-    del settings["params"]
-    return to_plain(_described(settings) | {"params": params})
+    given = settings.pop("params")
+    return to_plain(_described(settings)) | {"params": _repeatable(given, params)}
 
 
 def as_params(record: Mapping[str, Any]) -> dict[str, Any]:
     """The run's own settings, for logging. The entries of a list are numbered, so that each setting gets a key."""
     return {key: _numbered(value) for key, value in record.items() if key not in ("params", "tags") and value != []}
+
+
+def _repeatable(given: dict[Any, Any], params: Any) -> dict[Any, Any]:
+    """The params as validated, with their defaults; or as given, if only that validates to the same again.
+
+    A validator may scale a value, and a field may be derived, or be written under another name than it is read.
+    """
+    if isinstance(params, dict):
+        return _storable(given, set())
+    shown, secrets = to_plain(params), set(_secrets_in(params))
+    for candidate in (params, given):
+        with suppress(ConfigError):
+            if to_plain(validated(params.__class__, _storable(candidate, None))) == shown:
+                return _storable(candidate, secrets if candidate is given else set())
+    return _storable(params, set())
+
+
+def _storable(value: Any, secrets: set[str] | None, depth: int = 0) -> Any:
+    """Like `to_plain`, but with the keys and dates that YAML can hold, and without `secrets`, unless that is None."""
+    value = as_mapping(value) if depth < MAX_DEPTH else to_plain(value)
+    if isinstance(value, Mapping):
+        items = cast("Mapping[Any, Any]", value).items()
+        return {
+            key if type(key) in (int, float, bool) else to_text(key): _storable(item, secrets, depth + 1)
+            for key, item in items
+            if secrets is None or not (_is_secret(item) or (type(item) in (str, int) and str(item) in secrets))
+        }
+    if isinstance(value, list | tuple):
+        return [_storable(item, secrets, depth + 1) for item in cast("list[Any]", value)]
+    if secrets and type(value) is str and value in secrets:
+        return None
+    return value if type(value) is date or (secrets is None and _is_secret(value)) else to_plain(value)
+
+
+def _secrets_in(value: Any, depth: int = 0) -> Iterator[str]:
+    """The text of each `SecretStr`, and of each field that a model excludes from its dumps."""
+    if _is_secret(value):
+        secret = value.get_secret_value()
+        yield secret.decode(errors="replace") if isinstance(secret, bytes) else str(secret)
+    elif depth < MAX_DEPTH:
+        fields: dict[str, Any] = getattr(value.__class__, "model_fields", {})
+        yield from (str(getattr(value, name)) for name, field in fields.items() if field.exclude)
+        inner: Any = fields_of(value) or value
+        for item in (
+            inner.values()
+            if hasattr(inner, "values") and hasattr(inner, "items")
+            else inner
+            if type(inner) in (list, tuple)
+            else ()
+        ):
+            yield from _secrets_in(item, depth + 1)
+
+
+def _is_secret(value: object) -> bool:
+    return hasattr(value, "get_secret_value")
 
 
 def _numbered(value: Any) -> Any:

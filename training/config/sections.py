@@ -9,13 +9,22 @@ from typing import Any, cast
 
 from pydantic_core import core_schema
 
-from ...trackers.common.capture import ARGTYPES, CLASSPATH, class_named, from_config
+from ...trackers.common.capture import (
+    ARGTYPES,
+    CLASSPATH,
+    ConfigTracker,
+    arguments_in,
+    class_named,
+    config_of,
+    from_config,
+)
 from ...trackers.common.classpaths import import_named
 from ...trackers.common.errors import ConfigError, closest, located
 from ...trackers.common.recipe import Recipe
 from ...trackers.common.signatures import signature_of
 from ...trackers.params import as_mapping
-from .params import adapter_for, is_settings_class, validated, validated_by
+from .fields import is_settings_class
+from .params import adapter_for, validated, validated_by
 
 MODULE = "module"
 
@@ -35,14 +44,19 @@ class Section(Mapping[str, Any]):
         with located(self._key):
             self.source: Any = class_named(self._name) if self._key == CLASSPATH else _module_named(self._name)
         model = self.source.Settings if self._key == MODULE else self.source
-        self.settings: Any = validated(model, rest) if is_settings_class(model) else _arguments_for(model, rest)
+        self.settings: Any = (
+            validated(model, arguments_in(rest, builds_nested=False))
+            if is_settings_class(model)
+            else _arguments_for(model, rest)
+        )
 
     def build(self, **arguments: Any) -> Any:
         """Call the class with its settings and `arguments`, or the module's ``build(settings, **arguments)``."""
         if self._key == CLASSPATH:
             for name in arguments.keys() & self.keys():
                 raise ConfigError(f"is set by the script, so the config's value for {self._name} would be lost", name)
-            return self.settings if isinstance(self.settings, self.source) else from_config(self, **arguments)
+            is_built = isinstance(self.settings, self.source) and not arguments
+            return self.settings if is_built else from_config(self, **arguments)
         if not hasattr(self.source, "build"):
             raise ConfigError(f"the module {self._name} has no function build(settings)")
         return self.source.build(self.settings, **arguments)
@@ -78,7 +92,11 @@ class Section(Mapping[str, Any]):
 
     @classmethod
     def _read(cls, value: object) -> "Section":
-        return value if isinstance(value, cls) else cls(as_mapping(value))
+        return (
+            value
+            if isinstance(value, cls)
+            else cls(config_of(value) if isinstance(value, ConfigTracker) else as_mapping(value))
+        )
 
 
 def _naming_key(given: object) -> str:
@@ -106,7 +124,8 @@ def _arguments_for(cls: type, given: dict[str, Any]) -> SimpleNamespace:
     hints: dict[str, Any] = {}
     with suppress(Exception):  # An annotation may name what is imported only for type checkers.
         hints = typing.get_type_hints(cls.__init__, include_extras=True)
-    stand_ins = {path.split(".")[0] for path in given.get(ARGTYPES, ())}
+    arguments_in(given, builds_nested=False)  # Refuses bad `argtypes`.
+    stand_ins = {path.split(".")[0] for path in given.get(ARGTYPES) or ()}
     arguments = dict(given)
     for name, parameter in signature_of(cls).parameters.items():
         if name in given and name in hints and name not in stand_ins and _can_check(parameter, given[name]):

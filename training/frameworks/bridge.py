@@ -112,6 +112,8 @@ class Bridge:
             if save and self.run.loop_step is not None:
                 self.loop.decide(final=True)
             self.loop.leave()
+            if save:
+                self.loop.await_scores()
             self.loop.end()
         self._is_driving = False
 

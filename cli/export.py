@@ -1,0 +1,92 @@
+"""`resultbus export`: copy any log into any backend."""
+
+import dataclasses
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..listeners.logs.base import FIRST_DATE, LogError, Request
+from ..listeners.logs.reading import Log
+from ..trackers.base import ResultTracker
+from ..trackers.common.errors import ConfigError, located
+from ..trackers.events import Event
+from ..trackers.exporting import export as export_events
+from ..trackers.factory import make_tracker
+from ..trackers.tensorboard import TensorBoardTracker
+from ..training.config.files import parse_yaml
+from ..training.config.overrides import read_overrides
+from . import options
+from .output import complain, progress_bar, say, table
+
+_PLACE_SETTINGS = {"csv": "path", "journal": "path", "mlflow": "tracking_uri", "tensorboard": "log_dir", "wandb": "dir"}
+
+
+def export(
+    log: options.OneLog,
+    to: Annotated[
+        str,
+        typer.Option(
+            help="A name, or an entry such as '{type: mlflow, experiment: old}'.", metavar="TRACKER", show_default=False
+        ),
+    ],
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", help="The tracker's file, folder or URI.", metavar="PLACE")
+    ] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", help="Another setting of the tracker.", metavar="KEY=VALUE")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The new run's name. Default: the log's.", metavar="TEXT")] = None,
+    step_column: options.StepColumn = None,
+) -> None:
+    """Write a log to a tracker as one new run, with its own steps and times.
+
+    Exits 1 if the tracker could not store all of it.
+    """
+    options.import_from([])
+    with located(source="--to"):
+        tracker = make_tracker(_entry(to, output, settings or []))
+        _require_outside(Path(log), tracker)
+    with progress_bar(f"Exporting {log}") as progress:
+        source = Log(log, Request(step_column=step_column, progress=progress))
+        values = export_events(_dated(source.read(), Path(log)), tracker, name, fallback_name=source.name)
+    if not tracker.has_started:
+        raise LogError(f"{source.name}: holds no metric")
+    if not tracker.flush(0):
+        complain(f"the tracker has not stored all {values} values")
+        raise typer.Exit(1)
+    say(f"Exported {values} values of {source.name}", *table(tracker.views()))
+
+
+def _entry(to: str, output: str | None, words: list[str]) -> dict[str, Any]:
+    entry: Any = parse_yaml(to) if to.lstrip().startswith("{") else {"type": to}
+    entry |= {".".join(word.path): word.value for word in read_overrides(words)}
+    if output is not None:
+        if (setting := _PLACE_SETTINGS.get(str(entry.get("type")).lower())) is None:
+            raise ConfigError(f"--output is for {', '.join(_PLACE_SETTINGS)}; use --set for another tracker")
+        is_file = setting == "tracking_uri" and ":/" not in output and output != "databricks"
+        entry[setting] = f"sqlite:///{output}" if is_file else output
+    return entry
+
+
+def _require_outside(source: Path, tracker: ResultTracker) -> None:
+    """What is written into the source would change it, and be read again, for ever."""
+    if isinstance(tracker, TensorBoardTracker):
+        is_read = (tracker.log_dir or Path("runs")).resolve().is_relative_to(source.resolve())
+    else:
+        path: Path | None = getattr(tracker, "path", None)
+        is_read = path is not None and path.exists() and path.resolve().is_relative_to(source.resolve())
+    if is_read:
+        raise ConfigError(f"would write into {source}, which is being read; choose another place with --output")
+
+
+def _dated(events: Iterable[Event], source: Path) -> Iterator[Event]:
+    """A backend needs dates. A log without any gets that of its file."""
+    date = time.time()
+    with suppress(OSError):
+        date = source.stat().st_mtime
+    for event in events:
+        yield event if event.time >= FIRST_DATE else dataclasses.replace(event, time=date + event.time)

@@ -1,0 +1,119 @@
+"""The job that `resultbus watch` stops: one that it starts, or one that runs already."""
+
+import os
+import signal
+import subprocess
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from contextlib import ExitStack, contextmanager, suppress
+
+import psutil
+
+from ..trackers.common.errors import ConfigError
+from .output import complain
+
+_POLL_SECONDS = 0.05
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+
+
+class Job(ABC):
+    """A process that is being watched."""
+
+    @abstractmethod
+    def wait(self, timeout: float | None) -> int | None:
+        """Its exit status as a shell gives it, or None if it still runs after `timeout` seconds."""
+
+    @abstractmethod
+    def stop(self, number: signal.Signals, grace: float) -> None:
+        """Send the signal, and give it `grace` seconds to end."""
+
+
+class Command(Job):
+    """A command in a session of its own, so that a signal reaches all of it and nothing else."""
+
+    def __init__(self, words: list[str]) -> None:
+        try:
+            self._process = subprocess.Popen(words, start_new_session=True)
+        except OSError as error:
+            raise ConfigError(f"cannot start {words[0]!r}: {error.strerror}") from None
+
+    @contextmanager
+    def passing_signals_on(self) -> Generator[None]:
+        """Inside, Ctrl-C and a scheduler's signals go to the job. The terminal no longer sends them there."""
+        with ExitStack() as undo:
+            for number in (signal.Signals[name] for name in _PASSED_ON if hasattr(signal, name)):
+                if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup, which the job has inherited.
+                    undo.callback(signal.signal, number, signal.signal(number, lambda got, _: self._send(got)))
+            yield
+
+    def wait(self, timeout: float | None) -> int | None:
+        with suppress(subprocess.TimeoutExpired):
+            status = self._process.wait(timeout)
+            return status if status >= 0 else 128 - status
+        return None
+
+    def stop(self, number: signal.Signals, grace: float) -> None:
+        # Noted first: a launcher such as torchrun gives its workers sessions of their own, and may end before them.
+        members, deadline = self._members(), time.monotonic() + grace
+        self._send(number)
+        while (alive := [member for member in members if _is_running(member)]) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        if alive := {*alive, *filter(_is_running, self._members())}:
+            complain(f"{len(alive)} of the job's processes outlived {number.name} and the grace time, and are killed")
+            for member in alive:
+                with suppress(psutil.Error):
+                    member.kill()
+        self._process.wait()
+
+    def _send(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            if hasattr(os, "killpg"):
+                os.killpg(self._process.pid, number)
+            elif number != signal.SIGINT:  # On Windows the job shares the console, and hears Ctrl-C by itself.
+                self._process.terminate()
+
+    def _members(self) -> list[psutil.Process]:
+        """The command's process, those of its session, and all that descend from them."""
+        found: dict[psutil.Process, None] = {}
+        for process in psutil.process_iter():  # pyright: ignore[reportUnknownMemberType]
+            with suppress(psutil.Error, OSError):
+                if (os.getsid(process.pid) if hasattr(os, "getsid") else process.pid) == self._process.pid:
+                    found |= dict.fromkeys([process, *process.children(recursive=True)])
+        return list(found)
+
+
+class RunningProcess(Job):
+    """Somebody else started it, so it is never killed, and its status cannot be known."""
+
+    def __init__(self, pid: int) -> None:
+        try:
+            self._process = psutil.Process(pid)
+            if os.name == "posix":
+                os.kill(pid, 0)  # So that a lack of permission shows now, and not when the stop is due.
+        except (psutil.NoSuchProcess, ProcessLookupError, OverflowError):
+            raise ConfigError(f"there is no process {pid}", "--pid") from None
+        except (psutil.AccessDenied, PermissionError):
+            raise ConfigError(f"you may not signal process {pid}", "--pid") from None
+
+    def wait(self, timeout: float | None) -> int | None:
+        began = time.monotonic()
+        while _is_running(self._process):
+            if timeout is not None and time.monotonic() - began >= timeout:
+                return None
+            time.sleep(_POLL_SECONDS)
+        return 0
+
+    def stop(self, number: signal.Signals, grace: float) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._process.send_signal(number)
+        if self.wait(grace) is None:
+            complain(f"process {self._process.pid} outlived {number.name} and the grace time; it is not ours to kill")
+
+
+def _is_running(process: psutil.Process) -> bool:
+    """False also if another process has got its id since, or if it only waits for its parent to notice its end."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,76 @@
+"""How the subcommands show figures, problems and progress."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+from ..listeners.series import Point
+from ..trackers.console.screen import print_lines, printable
+
+_MOST_STEPS_LISTED = 30
+
+
+def say(*lines: str) -> None:
+    """Print a result. A name from a log cannot steer the terminal."""
+    print_lines(sys.stdout, lines)
+
+
+def complain(problem: object) -> None:
+    """Print what is no result."""
+    print_lines(sys.stderr, [f"resultbus: {problem}"])
+
+
+def say_json(data: object) -> None:
+    """One line that a strict parser takes: a number that is not finite is text, as in the journal."""
+    print(json.dumps(_finite(data)), flush=True)
+
+
+def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
+    """The rows with their columns aligned. No cell is cut or wrapped, so that a key can be copied."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(cell_len(row[column]) for row in cells) for column in range(len(cells[0]))] if cells else []
+    padded = ([cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)] for row in cells)
+    return [(indent + "  ".join(row)).rstrip() for row in padded]
+
+
+def figure(value: float | None) -> str:
+    """A value to six digits."""
+    return "none" if value is None else f"{value:.6g}"
+
+
+def at_step(point: Point | None) -> str:
+    """A value and its step."""
+    return "none" if point is None else f"{figure(point.value)} at step {point.step}"
+
+
+def listed(steps: Iterable[int]) -> str:
+    """Steps in their order, or the first and the last of many."""
+    steps = sorted(steps)
+    if len(steps) <= _MOST_STEPS_LISTED:
+        return ", ".join(map(str, steps)) or "none"
+    return f"{listed(steps[:10])}, ..., {listed(steps[-5:])} ({len(steps)} in all)"
+
+
+@contextmanager
+def progress_bar(label: str) -> Generator[Callable[[float], None]]:
+    """Yields a function of the share that is done. The bar shows on a terminal only, and goes when it ends."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task(escape(printable(label)), total=1)
+        yield lambda share: progress.update(task, completed=share)
+
+
+def _finite(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _finite(item) for key, item in cast("dict[str, Any]", data).items()}
+    if isinstance(data, list):
+        return [_finite(item) for item in cast("list[Any]", data)]
+    return json.dumps(data) if isinstance(data, float) and not math.isfinite(data) else data

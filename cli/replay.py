@@ -1,0 +1,119 @@
+"""`resultbus replay`: what the policies would have decided on stored logs."""
+
+from typing import Annotated, Any
+
+import typer
+
+from ..listeners.logs.summary import Summary
+from ..listeners.series import Point
+from ..policies.replaying import Outcome, Replay
+from ..trackers.common.errors import ResultbusError
+from . import options
+from .examining import Examined, examine
+from .output import at_step, complain, figure, listed, say, say_json, table
+
+
+def replay(
+    logs: options.Logs,
+    config: options.Config = None,
+    monitor: options.Monitor = None,
+    mode: options.Mode = None,
+    patience: options.Patience = None,
+    patience_steps: options.PatienceSteps = None,
+    min_delta: options.MinDelta = None,
+    step_column: options.StepColumn = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line, one per log.")] = False,
+) -> None:
+    """Say where the policies would have stopped each run and why, what that saves and gives up, and what they keep.
+
+    With no policy it summarises each log. If one cannot be read, it goes on with the others and exits 2.
+    """
+    policies = options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta).resolved()
+    status = 0
+    for source in logs:
+        try:
+            log = examine(source, policies, step_column)
+        except ResultbusError as error:
+            complain(error)
+            status = 2
+            continue
+        if as_json:
+            say_json(_as_json(log))
+        else:
+            say(log.name, *(_replay_lines(log.replay, policies["stop"]) if log.replay else _summary_lines(log.summary)))
+    raise typer.Exit(status)
+
+
+def _replay_lines(replayed: Replay, entries: list[Any]) -> list[str]:
+    rows: list[tuple[str, str]] = []
+    if replayed.metric is not None:
+        rows.append(
+            ("Best", f"{replayed.metric} {at_step(replayed.best_of_log)}, of {replayed.evaluations} evaluations")
+        )
+    if (stop := replayed.stop) is not None:
+        rows += [("Stop", f"at step {stop.step} of {replayed.last_step}"), ("Why", f"{stop.reason}: {stop.message}")]
+        rows.append(
+            ("Saves", f"{replayed.steps_saved} steps ({replayed.steps_saved / max(replayed.last_step, 1):.0%})")
+        )
+        if replayed.metric is not None:
+            rows.append(("Gives up", f"{figure(replayed.given_up)}; the best by then is {at_step(replayed.best)}"))
+    elif entries:
+        rows.append(("Stop", f"never, in {replayed.last_step} steps"))
+    rows.append(("Checkpoints", listed(replayed.kept_checkpoints)))
+    if len(entries) > 1:
+        rows += [(f"stop.{index} alone", _in_a_line(outcome)) for index, outcome in enumerate(replayed.each)]
+    return table(rows)
+
+
+def _in_a_line(outcome: Outcome) -> str:
+    if (stop := outcome.stop) is None:
+        return "never stops"
+    cost = f"saves {outcome.steps_saved} steps, gives up {figure(outcome.given_up)}"
+    return f"stops at step {stop.step}, {cost}; {stop.reason}: {stop.message}"
+
+
+def _summary_lines(summary: Summary) -> list[str]:
+    rows: list[tuple[str, ...]] = [("Key", "Values", "Steps", "Lowest", "Highest", "Last")]
+    for key, of in summary.keys.items():
+        rows.append(
+            (key, str(of.count), f"{of.first_step} to {of.last_step}", *map(figure, (of.lowest, of.highest, of.last)))
+        )
+    decided: list[tuple[str, str]] = []
+    if (standing := summary.standing) and standing.best_step is not None and standing.best_value is not None:
+        decided.append(("Its best", f"{standing.metric} {at_step(Point(standing.best_step, standing.best_value))}"))
+    if summary.stop is not None:
+        decided.append(("It stopped", f"at step {summary.stop.step}; {summary.stop.reason}: {summary.stop.message}"))
+    if summary.checkpoints:
+        decided.append(("It kept", listed(summary.checkpoints)))
+    return [*table(rows), *table(decided)]
+
+
+def _as_json(log: Examined) -> dict[str, Any]:
+    replayed = log.replay or Replay(None, None, 0, None, None, 0, 0, None, [], [])
+    best_step, best_value = replayed.best_of_log or (None, None)
+    keys = log.summary.keys
+    return {
+        "log": log.name,
+        "metric": replayed.metric,
+        "evaluations": replayed.evaluations if replayed.metric else None,
+        "last_step": replayed.last_step if log.replay else max(of.last_step for of in keys.values()),
+        "best_step": best_step,
+        "best_value": best_value,
+        **_outcome_as_json(replayed),
+        "kept_checkpoints": replayed.kept_checkpoints,
+        "stoppers": [_outcome_as_json(outcome) for outcome in replayed.each],
+        **({} if log.replay else {"metrics": {key: vars(of) for key, of in keys.items()}}),
+    }
+
+
+def _outcome_as_json(outcome: Outcome) -> dict[str, Any]:
+    stop, (best_step, best_value) = outcome.stop, outcome.best or (None, None)
+    return {
+        "stop_step": stop and stop.step,
+        "reason": stop and stop.reason,
+        "message": stop and stop.message,
+        "best_step_at_stop": best_step,
+        "best_value_at_stop": best_value,
+        "steps_saved": outcome.steps_saved,
+        "given_up": outcome.given_up,
+    }

@@ -1,0 +1,39 @@
+"""`resultbus report`: one page that shows runs side by side."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from . import options
+from .output import say
+from .page import require_page_or_nothing
+
+
+def report(
+    logs: options.Logs,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.", metavar="FILE")] = Path(
+        "report.html"
+    ),
+    metrics: Annotated[
+        list[str] | None,
+        typer.Option(help="Chart only these keys, such as 'val/*', beside the monitored one.", metavar="PATTERN"),
+    ] = None,
+    config: options.Config = None,
+    monitor: options.Monitor = None,
+    mode: options.Mode = None,
+    patience: options.Patience = None,
+    patience_steps: options.PatienceSteps = None,
+    min_delta: options.MinDelta = None,
+    step_column: options.StepColumn = None,
+) -> None:
+    """Write one self-contained page with the curves of the logs, and the best, the stop and the checkpoints marked.
+
+    With policies those are what `replay` finds. Without, they are what a run folder of resultbus has recorded.
+    """
+    from .runs_page import read_run, write_runs_page  # It imports plotly, which is an extra.
+
+    policies = options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta).resolved()
+    require_page_or_nothing(output)
+    write_runs_page(output, [read_run(log, policies, step_column, metrics) for log in logs])
+    say(f"Wrote {output}")

@@ -1,0 +1,83 @@
+"""What the readers of all formats share."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+
+from ...trackers.common.errors import ResultbusError
+from ...trackers.common.notices import report
+from ...trackers.common.secrets import redact
+from ...trackers.events import Event
+
+MAX_LINE = 10_000_000
+"""Characters in a line of a text format, or in one record of a JSON document."""
+MAX_KEYS = 100_000
+FIRST_DATE = 1e8
+"""An event's `time` below this is no date. It counts from the start of the run, and is 0 in a log without times."""
+
+
+class LogError(ResultbusError, ValueError):
+    """A log cannot be read, or could be read in more than one way. The message names the log and the cause."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class LogUnavailableError(LogError):
+    """The log does not exist, is empty or cannot be reached, which may change."""
+
+
+@dataclass
+class Request:
+    """What a caller needs of a log. `keys` are those that it knows by name; with `only`, no others are needed.
+
+    `step_column` names the column or field that holds the step, or is ``row``. `progress` gets the share that is read.
+    """
+
+    keys: Collection[str] = ()
+    only: bool = False
+    step_column: str | None = None
+    progress: Callable[[float], object] | None = None
+
+    seen: set[str] = field(default_factory=set[str], init=False)
+    """Every key that the log has shown, needed or not."""
+    started_at: float | None = field(default=None, init=False)
+    """The earliest time in the log, if it is known to lie before that of its first value."""
+    _reported: set[object] = field(default_factory=set[object], init=False)
+
+    def needs(self, key: str) -> bool:
+        """Note that the log has `key`, and say whether its values are needed."""
+        if key not in self.seen:
+            if len(self.seen) >= MAX_KEYS:
+                raise LogError(f"has more than {MAX_KEYS:,} different keys")
+            self.seen.add(key)
+        return not self.only or key in self.keys
+
+    def note_start(self, time: float) -> None:
+        if time > 0 and (self.started_at is None or time < self.started_at):
+            self.started_at = time
+
+    def note_progress(self, done: int, total: int) -> None:
+        if self.progress is not None and total:
+            self.progress(min(done / total, 1.0))
+
+    def report_once(self, topic: object, message: str) -> None:
+        if topic not in self._reported:
+            self._reported.add(topic)
+            report(message)
+
+
+class Reader(ABC):
+    """Reads one log, each time from where it got to. It never changes the log."""
+
+    is_remote = False
+    """Whether a poll may wait for somebody else."""
+
+    @abstractmethod
+    def poll(self, *, final: bool) -> Iterator[Event]:
+        """The events that are new. With `final` the log is taken to be complete, so nothing is held back."""
+
+    def skip_existing(self) -> None:
+        """Go to the end of the log. What is in it now is another job's."""
+        deque(self.poll(final=False), maxlen=0)

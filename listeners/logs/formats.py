@@ -1,0 +1,124 @@
+"""Finding out from a log's content which reader it needs."""
+
+import os
+import re
+from functools import partial
+from pathlib import Path
+from urllib.parse import unquote
+
+from ...trackers.common.errors import did_you_mean, needs_extra
+from ...trackers.common.text import encoding_of
+from ...trackers.journal_format import FORMAT, JOURNAL_NAME
+from .base import LogError, LogUnavailableError, Reader, Request
+from .event_file import is_event_file
+from .journal import JournalReader
+from .json_records import HISTORY_START, JSONLinesParser, JSONListParser
+from .mlflow import MLflowReader
+from .mlflow_files import SQLITE_START, FolderStore, SQLiteStore
+from .table import TableParser
+from .tensorboard import TensorBoardReader, event_files
+from .text import Parser, TextReader
+
+_URI = re.compile(r"[a-z][a-z0-9+.-]+:/|databricks(#|$)")
+_RUN_PAGE = re.compile(r"(?P<uri>.*?)/?#/experiments/[^/]+/runs/(?P<run>\w+).*")
+_TRAINER_STATE = "trainer_state.json"
+_USUAL_NAMES = ("metrics.csv", "results.csv", "summary.csv", "log.txt")
+_PACKED = {b"PK\x03\x04": "a workbook or a zip file; save it as CSV", b"\x1f\x8b": "compressed; unpack it first"}
+_ENOUGH_TO_TELL = 16
+
+
+def reader_for(source: str, request: Request, *, final: bool) -> Reader:
+    """Raises `LogUnavailableError` while there is too little to tell by, and `OSError`."""
+    if source.startswith("runs:/"):
+        source = f"{os.environ.get('MLFLOW_TRACKING_URI') or 'mlflow.db'}#{source.removeprefix('runs:/').strip('/')}"
+    page = _RUN_PAGE.fullmatch(source)
+    place, name = page.groups() if page else source.partition("#")[::2]
+    if place.startswith(("sqlite:///", "file://")):
+        place = unquote(place.removeprefix("sqlite:///").removeprefix("file://").partition("?")[0])
+    elif _URI.match(place):
+        return _on_server(place, name, request)
+    if os.path.lexists(Path(source).expanduser()):
+        place, name = source, ""
+    path = Path(place).expanduser()
+    if path.is_dir():
+        return _in_folder(_run_in_tree(path, name) if name else path, request, final=final)
+    return _in_file(path, name or None, request, final=final)
+
+
+def _on_server(uri: str, name: str, request: Request) -> Reader:
+    if not name:
+        raise LogError("names no MLflow run; give the address of its page, or add #ID or #NAME")
+    with needs_extra("mlflow"):
+        from .mlflow_server import ServerStore
+    return MLflowReader(ServerStore(uri, name, request), request)
+
+
+def _run_in_tree(mlruns: Path, run_id: str) -> Path:
+    if not (found := [run for folder in mlruns.iterdir() if FolderStore.is_one(run := folder / run_id)]):
+        raise LogUnavailableError("has no run with that id")
+    return found[0]
+
+
+def _in_folder(folder: Path, request: Request, *, final: bool) -> Reader:
+    if (folder / JOURNAL_NAME).is_file():
+        return JournalReader(folder / JOURNAL_NAME, request)
+    if FolderStore.is_one(folder):
+        return MLflowReader(FolderStore(folder), request)
+    if next(event_files(folder), None) is not None:
+        return TensorBoardReader(folder, request)
+    if _trainer_states(folder):
+        return TextReader(partial(_latest_trainer_state, folder), request, partial(_parser_for, folder, request))
+    names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    # A job's first file may be its config, so a file alone is taken for the log only in a folder that is complete.
+    chosen = [name for name in names if name in _USUAL_NAMES] or [name for name in names if final]
+    if len(chosen) == 1 and (folder / chosen[0]).is_file():
+        return _in_file(folder / chosen[0], None, request, final=final)
+    raise LogUnavailableError(f"is no log; name one of its files or folders ({', '.join(names[:10]) or 'it is empty'})")
+
+
+def _trainer_states(folder: Path) -> list[Path]:
+    return [*folder.glob(_TRAINER_STATE), *folder.glob(f"checkpoint-*/{_TRAINER_STATE}")]
+
+
+def _latest_trainer_state(folder: Path) -> Path:
+    """Each of the Trainer's checkpoints has the whole history up to itself."""
+    return max(
+        _trainer_states(folder),
+        key=lambda path: (path.stat().st_mtime_ns // 10**9, path.parent == folder, path.parent.name.zfill(30)),
+        default=folder / _TRAINER_STATE,
+    )
+
+
+def _in_file(path: Path, run_name: str | None, request: Request, *, final: bool) -> Reader:
+    if not path.exists():
+        neighbours = (other.name for other in path.parent.glob("*"))
+        raise LogUnavailableError(f"does not exist{did_you_mean(path.name, neighbours, cutoff=0.8)}")
+    if not path.is_file():
+        raise LogError("is no regular file; save it to one first")
+    with path.open("rb") as file:
+        head = file.read(4096)
+    text = head.decode(encoding_of(head), "replace").lstrip()
+    if not text or (not final and len(head) < 4 * _ENOUGH_TO_TELL and "\n" not in text and not is_event_file(head)):
+        raise LogUnavailableError("is empty")
+    if head.startswith(SQLITE_START):
+        return MLflowReader(SQLiteStore(path, run_name, request), request)
+    if run_name is not None:
+        raise LogError(f"{path} is no MLflow store")
+    if is_event_file(head):
+        return TensorBoardReader(path, request)
+    if what := next((what for start, what in _PACKED.items() if head.startswith(start)), None):
+        raise LogError(f"is {what}")
+    if f'"{FORMAT}"' in text.partition("\n")[0]:
+        return JournalReader(path, request)
+    return TextReader(lambda: path, request, partial(_parser_for, path, request))
+
+
+def _parser_for(path: Path, request: Request, text: str, must_choose: bool) -> Parser | None:
+    """By the beginning of a text, or None while that is too short."""
+    first, has_line, _ = text.lstrip().partition("\n")
+    if re.match(r"\[\s*(\{|\]|$)|\{\s*$", first) or (first.startswith("{") and HISTORY_START.search(first)):
+        return JSONListParser(path, request) if has_line or len(first) > 1 else None
+    if not has_line and not must_choose:
+        return None
+    is_json = any(re.match(r'\s*\{\s*"', line) for line in text.split("\n", 20)[:20])
+    return JSONLinesParser(path, request) if is_json else TableParser(path, request)

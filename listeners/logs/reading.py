@@ -1,0 +1,87 @@
+"""Reading any log, once or as it grows."""
+
+import os
+import time
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+
+from ...trackers.common.durations import to_seconds
+from ...trackers.common.errors import JournalError
+from ...trackers.common.notices import report
+from ...trackers.common.secrets import redact
+from ...trackers.events import Event
+from .base import LogError, LogUnavailableError, Reader, Request
+from .formats import reader_for
+
+Source = str | os.PathLike[str]
+
+
+def read_log(source: Source, *, step_column: str | None = None) -> Iterator[Event]:
+    """Yield the events of a stored log, whose format is found from its content. docs/logs.md lists the formats.
+
+    `step_column` names the column or field that holds the step, or is ``row``. Raises :class:`LogError`.
+    """
+    return Log(source, Request(step_column=step_column)).read()
+
+
+def follow_log(source: Source, *, step_column: str | None = None, interval: float | str = 0.5) -> Iterator[Event]:
+    """Like :func:`read_log`, but it never ends: it waits for the log to appear, and looks for more each `interval`."""
+    log, seconds = Log(source, Request(step_column=step_column)), to_seconds(interval)
+    while True:
+        yield from log.poll()
+        time.sleep(seconds)
+
+
+class Log:
+    """A source, which need not exist yet, and how far it has been read. Its errors are a `LogError` with its name."""
+
+    def __init__(self, source: Source, request: Request) -> None:
+        self.name = redact(os.fspath(source))
+        self.request = request
+        self.problem: str | None = None
+        """Why the latest poll found no log, if it did not."""
+        self._source = os.fspath(source)
+        self._reader: Reader | None = None
+        self._was_found = False
+
+    @property
+    def may_block(self) -> bool:
+        """Whether the next poll may have to wait for somebody else."""
+        return self._reader.is_remote if self._reader else "#" in self._source or ":/" in self._source
+
+    def read(self) -> Iterator[Event]:
+        """The rest of a log that is complete."""
+        with self._named():
+            yield from self._opened(final=True).poll(final=True)
+
+    def poll(self) -> Iterator[Event]:
+        """What is new. A log that is not there, or cannot be reached for now, has nothing new."""
+        try:
+            with self._named():
+                yield from self._opened(final=False).poll(final=False)
+        except LogUnavailableError as error:
+            if self._was_found and self.problem is None:
+                report(f"{error}; trying on")
+            self.problem = str(error)
+        else:
+            self._was_found, self.problem = True, None
+
+    def skip_existing(self) -> None:
+        """Pass over what is in the log now."""
+        with suppress(LogUnavailableError), self._named():
+            self._opened(final=False).skip_existing()
+
+    def _opened(self, *, final: bool) -> Reader:
+        self._reader = self._reader or reader_for(self._source, self.request, final=final)
+        return self._reader
+
+    @contextmanager
+    def _named(self) -> Generator[None]:
+        try:
+            yield
+        except LogError as error:
+            raise type(error)(f"{self.name}: {error}") from None
+        except JournalError as error:
+            raise LogError(str(error)) from None
+        except OSError as error:
+            raise LogUnavailableError(f"{self.name}: cannot be read: {error.strerror}") from None

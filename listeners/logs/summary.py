@@ -1,0 +1,65 @@
+"""What a log holds, at a glance."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ...trackers.events import (
+    CheckpointDeleted,
+    CheckpointSaved,
+    Event,
+    MetricsLogged,
+    MonitorUpdated,
+    RunResumed,
+    RunStopped,
+)
+
+
+@dataclass
+class KeySummary:
+    """Of all values of a key as they were logged. The lowest and the highest are None without a finite one."""
+
+    count: int
+    first_step: int
+    last_step: int
+    last: float
+    lowest: float | None = None
+    highest: float | None = None
+
+
+class Summary:
+    """Each key's figures, and for a journal of ours what its run decided."""
+
+    def __init__(self) -> None:
+        self.keys: dict[str, KeySummary] = {}
+        self.standing: MonitorUpdated | None = None
+        self.stop: RunStopped | None = None
+        self.checkpoints: set[int] = set()
+
+    def noting(self, events: Iterable[Event]) -> Iterator[Event]:
+        """Pass `events` on, and take note of each."""
+        for event in events:
+            match event:
+                case MetricsLogged():
+                    for key, value in event.metrics.items():
+                        self._note_value(key, event.step, value)
+                case MonitorUpdated():
+                    self.standing = event
+                case RunStopped():
+                    self.stop = event
+                case CheckpointSaved():
+                    self.checkpoints.add(event.step)
+                case CheckpointDeleted():
+                    self.checkpoints.discard(event.step)
+                case RunResumed():
+                    self.stop, self.checkpoints = None, {step for step, _ in event.checkpoints}
+                case _:
+                    pass
+            yield event
+
+    def _note_value(self, key: str, step: int, value: float) -> None:
+        so_far = self.keys.get(key) or self.keys.setdefault(key, KeySummary(0, step, step, value))
+        so_far.count, so_far.last_step, so_far.last = so_far.count + 1, step, value
+        if math.isfinite(value):
+            so_far.lowest = value if so_far.lowest is None else min(value, so_far.lowest)
+            so_far.highest = value if so_far.highest is None else max(value, so_far.highest)

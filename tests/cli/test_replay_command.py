@@ -1,0 +1,113 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+
+from support import train
+from support.cli import resultbus
+from support.logs import losses_csv, write
+
+FLAGS = ["--monitor", "loss", "--mode", "min"]
+
+
+def test_it_says_where_and_why_and_at_what_cost():
+    assert resultbus("replay", losses_csv([5, 4, 6, 7, 2, 3, 1, 8]), *FLAGS, "--patience", 2).out.splitlines() == [
+        "log.csv",
+        "  Best         loss 1 at step 7, of 8 evaluations",
+        "  Stop         at step 4 of 8",
+        "  Why          early_stopping: loss made no gain in 2 evaluations since step 2: gain seen -2, "
+        "gain needed over 0; best 4 at step 2",
+        "  Saves        4 steps (50%)",
+        "  Gives up     3; the best by then is 4 at step 2",
+        "  Checkpoints  2, 4",
+    ]
+
+
+def test_json_has_a_line_per_log_and_one_that_is_bad_costs_only_itself():
+    logs = [losses_csv([2, 1, 3], "a"), "missing", losses_csv(["nan", "nan"], "b")]
+    _, out, err = resultbus("replay", *logs, *FLAGS, "--patience-steps", 1, "--json", status=2)
+    names = [
+        "log",
+        "evaluations",
+        "best_step",
+        "best_value",
+        "stop_step",
+        "reason",
+        "best_value_at_stop",
+        "kept_checkpoints",
+    ]
+    assert [[json.loads(line)[name] for name in names] for line in out.splitlines()] == [
+        ["a", 3, 2, 1, 3, "early_stopping", 1, [2, 3]],
+        ["b", 2, None, None, 2, "early_stopping", None, [2]],
+    ]
+    assert err == "resultbus: missing: does not exist\n"
+
+
+def test_flags_lie_over_a_config():
+    write(
+        "run.yaml", "monitor: {metric: loss, mode: min}\nstop: [{type: Early_Stopping, patience_steps: 9}, divergence]"
+    )
+    out = resultbus("replay", losses_csv([3, 2.9, 2.8]), "--config", "run.yaml", "--patience", 2, "--min-delta", 1).out
+    assert "stop.0 alone  stops at step 3, saves 0 steps" in out
+    assert "stop.1 alone  never stops" in out
+
+
+def test_without_a_policy_it_summarises_and_a_name_cannot_steer_the_terminal():
+    log = write("log", '{"step": 2, "\\u001b[2J[b]": 1, "a": "nan"}\n{"step": 4, "\\u001b[2J[b]": 3}\n')
+    assert resultbus("replay", log).out.splitlines()[1:] == [
+        "  Key         Values  Steps   Lowest  Highest  Last",
+        r"  \x1b[2J[b]  2       2 to 4  1       3        3",
+        "  a           1       2 to 2  none    none     nan",
+    ]
+    assert (
+        json.loads(resultbus("replay", log, "--json").out, parse_constant=pytest.fail)["metrics"]["a"]["last"] == "NaN"
+    )
+
+
+def test_the_summary_of_a_run_folder_has_what_it_decided():
+    run, _ = train([2, 1, 3, 4], stop={"type": "early_stopping", "patience": 1})
+    lines = resultbus("replay", run.dir).out.splitlines()
+    assert [line[:33] for line in lines[-3:]] == [
+        "  Its best    loss 1 at step 2",
+        "  It stopped  at step 3; early_st",
+        "  It kept     2, 3",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--monitor", "los", "--mode", "min"], "log.csv: has no metric 'los' to go by; the closest keys are 'loss'"),
+        (["--monitor", "loss"], "--mode: missing"),
+        (["--patience", 1], "--monitor: missing"),
+        (["--mode", "min"], "--monitor: missing"),
+        ([*FLAGS, "--patience", 0], "--patience: should be greater than or equal to 1"),
+        ([*FLAGS, "--min-delta", 1], "--patience: give either"),
+        (["--config", "log.csv"], "log.csv: expected a mapping of settings"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message(flags, message):
+    _, out, err = resultbus("replay", losses_csv([1]), *flags, status=2)
+    assert (out, err.count("\n")) == ("", 1)
+    assert err.startswith(f"resultbus: {message}")
+
+
+def test_a_long_read_shows_progress_on_a_terminal():
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-m", "resultbus.cli", "replay", losses_csv(range(50_000))]
+    with subprocess.Popen(
+        command, stderr=terminal, stdout=subprocess.PIPE, env=os.environ | {"TERM": "xterm"}
+    ) as process:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):  # The terminal closes with the process.
+            while more := os.read(screen, 65536):
+                shown += more
+        os.close(screen)
+        assert b"50000" in process.stdout.read()
+    assert b"Reading log.csv" in shown
+    assert b"100%" in shown

@@ -1,0 +1,177 @@
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from resultbus.listeners import read_log
+from resultbus.policies.watching import Watcher
+from resultbus.trackers import ResultbusWarning, read_journal
+from support import LOSS, python_command, quiet_run, wait_for
+from support.cli import resultbus
+from support.logs import losses_csv, series
+
+POLICY = ["--monitor", "loss", "--mode", "min", "--patience", "2", "--interval", "0.02"]
+WATCH = [sys.executable, "-m", "resultbus.cli", "watch"]
+
+
+def job(losses, before="", after="time.sleep(60)", mode="a"):
+    """A script that writes `losses` to log.csv, with a header if that is empty."""
+    return [
+        "--",
+        *python_command(
+            f"import os, signal, subprocess, sys, time\n{before}\n"
+            f"log = open('log.csv', '{mode}', buffering=1)\n"
+            "log.write('epoch,loss\\n' * (log.tell() == 0))\n"
+            f"for epoch, loss in enumerate({losses}, 1): log.write(f'{{epoch}},{{loss}}\\n')\n{after}"
+        ),
+    ]
+
+
+def test_it_stops_an_unmodified_summary_writer_script_in_a_folder_of_its_own_choosing():
+    script = """
+        import itertools, time
+        from torch.utils.tensorboard import SummaryWriter
+        writer = SummaryWriter()
+        for epoch in itertools.count():
+            writer.add_scalar("val/loss", abs(epoch - 3), epoch)
+            time.sleep(0.05)
+    """
+    flags = ["--monitor", "val/loss", "--mode", "min", "--patience", "5"]
+    result = subprocess.run(
+        [*WATCH, "runs", *flags, "--", *python_command(script)], capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode == 0
+    assert result.stdout.startswith("resultbus: stop at step 8; early_stopping: val/loss made no gain in 5 evaluations")
+    assert "waiting for the log" in result.stderr
+    (logged,) = series("runs").values()
+    assert 9 <= len(logged) < 200
+
+
+def test_the_chosen_signal_comes_first_and_the_job_gets_time_to_save():
+    saving = "signal.signal(signal.SIGUSR1, lambda *_: (time.sleep(0.3), open('saved', 'w'), sys.exit(9)))"
+    assert "stop at step 3" in resultbus("watch", "log.csv", *POLICY, "--signal", "usr1", *job([1, 2, 3], saving)).out
+    assert Path("saved").exists()
+
+
+def test_after_the_grace_time_it_kills_all_that_it_started_and_nothing_else():
+    stubborn = (
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+        "workers = [subprocess.Popen(['sleep', '60'], start_new_session=own) for own in (False, True)]\n"
+        "print(os.getpid(), *(worker.pid for worker in workers), file=open('pids', 'w'), flush=True)"
+    )
+    with subprocess.Popen(["sleep", "60"]) as bystander:
+        assert (
+            "3 of the job's processes"
+            in resultbus("watch", "log.csv", *POLICY, "--grace", "0.2", *job([1, 2, 3], stubborn)).err
+        )
+        assert bystander.poll() is None
+        bystander.kill()
+    for pid in map(int, Path("pids").read_text().split()):
+        wait_for(lambda pid=pid: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie")
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 0), ("sys.exit(7)", 7), ("os.kill(os.getpid(), 9)", 137)])
+def test_a_job_that_ends_by_itself_gives_its_own_status(ending, status):
+    assert resultbus("watch", "log.csv", *POLICY, *job([3, 2, 1], after=ending), status=status).out == ""
+
+
+def test_a_dry_run_only_reports_and_a_stop_file_is_all_that_the_job_gets():
+    outcome = resultbus(
+        "watch", "log.csv", *POLICY, "--dry-run", *job([1, 2, 3], after="time.sleep(1); sys.exit(7)"), status=7
+    )
+    assert outcome.out.startswith("resultbus: would stop at step 3")
+    waiting = "while not os.path.exists('STOP'): time.sleep(0.01)\ntime.sleep(0.2); open('saved', 'w')"
+    resultbus("watch", "log.csv", *POLICY, "--stop-file", "STOP", *job([1, 2, 3], after=waiting))
+    assert Path("saved").exists()
+    assert Path("STOP").read_text().startswith("early_stopping at step 3")
+    assert "exists already" in resultbus("watch", "log.csv", *POLICY, "--stop-file", "STOP", status=2).err
+
+
+@pytest.mark.parametrize("mode", ["a", "w"])
+def test_what_an_earlier_job_left_is_ignored(mode):
+    losses_csv([0, 5, 6, 7, 8])
+    outcome = resultbus("watch", "log.csv", *POLICY, *job([4, 3, 2, 5, 6], before="time.sleep(0.2)", mode=mode))
+    assert outcome.out.startswith(
+        "resultbus: stop at step 5; early_stopping: loss made no gain in 2 evaluations since step 3"
+    )
+
+
+def test_a_running_process_is_signalled_but_never_killed():
+    with subprocess.Popen(job([1, 2, 3])[1:]) as process:
+        resultbus("watch", "log.csv", *POLICY, "--pid", process.pid)
+        assert process.wait() == -signal.SIGTERM
+    Path("log.csv").unlink()
+    with subprocess.Popen(job([1, 2, 3], "signal.signal(signal.SIGTERM, signal.SIG_IGN)")[1:]) as process:
+        assert "not ours to kill" in resultbus("watch", "log.csv", *POLICY, "--pid", process.pid, "--grace", "0.1").err
+        assert process.poll() is None
+        process.kill()
+
+
+def test_ctrl_c_is_passed_on():
+    handling = "signal.signal(signal.SIGINT, lambda *_: sys.exit(42))"
+    with subprocess.Popen(
+        [*WATCH, "log.csv", *POLICY, *job([1], handling)],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as watch:
+        wait_for(Path("log.csv").exists)
+        watch.send_signal(signal.SIGINT)
+        assert watch.wait() == 42
+
+
+def test_a_log_that_cannot_be_read_is_said_loudly_and_costs_the_job_nothing():
+    outcome = resultbus(
+        "watch", "log.csv", *POLICY, *job("[1, 'oops']", after="time.sleep(0.5); sys.exit(7)"), status=7
+    )
+    assert "'oops' is no number. The job goes on, and nothing will stop it early" in outcome.err
+
+
+def test_a_metric_or_a_log_that_never_came_is_said():
+    with pytest.warns(ResultbusWarning, match="without the monitored metric 'f1'.*closest keys are 'loss'"):
+        resultbus("watch", "log.csv", *POLICY, "--monitor", "f1", *job([1], after=""))
+    assert (
+        "nothing was watched. other.csv: does not exist" in resultbus("watch", "other.csv", *POLICY, "--", "true").err
+    )
+
+
+def test_a_timer_stops_a_job_that_logs_nothing():
+    Path("run.yaml").write_text("stop: {type: timer, duration: 0.2}")
+    assert "timer" in resultbus("watch", "log.csv", "--config", "run.yaml", "--interval", "0.02", "--", "sleep", 60).out
+
+
+def watcher():
+    return Watcher({"monitor": LOSS, "stop": {"type": "early_stopping", "patience": 2}})
+
+
+def test_a_stall_that_was_made_good_stops_nothing_and_one_that_lasts_gives_its_first_stop():
+    assert watcher().hear(read_log(losses_csv([1, 2, 3, 0]))) is None
+    assert watcher().hear(read_log(losses_csv([1, 2, 3, 0, 4, 5, 6]))).step == 6
+
+
+def test_in_a_journal_it_decides_when_a_step_has_ended_and_goes_on_across_jobs():
+    for last in (2, 3):
+        run, _ = quiet_run(dir="run", resume=True)
+        with run:
+            for step in run.steps(last):
+                run.log_metrics({"loss": 9})
+                assert watcher().hear(read_journal("run")) is None
+                run.log_metrics({"loss": step})
+    assert watcher().hear(read_journal("run")).step == 3
+    assert resultbus("watch", "run", *POLICY, "--patience", 9).out == ""
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--monitor", "a", "--mode", "min"], "there is nothing to stop by"),
+        ([*POLICY, "--signal", "TREM"], "--signal: unknown signal 'TREM'; did you mean 'SIGTERM'"),
+        ([*POLICY, "--grace", "soon"], "--grace: cannot read 'soon' as a duration"),
+        ([*POLICY, "--pid", 2**22 + 9], "--pid: there is no process"),
+        ([*POLICY, "--pid", 2**22 + 9, "--", "true"], "give either a command or --pid"),
+        ([*POLICY, "--", "no-such-program"], "cannot start 'no-such-program'"),
+    ],
+)
+def test_bad_input_exits_2_before_anything_is_started(flags, message):
+    assert resultbus("watch", "log.csv", *flags, status=2).err.startswith(f"resultbus: {message}")

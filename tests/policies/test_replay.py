@@ -1,0 +1,186 @@
+import csv
+import json
+import signal
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.tensorboard import SummaryWriter
+
+from resultbus.listeners import MissingMetricError
+from resultbus.policies import EarlyStopping, outside, replay
+from resultbus.trackers import ConfigError, JournalTracker, MemoryTracker, MetricsLogged
+from resultbus.training import RunConfig, start
+from support import LOSS, NAN, Model, kept, log_points, quiet_run, train
+from support.cli import resultbus
+from support.logs import losses_csv, shared, write
+
+PATIENT = {"type": "early_stopping", "patience": 2}
+
+
+def test_every_public_log_gives_the_answers_of_its_index():
+    folder = shared("logs")
+    rows = list(csv.DictReader((folder / "index.tsv").read_text().splitlines(), delimiter="\t"))
+    assert rows
+    for row in rows:
+        flags = ["--monitor", row["monitor"], "--mode", row["mode"], "--patience", 5, "--json"]
+        answer = json.loads(resultbus("replay", folder / row["log"], *flags).out)
+        assert [str(answer[name] or "") for name in ("evaluations", "best_step", "best_value", "stop_step")] == [
+            row[name] for name in ("evaluations", "best_step", "best_value", "stop_step_at_patience_5")
+        ]
+
+
+STOPPERS = [
+    PATIENT,
+    PATIENT | {"min_steps": 6, "min_delta": 1},
+    {"type": "early_stopping", "patience_steps": 4, "check_every": 2},
+    {"type": "target", "value": 0},
+    {"type": "max_steps", "steps": 7},
+    {"type": "divergence", "monitor": {"metric": "train", "mode": "min"}, "threshold": 8},
+    {"type": "all", "of": [PATIENT, {"type": "max_steps", "steps": 5}]},
+]
+CHECKPOINTS = [
+    {},
+    False,
+    {"keep": [{"type": "best", "keep": 2}]},
+    {"save": {"type": "every", "frequency": 2}, "keep": [{"type": "modulo", "divisor": 4}], "pending": 1},
+]
+values = st.sampled_from([0, 1, 2, 3, 5, 9, NAN])
+
+
+@settings(max_examples=150)
+@given(
+    steps=st.lists(st.tuples(st.lists(values, min_size=1, max_size=2), st.none() | values), min_size=1, max_size=10),
+    stop=st.lists(st.sampled_from(STOPPERS), max_size=2),
+    checkpoints=st.sampled_from(CHECKPOINTS),
+    smooth=st.sampled_from([None, {"median": 3}]),
+    crash_at=st.integers(1, 14),
+)
+def test_replaying_a_runs_journal_gives_that_runs_decisions(
+    steps, stop, checkpoints, smooth, crash_at, tmp_path_factory
+):
+    config = {"monitor": LOSS | {"smooth": smooth}, "stop": stop, "checkpoints": checkpoints, "resume": True}
+    config |= {"dir": tmp_path_factory.mktemp("run"), "trackers": []}
+    steps[0] = (steps[0][0], 4)
+    for crashes in (True, False):
+        run, _ = quiet_run(**config)
+        run.warn_once = run._checkpointer.warn_of_unsaved_work = lambda *_: None
+        with run:
+            for step in run.steps(len(steps)):
+                batches, loss = steps[step - 1]
+                if crashes and step == crash_at:
+                    run.log_metrics({"loss": -99, "train": NAN})
+                    break
+                for value in batches:
+                    run.log_metrics({"train": value})
+                run.log_metrics({} if loss is None else {"loss": loss})
+            run.log_metrics({"loss": -1})
+    if run.stop and run.stop.reason == "divergence" and crash_at > run.stop.step:
+        return  # Requeued after it diverged: what caused that is void, and the next test covers it.
+    replayed = replay(run.dir, **run.config)
+    assert (replayed.stop, replayed.best, replayed.kept_checkpoints) == (run.stop, run.best, kept(run))
+
+
+def test_a_run_that_diverged_replays_so():
+    run, _ = train([3, 2, NAN, 1], stop="divergence", checkpoints={"save": {"type": "every", "frequency": 1}})
+    replayed = replay(run.dir, **run.config)
+    assert (replayed.stop, replayed.kept_checkpoints) == (run.stop, [2])
+
+
+def test_a_run_that_was_preempted_and_went_on_replays_as_one_and_takes_no_signal():
+    config = {
+        "dir": "run",
+        "resume": True,
+        "stop": ["preemption", PATIENT],
+        "checkpoints": {"keep": {"type": "last", "keep": 9}},
+    }
+    for is_preempted in (True, False):
+        run, _ = quiet_run(**config)
+        with run:
+            for step in run.steps(9):
+                run.log_metrics({"loss": abs(step - 2)})
+                if is_preempted and step == 3:
+                    signal.raise_signal(signal.SIGUSR1)
+    replayed = replay("run", **run.config)
+    assert (replayed.stop, replayed.kept_checkpoints) == (run.stop, [1, 2, 3, 4])
+    assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+
+
+def test_it_says_what_the_stop_saves_and_gives_up_and_where_each_stopper_alone_would_have():
+    stop = [{"type": "max_steps", "steps": 6}, EarlyStopping(MemoryTracker(), "loss", 2, mode="min"), "divergence"]
+    replayed = replay(losses_csv([5, 4, 6, 7, 2, 3, 1, 8]), monitor=LOSS, stop=stop)
+    assert (replayed.stop.step, replayed.best, replayed.steps_saved, replayed.given_up) == (4, (2, 4), 4, 3)
+    assert (replayed.evaluations, replayed.best_of_log, replayed.kept_checkpoints) == (8, (7, 1), [2, 4])
+    assert [(each.stop and each.stop.step, each.steps_saved, each.given_up) for each in replayed.each] == [
+        (6, 2, 1),
+        (4, 4, 3),
+        (None, 0, 0),
+    ]
+
+
+def test_repeats_are_resolved_before_anything_is_decided(reports):
+    replayed = replay(write("a", "step,loss\n1,5\n2,0\n3,6\n4,7\n2,4\n3,3\n3,2\n"), monitor=LOSS, stop=PATIENT)
+    assert (replayed.stop, replayed.evaluations, replayed.best_of_log) == (None, 3, (3, 2))
+    assert reports() == ["resultbus: a: 'loss' goes back from step 4 to 2, which replaces the later values"]
+
+
+def test_time_is_the_logs(reports):
+    with JournalTracker("log") as tracker:
+        began = tracker._run_started.time
+        for step in range(1, 10):
+            tracker.emit(MetricsLogged({"loss": step}, step, time=began + 3600 * step + 1))
+    checkpoints = {"save": {"type": "time", "interval": "2h"}, "keep": {"type": "last", "keep": 9}}
+    stop = [{"type": "timer", "duration": "7h"}, PATIENT | {"patience": 1, "check_every": "8h"}]
+    replayed = replay("log", monitor=LOSS, stop=stop, checkpoints=checkpoints)
+    assert ([each.stop.step for each in replayed.each], replayed.kept_checkpoints) == ([7, 8], [2, 4, 6, 7])
+    ultralytics = write("results", "epoch,time,metrics/a\n1,30,1\n2,60,1\n3,30,1\n4,60,1\n")
+    assert replay(ultralytics, stop={"type": "timer", "duration": 80}).stop.step == 3
+    assert replay(losses_csv([1]), stop=stop[0]).stop is None
+    assert reports() == ["resultbus: log.csv: has no times, so no timer stops"]
+
+
+def test_a_schedule_saves_between_the_evaluations():
+    checkpoints = {"save": {"type": "every", "frequency": 300}, "keep": {"type": "last", "keep": 9}}
+    assert replay(write("a", "step,loss\n449,1\n899,2\n"), monitor=LOSS, checkpoints=checkpoints).kept_checkpoints == [
+        300,
+        600,
+        899,
+    ]
+
+
+def test_a_key_that_is_charted_by_batch_counts_at_its_epoch():
+    with SummaryWriter("logs") as writer:
+        for epoch in range(1, 5):
+            for batch in range(10 * epoch - 9, 10 * epoch + 1):
+                writer.add_scalar("train", NAN if batch == 25 else 1, batch)
+            writer.add_scalar("loss", -epoch, epoch)
+    replayed = replay("logs", monitor=LOSS, stop={"type": "divergence", "monitor": {"metric": "train", "mode": "min"}})
+    assert (replayed.stop.step, replayed.last_step, replayed.kept_checkpoints) == (3, 4, [2])
+
+
+def test_of_several_runs_in_one_journal_the_last_is_replayed(reports):
+    for steps in ([1, 2, 3], [5, 6]):
+        with JournalTracker("log") as tracker:
+            log_points(tracker, steps)
+    assert replay("log", monitor=LOSS).best_of_log == (5, 5)
+    assert reports() == ["resultbus: log: holds 2 runs; the last one is replayed"]
+
+
+def test_replaying_a_run_folder_imports_nothing_that_its_config_names():
+    with start({"dir": "run", "trackers": [], "monitor": LOSS}) as run:
+        run.register(model=Model())
+        run.log_metrics({"loss": 1})
+    write("run/config.yaml", "stop: {classpath: no_such_module.Stopper}")
+    assert "loss" in resultbus("replay", "run").out
+
+
+def test_bad_arguments_are_refused():
+    assert {*outside.POLICY_KEYS, *outside.OTHER_KEYS} == set(RunConfig.model_fields)
+    with pytest.raises(
+        MissingMetricError, match=r"^log.csv: has no metric 'los' to go by; the closest keys are 'loss'"
+    ):
+        replay(losses_csv([1]), monitor={"metric": "los", "mode": "min"})
+    with pytest.raises(ConfigError, match="unknown setting 'stopp'; did you mean 'stop'"):
+        replay("log.csv", stopp=[])
+    with pytest.raises(ConfigError, match=r"^checkpoints.kep: unknown setting"):
+        replay("log.csv", checkpoints={"kep": []})
