@@ -2,7 +2,7 @@
 
 import importlib
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from ...trackers.common.errors import needs_extra
 from ...trackers.events import Event, FrozenDict, MetricsLogged, ParamsLogged
 from ...trackers.values import to_params
 from .base import LogError, Request
+from .event_shapes import Shapes
 from .growing import CHUNK_BYTES, GrowingFile
 
 MAX_RECORD_BYTES = 2**31
@@ -19,11 +20,12 @@ LARGEST_READ_BYTES = 1 << 24
 _HEADER_BYTES, _CHECKSUM_BYTES = 12, 4
 _MOST_REMEMBERED = 10_000
 _TIME_FIELD, _STEP_FIELD = 0x09, 0x10
+_AFTER_TIME = 9
+_NO_STEP = b"\0"  # No field begins so.
 
 _read_header = struct.Struct("<QI").unpack
 _read_checksum = struct.Struct("<I").unpack_from
 _read_time = struct.Struct("<xd").unpack_from
-_read_float = struct.Struct("<f").unpack_from
 
 
 def is_event_file(head: bytes) -> bool:
@@ -48,19 +50,18 @@ class EventFile:
         self._scalar_tags: set[str] = set()
         self._lengths: dict[bytes, int] = {}
         """By header, so that the checksum of each is computed once."""
-        self._shapes: dict[bytes, str] = {}
-        """The key of a record with one float32, by the bytes between its step and that value; empty if not needed."""
+        self._shapes = Shapes()
 
-    def poll(self, *, final: bool) -> Iterator[list[Event]]:
-        """The new events, some thousands at a time."""
+    def poll(self, *, final: bool, on_progress: Callable[[int], object]) -> Iterator[Event]:
+        """The new events. `on_progress` gets the position now and then."""
         if not self.file.has_changed():
             return
         with self.file.opened() as (file, _):
             wanted = CHUNK_BYTES
             while data := file.read(wanted):
-                events, used, next_length = self._parse(data, is_end=len(data) < wanted and not final)
+                used, next_length = yield from self._parse(data, is_end=len(data) < wanted and not final)
                 self.file.advance(data[:used])
-                yield events
+                on_progress(self.file.position)
                 if next_length is None or self.file.position + next_length > max(self.file.size, file.tell()):
                     return
                 if next_length > LARGEST_READ_BYTES:
@@ -68,31 +69,39 @@ class EventFile:
                 wanted = next_length + CHUNK_BYTES if next_length <= LARGEST_READ_BYTES else CHUNK_BYTES
                 file.seek(self.file.position)
 
-    def _parse(self, data: bytes, *, is_end: bool) -> tuple[list[Event], int, int | None]:
-        """The events in `data`, the bytes that they took, and the size of the next record, unless it is no use."""
-        # This loop is why reading is quick: what it needs is in local names, and the usual record skips protobuf.
-        events: list[Event] = []
-        lengths, shapes, crc32c, size, start = self._lengths, self._shapes, self._crc32c, len(data), 0
+    def _parse(self, data: bytes, *, is_end: bool) -> Generator[Event, None, tuple[int, int | None]]:
+        """Yields the events in `data`. Returns the bytes that they took, and the next record's size if it has one."""
+        # Nearly all the time goes here, so the usual record costs no call of a Python function but the event's.
+        lengths, layouts, crc32c, size, start = self._lengths, self._shapes.by_length, self._crc32c, len(data), 0
+        step, after_step, step_bytes = 0, 0, _NO_STEP
         while (begin := start + _HEADER_BYTES) <= size:
             length = lengths.get(header := data[start:begin]) or self._length_in(header, start, is_end)
             if length is None:
-                return events, start, None
+                return start, None
             if (end := begin + length) + _CHECKSUM_BYTES > size:
-                return events, start, end + _CHECKSUM_BYTES - start
+                return start, end + _CHECKSUM_BYTES - start
             crc = crc32c(record := data[begin:end])
             if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != _read_checksum(data, end)[0]:
                 if is_end and end + _CHECKSUM_BYTES == size:  # A network file system may show a size before the data.
-                    return events, start, None
+                    return start, None
                 self._report_damage(start, "that record is skipped")
             else:
-                step, at = _step_in(record)
-                if (key := shapes.get(record[at:-4])) is None:
-                    events += self._decode(record, at, start)
-                elif key:
-                    value = _read_float(record, length - 4)[0]
-                    events.append(MetricsLogged(FrozenDict({key: value}), step, time=_read_time(record)[0]))
+                if not record.startswith(step_bytes, _AFTER_TIME):
+                    step, after_step = _step_in(record)
+                    step_bytes = record[_AFTER_TIME : after_step + 1] if after_step else _NO_STEP
+                for unpack, known in layouts.get(length - after_step, ()) if after_step else ():
+                    parts = unpack(record, after_step)
+                    if (keys := known.get(parts[::2])) is not None and record[0] == _TIME_FIELD:
+                        metrics = FrozenDict(zip(keys, parts[1::2]))  # noqa: B905 - equally long
+                        if "" in keys:
+                            metrics = FrozenDict({key: value for key, value in metrics.items() if key})
+                        if metrics:
+                            yield MetricsLogged(metrics, step, time=_read_time(record)[0])
+                        break
+                else:
+                    yield from self._decode(record, after_step, start)
             start = end + _CHECKSUM_BYTES
-        return events, start, _HEADER_BYTES
+        return start, _HEADER_BYTES
 
     def _length_in(self, header: bytes, start: int, is_end: bool) -> int | None:
         length, checksum = _read_header(header)
@@ -107,23 +116,23 @@ class EventFile:
             self._lengths[header] = length
         return length
 
-    def _decode(self, record: bytes, after_step: int, start: int) -> list[Event]:
+    def _decode(self, record: bytes, after_step: int, start: int) -> Iterator[Event]:
         try:
             message = self._message_type.FromString(record)
         except self._decode_error:
             self._report_damage(start, "that record is skipped")
-            return []
+            return
         self._request.note_start(message.wall_time)
-        metrics: dict[str, float] = {}
-        for value in (values := message.summary.value):
+        numbers: list[tuple[str, float]] = []
+        for value in message.summary.value:
             if value.metadata.plugin_data.plugin_name == "hparams":
-                return _params_in(value, message.wall_time)
-            if (number := self._number_in(value)) is not None:
-                if (key := self._key_of(value.tag)) is not None:
-                    metrics[key] = number
-                if len(values) == 1 and after_step and record[-5:] == b"\x15" + struct.pack("<f", value.simple_value):
-                    self._shapes[record[after_step:-4]] = key or ""
-        return [MetricsLogged(FrozenDict(metrics), message.step, time=message.wall_time)] if metrics else []
+                yield from _params_in(value, message.wall_time)
+            elif (number := self._number_in(value)) is not None:
+                numbers.append((self._key_of(value.tag) or "", number))
+        if metrics := {key: number for key, number in numbers if key}:
+            yield MetricsLogged(FrozenDict(metrics), message.step, time=message.wall_time)
+        if after_step and numbers and len(numbers) == len(message.summary.value):
+            self._shapes.learn(record, after_step, message, [key for key, _ in numbers])
 
     def _number_in(self, value: Any) -> float | None:
         if (kind := value.WhichOneof("value")) == "simple_value":
@@ -147,13 +156,13 @@ class EventFile:
 
 
 def _step_in(record: bytes) -> tuple[int, int]:
-    """The step of a record that is laid out as usual, and where it ends; else (0, 0), which matches no known shape."""
+    """The step of a record that is laid out as usual, and where it ends; else (0, 0), and protobuf has to read it."""
     if len(record) < 20 or record[0] != _TIME_FIELD:
         return 0, 0
-    if record[9] != _STEP_FIELD:  # Protobuf leaves a 0 out.
-        return 0, 9
+    if record[_AFTER_TIME] != _STEP_FIELD:  # Protobuf leaves a 0 out.
+        return 0, _AFTER_TIME
     step = shift = 0
-    for at in range(10, 19):
+    for at in range(_AFTER_TIME + 1, 19):
         step |= (record[at] & 0x7F) << shift
         if record[at] < 0x80:
             return step, at + 1

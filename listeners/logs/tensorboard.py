@@ -37,7 +37,7 @@ class TensorBoardReader(Reader):
         self._has_own_files = False
 
     def poll(self, *, final: bool) -> Iterator[Event]:
-        return self._omitted.numbered(event for events in self._batches(final) for event in events)
+        return self._omitted.numbered(self._events(final))
 
     def skip_existing(self) -> None:
         for known in self._discover():
@@ -45,15 +45,16 @@ class TensorBoardReader(Reader):
                 known.file.jump(file, known.file.size)
         self._has_own_files = False
 
-    def _batches(self, final: bool) -> Iterator[list[Event]]:
+    def _events(self, final: bool) -> Iterator[Event]:
         files, done = self._discover(), 0
         total = sum(known.file.path.stat().st_size for known in files) if self._request.progress else 0
         for known in files:
             with suppress(FileNotFoundError):  # Somebody has tidied up since it was listed.
-                for events in known.poll(final=final):
-                    self._request.note_progress(done + known.file.position, total)
-                    yield events
+                yield from known.poll(final=final, on_progress=partial(self._note_progress, done, total))
             done += known.file.size
+
+    def _note_progress(self, done: int, total: int, position: int) -> None:
+        self._request.note_progress(done + position, total)
 
     def _discover(self) -> list[EventFile]:
         paths = list(event_files(self._path)) if self._path.is_dir() else [self._path]
