@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-NAMES = ("log_call", "backends", "training_step", "long_run", "ranks", "imports", "attach", "reading")
+NAMES = ("log_call", "backends", "training_step", "long_run", "ranks", "imports", "attach", "reading", "tuning")
 
 names = sys.argv[1:] or NAMES
 if unknown := [name for name in names if name not in NAMES]:

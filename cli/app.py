@@ -13,10 +13,11 @@ from .output import complain
 from .replay import replay
 from .report import report
 from .sync import sync
+from .tune import tune
 from .watch import watch
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (replay, watch, report, export, sync, check):
+for command in (replay, watch, tune, report, export, sync, check):
     app.command()(command)
 
 

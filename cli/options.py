@@ -71,6 +71,11 @@ class PolicyFlags:
         return [*stop[:index], old | cleared | given, *stop[index + 1 :]]
 
 
+def no_monitor() -> ConfigError:
+    """The error for a command that needs a metric and was given none."""
+    return ConfigError("missing; name the metric, as in --monitor val/loss --mode min", "--monitor")
+
+
 def seconds_in(text: str, flag: str) -> float:
     """A duration on the command line, where even a number of seconds is text."""
     with located(flag):
@@ -90,8 +95,6 @@ def _named_by_flag() -> Generator[None]:
         if error.source in (None, "overrides") and error.place:
             name = str(error.place[-1]).replace("_", "-")
             if name in ("metric", "monitor"):
-                raise ConfigError(
-                    "missing; name the metric, as in --monitor val/loss --mode min", "--monitor"
-                ) from None
+                raise no_monitor() from None
             raise ConfigError(error.problem, f"--{name}") from None
         raise

@@ -4,7 +4,7 @@ import json
 import math
 import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 from rich.cells import cell_len
@@ -25,7 +25,8 @@ def say(*lines: str) -> None:
 
 def complain(problem: object) -> None:
     """Print what is no result."""
-    print_lines(sys.stderr, [f"resultbus: {problem}"])
+    with suppress(OSError):  # `watch` must go on with its job when the terminal has gone.
+        print_lines(sys.stderr, [f"resultbus: {problem}"])
 
 
 def say_json(data: object) -> None:
@@ -71,6 +72,6 @@ def progress_bar(label: str) -> Generator[Callable[[float], None]]:
 def _finite(data: Any) -> Any:
     if isinstance(data, dict):
         return {key: _finite(item) for key, item in cast("dict[str, Any]", data).items()}
-    if isinstance(data, list):
+    if isinstance(data, list | tuple):
         return [_finite(item) for item in cast("list[Any]", data)]
     return json.dumps(data) if isinstance(data, float) and not math.isfinite(data) else data

@@ -2,7 +2,7 @@
 
 import signal
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +10,7 @@ import typer
 
 from ..listeners.logs.base import Request
 from ..listeners.logs.reading import Log
+from ..listeners.missing import closest_keys
 from ..policies.base import Stop
 from ..policies.watching import Watcher
 from ..trackers.common.errors import ConfigError, ResultbusError, located
@@ -18,6 +19,8 @@ from ..trackers.common.signals import read_signal
 from . import options
 from .jobs import Command, Job, RunningProcess
 from .output import complain, say
+
+_SECONDS_TO_FIRST_VALUE = 60
 
 
 def _stop_option(text: str, *names: str, **settings: Any) -> Any:
@@ -100,7 +103,9 @@ def _supervise(log: Log, watcher: Watcher, job: Job | None, action: _Action | No
     try:
         stop = _first_stop(log, watcher, job, interval)
         if stop is not None:
-            say(f"resultbus: {'stop' if action else 'would stop'} at step {stop.step}; {stop.reason}: {stop.message}")
+            with suppress(OSError):  # Whoever read the output may have gone, and the stop is due all the same.
+                verb = "stop" if action else "would stop"
+                say(f"resultbus: {verb} at step {stop.step}; {stop.reason}: {stop.message}")
             if action is not None:
                 action.take(stop, job)
                 return 0
@@ -115,12 +120,14 @@ def _supervise(log: Log, watcher: Watcher, job: Job | None, action: _Action | No
 
 def _first_stop(log: Log, watcher: Watcher, job: Job | None, interval: float) -> Stop | None:
     """None if the job ends first; without a job, if the log says that its run has."""
-    is_announced = False
+    is_announced, began = False, time.monotonic()
     while True:
         stop = watcher.hear(log.poll())
         if log.problem and not is_announced:
             complain(f"waiting for the log. {log.problem}")
         is_announced = True
+        if not isinstance(job, Command) or time.monotonic() - began > _SECONDS_TO_FIRST_VALUE:
+            _note_missing_keys(log)
         if job is None and stop is None and not watcher.has_ended:
             time.sleep(interval)
         elif (job is None and stop is None) or (job is not None and job.wait(0 if stop else interval) is not None):
@@ -133,3 +140,11 @@ def _first_stop(log: Log, watcher: Watcher, job: Job | None, interval: float) ->
     else:
         watcher.end()
     return None
+
+
+def _note_missing_keys(log: Log) -> None:
+    """It is no error, since the first evaluation may be hours away. But it may also be a misspelling."""
+    for key in set(log.request.keys) - log.request.seen if log.problem is None else ():
+        log.request.report_once(
+            ("missing", key), f"{log.name} has no {key!r} yet; {closest_keys(key, log.request.seen)}"
+        )

@@ -23,6 +23,9 @@ from .schedules import (
 )
 from .stoppers import AllOf, AnyOf, stopper_resolver
 from .timer import Timer
+from .tuning.outcomes import Tuning
+from .tuning.runs import TuningError
+from .tuning.tune import tune
 
 __all__ = [
     "AllOf",
@@ -46,10 +49,13 @@ __all__ = [
     "Target",
     "TimeCheckpointSchedule",
     "Timer",
+    "Tuning",
+    "TuningError",
     "UnionCheckpointKeeper",
     "UnionCheckpointSchedule",
     "keeper_resolver",
     "replay",
     "schedule_resolver",
     "stopper_resolver",
+    "tune",
 ]

@@ -18,6 +18,8 @@ from .outside import policies_outside_a_run
 from .stoppers import weightiest
 from .timer import Timer
 
+_FEW_CHECKPOINTS = 20
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -69,6 +71,7 @@ class Replayer:
         self._monitor = self.policies.monitor and ResultListenerAdapter(self._tracker, self.policies.monitor)
         self._divergences = self.policies.divergences
         self._saved: list[int] = []
+        self._kept_before = 0
         self._stop: tuple[Stop, Point | None] | None = None
         self._own_stops: dict[int, tuple[Stop, Point | None]] = {}
 
@@ -82,9 +85,11 @@ class Replayer:
             self._now, last_step = max(self._now, moment.time - began), moment.step
             for key, value in moment.values:
                 self._tracker.emit(MetricsLogged(FrozenDict({key: value}), moment.step))
-            self._decide(moment)
+            if moment.is_decided:
+                self._decide(moment)
             if progress is not None and not count % 10_000:
                 progress(count / most)
+        self._prune()
         metric = self.policies.monitor and self.policies.monitor.key
         return Replay(
             **vars(self._outcome(self._stop, last_step)),
@@ -107,6 +112,13 @@ class Replayer:
             if track.went_back:
                 latest, step = track.went_back
                 report(f"{log.name}: {key!r} goes back from step {latest} to {step}, which replaces the later values")
+            if (
+                track.repeats > len(track)
+                and not tracks.has_loop
+                and key == (self.policies.monitor and self.policies.monitor.key)
+            ):
+                counts = f"{track.repeats + len(track)} values at only {len(track)} steps"
+                report(f"{log.name}: {key!r} has {counts}, and the last at each counts; see --step-column")
         if tracks.runs > 1:
             report(f"{log.name}: holds {tracks.runs} runs; the last one is replayed")
         if tracks.first_time is None and any(timer.duration for timer in self.policies.stoppers_of(Timer)):
@@ -117,14 +129,24 @@ class Replayer:
         if self._stop is not None:
             return
         has_diverged = weightiest(stopper.verdict(step) for stopper in self._divergences)
-        is_last = moment.is_last or step in self.tracks.last_steps
+        is_last = moment.is_last
         if stop := (has_diverged or weightiest(stops)) if stops or is_last else None:
             self._stop = stop, self._best()
         if (rules := self.policies.checkpoints) is None:
             return
         is_due = rules.schedule(step) and not has_diverged
-        if is_due or (is_last if stop is None else stop.reason != DIVERGENCE):
-            self._saved = sorted(rules.steps_to_keep([*self._saved, step], self._monitor))
+        # A loop of the user's own saves only what a schedule asks for.
+        saves_its_end = self.tracks.has_loop or not self.tracks.is_run
+        if is_due or (saves_its_end and (is_last if stop is None else stop.reason != DIVERGENCE)):
+            self._saved.append(step)
+            # Pruning many after each save would take quadratic time, and a keeper never wants back what it has let go.
+            if len(self._saved) < _FEW_CHECKPOINTS or len(self._saved) > 2 * self._kept_before:
+                self._prune()
+
+    def _prune(self) -> None:
+        if self.policies.checkpoints is not None and self._saved:
+            self._saved = sorted(self.policies.checkpoints.steps_to_keep(self._saved, self._monitor))
+            self._kept_before = len(self._saved)
 
     def _ask_stoppers(self, moment: Moment) -> list[Stop]:
         stops: list[Stop] = []

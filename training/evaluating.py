@@ -19,6 +19,7 @@ from ..trackers.events import (
     LoopStarted,
     MetricsLogged,
     MonitorUpdated,
+    ParamsLogged,
     RunEnded,
     RunResumed,
     RunStarted,
@@ -26,6 +27,7 @@ from ..trackers.events import (
     StepEnded,
 )
 from ..trackers.journal_format import JOURNAL_NAME
+from ..trackers.params import OWN_PREFIX
 from .items import as_item
 from .loading import Loader
 from .manifest import CheckpointError
@@ -84,6 +86,7 @@ class _OtherRun:
             folder / JOURNAL_NAME, Request(), without=(MetricsLogged, StepEnded, MonitorUpdated)
         )
         self._stop: RunStopped | None = None
+        self._resumes = False
 
     def catch_up(self) -> None:
         with suppress(FileNotFoundError):
@@ -102,6 +105,9 @@ class _OtherRun:
                     case LoopEnded():  # Without a stop, the script may have another loop.
                         self.has_ended = self._stop is not None and not self._stop.resumable
                     case RunEnded():
-                        self.has_ended = self._stop is None or not self._stop.resumable
+                        may_be_requeued = self._resumes and event.status != "finished"
+                        self.has_ended = not (self._stop.resumable if self._stop else may_be_requeued)
+                    case ParamsLogged():
+                        self._resumes = event.params.get(f"{OWN_PREFIX}/resume", self._resumes)
                     case _:
                         pass

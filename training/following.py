@@ -109,7 +109,10 @@ class Follower:
 
     def _is_left_over(self, event: MetricsLogged) -> bool:
         if event.time < FIRST_DATE:
-            return self._is_first_poll and self._is_new
+            # Without times, a later job of this run could not tell such values from its own.
+            if self._is_first_poll and self._is_new:
+                raise LogError(f"{self._log.name}: has values from before this run, and no times; remove it first")
+            return False
         # What a file gets after the first look is new, even if the other machine's clock is a little behind.
         came_later = not self._is_first_poll and self._thread is None
         return event.time < self._since - came_later * _CLOCK_SKEW_SECONDS

@@ -164,7 +164,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         with located("wait"):
             seconds = 0.0 if wait is None else to_seconds(wait)
         earlier = self._resumption and self._resumption.earlier.started_at
-        is_new = earlier is None and not self._loop.steps_begun and not self.checkpoints
+        is_new = not self._loop.steps_begun and not self.checkpoints
         self._decider.late_scores.follow(
             source, prefix, seconds, Past(earlier or self._start.time, dict(self._last_steps), is_new)
         )

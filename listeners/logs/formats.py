@@ -37,12 +37,18 @@ def reader_for(source: str, request: Request, *, final: bool) -> Reader:
         place = unquote(place.removeprefix("sqlite:///").removeprefix("file://").partition("?")[0])
     elif _URI.match(place):
         return _on_server(place, name, request)
-    if os.path.lexists(Path(source).expanduser()):
+    if os.path.lexists(_as_path(source)):
         place, name = source, ""
-    path = Path(place).expanduser()
+    if not place:
+        raise LogError("names no file or folder")
+    path = _as_path(place)
     if path.is_dir():
         return _in_folder(_run_in_tree(path, name) if name else path, request, final=final)
     return _in_file(path, name or None, request, final=final)
+
+
+def _as_path(place: str) -> Path:
+    return Path(os.path.expanduser(place))  # noqa: PTH111 - unlike pathlib's, it never raises
 
 
 def _on_server(uri: str, name: str, request: Request) -> Reader:

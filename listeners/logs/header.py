@@ -40,9 +40,11 @@ def find_header(lines: list[str], chosen_step: str | None) -> Header | None:
             names = [cell for cell in cells if cell]
             if any(map(is_number, names)):
                 continue
+            has_numbers = len(below) <= len(cells) and any(map(is_number, below))
             if len(names) > 1 and step_column(names, chosen_step) is not None:
-                ranks[Header(index, delimiter)] = (1, -index, len(names))
-            elif len(below) <= len(cells) and any(map(is_number, below)):
+                # A row of units may come first. But a title that mentions epochs has no numbers below it either.
+                ranks[Header(index, delimiter)] = (1 + any(map(is_number, below)), -index, len(names))
+            elif has_numbers:
                 ranks[Header(index, delimiter)] = (0, len(names), -index)
     return max(ranks, key=ranks.__getitem__, default=None)
 

@@ -102,6 +102,7 @@ class _Records:
         self.count = 0
         self._request = request
         self._step: int | None = None
+        self._axes: dict[str, str] = {}
         self._layouts: dict[tuple[str, ...], tuple[str | None, str | None]] = {}
 
     def read(self, record: dict[str, Any]) -> Iterator[MetricsLogged]:
@@ -128,6 +129,10 @@ class _Records:
                     raise LogError(f"in {key!r}, {str(written)[:50]!r} is no number")
             elif key and self._request.needs(key):
                 metrics[key] = value
+                if step_field and key in self._request.keys and self._axes.setdefault(key, step_field) != step_field:
+                    raise LogError(
+                        f"{key!r} goes by {self._axes[key]!r} and by {step_field!r}; choose with --step-column"
+                    )
         self.count += 1
         if metrics:
             yield MetricsLogged(FrozenDict(metrics), self.count if self._step is None else self._step, time=time or 0.0)

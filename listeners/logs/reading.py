@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeGuard
 
 from ...trackers.common.durations import to_seconds
 from ...trackers.common.errors import JournalError
@@ -14,6 +15,11 @@ from .base import LogError, LogUnavailableError, Reader, Request
 from .formats import reader_for
 
 Source = str | os.PathLike[str]
+
+
+def is_source(value: object) -> TypeGuard[Source]:
+    """Whether `value` can name a log."""
+    return isinstance(value, str | os.PathLike)
 
 
 def read_log(source: Source, *, step_column: str | None = None) -> Iterator[Event]:

@@ -10,7 +10,9 @@ from ...trackers.events import (
     Event,
     MetricsLogged,
     MonitorUpdated,
+    RunEnded,
     RunResumed,
+    RunStarted,
     RunStopped,
 )
 
@@ -34,6 +36,8 @@ class Summary:
         self.keys: dict[str, KeySummary] = {}
         self.standing: MonitorUpdated | None = None
         self.stop: RunStopped | None = None
+        self.status: str | None = None
+        """Of a journal: how its run ended, or ``running``."""
         self.checkpoints: set[int] = set()
 
     def noting(self, events: Iterable[Event]) -> Iterator[Event]:
@@ -51,6 +55,10 @@ class Summary:
                     self.checkpoints.add(event.step)
                 case CheckpointDeleted():
                     self.checkpoints.discard(event.step)
+                case RunStarted():
+                    self.status = "running"
+                case RunEnded():
+                    self.status = event.status
                 case RunResumed():
                     self.stop, self.checkpoints = None, {step for step, _ in event.checkpoints}
                 case _:

@@ -1,5 +1,6 @@
 """Reading a table: one column per metric, or one row per value with the columns `key` and `value`."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from .header import MOST_LINES_ABOVE, find_header, split
 from .numbers import NO_VALUE, Numbers, is_number
 from .text import LineParser
 
+_CUT_NUMBER = re.compile(r"\s*-?\d+([.,]|[.,]?\d*[eE][-+]?)")
 _TENSORBOARD_DOWNLOAD = ["walltime", "step", "value"]
 
 
@@ -52,7 +54,7 @@ class TableParser(LineParser):
                 raise LogError("is no log that can be read: no row of column names stands above a row of numbers")
             return
         self._delimiter, body = header.delimiter, self._opening[header.line + 1 :]
-        sample = (cell for line, _ in body for cell in split(line, self._delimiter) or ())
+        sample = (cell for line, is_whole in body if is_whole for cell in split(line, self._delimiter) or ())
         self._rows = rows = _Rows(self._path, self._request, Numbers(sample, self._delimiter))
         rows.set_header(split(lines[header.line], self._delimiter) or [])
         for number, (line, is_whole) in enumerate(body, header.line + 2):
@@ -69,7 +71,7 @@ class TableParser(LineParser):
         try:
             if len(self._open_row) > MAX_LINE // 100:
                 raise LogError("a quote is never closed")
-            if cells and not is_whole and len(cells) < rows.width:
+            if cells and not is_whole and (len(cells) < rows.width or _CUT_NUMBER.fullmatch(cells[-1])):
                 self._request.report_once("torn", f"{self._path}: the last line is cut short, and is left out")
                 return None
             return rows.read(cells) if cells else None
@@ -111,7 +113,8 @@ class _Rows:
         step = None if self._step is None else self._numbers.read(cells[self._step])
         if step is None and not any(map(is_number, cells)):
             names = [cell.strip() for cell in cells]
-            if step_column(names, self._names[self._step or 0]) is not None and sum(map(bool, names)) > 1:
+            is_familiar = not set(map(letters, filter(None, names))).isdisjoint(map(letters, self._names))
+            if sum(map(bool, names)) > 1 and (is_familiar or step_column(names) is not None):
                 self.set_header(cells)
             return None
         if any(map(str.strip, cells[len(self._names) :])):
@@ -159,7 +162,7 @@ class _Rows:
         except LogError as error:
             if is_needed:
                 raise LogError(f"in {key!r}, {error}") from None
-            if column in self._numeric and not self._request.only:
+            if (column in self._numeric or is_number(cells[column])) and not self._request.only:
                 self._request.report_once(key, f"{self._path}: in {key!r}, {error}; such cells are left out")
             return None
         if value is not None:

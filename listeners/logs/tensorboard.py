@@ -32,9 +32,10 @@ class TensorBoardReader(Reader):
         self._request = request
         self._files: dict[Path, EventFile] = {}
         self._omitted = OmittedSteps()
-        self._keys: dict[tuple[tuple[str, ...], str], str | None] = {}
+        self._keys: dict[tuple[Path, str], str | None] = {}
         self._full_keys: dict[str, str] = {}
         self._has_own_files = False
+        self._skipped: set[Path] = set()
 
     def poll(self, *, final: bool) -> Iterator[Event]:
         return self._omitted.numbered(self._events(final))
@@ -43,7 +44,7 @@ class TensorBoardReader(Reader):
         for known in self._discover():
             with known.file.opened() as (file, _):
                 known.file.jump(file, known.file.size)
-        self._has_own_files = False
+        self._has_own_files, self._skipped = False, set(self._files)
 
     def _events(self, final: bool) -> Iterator[Event]:
         files, done = self._discover(), 0
@@ -60,20 +61,21 @@ class TensorBoardReader(Reader):
         paths = list(event_files(self._path)) if self._path.is_dir() else [self._path]
         for path in paths:
             if path not in self._files:
-                folders = path.relative_to(self._path).parts[:-1]
-                self._has_own_files |= not folders
-                self._files[path] = EventFile(path, self._request, partial(self._key_of, folders))
+                self._has_own_files |= self._path in (path, path.parent)
+                self._files[path] = EventFile(path, self._request, partial(self._key_of, path))
         return [self._files[path] for path in paths]
 
-    def _key_of(self, folders: tuple[str, ...], tag: str) -> str | None:
-        if (folders, tag) not in self._keys:
-            key = self._as_requested(folders, tag)
-            self._keys[folders, tag] = key if self._request.needs(key) else None
-        return self._keys[folders, tag]
+    def _key_of(self, path: Path, tag: str) -> str | None:
+        if (path, tag) not in self._keys:
+            key = self._as_requested(path, tag)
+            self._keys[path, tag] = key if self._request.needs(key) else None
+        return self._keys[path, tag]
 
-    def _as_requested(self, folders: tuple[str, ...], tag: str) -> str:
+    def _as_requested(self, path: Path, tag: str) -> str:
+        folders = path.relative_to(self._path).parts[:-1]
         full, *shorter = (join_key("/".join(folders[start:]), tag) for start in range(len(folders) + 1))
-        spellings = [full] if self._has_own_files else [full, *shorter]
+        # A file that was there before the job began and still grows is another job's.
+        spellings = [full] if self._has_own_files or path in self._skipped else [full, *shorter]
         key = next((key for key in spellings if key in self._request.keys), full)
         if self._full_keys.setdefault(key, full) != full:
             raise LogError(f"{key!r} could be {self._full_keys[key]!r} or {full!r}; give the whole key")

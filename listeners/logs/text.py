@@ -4,6 +4,7 @@ import codecs
 import io
 from abc import ABC, abstractmethod
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -50,6 +51,10 @@ class LineParser(Parser):
             self.line_number += 1
             yield from self.parse(line, is_whole=False)
 
+    def drop_unfinished_line(self) -> None:
+        """Its writer is gone, and what comes next is no part of it."""
+        self._unfinished = ""
+
     @staticmethod
     def _require_short(line: str, number: int) -> None:
         if len(line) > MAX_LINE:
@@ -71,21 +76,38 @@ class TextReader(Reader):
         self._file = GrowingFile(locate())
         self._heard = array("q")
         """A hash of each event so far."""
+        self._left_over = 0
+        """How many of those are an earlier job's."""
         self._begin()
 
     def poll(self, *, final: bool) -> Iterator[Event]:
-        is_only_poll = final and not self._heard
+        if final and not self._heard:  # The only poll, which need not remember anything.
+            yield from self._events(final)
+            return
+        repeated: list[MetricsLogged] = []
         for event in self._events(final):
-            if is_only_poll or self._is_new(event):
-                yield event
+            if self._is_new(event):
+                yield from [*repeated, event]
+                repeated = []
+            elif self._count < self._left_over:
+                repeated.append(event)
+            else:
+                repeated = []
+        # A job that goes on writes all the earlier history at once. One that begins anew may repeat it bit by bit.
+        if repeated:
+            del self._heard[self._count :]
+            self._left_over = 0
+            yield from repeated
 
     def skip_existing(self) -> None:
         try:
-            for _ in self._events(final=False):
-                pass
+            deque(self.poll(final=False), maxlen=0)
         except LogError:  # The job will write it anew, or else the next poll says the same.
             self._file = GrowingFile(self._file.path)
             self._begin()
+        self._left_over = len(self._heard)
+        if isinstance(self._parser, LineParser):
+            self._parser.drop_unfinished_line()
 
     def _begin(self) -> None:
         self._decoder: io.IncrementalNewlineDecoder | None = None
@@ -100,6 +122,7 @@ class TextReader(Reader):
             return False
         del self._heard[self._count - 1 :]
         self._heard.append(digest)
+        self._left_over = self._left_over if self._count > self._left_over else 0
         return True
 
     def _events(self, final: bool) -> Iterator[MetricsLogged]:

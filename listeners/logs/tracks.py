@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from ...trackers.events import (
     Event,
+    LoopEnded,
     LoopStarted,
     MetricsLogged,
     RunResumed,
@@ -26,6 +27,8 @@ class Track:
         """For a step with several values, the lowest and the highest of those before the last, and any NaN."""
         self.went_back: tuple[int, int] | None = None
         """From and to which step it first went back."""
+        self.repeats = 0
+        """How many values came at the step of the one before."""
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -37,6 +40,7 @@ class Track:
             self.went_back = self.went_back or (None if earlier else (self.steps[-1], step))
             self.keep_up_to(step - 1)
             if earlier:
+                self.repeats += 1
                 numbers = [value for value in earlier if value == value]
                 nans = [value for value in earlier if value != value][:1]
                 self.replaced[step] = nans + ([min(numbers), max(numbers)] if numbers else [])
@@ -98,7 +102,8 @@ class Tracks:
         """Where a loop or a job ended, which a run saves."""
         self.first_time: float | None = None
         self.jobs = 0
-        self.has_loop = False
+        self.is_run = self.has_loop = self._is_driven = False
+        """Whether it is a run folder's journal, whether that has a loop, and whether a framework drives it."""
         self._rules = {key: CountingRule() for key in self._keys}
         self._latest_time = self._waited = 0.0
 
@@ -116,16 +121,19 @@ class Tracks:
                 self._run_id, self.runs = event.id, self.runs + 1
                 self._begin_run()
             self._waited += max(event.time - self._latest_time, 0.0) if self.jobs else 0.0
-            self.jobs += 1
+            self.jobs, self.is_run = self.jobs + 1, event.dir is not None
         time = self._time_of(event) if self.jobs else 0.0
         match event:
             case StepEnded():
                 self.steps.add(event.step, 0.0, time)
             case LoopStarted():
-                self.has_loop = True
+                self.has_loop, self._is_driven = True, event.last_step is None
                 self.steps.keep_up_to(event.first_step - 1)
+                self.last_steps = {last for last in self.last_steps if last < event.first_step}
                 self.last_steps |= {event.last_step} if event.last_step is not None else set()
-            case RunStopped(resumable=True):
+            case LoopEnded(step=int(step)) if self._is_driven:
+                self.last_steps.add(step)
+            case RunStopped() if self.has_loop:
                 self.last_steps.add(event.step)
             case RunResumed():
                 self._void_after(event.step)
@@ -136,6 +144,7 @@ class Tracks:
 
     def _void_after(self, step: int | None) -> None:
         self.steps.keep_up_to(step)
+        self.last_steps = {last for last in self.last_steps if step is not None and last <= step}
         for key, track in self.by_key.items():
             track.keep_up_to(step)
             self._rules[key] = rule = CountingRule()

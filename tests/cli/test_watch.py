@@ -7,11 +7,13 @@ import psutil
 import pytest
 
 from resultbus.listeners import read_log
+from resultbus.listeners.logs.base import Request
+from resultbus.listeners.logs.reading import Log
 from resultbus.policies.watching import Watcher
-from resultbus.trackers import ResultbusWarning, read_journal
-from support import LOSS, python_command, quiet_run, wait_for
+from resultbus.trackers import ResultbusWarning, TensorBoardTracker, read_journal
+from support import LOSS, log_points, python_command, quiet_run, readers, wait_for
 from support.cli import resultbus
-from support.logs import losses_csv, series
+from support.logs import append, losses_csv, series, write
 
 POLICY = ["--monitor", "loss", "--mode", "min", "--patience", "2", "--interval", "0.02"]
 WATCH = [sys.executable, "-m", "resultbus.cli", "watch"]
@@ -97,6 +99,50 @@ def test_what_an_earlier_job_left_is_ignored(mode):
     assert outcome.out.startswith(
         "resultbus: stop at step 5; early_stopping: loss made no gain in 2 evaluations since step 3"
     )
+
+
+def after_skipping(source):
+    log = Log(source, Request(["loss"]))
+    log.skip_existing()
+    return lambda: readers.from_events(log.poll()).series.get("loss", [])
+
+
+def test_history_that_a_resumed_job_writes_again_is_ignored_but_a_rerun_with_the_same_values_is_not():
+    poll = after_skipping(write("a", "loss,epoch\n1,1\n2,2\n"))
+    losses_csv([1, 2, 3], "a")
+    assert poll() == [(3, 3)]
+    poll = after_skipping("a")
+    losses_csv([1], "a")
+    assert poll() == [(1, 1)]
+    append("a", "2,2\n")
+    assert poll() == [(2, 2)]
+
+
+def test_a_line_that_an_earlier_job_left_unfinished_is_no_part_of_the_next():
+    poll = after_skipping(write("a", "epoch,loss\n1,1\n2,0."))
+    append("a", "2,5\n")
+    assert poll() == [(2, 5)]
+
+
+def test_a_short_key_does_not_mean_another_job_that_was_running_already():
+    with TensorBoardTracker("runs/other") as other:
+        poll = after_skipping("runs")
+        with TensorBoardTracker("runs/mine") as mine:
+            log_points(other, [1])
+            log_points(mine, [2])
+    assert poll() == [(2, 2)]
+
+
+def test_the_job_is_stopped_though_nobody_reads_the_output():
+    with subprocess.Popen([*WATCH, "log.csv", *POLICY, *job([1, 2, 3])], stdout=subprocess.PIPE) as watch:
+        watch.stdout.close()
+        assert watch.wait(50) == 0
+
+
+def test_a_key_that_a_log_lacks_is_named_at_once(reports):
+    with subprocess.Popen(["sleep", "0.5"]) as process, pytest.warns(ResultbusWarning):
+        resultbus("watch", losses_csv([1]), *POLICY, "--monitor", "los", "--pid", process.pid)
+    assert reports() == ["resultbus: log.csv has no 'los' yet; the closest keys are 'loss'"]
 
 
 def test_a_running_process_is_signalled_but_never_killed():

@@ -81,6 +81,34 @@ def test_replaying_a_runs_journal_gives_that_runs_decisions(
     assert (replayed.stop, replayed.best, replayed.kept_checkpoints) == (run.stop, run.best, kept(run))
 
 
+def test_a_loop_of_the_users_own_and_a_break_save_no_step_that_the_run_did_not():
+    checkpoints = {"save": {"type": "every", "frequency": 10}, "keep": {"type": "last", "keep": 3}}
+    own, _ = quiet_run(checkpoints=checkpoints)
+    with own:
+        for step in range(7, 85, 7):
+            own.log_metrics({"loss": step}, step)
+            own.checkpoint(step)
+    left, _ = quiet_run(checkpoints=checkpoints, monitor=LOSS | {"warmup_steps": 9})
+    with left:
+        for step in left.steps(99):
+            left.log_metrics({"loss": step})
+            if step == 30:
+                break
+    for run, stay in ((own, [70]), (left, [10, 20])):
+        assert replay(run.dir, **run.config).kept_checkpoints == kept(run) == stay
+
+
+def test_many_checkpoints_are_pruned_to_the_same_and_a_schedule_in_another_unit_is_reported(reports):
+    checkpoints = {"save": {"type": "every", "frequency": 1}, "keep": [{"type": "modulo", "divisor": 2}]}
+    assert replay(losses_csv(range(5001)), monitor=LOSS, checkpoints=checkpoints).kept_checkpoints == [
+        1,
+        *range(2, 5001, 2),
+        5001,
+    ]
+    assert replay(losses_csv([1], first=10**12), monitor=LOSS, checkpoints=checkpoints).kept_checkpoints == [10**12]
+    assert "replayed at the evaluations only" in reports()[0]
+
+
 def test_a_run_that_diverged_replays_so():
     run, _ = train([3, 2, NAN, 1], stop="divergence", checkpoints={"save": {"type": "every", "frequency": 1}})
     replayed = replay(run.dir, **run.config)

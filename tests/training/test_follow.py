@@ -2,6 +2,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -74,18 +75,19 @@ def test_a_resumed_run_gets_the_scores_that_came_meanwhile_and_none_twice():
     assert readers.from_journal("run").series == {"loss": [(step, LOSSES[step]) for step in range(1, 5)]}
 
 
-@pytest.mark.parametrize("source", ["scores", "scores.csv"])
-def test_what_an_earlier_run_left_in_the_log_stops_nothing(source, reports):
+def test_what_an_earlier_run_left_in_the_log_stops_nothing(reports):
     with SummaryWriter("scores") as writer:
         for step in (1, 2, 3):
             writer.add_scalar("loss", step, step)
     losses_csv([1, 2, 3], "scores.csv")
     run, _ = quiet_run(**CONFIG)
-    run.follow(source)
+    with pytest.raises(LogError, match="has values from before this run, and no times"):
+        run.follow("scores.csv")
+    run.follow("scores")
     assert list(run.steps(4)) == [1, 2, 3, 4]
     with pytest.warns(ResultbusWarning, match="ended without the monitored metric"):
         run.end_run()
-    assert reports() == [f"resultbus: {source} has values from before this run, which are ignored"]
+    assert reports() == ["resultbus: scores has values from before this run, which are ignored"]
 
 
 def test_an_mlflow_run_is_followed_by_its_name_in_the_background_through_an_outage(
@@ -164,6 +166,14 @@ def test_the_evaluator_waits_for_a_run_that_has_not_begun_or_only_pauses():
         list(follow_checkpoints("run", timeout=0.01))
     train([None] * 3, dir="run", resume=True, monitor=None)
     assert [checkpoint.step for checkpoint in follow_checkpoints("run", after=1)] == [3]
+
+
+@pytest.mark.parametrize("resume", [True, False])
+def test_after_a_failure_the_evaluator_waits_only_for_a_run_that_can_be_resumed(resume):
+    run, _ = quiet_run(dir="run", monitor=None, resume=resume)
+    run.end_run(success=False)
+    with pytest.raises(TimeoutError) if resume else nullcontext():
+        assert list(follow_checkpoints("run", timeout=0.01)) == []
 
 
 def test_all_ranks_stop_and_restore_by_the_followed_log():

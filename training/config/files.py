@@ -58,6 +58,14 @@ def to_yaml(data: object) -> str:
     return text.getvalue()
 
 
+def to_yaml_line(data: object) -> str:
+    """A mapping or a list of plain data as one line of YAML."""
+    yaml, text = _yaml(), io.StringIO()
+    yaml.default_flow_style, yaml.width, yaml.sort_base_mapping_type_on_output = True, sys.maxsize, False
+    yaml.dump(data, text)
+    return text.getvalue().strip()
+
+
 def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:

@@ -52,6 +52,7 @@ def test_other_lines_and_a_torn_one_are_reported_and_left_out(reports):
     ("text", "message"),
     [
         ('{"step": 1, "loss": "tensor(1.)"}\n', "line 1: in 'loss', 'tensor(1.)' is no number"),
+        ('{"step": 9, "loss": 1}\n{"epoch": 1, "loss": 1}\n', "line 2: 'loss' goes by 'step' and by 'epoch'"),
         ('{"epoch": 0.5, "loss": 1}\n', "line 1: the step ('epoch') is '0.5'"),
         ('{"a":' * 40 + "1" + "}" * 40, "line 1: is nested more than 32 levels deep"),
         ('{"a":' + "[" * 500_000, "line 1: is nested more than 32 levels deep"),
@@ -92,6 +93,13 @@ def test_follow_log_goes_on_as_the_log_grows():
     assert next(events).metrics == {"a": 1}
     append("a", '{"a": 2}\n')
     assert next(events).metrics == {"a": 2}
+
+
+@pytest.mark.parametrize("source", ["", "sqlite:///", "~nobody-of-that-name/log"])
+def test_a_source_that_names_nothing_is_refused(source):
+    write("metrics.csv", "a\n1\n")
+    with pytest.raises(LogError):
+        series(source)
 
 
 def test_what_is_no_log_says_what_is_there():

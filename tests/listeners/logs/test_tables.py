@@ -31,6 +31,8 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
         CLEAN.replace("\n1000,1234.5,0.25", "\nepoch,lr,loss\n1000,0.25,1234.5"),
         CLEAN.replace("1000,1234.5", '"1,000","1,234.5"'),
         CLEAN.replace("2,0.5,", "2.0,0.5,NA"),
+        "Model,resnet\nEpochs,all\n\n" + CLEAN,
+        CLEAN.replace("\n1000,1234.5,0.25", "\nstep,lr,loss\n1000,0.25,1234.5"),
         CLEAN + "Exported by me,,\n",
         GERMAN,
         GERMAN.replace("1000;1234,5", "1.000;1.234,5"),
@@ -41,7 +43,7 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
         'epoch,loss,lr\n1,"1,234","1E-05"\n2,"0,5",\n1000,"1234,5","0,25"\n',
         ',"epoch","loss","lr","note"\n0,1,1.234,1e-05,"two\nlines, ""quoted"""\n1,2,0.5,,5"\n2,1000,1234.5,0.25,\n',
     ],
-    ids=range(20),
+    ids=range(22),
 )
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")])
 def test_a_table_as_spreadsheets_and_people_save_it_reads_like_the_clean_one(text, encoding, newline):
@@ -95,6 +97,15 @@ def test_text_among_the_numbers_of_another_column_and_a_torn_line_are_reported(r
         "in 'a', 'oops' is no number; such cells are left out",
         "the last line is cut short, and is left out",
     ]
+
+
+def test_a_number_that_is_ambiguous_or_cut_and_rows_that_share_a_step_are_reported(reports):
+    assert series(write("a", "step\ta\tb\n1\t2,303\t1\n2\t1\t0.")) == {"b": [(1, 1)]}
+    assert replay(write("b", "epoch,steps,loss\n1,500,1\n2,500,2\n3,500,3\n"), monitor=LOSS).evaluations == 1
+    ambiguous, cut, shared = reports()
+    assert "could be 2303 or 2.303" in ambiguous
+    assert "cut short" in cut
+    assert "3 values at only 1 steps" in shared
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,63 @@
+"""`resultbus tune`: choose the stopping rule from past runs."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..listeners.selection import MetricSelection
+from ..policies.tuning.runs import Curve, read_curve
+from ..policies.tuning.tune import tune_on
+from ..trackers.common.errors import ConfigError
+from . import options
+from .output import progress_bar, say, say_json, table
+from .page import require_page_or_nothing
+from .tuning_text import as_config, expectation_rows, trade_off_rows
+
+
+def tune(
+    logs: options.Logs,
+    config: options.Config = None,
+    monitor: options.Monitor = None,
+    mode: options.Mode = None,
+    max_regret: Annotated[
+        float, typer.Option(help="How much of the metric a run may lose on average, as a share.", metavar="X")
+    ] = 0.01,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Also write a page with charts.", metavar="FILE")
+    ] = None,
+    step_column: options.StepColumn = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """From finished runs of one kind, find the cheapest rule that stays within the regret, and print it as config.
+
+    What it expects of the rule comes from runs that were held out of the search.
+    """
+    if not 0 <= max_regret < 1:
+        raise ConfigError(f"expected a share from 0 to below 1, such as 0.01 for 1%, got {max_regret}", "--max-regret")
+    given = options.PolicyFlags(config, monitor, mode).resolved().get("monitor")
+    if given is None:
+        raise options.no_monitor()
+    selection = MetricSelection.of(given)
+    if output is not None:
+        require_page_or_nothing(output)
+    curves: list[Curve] = []
+    with progress_bar("Reading the runs") as progress:
+        for number, log in enumerate(logs):
+            curves.append(read_curve(log, number, selection.key, step_column))
+            progress(len(curves) / len(logs))
+        tuning, stopped = tune_on(curves, selection, max_regret)
+    if as_json:
+        say_json(dataclasses.asdict(tuning))
+    else:
+        remarks = [*table(expectation_rows(tuning)), "", *table(trade_off_rows(tuning)), *[""] * bool(tuning.notes)]
+        say(
+            *as_config(tuning),
+            "",
+            *(f"# {line}".rstrip() for line in [*remarks, *(f"  {note}." for note in tuning.notes)]),
+        )
+    if output is not None:
+        from .tuning_page import write_tuning_page  # It imports plotly, which is an extra.
+
+        write_tuning_page(output, tuning, stopped)

@@ -1,0 +1,69 @@
+"""Finished runs as arrays, in which higher is always better."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...listeners.selection import MetricSelection
+from ...listeners.series import Series
+from .runs import Curve
+
+Floats = NDArray[np.floating[Any]]
+Indices = NDArray[np.intp]
+Flags = NDArray[np.bool_]
+
+_SLOW_STARTS = (1 / 8, 1 / 4, 1 / 2)
+_RUNS_DELAYED = 4
+
+
+class Curves:
+    """A row per run and a column per evaluation. A row is NaN past its `last` one, and wherever it is not finite.
+
+    `losses` is what a stop at each evaluation gives up, in the metric's unit, and `shares` what it has used by then.
+    """
+
+    def __init__(self, runs: Sequence[Curve], selection: MetricSelection) -> None:
+        self.runs = runs
+        self.selection = selection
+        self.sign = 1 if selection.mode == "max" else -1
+        self.last: Indices = np.array([len(run.values) - 1 for run in runs])
+        self.values = self._as_rows([run.values for run in runs])
+        self.bests: Floats = np.fmax.accumulate(self.values, axis=1)
+        # A stop before any finite value is as bad as the run ever was.
+        standing = np.where(np.isnan(self.bests), np.nanmin(self.values, axis=1, keepdims=True), self.bests)
+        self.losses: Floats = self.bests[:, -1:] - standing
+        self.shares: Floats = (np.arange(self.values.shape[1]) + 1) / (self.last[:, None] + 1)
+
+    def smoothed(self, smooth: dict[str, float]) -> Floats:
+        """The values as a monitor with this `smooth` has them. Its own code computes them, so they agree to the bit."""
+        selection = MetricSelection(self.selection.key, mode=self.selection.mode, smooth=smooth)
+        rows: list[list[float]] = []
+        for run in self.runs:
+            series = Series(selection)
+            for index, value in enumerate(run.values):
+                series.add(index, value)
+            rows.append([point.value for point in series.since(0)])
+        return self._as_rows(rows)
+
+    def first_from(self, steps: Sequence[int]) -> Indices:
+        """For each run and each of `steps`, its first evaluation at that step or later; or else its last."""
+        return np.minimum([np.searchsorted(run.steps, steps) for run in self.runs], self.last[:, None])
+
+    def _as_rows(self, rows: Sequence[Sequence[float]]) -> Floats:
+        values = np.full((len(rows), self.last.max() + 1), np.nan)
+        for index, row in enumerate(rows):
+            values[index, : len(row)] = row
+        return np.where(np.isfinite(values), self.sign * values, np.nan)
+
+
+def slow_starters(runs: Sequence[Curve]) -> list[Curve]:
+    """Copies of some runs that sit at their first value for a long time, and only then learn as they did."""
+    delayed: list[Curve] = []
+    for run in runs[:: max(len(runs) // _RUNS_DELAYED, 1)][:_RUNS_DELAYED]:
+        first = next(value for value in run.values if np.isfinite(value))
+        for share in _SLOW_STARTS:
+            waited = max(round(share * len(run.values)), 1)
+            delayed.append(Curve(run.name, run.steps, [*[first] * waited, *run.values][: len(run.values)]))
+    return delayed

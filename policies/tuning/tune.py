@@ -1,0 +1,62 @@
+"""Finding the cheapest stopping rule that stays within a regret."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+from pydantic import Field, SkipValidation
+
+from ...listeners.logs.reading import is_source
+from ...listeners.selection import MetricSelection
+from ...trackers.common.errors import ConfigError, needs_extra
+from ...trackers.common.settings import Amount, checked
+from .outcomes import Tuning
+from .runs import Curve, PastRun, fit_to_tune_on, read_curve
+
+MaxRegret = Annotated[Amount, Field(lt=1)]
+
+# A slow starter that loses this share of the median best to the rule is worth a word.
+_NOTABLE_LOSS = 0.1
+
+
+@checked
+def tune(
+    runs: SkipValidation[Iterable[PastRun]],
+    monitor: SkipValidation[MetricSelection | str | Mapping[str, Any]],
+    *,
+    mode: str | None = None,
+    max_regret: MaxRegret = 0.01,
+    step_column: str | None = None,
+) -> Tuning:
+    """The cheapest `stop` list whose mean regret on finished `runs` of one kind is within `max_regret`.
+
+    A run is a log, its values by step, or a list of its values. Regret is what a run's best loses by the stop, as a
+    share of the median best. Raises `TuningError` if the runs cannot tell, and `LogError` if one cannot be read.
+    """
+    selection = MetricSelection.of(monitor, mode)
+    curves = [
+        read_curve(run, number, selection.key, step_column)
+        for number, run in enumerate([runs] if is_source(runs) else runs)
+    ]
+    return tune_on(curves, selection, max_regret)[0]
+
+
+def tune_on(
+    curves: list[Curve], selection: MetricSelection, max_regret: float
+) -> tuple[Tuning, list[tuple[Curve, int]]]:
+    """Also returns each run that was used, with the evaluation at which the rule stops it."""
+    if selection.smoothing or selection.warmup_steps:
+        raise ConfigError(
+            "the search chooses `smooth` and `min_steps` itself; give only the metric and its mode", "monitor"
+        )
+    with needs_extra("tune"):
+        from .judging import Judge
+        from .search import Search
+    used, notes = fit_to_tune_on(curves, selection)
+    search = Search(used, selection)
+    judge = Judge(search, max_regret)
+    rule, expected = judge.within(max_regret)
+    if search.loss_of_slow_starters(rule) > _NOTABLE_LOSS:
+        notes.append("A run that sits at its first value for long and only then learns would lose much to this rule")
+    trade_off = [judge.within(limit)[1] for limit in judge.limits]
+    tuning = Tuning(**vars(expected), monitor=selection.settings(), runs=len(used), notes=notes, trade_off=trade_off)
+    return tuning, list(zip(used, search.stops(rule).tolist(), strict=False))
