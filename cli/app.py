@@ -1,15 +1,17 @@
 """The list of subcommands, and how bad input ends them."""
 
+import importlib.metadata
 import io
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
 from ..trackers.common.errors import ResultbusError
 from .check import check
 from .export import export
-from .output import complain
+from .output import complain, say
 from .replay import replay
 from .report import report
 from .sync import sync
@@ -21,8 +23,16 @@ for command in (replay, watch, tune, report, export, sync, check):
     app.command()(command)
 
 
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        say(f"resultbus {importlib.metadata.version('resultbus')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _resultbus() -> None:  # pyright: ignore[reportUnusedFunction]
+def _resultbus(  # pyright: ignore[reportUnusedFunction]
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
     """Log results once; every decision follows from the log."""
 
 

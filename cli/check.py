@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from ..policies.assembly import Policies
 from ..policies.forecast import forecast
+from ..policies.rules import Policies
 from ..trackers.common.capture import class_named
 from ..trackers.common.errors import ConfigError, located
 from ..training.config.files import to_yaml

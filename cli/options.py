@@ -76,10 +76,10 @@ def no_monitor() -> ConfigError:
     return ConfigError("missing; name the metric, as in --monitor val/loss --mode min", "--monitor")
 
 
-def seconds_in(text: str, flag: str) -> float:
+def seconds_in(text: str, flag: str, *, may_be_zero: bool = False) -> float:
     """A duration on the command line, where even a number of seconds is text."""
     with located(flag):
-        return to_seconds(float(text) if re.fullmatch(r"[\d.]*\d", text) and text.count(".") < 2 else text)
+        return to_seconds(float(text) if re.fullmatch(r"(\d*\.)?\d+", text) else text, may_be_zero=may_be_zero)
 
 
 def import_from(folders: Iterable[Path]) -> None:

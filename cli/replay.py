@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..listeners.logs.reading import each_run
 from ..listeners.logs.summary import Summary
 from ..listeners.series import Point
 from ..policies.replaying import Outcome, Replay
@@ -30,7 +31,7 @@ def replay(
     """
     policies = options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta).resolved()
     status = 0
-    for source in logs:
+    for source in each_run(logs):
         try:
             log = examine(source, policies, step_column)
         except ResultbusError as error:
@@ -47,21 +48,21 @@ def replay(
 def _replay_lines(replayed: Replay, entries: list[Any]) -> list[str]:
     rows: list[tuple[str, str]] = []
     if replayed.metric is not None:
-        rows.append(
-            ("Best", f"{replayed.metric} {at_step(replayed.best_of_log)}, of {replayed.evaluations} evaluations")
-        )
+        rows.append(("Best", f"{replayed.metric} {at_step(replayed.best)}, of {replayed.evaluations} evaluations"))
     if (stop := replayed.stop) is not None:
         rows += [("Stop", f"at step {stop.step} of {replayed.last_step}"), ("Why", f"{stop.reason}: {stop.message}")]
         rows.append(
-            ("Saves", f"{replayed.steps_saved} steps ({replayed.steps_saved / max(replayed.last_step, 1):.0%})")
+            ("Steps saved", f"{replayed.steps_saved} ({replayed.steps_saved / max(replayed.last_step, 1):.0%})")
         )
         if replayed.metric is not None:
-            rows.append(("Gives up", f"{figure(replayed.given_up)}; the best by then is {at_step(replayed.best)}"))
+            rows.append(
+                ("Gives up", f"{figure(replayed.given_up)}; the best by then is {at_step(replayed.best_at_stop)}")
+            )
     elif entries:
         rows.append(("Stop", f"never, in {replayed.last_step} steps"))
     rows.append(("Checkpoints", listed(replayed.kept_checkpoints)))
     if len(entries) > 1:
-        rows += [(f"stop.{index} alone", _in_a_line(outcome)) for index, outcome in enumerate(replayed.each)]
+        rows += [(f"stop.{index} alone", _in_a_line(outcome)) for index, outcome in enumerate(replayed.stoppers)]
     return table(rows)
 
 
@@ -90,7 +91,7 @@ def _summary_lines(summary: Summary) -> list[str]:
 
 def _as_json(log: Examined) -> dict[str, Any]:
     replayed = log.replay or Replay(None, None, 0, None, None, 0, 0, None, [], [])
-    best_step, best_value = replayed.best_of_log or (None, None)
+    best_step, best_value = replayed.best or (None, None)
     keys = log.summary.keys
     return {
         "log": log.name,
@@ -101,13 +102,13 @@ def _as_json(log: Examined) -> dict[str, Any]:
         "best_value": best_value,
         **_outcome_as_json(replayed),
         "kept_checkpoints": replayed.kept_checkpoints,
-        "stoppers": [_outcome_as_json(outcome) for outcome in replayed.each],
+        "stoppers": [_outcome_as_json(outcome) for outcome in replayed.stoppers],
         **({} if log.replay else {"metrics": {key: vars(of) for key, of in keys.items()}}),
     }
 
 
 def _outcome_as_json(outcome: Outcome) -> dict[str, Any]:
-    stop, (best_step, best_value) = outcome.stop, outcome.best or (None, None)
+    stop, (best_step, best_value) = outcome.stop, outcome.best_at_stop or (None, None)
     return {
         "stop_step": stop and stop.step,
         "reason": stop and stop.reason,

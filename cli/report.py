@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from ..listeners.logs.reading import each_run
 from . import options
 from .output import say
 from .page import require_page_or_nothing
@@ -35,5 +36,5 @@ def report(
 
     policies = options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta).resolved()
     require_page_or_nothing(output)
-    write_runs_page(output, [read_run(log, policies, step_column, metrics) for log in logs])
+    write_runs_page(output, [read_run(log, policies, step_column, metrics) for log in each_run(logs)])
     say(f"Wrote {output}")

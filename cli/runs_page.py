@@ -57,9 +57,9 @@ def read_run(source: str, policies: Mapping[str, Any], step_column: str | None, 
     run = ShownRun(log.name, curves, [key for key in is_charted if chosen.lets_through(key)])
     if (replay := log.replay) is not None:
         run.metric, run.monitored = replay.metric, log.monitored or Track()
-        run.best, run.stop, run.kept = replay.best_of_log, replay.stop, replay.kept_checkpoints
+        run.best, run.stop, run.kept = replay.best, replay.stop, replay.kept_checkpoints
         if replay.stop:
-            run.saves, run.gives_up = f"{replay.steps_saved} steps", figure(replay.given_up)
+            run.saves, run.gives_up = str(replay.steps_saved), figure(replay.given_up)
         return run
     run.stop, run.kept = log.summary.stop, sorted(log.summary.checkpoints)
     if (standing := log.summary.standing) is not None:
@@ -93,7 +93,7 @@ _Shown = list[tuple[str, str, ShownRun]]
 
 
 def _overview(shown: _Shown) -> str:
-    header = ["Run", "Best", "Stop", "Saves", "Gives up", "Checkpoints"]
+    header = ["Run", "Best", "Stop", "Steps saved", "Gives up", "Checkpoints"]
     rows = [
         [
             name,

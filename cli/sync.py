@@ -10,7 +10,7 @@ from ..trackers.delivery import Delivery
 from ..trackers.feed import Feed
 from ..trackers.sync import saved_feeds
 from .options import seconds_in
-from .output import complain, progress_bar
+from .output import complain, progress_bar, say
 
 _SECOND_CHANCE_SECONDS = 5.0
 
@@ -39,18 +39,18 @@ def _sync_run(run: Path, seconds: float, unreachable: set[str]) -> int:
         complain(error)
         return 2
     if not feeds:
-        print(f"{run}: has no remote backend")
+        say(f"{run}: has no remote backend")
     status = 0
     for feed in feeds:
         place = str(feed.destination)
         # Fifty runs must not each wait long for the same dead server. But the fault may have been one run's alone.
         if _deliver(feed, min(seconds, _SECOND_CHANCE_SECONDS) if place in unreachable else seconds):
             refused = feed.destination.rejected
-            print(f"{run}: {place} is up to date" + (f"; it refused {refused} values" if refused else ""))
+            say(f"{run}: {place} is up to date" + (f"; it refused {refused} values" if refused else ""))
         else:
             status = 1
             unreachable.add(place)
-            typer.echo(f"{run}: {place} does not have the whole run yet; run this command again later", err=True)
+            complain(f"{run}: {place} does not have the whole run yet; run this command again later")
     return status
 
 

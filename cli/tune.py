@@ -6,8 +6,10 @@ from typing import Annotated
 
 import typer
 
+from ..listeners.logs.reading import each_run
 from ..listeners.selection import MetricSelection
-from ..policies.tuning.runs import Curve, read_curve
+from ..policies.tuning.outcomes import Tuning
+from ..policies.tuning.reading import read_curves
 from ..policies.tuning.tune import tune_on
 from ..trackers.common.errors import ConfigError
 from . import options
@@ -42,22 +44,21 @@ def tune(
     selection = MetricSelection.of(given)
     if output is not None:
         require_page_or_nothing(output)
-    curves: list[Curve] = []
+    logs = each_run(logs)
     with progress_bar("Reading the runs") as progress:
-        for number, log in enumerate(logs):
-            curves.append(read_curve(log, number, selection.key, step_column))
-            progress(len(curves) / len(logs))
+        curves = read_curves(logs, selection.key, step_column, lambda done: progress(done / len(logs)))
         tuning, stopped = tune_on(curves, selection, max_regret)
     if as_json:
         say_json(dataclasses.asdict(tuning))
     else:
-        remarks = [*table(expectation_rows(tuning)), "", *table(trade_off_rows(tuning)), *[""] * bool(tuning.notes)]
-        say(
-            *as_config(tuning),
-            "",
-            *(f"# {line}".rstrip() for line in [*remarks, *(f"  {note}." for note in tuning.notes)]),
-        )
+        say(*as_config(tuning), "", *(f"# {line}".rstrip() for line in _remarks(tuning)))
     if output is not None:
         from .tuning_page import write_tuning_page  # It imports plotly, which is an extra.
 
         write_tuning_page(output, tuning, stopped)
+
+
+def _remarks(tuning: Tuning) -> list[str]:
+    """The notes come first, since they may say not to paste the rule."""
+    notes = [*(f"  {note}." for note in tuning.notes), ""] if tuning.notes else []
+    return [*notes, *table(expectation_rows(tuning)), "", *table(trade_off_rows(tuning))]

@@ -77,7 +77,7 @@ class _Action:
     def __init__(self, signal_name: str | None, grace: str, stop_file: Path | None) -> None:
         with located("--signal"):
             self._signal = read_signal(signal_name) if signal_name else None if stop_file else signal.SIGTERM
-        self._grace = 0.0 if grace.strip() in ("0", "0s") else options.seconds_in(grace, "--grace")
+        self._grace = options.seconds_in(grace, "--grace", may_be_zero=True)
         self._stop_file = stop_file
         if stop_file is not None:
             if stop_file.exists():

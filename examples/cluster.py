@@ -31,7 +31,7 @@ with start(sys.argv[1]) as run:
             optimizer.step()
             run.log_metrics({"loss": loss}, prefix="train")
         with run.stage("validate"), torch.no_grad():
-            run.log_means({"loss": cross_entropy(layers(val_images), val_labels)}, prefix="val")
+            run.log_rank_means({"loss": cross_entropy(layers(val_images), val_labels)}, prefix="val")
 
 dist.destroy_process_group()
 # Rank 0 alone, as it ends last: a launcher may kill all ranks as soon as one of them exits with an error.

@@ -19,7 +19,7 @@ transformers.set_seed(0)
 sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 config = transformers.ViTConfig(image_size=8, patch_size=4, num_channels=1, num_labels=10, **sizes)
 
-with start(Path(__file__).with_name("frameworks.yaml"), {"monitor.metric": "eval_loss"}) as run:
+with start(Path(__file__).with_name("frameworks.yaml"), {"monitor": {"metric": "eval_loss", "mode": "min"}}) as run:
     arguments = transformers.TrainingArguments(
         str(run.dir / "trainer"),
         num_train_epochs=200,

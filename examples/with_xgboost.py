@@ -11,7 +11,7 @@ train_images, val_images, train_labels, val_labels = small_split()
 train, val = xgboost.DMatrix(train_images, train_labels), xgboost.DMatrix(val_images, val_labels)
 params = {"objective": "multi:softprob", "num_class": 10}
 
-with start(Path(__file__).with_name("frameworks.yaml"), {"monitor.metric": "val/mlogloss"}) as run:
+with start(Path(__file__).with_name("frameworks.yaml"), {"monitor": {"metric": "val/mlogloss", "mode": "min"}}) as run:
     callbacks = [run.callback("xgboost")]
     booster = xgboost.train(params, train, 500, evals=[(val, "val")], callbacks=callbacks, verbose_eval=False)
     run.restore("best")

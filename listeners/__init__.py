@@ -3,14 +3,12 @@
 from .adapter import ResultListenerAdapter
 from .attaching import attach
 from .loggers.kinds import describe_logger
-from .loggers.tracker import AttachedTracker
 from .logs.base import LogError
 from .logs.reading import follow_log, read_log
 from .missing import MissingMetricError
 from .selection import MetricSelection
 
 __all__ = [
-    "AttachedTracker",
     "LogError",
     "MetricSelection",
     "MissingMetricError",

@@ -50,7 +50,7 @@ def _connect(logger: object, options: dict[str, Any]) -> AttachedTracker:
     tracker.on_detach(lambda: _forget(key, (options, tracker)))
     # Another object may get the id of a logger that is gone, so the attachment goes with it, or else keeps it alive.
     try:
-        finalizer = weakref.finalize(logger, tracker.detach)
+        finalizer = weakref.finalize(logger, tracker.orphan)
     except TypeError:
         tracker.on_detach(lambda: logger)
     else:

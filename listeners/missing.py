@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from ..trackers.base import ResultTracker
 from ..trackers.common.errors import ResultbusError, closest
+from ..trackers.common.text import letters
 from ..trackers.events import MetricsLogged
 from .selection import MetricSelection
 
@@ -70,15 +71,11 @@ def _looks_like(logged: str, wanted: str) -> bool:
     # Keras and the Hugging Face Trainer call their training loss just `loss`, beside `val_loss` or `eval_loss`.
     if not logged_prefix and wanted_prefix and "/" not in wanted and logged_name == wanted_name:
         return False
-    return logged_name == wanted_name or _letters(logged) == _letters(wanted)
+    return logged_name == wanted_name or letters(logged) == letters(wanted)
 
 
 def _split(key: str) -> tuple[str, str]:
     prefix, _, name = key.lower().rpartition("/")
     if match := _SPLIT_PREFIX.fullmatch(name):
         prefix, name = match.groups()
-    return _letters(prefix), _letters(name)
-
-
-def _letters(text: str) -> str:
-    return re.sub(r"[\W_]", "", text.lower())
+    return letters(prefix), letters(name)

@@ -31,6 +31,7 @@ class MetricSelection(ConfigTracker):
     mode: Mode
     warmup_steps: int | None
     smoothing: Smoothing | None
+    """Internal. `smooth`, once it is read."""
     expect_within: int | None
 
     @checked
@@ -59,7 +60,7 @@ class MetricSelection(ConfigTracker):
 
     @classmethod
     def of(cls, selection: "MetricSelection | str | Mapping[str, Any]", mode: str | None = None) -> "MetricSelection":
-        """Read what a policy or a config was given: a selection, a key with a `mode`, or a mapping of settings."""
+        """Internal. From a selection, a key with a `mode`, or a mapping of settings."""
         if isinstance(selection, MetricSelection):
             chosen = selection
         else:
@@ -76,7 +77,7 @@ class MetricSelection(ConfigTracker):
         return over - value if self.mode == "min" else value - over
 
     def settings(self) -> dict[str, Any]:
-        """The mapping that :meth:`of` turns into an equal selection."""
+        """Internal. The mapping that :meth:`of` turns into an equal selection."""
         smooth = self.smoothing and {self.smoothing.kind: self.smoothing.amount}
         optional = {"warmup_steps": self.warmup_steps, "smooth": smooth, "expect_within": self.expect_within}
         return {"metric": self.key, "mode": self.mode} | {k: v for k, v in optional.items() if v is not None}

@@ -2,18 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pydantic import SkipValidation
 
 from ..listeners.adapter import ResultListenerAdapter, Selection
-from ..trackers.common.capture import ConfigTracker
+from ..trackers.common.capture import CLASSPATH, ConfigTracker, config_of
 from ..trackers.common.errors import ConfigError
 
 # The first two arguments of a policy that reads a metric: a tracker or a foreign logger, and what to read from it.
 # The listener checks them, with messages of its own.
-Source = SkipValidation[object]
+TrackerOrLogger = SkipValidation[object]
 Metric = SkipValidation[Selection]
 
 DIVERGENCE = "divergence"
@@ -41,14 +42,14 @@ class Policy(ConfigTracker, ABC):
     config_exclude = ("result_tracker", "clock")
 
     members_setting: ClassVar[str | None] = None
-    """For a policy that combines others of its kind, the constructor parameter and the attribute that hold them."""
+    """Internal. For a policy that combines others, the constructor parameter and the attribute that hold them."""
 
     def listeners(self) -> list[ResultListenerAdapter]:
-        """The listeners whose metrics this policy reads."""
+        """Internal. The listeners whose metrics this policy reads."""
         return [*self._own_listeners(), *listeners_of(self.members())]
 
     def members(self) -> list["Policy"]:
-        """The policies that this one combines, but for plain functions."""
+        """Internal. The policies that this one combines, but for plain functions."""
         members: Iterable[object] = getattr(self, self.members_setting or "", ())
         return [member for member in members if isinstance(member, Policy)]
 
@@ -72,6 +73,13 @@ class Policy(ConfigTracker, ABC):
         """Stop listening to the tracker."""
         for part in [*self.listeners(), *self.members()]:
             part.detach()
+
+    def __repr__(self) -> str:
+        settings: dict[str, Any] = {}
+        with suppress(ConfigError):
+            settings = config_of(self, typed=False)
+        shown = (f"{name}={value!r}" for name, value in settings.items() if name != CLASSPATH and value is not None)
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def _own_listeners(self) -> list[ResultListenerAdapter]:
         return [value for value in vars(self).values() if isinstance(value, ResultListenerAdapter)]

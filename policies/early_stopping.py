@@ -7,7 +7,7 @@ from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.series import Point
 from ..trackers.common.errors import ConfigError
 from ..trackers.common.settings import Amount, Cadence, Count, PositiveCount, checked
-from .base import Metric, Source, Stop
+from .base import Metric, Stop, TrackerOrLogger
 from .gate import GatedStopper
 
 
@@ -33,7 +33,7 @@ class EarlyStopping(GatedStopper):
     @checked
     def __init__(
         self,
-        result_tracker: Source,
+        result_tracker: TrackerOrLogger,
         metric_selection: Metric,
         patience: PositiveCount | None = None,
         *,

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ..trackers.common.durations import format_duration
-from .assembly import CheckpointRules, Policies
 from .base import listeners_of, with_members
 from .keepers import BestCheckpointKeeper, UnionCheckpointKeeper
 from .limits import MaxSteps
+from .rules import CheckpointRules, Policies
 from .schedules import BestCheckpointSchedule, TimeCheckpointSchedule, UnionCheckpointSchedule
 from .stoppers import AnyOf
 

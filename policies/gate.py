@@ -27,13 +27,13 @@ class GatedStopper(Stopper):
         self.check_by(clock)
 
     def check_by(self, clock: Clock) -> None:
-        """From now on, measure a `check_every` that is a duration with this clock."""
+        """Internal. From now on, measure a `check_every` that is a duration with this clock."""
         every = self.check_every
         self._by_time = TimeCheckpointSchedule(every, clock=clock) if isinstance(every, float) else None
 
     @abstractmethod
     def verdict(self, step: int) -> Stop | None:
-        """The answer without the two limits. It is asked for at every step, so errors and warnings are not held up."""
+        """Internal. The answer without the two limits. It is asked for at every step, so no warning is held up."""
 
     def __call__(self, step: int | None = None) -> Stop | None:
         step = self._latest_step() if step is None else to_step(step)

@@ -7,7 +7,7 @@ from ..listeners.adapter import ResultListenerAdapter
 from ..trackers.common.errors import located
 from ..trackers.common.resolver import Resolver
 from ..trackers.common.settings import PositiveCount, Steps, as_list, checked
-from .base import CheckpointKeeper, Metric, Source
+from .base import CheckpointKeeper, Metric, TrackerOrLogger
 from .members import make_members
 
 
@@ -27,7 +27,12 @@ class BestCheckpointKeeper(CheckpointKeeper):
 
     @checked
     def __init__(
-        self, result_tracker: Source, metric_selection: Metric, keep: PositiveCount = 1, *, mode: str | None = None
+        self,
+        result_tracker: TrackerOrLogger,
+        metric_selection: Metric,
+        keep: PositiveCount = 1,
+        *,
+        mode: str | None = None,
     ) -> None:
         self.keep = self.most_kept = keep
         self.listener = ResultListenerAdapter(result_tracker, metric_selection, mode=mode)
@@ -87,3 +92,4 @@ keeper_resolver: Resolver[CheckpointKeeper] = Resolver(
         "union": UnionCheckpointKeeper,
     },
 )
+"""The keepers by config name. `register(cls)` adds one, as does an entry point in ``resultbus.keepers``."""

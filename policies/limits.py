@@ -6,7 +6,7 @@ from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.selection import MetricSelection
 from ..listeners.series import Point
 from ..trackers.common.settings import Cadence, Count, Number, checked
-from .base import DIVERGENCE, Metric, Source, Stop
+from .base import DIVERGENCE, Metric, Stop, TrackerOrLogger
 from .gate import GatedStopper
 
 
@@ -16,7 +16,7 @@ class Target(GatedStopper):
     @checked
     def __init__(
         self,
-        result_tracker: Source,
+        result_tracker: TrackerOrLogger,
         metric_selection: Metric,
         value: Number,
         *,
@@ -47,7 +47,7 @@ class Divergence(GatedStopper):
     @checked
     def __init__(
         self,
-        result_tracker: Source,
+        result_tracker: TrackerOrLogger,
         metric_selection: Metric,
         threshold: Number | None = None,
         *,
@@ -59,7 +59,7 @@ class Divergence(GatedStopper):
         self.threshold = threshold
         given = MetricSelection.of(metric_selection, mode)
         raw = MetricSelection(given.key, mode=given.mode, expect_within=given.expect_within)
-        self.listener = ResultListenerAdapter(result_tracker, raw, keeps_worst=True)
+        self.listener = ResultListenerAdapter(result_tracker, raw, _keeps_worst=True)
         self._first_bad = self.listener.fold(None, self._advance)
 
     def verdict(self, step: int) -> Stop | None:

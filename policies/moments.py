@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ..listeners.logs.tracks import Track, Tracks
 from ..trackers.common.notices import report
-from .assembly import Policies
 from .base import with_members
+from .rules import Policies
 from .schedules import EveryCheckpointSchedule, ExplicitCheckpointSchedule
 
 

@@ -10,10 +10,11 @@ from ..trackers.common.capture import config_of
 from ..trackers.common.errors import ConfigError, located
 from ..trackers.common.settings import Count, as_list, check_names, checked
 from ..trackers.events import Event
-from .assembly import CheckpointEntries, Policies, build_policies
+from .assembly import build_policies
 from .base import Policy
 from .gate import Clock
 from .preemption import Preemption
+from .rules import CheckpointEntries, Policies
 
 POLICY_KEYS = ("monitor", "stop", "checkpoints")
 # A run's whole config may be passed.

@@ -38,7 +38,7 @@ class Preemption(GatedStopper):
         self._listening_pid: int | None = None
 
     def listen(self) -> None:
-        """Take the signals over."""
+        """Internal. Take the signals over."""
         if self._listening_pid is None:
             self._earlier = {}
         self._listening_pid = process.pid
@@ -53,7 +53,7 @@ class Preemption(GatedStopper):
                 self._earlier.setdefault(number, signal.SIG_DFL if earlier is None else earlier)
 
     def take_back(self) -> None:
-        """If a library has taken the signals since, take them back."""
+        """Internal. If a library has taken the signals since, take them back."""
         with suppress(ValueError):  # Not the main thread, where no library can have.
             for number in self._earlier if self._listening_pid == process.pid else ():
                 signal.signal(number, self._on_signal)

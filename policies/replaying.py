@@ -23,41 +23,41 @@ _FEW_CHECKPOINTS = 20
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a stop comes to: the `best` by then, the steps of the log after it, and how much better the log's best is.
+    """What a stop comes to: the best by then, the steps of the log after it, and how much better the log's best is.
 
     Without a `stop`, the whole log was needed. What has no value, for want of a monitor or a finite value, is None.
     """
 
     stop: Stop | None
-    best: Point | None
+    best_at_stop: Point | None
     steps_saved: int
     given_up: float | None
 
 
 @dataclass(frozen=True)
 class Replay(Outcome):
-    """The outcome of all stoppers together, and in `each` that of each one alone, in the config's order.
+    """The outcome of all stoppers together, and in `stoppers` that of each one alone, in the config's order.
 
-    `evaluations` and `best_of_log` are of the monitored `metric` in the whole log, after its repeats are resolved.
+    `evaluations` and `best` are of the monitored `metric` in the whole log, after its repeats are resolved.
     """
 
     metric: str | None
     evaluations: int
     last_step: int
-    best_of_log: Point | None
+    best: Point | None
     kept_checkpoints: list[int]
-    each: list[Outcome]
+    stoppers: list[Outcome]
 
 
-def replay(log: Source, /, *, step_column: str | None = None, **config: Any) -> Replay:
-    """What a run with this `monitor`, `stop` and `checkpoints` would have decided on a stored `log`.
+def replay(source: Source, /, *, step_column: str | None = None, **config: Any) -> Replay:
+    """What a run with this `monitor`, `stop` and `checkpoints` would have decided on a stored log.
 
     They are written as in a config, whose other keys are ignored: ``replay(run.dir, **run.config)``. Time is the log's.
     Raises `LogError`, `ConfigError`, or `MissingMetricError` if the log lacks a monitored metric.
     """
     replayer = Replayer(config)
-    opened = Log(log, Request(replayer.keys, only=bool(replayer.keys), step_column=step_column))
-    return replayer.run(opened, opened.read())
+    log = Log(source, Request(replayer.keys, only=bool(replayer.keys), step_column=step_column))
+    return replayer.run(log, log.read())
 
 
 class Replayer:
@@ -69,6 +69,7 @@ class Replayer:
         self.keys = self.policies.monitored_keys
         self.tracks = Tracks(self.keys)
         self._monitor = self.policies.monitor and ResultListenerAdapter(self._tracker, self.policies.monitor)
+        self._metric = self.policies.monitor and self.policies.monitor.key
         self._divergences = self.policies.divergences
         self._saved: list[int] = []
         self._kept_before = 0
@@ -90,15 +91,15 @@ class Replayer:
             if progress is not None and not count % 10_000:
                 progress(count / most)
         self._prune()
-        metric = self.policies.monitor and self.policies.monitor.key
+        alone = map(self._own_stops.get, range(len(self.policies.stoppers)))
         return Replay(
             **vars(self._outcome(self._stop, last_step)),
-            metric=metric,
-            evaluations=len(tracks.by_key[metric]) if metric else 0,
+            metric=self._metric,
+            evaluations=len(tracks.by_key[self._metric]) if self._metric else 0,
             last_step=last_step,
-            best_of_log=self._best(),
+            best=self._best(),
             kept_checkpoints=self._saved,
-            each=[self._outcome(self._own_stops.get(index), last_step) for index in range(len(self.policies.stoppers))],
+            stoppers=[self._outcome(stopped, last_step) for stopped in alone],
         )
 
     def _check(self, log: Log) -> None:
@@ -112,11 +113,7 @@ class Replayer:
             if track.went_back:
                 latest, step = track.went_back
                 report(f"{log.name}: {key!r} goes back from step {latest} to {step}, which replaces the later values")
-            if (
-                track.repeats > len(track)
-                and not tracks.has_loop
-                and key == (self.policies.monitor and self.policies.monitor.key)
-            ):
+            if track.repeats > len(track) and not tracks.has_loop and key == self._metric:
                 counts = f"{track.repeats + len(track)} values at only {len(track)} steps"
                 report(f"{log.name}: {key!r} has {counts}, and the last at each counts; see --step-column")
         if tracks.runs > 1:

@@ -9,7 +9,7 @@ from ..trackers.common.durations import to_seconds
 from ..trackers.common.errors import located
 from ..trackers.common.resolver import Resolver
 from ..trackers.common.settings import Duration, PositiveCount, Steps, as_list, checked
-from .base import CheckpointSchedule, Metric, Source
+from .base import CheckpointSchedule, Metric, TrackerOrLogger
 from .members import make_members
 
 
@@ -40,13 +40,19 @@ class BestCheckpointSchedule(CheckpointSchedule):
 
     @checked
     def __init__(
-        self, result_tracker: Source, metric_selection: Metric, top: PositiveCount = 1, *, mode: str | None = None
+        self,
+        result_tracker: TrackerOrLogger,
+        metric_selection: Metric,
+        top: PositiveCount = 1,
+        *,
+        mode: str | None = None,
     ) -> None:
         self.top = top
         self.listener = ResultListenerAdapter(result_tracker, metric_selection, mode=mode)
         self._leaders = self.listener.leaders(top)
 
-    def __call__(self, step: int) -> bool:
+    def __call__(self, step: int | None = None) -> bool:
+        """Without `step`, it answers for the latest value. So ask right after logging that."""
         return self.listener.is_among(self._leaders, step)
 
 
@@ -105,3 +111,4 @@ schedule_resolver: Resolver[CheckpointSchedule] = Resolver(
         "union": UnionCheckpointSchedule,
     },
 )
+"""The schedules by config name. `register(cls)` adds one, as does an entry point in ``resultbus.schedules``."""

@@ -74,3 +74,4 @@ stopper_resolver: Resolver[Stopper] = Resolver(
         "timer": Timer,
     },
 )
+"""The stoppers by config name. `register(cls)` adds one, as does an entry point in ``resultbus.stoppers``."""

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from ..trackers.common import slurm
 from ..trackers.common.durations import format_duration, to_seconds
 from ..trackers.common.errors import ConfigError, located
-from ..trackers.common.settings import Cadence, Count, WrittenDuration, checked, read_by
+from ..trackers.common.settings import Cadence, Count, DurationOrZero, WrittenDuration, checked, read_by
 from .base import Stop
 from .gate import Clock, GatedStopper
 from .stopwatch import TOTAL, Stopwatch, checked_stage
@@ -18,10 +18,6 @@ _SLURM = "slurm"
 
 def _read_duration(value: object) -> float | str:
     return _SLURM if isinstance(value, str) and value.strip().lower() == _SLURM else to_seconds(value)
-
-
-def _read_reserve(value: object) -> float:
-    return 0.0 if type(value) in (int, float) and value == 0 else to_seconds(value)
 
 
 class Timer(GatedStopper):
@@ -40,12 +36,13 @@ class Timer(GatedStopper):
         *,
         interval: Literal["step", "epoch"] = "step",
         scope: Literal["run", "job"] | None = None,
-        reserve: Annotated[Any, read_by(_read_reserve, WrittenDuration)] | None = None,
+        reserve: DurationOrZero | None = None,
         min_steps: Count = 0,
         check_every: Cadence | None = None,
         clock: Clock = time.monotonic,
     ) -> None:
         super().__init__(min_steps, check_every, clock)
+        reserve = None if reserve is None else to_seconds(reserve, may_be_zero=True)
         self.scope = scope or ("job" if duration == _SLURM else "run")
         if duration == _SLURM:
             if self.scope == "run":
@@ -58,8 +55,9 @@ class Timer(GatedStopper):
         self.interval = interval
         self.reserve: float | None = reserve
         self.is_inside_epoch = False
-        """Set by a loop that asks in the middle of its epochs."""
+        """Internal. Set by a loop that asks in the middle of its epochs."""
         self.stopwatch = Stopwatch(clock)
+        """Internal. This job's time."""
         self._earlier: Mapping[str, float] = {}
         self._pace = _Pace()
 
@@ -87,13 +85,13 @@ class Timer(GatedStopper):
 
     @contextmanager
     def saving(self) -> Generator[None]:
-        """Tell the look-ahead that the time inside goes to a save."""
+        """Internal. Tell the look-ahead that the time inside goes to a save."""
         began = self.stopwatch.total()
         yield
         self._pace.note_save(self.stopwatch.total() - began)
 
     def restart_step(self, steps_done: int) -> None:
-        """Tell the look-ahead that the next step begins now, and what came before was setting up."""
+        """Internal. Tell the look-ahead that the next step begins now, and what came before was setting up."""
         self._pace.restart(steps_done, self.stopwatch.total())
 
     def verdict(self, step: int) -> Stop | None:

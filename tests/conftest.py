@@ -24,7 +24,8 @@ for name in [name for name in os.environ if name.startswith("RESULTBUS_")]:
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=400, suppress_health_check=list(HealthCheck)
 )
-settings.load_profile("seeded")
+settings.register_profile("soak", settings.get_profile("seeded"), max_examples=10_000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 
 @pytest.fixture(autouse=True)

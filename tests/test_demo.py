@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from resultbus.trackers import RunStopped, read_journal
+from resultbus.trackers import RunStopped
+from resultbus.trackers.journal_format import read_journal
 from support import ROOT, readers
 
 

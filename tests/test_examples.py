@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from resultbus.trackers import RunStopped, exits, read_journal
+from resultbus.trackers import RunStopped, exits
+from resultbus.trackers.journal_format import read_journal
 from support import ROOT, kept, readers
 from support.ranks import launch
 

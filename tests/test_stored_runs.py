@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from resultbus.trackers import read_journal
+from resultbus.trackers.journal_format import read_journal
 from resultbus.trackers.sync import saved_feeds
 from resultbus.training import PerRank, Saver, start
 from support import ROOT, kept, readers

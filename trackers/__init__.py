@@ -25,7 +25,6 @@ from .events import (
 )
 from .factory import make_tracker, tracker_resolver
 from .journal import JournalTracker
-from .journal_format import read_journal
 from .memory import MemoryTracker
 from .mlflow.tracker import MLflowTracker
 from .multi import MultiTracker
@@ -65,6 +64,5 @@ __all__ = [
     "TimeMeasured",
     "WandbTracker",
     "make_tracker",
-    "read_journal",
     "tracker_resolver",
 ]

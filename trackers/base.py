@@ -1,7 +1,6 @@
 """The tracker interface: log calls in, events out."""
 
 import dataclasses
-import traceback
 import uuid
 from abc import ABC, abstractmethod
 from collections import deque
@@ -13,12 +12,14 @@ from typing import Any, TypeVar
 from .bus import Bus
 from .common import process
 from .common.capture import ConfigTracker
+from .common.errors import in_words
 from .common.notices import FailureReporter, report, warn
 from .common.settings import Cadence, Texts
 from .events import Event, MetricsLogged, ParamsLogged, RunEnded, RunRenamed, RunStarted, Status, frozen
 from .exits import end_at_exit, forget_at_exit, status_after
+from .plain import to_text
 from .thinning import Thinner, Thinning
-from .values import refusal, to_metrics, to_params, to_step, to_text
+from .values import refusal, to_metrics, to_params, to_step
 
 TrackerT = TypeVar("TrackerT", bound="ResultTracker")
 
@@ -39,18 +40,21 @@ class ResultTracker(ConfigTracker, ABC):
 
     def __init__(self, *, every: Cadence | None = None, metrics: Texts | None = None) -> None:
         self.bus = Bus()
+        """Carries every event, thinned or not: `bus.subscribe(receiver, event_type)`."""
         self._owner_pid = process.pid
         self._run_started: RunStarted | None = None
         self._run_is_open = False
         self.loop_step: int | None = None
-        """The step of the run's loop that is under way. Values that are logged now count at it."""
+        """Internal. The step of the run's loop that is under way. Values that are logged now count at it."""
         self._last_steps: dict[str, int] = {}
         self._warned: set[Hashable] = set()
         self._unwritten: deque[Event] = deque()
         self.is_writing = False
+        """Internal. Whether a backend is in the middle of a write."""
         self._lost_events = False
         self._report_failure = FailureReporter(type(self).__name__)
         self.thinning = Thinning.of(every, metrics) if (every, metrics) != (None, None) else Thinning()
+        """Internal. `every` and `metrics`, with the keys that are exempt."""
         self._thinner = Thinner(self.thinning) if self.thinning.thins else None
 
     # What users call
@@ -155,25 +159,25 @@ class ResultTracker(ConfigTracker, ABC):
             self._emit_locked(event)
 
     def never_thin(self, keys: Iterable[str]) -> None:
-        """Store every value of `keys`, since a decision depends on them."""
+        """Internal. Store every value of `keys`, since a decision depends on them."""
         self._thin_by(dataclasses.replace(self.thinning, monitored=self.thinning.monitored.union(keys)))
 
     def thin_like(self, other: Thinning) -> None:
-        """Take over the `every` and `metrics` of `other`, where this tracker has none of its own."""
+        """Internal. Take over the `every` and `metrics` of `other`, where this tracker has none of its own."""
         self._thin_by(self.thinning.or_else(other))
 
     @property
     def has_started(self) -> bool:
-        """Whether a run was ever started, as the first log call does."""
+        """Internal. Whether a run was ever started, as the first log call does."""
         return self._run_started is not None
 
     @property
     def is_owned_here(self) -> bool:
-        """False in a forked child."""
+        """Internal. False in a forked child."""
         return process.pid == self._owner_pid
 
     def warn_once(self, topic: Hashable, message: str) -> None:
-        """Warn, unless this run was already warned about `topic`. Several listeners often notice the same thing."""
+        """Internal. Warn, unless this run was already warned about `topic`, as by another listener."""
         if topic not in self._warned:
             self._warned.add(topic)
             warn(message)
@@ -239,7 +243,7 @@ class ResultTracker(ConfigTracker, ABC):
 
     def _end_after(self, error: BaseException | None) -> None:
         status = status_after(error)
-        described = None if status == "finished" else to_text("".join(traceback.format_exception_only(error)).strip())
+        described = None if status == "finished" else to_text(in_words(error))
         self._end_as(status, described)
 
     def _end_as(self, status: Status, error: str | None) -> None:

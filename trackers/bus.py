@@ -1,5 +1,8 @@
 """The signal bus: blinker's routing, with the guarantees that saving and stopping depend on."""
 
+# A subscription's state is the bus's business, and no user's.
+# pyright: reportPrivateUsage=false
+
 import inspect
 import itertools
 import threading
@@ -19,15 +22,15 @@ class Subscription:
     """A receiver's place on a bus. It ends on `unsubscribe()`, when it is called, or at the end of a `with` block."""
 
     def __init__(self, receiver: Callable[[Any], object], number: int, remove: Callable[["Subscription"], None]):
-        self.number = number
-        self.active = True
-        self.receiver = receiver
+        self._number = number
+        self._is_active = True
+        self._receiver = receiver
         self._remove = remove
-        self.report = FailureReporter(f"the receiver {getattr(receiver, '__qualname__', type(receiver).__name__)}")
+        self._report = FailureReporter(f"the receiver {getattr(receiver, '__qualname__', type(receiver).__name__)}")
 
     def unsubscribe(self) -> None:
         """Stop at once, even for an event that is being delivered. Repeating it is harmless."""
-        self.active = False
+        self._is_active = False
         self._remove(self)
 
     __call__ = unsubscribe
@@ -43,14 +46,15 @@ class Bus:
     """Carries one tracker's events to its receivers.
 
     - Receivers run in the order in which they subscribed, on the publishing thread, and stay until they are removed.
-    - All of them have run when :meth:`publish` returns, unless it is called from inside a receiver: that event is
+    - All of them have run when the log call returns, unless it is made from inside a receiver: that event is
       delivered after the current one, so every receiver sees the same order.
     - A receiver that raises is reported, and disturbs neither the publisher nor another receiver.
-    - Any thread may publish and subscribe. Events are delivered one at a time, under :attr:`lock`.
+    - Any thread may log and subscribe. Events are delivered one at a time.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        """Internal. Held while an event is written and delivered."""
         self._signal = Signal()
         self._numbers = itertools.count()
         self._routes: dict[type[Event], list[Subscription]] = {}
@@ -72,7 +76,7 @@ class Bus:
         return subscription
 
     def publish(self, event: Event) -> None:
-        """Deliver `event`. This writes it to no backend; a tracker's `emit` does both."""
+        """Internal. Deliver `event`. This writes it to no backend; a tracker's `emit` does both."""
         if self._is_unheard:
             return
         with self.lock:
@@ -84,17 +88,17 @@ class Bus:
                     route = self._routes.get(type(event))
                     for subscription in self._route(type(event)) if route is None else route:
                         try:
-                            if subscription.active:
-                                subscription.receiver(event)
+                            if subscription._is_active:
+                                subscription._receiver(event)
                         except Exception as error:
-                            subscription.report(error)
+                            subscription._report(error)
                 finally:
                     self._delivering = False
 
     def _route(self, event_type: type[Event]) -> list[Subscription]:
         # blinker's order is arbitrary and its lookup costs microseconds, so each route is sorted once and kept.
         found = (receiver for base in event_type.__mro__ for receiver in self._signal.receivers_for(base))
-        route = sorted(cast("list[Subscription]", found), key=lambda subscription: subscription.number)
+        route = sorted(cast("list[Subscription]", found), key=lambda subscription: subscription._number)
         self._routes[event_type] = route
         return route
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .base import output_folder
+from .common.append_file import AppendFile
 from .common.errors import ConfigError
-from .common.files import AppendFile, first_line
+from .common.files import first_line
 from .common.settings import Cadence, PathSetting, Texts, checked
 from .common.shell import short_path
 from .events import (
@@ -21,7 +22,7 @@ from .events import (
     RunStopped,
 )
 from .local import FileTracker
-from .values import param_text
+from .plain import param_text
 
 _COLUMNS: tuple[str, ...] = ("time", "kind", "step", "loop_step", "key", "value", "text")
 _HEADER = ",".join(_COLUMNS).encode()

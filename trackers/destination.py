@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from .events import Event
-from .values import to_plain
+from .plain import to_plain
 
 
 class RemoteRunGoneError(Exception):

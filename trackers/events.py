@@ -10,6 +10,9 @@ V = TypeVar("V")
 
 Status = Literal["finished", "failed", "killed"]
 
+OWN_PREFIX = "resultbus"
+"""A run logs its config under this prefix, beside the user's params."""
+
 
 class FrozenDict(dict[str, V]):
     """A dict that cannot be changed. Unlike a mapping proxy it can be pickled, copied and written as JSON."""

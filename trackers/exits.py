@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from .common.prompt import is_interactive, latest_uncaught_error
 from .events import Status
 
 _KILLED_EXIT_CODES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
@@ -56,8 +57,8 @@ def forget_at_exit(end_run: EndRun) -> None:
 
 
 def _uncaught_error() -> BaseException | None:
-    # At a prompt or in a notebook, an exception ends a statement and not the run.
-    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    # At a prompt, an exception ends a statement and not the run.
+    return None if is_interactive() else latest_uncaught_error()
 
 
 def _end_open_runs() -> None:

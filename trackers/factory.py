@@ -31,6 +31,7 @@ tracker_resolver: Resolver[ResultTracker] = Resolver(
     },
     suffix="tracker",
 )
+"""The trackers by config name. `register(cls)` adds one, as does an entry point in ``resultbus.trackers``."""
 
 
 _HARMLESS_TO_BUILD = (ConsoleTracker, CSVTracker, JournalTracker, MemoryTracker, MultiTracker, TensorBoardTracker)

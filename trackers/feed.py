@@ -16,8 +16,8 @@ from .common.own_writes import own_write
 from .destination import Destination, RemoteRunGoneError
 from .events import Event, MetricsLogged, ParamsLogged
 from .journal_format import end_of_whole_lines, is_line_end, read_from
+from .plain import to_plain
 from .thinning import Thinner, Thinning
-from .values import to_plain
 
 CURSOR_FOLDER = "delivery"
 _MOST_EVENTS_PER_BATCH = 5000

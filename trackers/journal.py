@@ -4,8 +4,9 @@ from pathlib import Path
 
 from . import journal_format
 from .base import output_folder
+from .common.append_file import AppendFile
 from .common.errors import ConfigError, JournalError
-from .common.files import AppendFile, first_line
+from .common.files import first_line
 from .common.settings import Cadence, PathSetting, Texts, checked
 from .common.shell import short_path
 from .events import Event, RunStarted
@@ -13,7 +14,7 @@ from .local import FileTracker
 
 
 class JournalTracker(FileTracker):
-    """Appends every event, at full precision, to a JSON Lines file that `read_journal` reads back.
+    """Appends every event, at full precision, to a JSON Lines file that `read_log` reads back.
 
     `path` defaults to ``journal.jsonl`` in the run folder. An existing journal is continued; any other file is refused.
     """
@@ -31,7 +32,7 @@ class JournalTracker(FileTracker):
                 raise ConfigError(str(error), "path") from None
 
     def sync(self) -> int:
-        """Force the journal onto the disk, and return the position after its last event. Raises `OSError`."""
+        """Internal. Force the journal onto the disk, and return the position after its last event. Raises `OSError`."""
         with self.bus.lock:
             return 0 if self._file is None else self._file.sync()
 

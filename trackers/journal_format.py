@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -17,7 +18,8 @@ from .common.errors import JournalError
 from .common.files import read_first_line
 from .common.notices import report
 from .events import Event, FrozenDict, MetricsLogged, frozen
-from .values import to_text
+from .plain import to_text
+from .values import STEP_LIMIT
 
 JOURNAL_NAME = "journal.jsonl"
 FORMAT = "resultbus-journal"
@@ -69,7 +71,7 @@ def check_header(line: bytes, path: Path) -> None:
     try:
         header = from_json(line)
         known, version = header["format"] == FORMAT, int(header["version"])
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, OverflowError):
         known, version = False, 0
     if not known:
         raise JournalError(f"{path} is not a resultbus journal")
@@ -123,7 +125,7 @@ def skim(path: Path) -> Iterator[tuple[Event, int]]:
     with _opened(path, 0) as (file, position):
         for line in file:
             position += len(line)
-            if line.startswith(monitor):
+            if line.startswith(monitor) and line.endswith((b"}\n", b"}\r\n", b"}")):  # Not one that is torn.
                 last_update = (line, position)
             elif not line.startswith(frequent):
                 yield from _if_readable(line, position)
@@ -202,6 +204,9 @@ def _decode(line: bytes) -> Event:
     if event_type is None:
         raise _UnknownKindError(repr(record["event"]))
     event = _validator(event_type).validate_python(record)
+    steps = [getattr(event, name) for name in _LAYOUTS[event_type][1] if name.endswith("step")]
+    if not math.isfinite(event.time) or any(abs(step or 0) >= STEP_LIMIT for step in steps):
+        raise ValueError("no writer of ours would have put that")
     for name in ("metrics", "params", "tags", "seconds"):
         if hasattr(event, name):
             object.__setattr__(event, name, frozen(getattr(event, name)))
@@ -211,13 +216,14 @@ def _decode(line: bytes) -> Event:
 @functools.cache
 def _metrics_validator() -> Callable[[bytes], dict[str, Any]]:
     """Parses and checks a line of metrics in one pass, which takes a third of the time of the general way."""
+    step = core_schema.int_schema(ge=-STEP_LIMIT, le=STEP_LIMIT - 1)
     fields = {
-        "time": core_schema.with_default_schema(core_schema.float_schema(), default_factory=time.time),
-        "metrics": core_schema.dict_schema(core_schema.str_schema(), core_schema.float_schema()),
-        "step": core_schema.int_schema(),
-        "loop_step": core_schema.with_default_schema(
-            core_schema.nullable_schema(core_schema.int_schema()), default=None
+        "time": core_schema.with_default_schema(
+            core_schema.float_schema(allow_inf_nan=False), default_factory=time.time
         ),
+        "metrics": core_schema.dict_schema(core_schema.str_schema(), core_schema.float_schema()),
+        "step": step,
+        "loop_step": core_schema.with_default_schema(core_schema.nullable_schema(step), default=None),
     }
     schema = core_schema.typed_dict_schema({name: core_schema.typed_dict_field(of) for name, of in fields.items()})
     return SchemaValidator(schema).validate_json

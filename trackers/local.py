@@ -3,7 +3,7 @@
 from abc import abstractmethod
 
 from .base import ResultTracker
-from .common.files import AppendFile
+from .common.append_file import AppendFile
 from .events import Event, RunStarted
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import journal_format
 from .base import ResultTracker
-from .common.files import AppendFile
+from .common.append_file import AppendFile
 from .common.notices import report
 from .common.shell import command
 from .delivery import Delivery

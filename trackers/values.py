@@ -1,26 +1,21 @@
 """Turning what people pass to a log call into plain keys, floats, steps and params."""
 
 import functools
-import json
 import math
-import os
 import reprlib
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
-from enum import Enum
 from numbers import Real
 from typing import Any, cast
 
 from .common.capture import MAX_DEPTH
-from .common.classpaths import importable_name
 from .common.errors import InvalidValueError
-from .common.secrets import redact
 from .events import FrozenDict
-from .params import as_mapping
+from .plain import as_mapping, to_plain, to_text
 from .tensors import fetched_together
 
 # Every backend stores a step as a signed 64-bit integer.
-_STEP_LIMIT = 2**63
+STEP_LIMIT = 2**63
 
 
 def join_key(prefix: str | None, name: object) -> str:
@@ -66,11 +61,11 @@ def refusal(refused: list[str]) -> InvalidValueError:
 
 def to_step(step: object, what: str = "step") -> int:
     """`step` as a builtin int. Whole floats, NumPy integers and one-element tensors will do."""
-    if type(step) is int and -_STEP_LIMIT <= step < _STEP_LIMIT:
+    if type(step) is int and -STEP_LIMIT <= step < STEP_LIMIT:
         return step
     try:
         number: Any = _scalar(step)
-        if not isinstance(number, bool) and number == int(number) and -_STEP_LIMIT <= number < _STEP_LIMIT:
+        if not isinstance(number, bool) and number == int(number) and -STEP_LIMIT <= number < STEP_LIMIT:
             return int(number)
     except (TypeError, ValueError, ArithmeticError):
         pass
@@ -89,40 +84,6 @@ def to_params(params: object, prefix: str | None) -> dict[str, Any]:
     """A log call's params by full key, as plain data."""
     plain = to_plain(dict(_as_mapping(as_mapping(params), "params").items()))
     return dict(_leaves(plain, prefix, keep_empty=True))
-
-
-def to_plain(value: Any, depth: int = 0) -> Any:
-    """`value` as JSON-like data without secrets. What has no such form becomes its text."""
-    if isinstance(value, Enum):
-        value = value.value
-    elif hasattr(value, "tolist") and hasattr(value, "shape") and not isinstance(value, type):
-        value = value.tolist()
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, int | float):
-        return int(value) if isinstance(value, int) else float(value)
-    if depth < MAX_DEPTH:
-        value = as_mapping(value)
-        if isinstance(value, Mapping):
-            return {to_text(key): to_plain(item, depth + 1) for key, item in cast("Mapping[Any, Any]", value).items()}
-        if isinstance(value, list | tuple):
-            return [to_plain(item, depth + 1) for item in cast("list[Any]", value)]
-        if isinstance(value, Set):
-            return sorted((to_plain(item, depth + 1) for item in cast("Set[Any]", value)), key=str)
-    return importable_name(value) or to_text(cast("object", value))
-
-
-def to_text(value: object) -> str:
-    """`value` as text that any backend can store, without secrets."""
-    value = value.value if isinstance(value, Enum) else value
-    text = os.fsdecode(value) if isinstance(value, bytes) else str(value)
-    # File names that are not UTF-8 come with lone surrogates, which no backend can store.
-    return redact(text.encode("utf-8", "backslashreplace").decode())
-
-
-def param_text(value: Any) -> str:
-    """A logged param for a backend that stores text: lists and mappings as JSON, the rest as Python prints it."""
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, tuple | dict) else str(value)
 
 
 @functools.lru_cache(maxsize=256, typed=True)

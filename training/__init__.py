@@ -2,13 +2,14 @@
 
 from ..trackers.common.capture import ConfigTracker, from_config
 from .config.models import CheckpointConfig, RunConfig
-from .config.params import one_per
+from .config.one_per import one_per
 from .config.sections import Section
 from .evaluating import follow_checkpoints
 from .history import History
 from .items import PerRank, Saver
 from .manifest import CheckpointError
 from .ranks import RankError
+from .restoring import restore
 from .run import Run
 from .sharding import sharded
 from .starting import start
@@ -29,6 +30,7 @@ __all__ = [
     "follow_checkpoints",
     "from_config",
     "one_per",
+    "restore",
     "sharded",
     "start",
 ]

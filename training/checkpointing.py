@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.counting import CountingRule
-from ..policies.assembly import CheckpointRules
+from ..policies.rules import CheckpointRules
 from ..trackers.base import ResultTracker
 from ..trackers.common.notices import report, warn
 from ..trackers.events import (
@@ -17,7 +17,6 @@ from ..trackers.events import (
 )
 from .disk_space import space_problem
 from .earlier_jobs import EarlierJobs
-from .manifest import CheckpointError
 from .registry import Registry
 from .store import CLAIM_NAME, Checkpoint, CheckpointStore
 from .timekeeping import Timekeeper
@@ -148,12 +147,6 @@ class Checkpointer:
             self._check_score(step)
             self._prune(self._rules)
 
-    def restore(self, which: object) -> Checkpoint:
-        """Load ``"best"``, ``"last"``, the checkpoint of a step, or a given one, which may be another run's."""
-        checkpoint = which if isinstance(which, Checkpoint) else self._find(which)
-        self.registry.restore(checkpoint)
-        return checkpoint
-
     def warn_of_unsaved_work(self) -> None:
         """For a loop that was left early: warn if the best, or without a monitor everything, has no checkpoint."""
         if self._rules is None or not self._ranks.is_main:
@@ -165,21 +158,6 @@ class Checkpointer:
         elif (best := self._monitor.best_point) and best.step not in self._saved:
             what = f"the best {self._monitor.selection.key} ({best.value:.6g} at step {best.step})"
             warn(f"the loop was left early, and {what} has no checkpoint; {advice}")
-
-    def _find(self, which: object) -> Checkpoint:
-        existing = self.all
-        by_name: dict[object, Checkpoint | None] = {checkpoint.step: checkpoint for checkpoint in existing}
-        best_step = self.best_step
-        if which == "best" and self._ranks.size > 1 and best_step != self.best_step_on_main:
-            warn(
-                f"step {best_step} has become the best since the ranks last agreed, so all restore step "
-                f"{self.best_step_on_main}; call run.should_stop(step) on all ranks after logging"
-            )
-            best_step = self.best_step_on_main
-        by_name |= {"best": by_name.get(best_step), "last": existing[-1] if existing else None}
-        if (checkpoint := by_name.get(which)) is None:
-            raise CheckpointError(f"cannot restore {which!r}: {self._why_missing(which, existing)}")
-        return checkpoint
 
     def _save(self, step: int) -> None:
         self.registry.end_loading()
@@ -253,17 +231,6 @@ class Checkpointer:
                 f"step {step} was saved when {self._monitor.selection.key} was {score:.6g}, and is now {value:.6g}; "
                 "a step is saved only once, and keeps its first score",
             )
-
-    def _why_missing(self, which: object, existing: list[Checkpoint]) -> str:
-        if not existing:
-            return "no checkpoint has been saved" if self._rules else "the config says `checkpoints: false`"
-        choices = f"'last' or one of the steps {', '.join(str(checkpoint.step) for checkpoint in existing)}"
-        if which != "best":
-            return f"expected 'best', {choices}"
-        cause = (
-            f"no checkpoint has a finite {self._monitor.selection.key!r}" if self._monitor else "there is no monitor"
-        )
-        return f"{cause}; restore {choices}"
 
     def _hear(self, event: MetricsLogged) -> None:
         if (step := self._counting.admit(event)) is not None:

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.series import Point
-from ..policies.assembly import Policies
 from ..policies.base import DIVERGENCE, Stop
+from ..policies.rules import Policies
 from ..policies.stoppers import weightiest
 from .checkpointing import Checkpointer
 from .late_scores import LateScores

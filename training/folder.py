@@ -1,5 +1,6 @@
 """Claiming a run folder."""
 
+import glob
 import os
 import re
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 from ..trackers.base import ResultTracker
 from ..trackers.common.errors import ConfigError, closest, located
 from ..trackers.common.files import replace_file, require_writable
+from ..trackers.common.prompt import is_interactive
 from ..trackers.common.settings import AUTOINDEX
 from ..trackers.journal import JournalTracker
 from ..trackers.journal_format import JOURNAL_NAME
@@ -18,6 +20,9 @@ from ..trackers.multi import MultiTracker
 CONFIG_NAME = "config.yaml"
 # NFS clients remember for up to a minute that a name does not exist.
 _VISIBLE_WITHIN_SECONDS = 70
+
+_held_here: dict[Path, ResultTracker] = {}
+"""The open runs of this process, by their folder."""
 
 
 class RunFolder:
@@ -39,10 +44,11 @@ class RunFolder:
         return (self.path / JOURNAL_NAME).exists()
 
     @contextmanager
-    def claiming(self, config_text: str) -> Generator[None]:
+    def claiming(self, config_text: str, run: ResultTracker) -> Generator[None]:
         """Create and lock the folder, and after the block write the config. A failure leaves the folder as it was."""
         from filelock import FileLock, Timeout  # Imported late, to keep `import resultbus.training` quick.
 
+        self._take_over_from_this_process()
         with ExitStack() as undo:
             with self._writing():
                 self._create(undo)
@@ -51,6 +57,8 @@ class RunFolder:
                 except Timeout:
                     undo.pop_all()  # The folder is the other job's, whoever created it.
                     raise ConfigError(f"another job is running in {self.path}") from None
+                _held_here[self.path] = run
+                self._held.callback(_held_here.pop, self.path, None)
                 undo.callback(self.release)
                 self._require_unused()
             yield
@@ -72,6 +80,12 @@ class RunFolder:
                 yield
             except OSError as error:
                 raise ConfigError(f"cannot write to {self.path}: {error.strerror}") from None
+
+    def _take_over_from_this_process(self) -> None:
+        if (earlier := _held_here.get(self.path)) is not None and earlier.is_owned_here:
+            if not is_interactive():  # There, the cell that starts the run is being run again.
+                raise ConfigError(f"this process has a run open in {self.path}; call its end_run() first", "dir")
+            earlier.end_run()
 
     def _require_unused(self) -> None:
         if self.has_journal:
@@ -96,7 +110,10 @@ class RunFolder:
 def check_template(template: Path, *, resume: bool) -> None:
     """Refuse a `dir` whose placeholder is misspelt, repeated, or of no use to `resume`."""
     if resume and AUTOINDEX in str(template):
-        raise ConfigError(f"`resume` continues the run in one folder, so it cannot be combined with {AUTOINDEX}")
+        numbered = glob.glob(glob.escape(str(template)).replace(AUTOINDEX, "[0-9]*"))  # noqa: PTH207 - may be absolute
+        newest = max(numbered, key=lambda path: (len(path), path), default=str(template).replace(AUTOINDEX, "1"))
+        problem = f"`resume` continues the run in one folder, so it cannot be combined with {AUTOINDEX}"
+        raise ConfigError(f"{problem}; name that folder, such as {newest}")
     for placeholder in re.findall(r"<[^<>]*>", str(template)):
         if placeholder != AUTOINDEX and closest(placeholder, [AUTOINDEX], 1, cutoff=0.5):
             raise ConfigError(f"unknown placeholder {placeholder}; did you mean {AUTOINDEX}?")

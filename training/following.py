@@ -2,7 +2,6 @@
 
 import queue
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -11,11 +10,11 @@ from ..listeners.logs.reading import Log
 from ..trackers.common.notices import report
 from ..trackers.events import FrozenDict, MetricsLogged
 from ..trackers.values import join_key
+from .pacing import Pacer
 
 _REMOTE_POLL_SECONDS = 0.5
 _CLOCK_SKEW_SECONDS = 600.0
 _SECONDS_FOR_LAST_POLL = 5.0
-# As for the STOP file: a log that takes longer than this to look at gets a hundredth of the loop's time.
 _SLOW_SECONDS = 0.002
 
 
@@ -40,7 +39,7 @@ class Follower:
         self._arrived: queue.SimpleQueue[MetricsLogged] = queue.SimpleQueue()
         self._closed = threading.Event()
         self._is_first_poll = True
-        self._last_cost = self._next_look = 0.0
+        self._pacer = Pacer(_SLOW_SECONDS)
         self._thread: threading.Thread | None = None
         if not log.may_block:
             self._poll(log.poll)  # A log that is there but cannot be read is the caller's error.
@@ -51,13 +50,9 @@ class Follower:
         """What has been logged since the last call. Unless it is needed `now`, a slow file may be left for later."""
         if self._thread is None and self._log.may_block:
             self._read_in_background()
-        elif self._thread is None and (now or time.monotonic() >= self._next_look):
-            began = time.monotonic()
+        elif self._thread is None and (self._pacer.may_look() or now):
             self._poll_guarded(self._log.poll)
-            cost = time.monotonic() - began
-            if (usual := min(cost, self._last_cost)) > _SLOW_SECONDS:
-                self._next_look = began + 100 * usual
-            self._last_cost = cost
+            self._pacer.has_looked()
         while not self._arrived.empty():
             yield self._arrived.get()
 
@@ -99,12 +94,10 @@ class Follower:
                 )
                 continue
             step, metrics = event.step, {join_key(self._prefix, key): value for key, value in event.metrics.items()}
-            if new := {
-                key: value for key, value in metrics.items() if key not in self._known or step > self._known[key]
-            }:
-                self._arrived.put(
-                    MetricsLogged(FrozenDict(new), step, time=event.time if event.time >= FIRST_DATE else None)
-                )
+            new = {key: value for key, value in metrics.items() if key not in self._known or step > self._known[key]}
+            if new:
+                date = event.time if event.time >= FIRST_DATE else None
+                self._arrived.put(MetricsLogged(FrozenDict(new), step, time=date))
         self._is_first_poll = False
 
     def _is_left_over(self, event: MetricsLogged) -> bool:

@@ -32,9 +32,11 @@ class History:
         return (min(self.accumulated, per_update - 1) + to_count(num_batches, "num_batches")) // per_update
 
     def state_dict(self) -> dict[str, int]:
+        """The three counts."""
         return {"batches": self.batches, "updates": self.updates, "accumulated": self.accumulated}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Count on from a `state_dict`."""
         self.batches, self.updates, self.accumulated = state["batches"], state["updates"], state["accumulated"]
 
 

@@ -4,8 +4,8 @@ import time
 
 from ..listeners.logs.base import Request
 from ..listeners.logs.reading import Log, Source
-from ..policies.assembly import Policies
 from ..policies.base import with_members
+from ..policies.rules import Policies
 from ..policies.schedules import BestCheckpointSchedule, UnionCheckpointSchedule
 from ..trackers.base import ResultTracker
 from ..trackers.common.notices import warn
@@ -17,13 +17,13 @@ _POLL_SECONDS = 0.1
 
 
 class LateScores:
-    """Logs what the `followers` have found to the run, at its own step, and prunes by it."""
+    """Logs what the followed logs gained to the run, at its own step, and prunes by it."""
 
     def __init__(self, tracker: ResultTracker, checkpointer: Checkpointer, policies: Policies) -> None:
-        self.followers: list[Follower] = []
+        self._followers: list[Follower] = []
         self.is_used = False
         """On every rank, though only rank 0 has followers."""
-        self.patience = 0.0
+        self._wait = 0.0
         """For how many seconds without a new value the end of the loop waits for the last score."""
         self.can_count = True
         """False between loops. A value would then be recorded and move no decision, so it is left for the next one."""
@@ -32,14 +32,14 @@ class LateScores:
         self._checkpointer = checkpointer
         self._policies = policies
 
-    def follow(self, source: Source, prefix: str | None, patience: float, past: Past) -> None:
-        self.is_used, self.patience = True, max(self.patience, patience)
+    def follow(self, source: Source, prefix: str | None, wait: float, past: Past) -> None:
+        self.is_used, self._wait = True, max(self._wait, wait)
         if self._checkpointer.registry.ranks.is_main:
-            if not self.followers:
+            if not self._followers:
                 self._warn_of_unfit_config()
             start = join_key(prefix, "") if prefix else ""
             keys = {key.removeprefix(start) for key in self._policies.monitored_keys if key.startswith(start)}
-            self.followers.append(Follower(Log(source, Request(keys)), prefix, past))
+            self._followers.append(Follower(Log(source, Request(keys)), prefix, past))
 
     def _warn_of_unfit_config(self) -> None:
         if (rules := self._policies.checkpoints) is None:
@@ -48,15 +48,13 @@ class LateScores:
             warn(
                 "a checkpoint may be deleted before the followed log scores it; set `checkpoints.pending`, such as to 3"
             )
-        if all(
-            isinstance(rule, BestCheckpointSchedule | UnionCheckpointSchedule)
-            for rule in with_members([rules.schedule])
-        ):
+        schedules = with_members([rules.schedule])
+        if all(isinstance(rule, BestCheckpointSchedule | UnionCheckpointSchedule) for rule in schedules):
             warn("a score that comes later cannot make a `best` schedule save; add a schedule such as `every`")
 
     def catch_up(self, *, now: bool = False) -> bool:
         """Returns whether there was anything."""
-        if not self.followers or not self.can_count or not self._log_new_values(now=now):
+        if not self._followers or not self.can_count or not self._log_new_values(now=now):
             return False
         self._checkpointer.prune_by_late_scores()
         return True
@@ -64,13 +62,10 @@ class LateScores:
     def await_last_score(self) -> None:
         """Before the loop ends, which it does on rank 0 once the newest checkpoint has its score."""
         self.catch_up(now=True)
-        deadline = time.monotonic() + self.patience
-        while (
-            self.patience
-            and self.followers
-            and self.can_count
-            and (step := self._checkpointer.newest_unscored) is not None
-        ):
+        if not (self._wait and self._followers and self.can_count):
+            return
+        deadline = time.monotonic() + self._wait
+        while (step := self._checkpointer.newest_unscored) is not None:
             if step == self._given_up_on:
                 return
             if time.monotonic() > deadline:
@@ -79,18 +74,18 @@ class LateScores:
                 return
             time.sleep(_POLL_SECONDS)
             if self.catch_up(now=True):
-                deadline = time.monotonic() + self.patience
+                deadline = time.monotonic() + self._wait
 
     def close(self) -> None:
         """At the end of the run: record what is left."""
         self._log_new_values(now=True)
-        for follower in self.followers:
+        for follower in self._followers:
             follower.close()
         self._log_new_values(now=False)
-        self.followers = []
+        self._followers = []
 
     def _log_new_values(self, *, now: bool) -> bool:
-        events = [event for follower in self.followers for event in follower.take(now=now)]
+        events = [event for follower in self._followers for event in follower.take(now=now)]
         for event in events:
             self._tracker.emit(event)
         return bool(events)

@@ -37,6 +37,16 @@ class Loader:
             raise ConfigError(str(error), "from_checkpoint") from None
         return loader
 
+    @classmethod
+    def load_some(cls, path: Path, items: Mapping[str, Item], ranks: Ranks) -> Checkpoint:
+        """Load just `items`, which may be none, and must all be in the checkpoint."""
+        loader = cls(path)
+        for name in items.keys() - loader.stored.keys():
+            raise CheckpointError(f"{path}: {unknown('item', name, loader.stored)}")
+        if items:
+            loader.load(items, ranks)
+        return loader.checkpoint
+
     def require_registered(self, items: Mapping[str, Item], advice: str = "") -> None:
         """Raise unless there is an item for everything that is to be loaded."""
         for name in self.stored:
@@ -73,5 +83,5 @@ def _why_no_checkpoint(path: Path) -> str:
         return f"{path} does not exist"
     inside = [str(found) for folder in (path, path / CHECKPOINT_FOLDER) for _, found in named_checkpoints(folder)]
     if inside:
-        return f"{path} is not one checkpoint; choose from {', '.join(inside[-10:])}"
+        return f"{path} is not one checkpoint; choose from {', '.join(inside[-10:])}. `restore(folder)` finds the best"
     return f"{path} is not a checkpoint, which is a folder with a {MANIFEST_NAME}"

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 
 from ..policies.base import Stop
 from ..trackers.base import ResultTracker
+from ..trackers.common.notices import warn
+from ..trackers.common.prompt import is_interactive, latest_uncaught_error
 from ..trackers.events import LoopEnded, LoopStarted, StepEnded
 from .checkpointing import Checkpointer
 from .deciding import Decider
@@ -35,6 +37,15 @@ class Loop:
         """An earlier job ran a loop, and this one has not yet."""
         self._tracker = tracker
         self._step_is_open = False
+        self._left_after: list[BaseException | None] = []
+        """If the loop was left inside a step: the latest uncaught exception before that."""
+
+    def take_back_failed_step(self) -> None:
+        """In a notebook: a step that an exception ended is done again, unless it was saved."""
+        left, self._left_after = self._left_after, []
+        has_failed = is_interactive() and any(error is not latest_uncaught_error() for error in left)
+        if has_failed and self.steps_begun not in (checkpoint.step for checkpoint in self.checkpointer.all):
+            self.steps_begun -= 1
 
     def decide_before_training(self) -> Stop | None:
         """The stop, if the run has had it or its time is spent."""
@@ -67,11 +78,8 @@ class Loop:
 
     def await_scores(self) -> None:
         """Unless the run only pauses, in which case the job's time may be short."""
-        if (
-            not self.has_ended
-            and self._tracker.is_owned_here
-            and not (self.referee.stop and self.referee.stop.resumable)
-        ):
+        is_pausing = self.referee.stop is not None and self.referee.stop.resumable
+        if not self.has_ended and self._tracker.is_owned_here and not is_pausing:
             self.decider.await_scores()
 
     def end(self, *, left_early: bool = False) -> None:
@@ -98,6 +106,8 @@ class Loop:
         else:
             self.checkpointer.registry.reach_checkpoint(trains_on=trains_on)
         if not trains_on:
+            if is_interactive() and self.has_ended:  # A script may well have a second loop that is skipped.
+                self._warn_of_no_steps(last)
             self.end()
             return
         self.decider.save_baseline(self.steps_begun)
@@ -114,9 +124,16 @@ class Loop:
                     break
             self.await_scores()
         except BaseException:
+            self._left_after = [latest_uncaught_error()]
             self.end(left_early=True)
             raise
         self.end()
+
+    def _warn_of_no_steps(self, last: int) -> None:
+        stop = self.referee.stop
+        why = f"has stopped at step {stop.step} ({stop.reason})" if stop else f"is at step {self.steps_begun} already"
+        advice = "" if stop else "ask for more to count on, or "
+        warn(f"run.steps({last}) has no steps, since the run {why}; {advice}call start() for a new run")
 
 
 class Steps:

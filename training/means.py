@@ -9,7 +9,7 @@ from ..trackers.values import refusal, to_metrics
 from .ranks import Ranks
 
 
-def log_means(
+def log_rank_means(
     tracker: ResultTracker, ranks: Ranks, metrics: Mapping[str, Any], step: int | None, prefix: str | None
 ) -> None:
     """Log each key's mean over the ranks that have it. What is no number is refused afterwards, on its own rank."""

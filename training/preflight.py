@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..policies.assembly import Policies
+from ..policies.rules import Policies
 from ..trackers.common.errors import ConfigError, located
 from ..trackers.factory import try_trackers
 from ..trackers.memory import MemoryTracker

@@ -5,14 +5,12 @@ import itertools
 import os
 import pickle
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from ..trackers.common.errors import ResultbusError
-from ..trackers.common.secrets import redact
+from ..trackers.common.errors import ResultbusError, in_words
 
 T = TypeVar("T")
 
@@ -77,9 +75,8 @@ class _TorchRanks(Ranks):
         try:
             message = pickle.dumps((topic, None, task()))
         except BaseException as error:
-            failure = redact("".join(traceback.format_exception_only(error)).strip())
             with suppress(RankError):
-                self._gather(topic, pickle.dumps((topic, failure, None)), _TIMEOUT_AFTER_FAILURE)
+                self._gather(topic, pickle.dumps((topic, in_words(error), None)), _TIMEOUT_AFTER_FAILURE)
             raise
         answers = [pickle.loads(data) for data in self._gather(topic, message, _TIMEOUT)]
         for rank, (their_topic, failure, _) in enumerate(answers):

@@ -1,7 +1,7 @@
 """Bringing a run that goes on back to where its checkpoint was saved."""
 
-from ..policies.assembly import Policies
 from ..policies.base import Stop
+from ..policies.rules import Policies
 from ..trackers.base import ResultTracker
 from ..trackers.events import CheckpointSaved, LoopStarted, MetricsLogged, RunStopped
 from .loop import Loop

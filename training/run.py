@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
@@ -18,7 +19,9 @@ from ..trackers.base import ResultTracker
 from ..trackers.common.durations import to_seconds
 from ..trackers.common.errors import located
 from ..trackers.common.settings import Duration
+from ..trackers.common.shell import short_path
 from ..trackers.events import (
+    OWN_PREFIX,
     CheckpointRestored,
     Event,
     RunEnded,
@@ -30,8 +33,8 @@ from ..trackers.exits import is_pruning
 from ..trackers.factory import make_trackers
 from ..trackers.journal import JournalTracker
 from ..trackers.multi import MultiTracker
-from ..trackers.params import OWN_PREFIX
-from ..trackers.values import to_count, to_plain, to_step, to_text
+from ..trackers.plain import to_plain, to_text
+from ..trackers.values import to_count, to_step
 from .checkpointing import Checkpointer
 from .config.files import to_yaml
 from .config.models import RunConfig
@@ -42,11 +45,12 @@ from .following import Past
 from .frameworks.bridge import Bridge, framework_name
 from .late_scores import LateScores
 from .loop import Loop, Steps
-from .means import log_means
+from .means import log_rank_means
 from .origin import Origin, Resumption, find_origin
 from .ranks import Ranks, find_ranks
 from .registry import Registry
 from .relay import Relay
+from .restoring import Which, find_checkpoint
 from .resuming import go_on
 from .stop_file import StopFile
 from .stopping import Referee
@@ -66,10 +70,12 @@ class Run(ResultTracker, Generic[ParamsT]):
     config_exclude = ("config", "params")
 
     def __init__(self, config: RunConfig, params: type[ParamsT] | None = None) -> None:
+        """Internal. Use :func:`start`."""
         super().__init__()
         self._backends = MultiTracker([])
         self.trackers: tuple[ResultTracker, ...] = ()
         self._resumption: Resumption | None = None
+        self._was_asked = False
         # Everything that can be wrong with the config shows before anything is written.
         self._policies = config.policies_on(self)
         self.params: ParamsT = config.params_as(params)
@@ -131,10 +137,10 @@ class Run(ResultTracker, Generic[ParamsT]):
         """Inside, the run's timers count the time for this stage."""
         return self._timekeeper.stage(name)
 
-    def log_means(self, metrics: Mapping[str, Any], step: int | None = None, prefix: str | None = None) -> None:
+    def log_rank_means(self, metrics: Mapping[str, Any], step: int | None = None, prefix: str | None = None) -> None:
         """Like `log_metrics`, with each key's mean over the ranks that give it. All ranks must call it."""
         if not self._in_forked_child():
-            log_means(self, self._ranks, metrics, step, prefix)
+            log_rank_means(self, self._ranks, metrics, step, prefix)
 
     def warn_once(self, topic: Hashable, message: str) -> None:
         # The other ranks would say the same, or would speak of metrics that only rank 0 needs to log.
@@ -165,9 +171,8 @@ class Run(ResultTracker, Generic[ParamsT]):
             seconds = 0.0 if wait is None else to_seconds(wait)
         earlier = self._resumption and self._resumption.earlier.started_at
         is_new = not self._loop.steps_begun and not self.checkpoints
-        self._decider.late_scores.follow(
-            source, prefix, seconds, Past(earlier or self._start.time, dict(self._last_steps), is_new)
-        )
+        past = Past(earlier or self._start.time, dict(self._last_steps), is_new)
+        self._decider.late_scores.follow(source, prefix, seconds, past)
 
     def callback(self, framework: str) -> Any:
         """A callback by which ``lightning``, ``transformers``, ``keras``, ``pykeen`` or ``xgboost`` drives the run.
@@ -185,6 +190,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         saved, with a warning if the best has no checkpoint. Another call counts on from where this one ended.
         """
         last = to_count(n, "the number of steps")
+        self._loop.take_back_failed_step()
         return Steps(lambda: self._walk(last), max(0, last - self._loop.steps_begun))
 
     def checkpoint(self, step: int, *, force: bool = False) -> Checkpoint | None:
@@ -194,6 +200,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         """
         if self._in_forked_child():
             return None
+        self._was_asked = True
         return self._decider.checkpoint(to_count(step, "a checkpoint's step"), force=force)
 
     def should_stop(self, step: int | None = None) -> Stop | None:
@@ -201,6 +208,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         if self._in_forked_child():
             return self.stop
         step = self.loop_step if step is None else to_step(step)
+        self._was_asked = True
         self._checkpointer.finish_pruning()
         is_over = self._loop.has_ended or self._loop.awaits_restart
         if is_over and self.stop is None and step is not None and step > self._loop.steps_begun:
@@ -215,11 +223,12 @@ class Run(ResultTracker, Generic[ParamsT]):
         """End the loop after the current step, which is saved. Safe in a signal handler and from any thread."""
         self._referee.request(to_text(reason) or "requested")
 
-    def restore(self, which: Literal["best", "last"] | int | Checkpoint = "best") -> Checkpoint:
+    def restore(self, which: Which | Checkpoint | os.PathLike[str] = "best") -> Checkpoint:
         """Load a checkpoint into the registered items, also after the run has ended. Raises `CheckpointError`."""
         if self._ranks.size == 1 and self._run_is_open and not self._loop.is_running:
             self._loop.await_scores()  # A loop of the user's own has no other end.
-        checkpoint = self._checkpointer.restore(which)
+        checkpoint = find_checkpoint(which, self._checkpointer, self._policies.monitor)
+        self._registry.restore(checkpoint)
         if self._run_is_open:
             self.emit(CheckpointRestored(checkpoint.step))
         if self.stop is not None and not self._loop.is_running:
@@ -243,13 +252,18 @@ class Run(ResultTracker, Generic[ParamsT]):
     def views(self) -> list[tuple[str, str]]:
         return self._backends.views()
 
+    def __repr__(self) -> str:
+        best = self.best and f"best {self.best.value:.6g} at step {self.best.step}"
+        state = f"stopped ({self.stop.reason})" if self.stop else "open" if self._run_is_open else "ended"
+        return f"<Run {short_path(self.dir)}: {', '.join(filter(None, [state, best]))}>"
+
     def _claim_folder(self, config: RunConfig) -> Origin:
         with located("dir"):
             folder = RunFolder(Path(config.dir), resume=config.resume)
         with located("trackers"):
             self.trackers = tuple(make_trackers(config.trackers))
             require_whole_journal(self.trackers, folder.path)
-        with folder.claiming(to_yaml(self.config)):
+        with folder.claiming(to_yaml(self.config), self):
             origin, self._resumption = find_origin(folder, config)
         self._held.callback(folder.release)
         return origin
@@ -308,6 +322,15 @@ class Run(ResultTracker, Generic[ParamsT]):
         ended = super()._describe_end(status, error)
         return dataclasses.replace(ended, best_checkpoint=best and self._checkpointer.relative_path(best))
 
+    def _warn_if_never_asked(self) -> None:
+        has_work = bool(self._policies.stoppers) or (self._checkpointer.is_enabled and bool(self._registry.items))
+        has_values = self._policies.monitor is not None and self._referee.values_heard > 2
+        if has_work and has_values and not (self._was_asked or self._loop.steps_begun):
+            advice = "count with run.steps(n), or call run.checkpoint(step) and run.should_stop(step)"
+            self.warn_once(
+                "never asked", f"the run saved nothing and could not stop, since it was never asked; {advice}"
+            )
+
     def _end_after(self, error: BaseException | None) -> None:
         if is_pruning(error):
             self.request_stop("pruned")
@@ -323,6 +346,8 @@ class Run(ResultTracker, Generic[ParamsT]):
                 self._decider.late_scores.close()
                 self._referee.announce_standing()
                 self._referee.accept(self._referee.requested_stop(self._loop.steps_begun or None))
+                if status == "finished":
+                    self._warn_if_never_asked()
                 self._timekeeper.log_totals(self._loop.steps_begun or self._referee.or_latest(None))
         finally:
             super()._end_as(status, error)

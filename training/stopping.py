@@ -6,7 +6,7 @@ from ..policies.early_stopping import EarlyStopping
 from ..policies.stoppers import weightiest
 from ..trackers.base import ResultTracker
 from ..trackers.events import MetricsLogged, MonitorUpdated, RunStopped
-from ..trackers.values import to_text
+from ..trackers.plain import to_text
 
 
 class _Request(Stop):
@@ -30,6 +30,8 @@ class Referee:
             for stopper in stoppers
             if isinstance(stopper, EarlyStopping) and stopper.listener.selection.key == self._monitored_key
         ]
+        self.values_heard = 0
+        """Of the monitored metric."""
         self._requested: str | None = None
         self._latest_log: MetricsLogged | None = None
         self._monitor_moved = False
@@ -82,3 +84,4 @@ class Referee:
         self._latest_log = event
         if self._monitored_key in event.metrics:
             self._monitor_moved = True
+            self.values_heard += 1

@@ -31,6 +31,7 @@ class Checkpoint:
 
     @classmethod
     def described_by(cls, manifest: Manifest, path: Path) -> "Checkpoint":
+        """Internal."""
         return cls(manifest.step, path, FrozenDict(manifest.metrics))
 
 

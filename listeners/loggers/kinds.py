@@ -49,7 +49,7 @@ def kind_of(logger: object) -> LoggerKind:
         names += [cls, f"{cls.__module__}.{cls.__qualname__}"]
     if kind := next((_kinds[name] for name in names if name in _kinds), None):
         return kind
-    what = f"the module {names[0]}" if isinstance(logger, ModuleType) else f"a {type(logger).__name__}"
+    what = f"the module {names[0]}" if isinstance(logger, ModuleType) else f"this {type(logger).__name__}"
     supported = "; ".join(dict.fromkeys(kind.label for kind in _kinds.values()))
     raise ConfigError(
         f"cannot listen to {what}. Supported: a ResultTracker; {supported}. describe_logger() adds any other logger"

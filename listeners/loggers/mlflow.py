@@ -36,11 +36,21 @@ class _OneRun:
         )
 
     def _log_metric(
-        self, _: object, run_id: str, key: str, value: Any, timestamp: Any = None, step: Any = None, *r: Any, **o: Any
+        self,
+        _: object,
+        run_id: str,
+        key: str,
+        value: Any,
+        timestamp: Any = None,
+        step: Any = None,
+        *rest: Any,
+        **options: Any,
     ) -> Logged | None:
         return ({key: _as_stored(value)}, self._numbered([key], step)) if self._is_ours(run_id) else None
 
-    def _log_batch(self, _: object, run_id: str, metrics: Iterable[Any] = (), *r: Any, **o: Any) -> list[Logged]:
+    def _log_batch(
+        self, _: object, run_id: str, metrics: Iterable[Any] = (), *rest: Any, **options: Any
+    ) -> list[Logged]:
         logged: list[Logged] = []
         if metrics and self._is_ours(run_id):
             for step, at_step in itertools.groupby(metrics, lambda metric: metric.step):
@@ -80,8 +90,8 @@ class _ActiveRun(_OneRun):
         synchronous: Any = None,
         timestamp: Any = None,
         run_id: Any = None,
-        *r: Any,
-        **o: Any,
+        *rest: Any,
+        **options: Any,
     ) -> Logged | None:
         """Reads `mlflow.log_metric`."""
         return self.log_metrics({key: value}, step, run_id=run_id)
@@ -92,8 +102,8 @@ class _ActiveRun(_OneRun):
         step: Any = None,
         synchronous: Any = None,
         run_id: Any = None,
-        *r: Any,
-        **o: Any,
+        *rest: Any,
+        **options: Any,
     ) -> Logged | None:
         """Reads `mlflow.log_metrics`."""
         ours = self._is_ours(run_id or _active_run_id(self._mlflow) or "")

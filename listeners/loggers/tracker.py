@@ -36,10 +36,12 @@ class AttachedTracker(ResultTracker):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.is_attached = True
+        self.is_orphaned = False
+        """Internal. Whether the logger no longer exists."""
         self.why_deaf: Callable[[], str | None] = lambda: None
-        """Says why values are not being heard, if that is so. A policy that is asked passes it on as a warning."""
+        """Internal. Says why values are not being heard, if so. A policy that is asked passes it on as a warning."""
         self.is_current: Callable[[], bool] = lambda: True
-        """Whether attaching the logger now means this tracker. The mlflow module has one tracker per MLflow run."""
+        """Internal. Whether attaching the logger now means this tracker. The mlflow module has one per MLflow run."""
         self._undo = ExitStack()
         self._holders = 0
         self._report_unread = FailureReporter(f"reading a call of {name}")
@@ -50,21 +52,27 @@ class AttachedTracker(ResultTracker):
         self._undo.close()
         self.end_run()
 
+    def orphan(self) -> None:
+        """Internal. The logger no longer exists."""
+        self.is_orphaned = True
+        self.detach()
+
     def write(self, event: Event) -> None:
         """The logger has stored it."""
 
     def hold(self) -> Callable[[], None]:
-        """Keep the logger attached until the returned function is called. The last holder to let go detaches it."""
+        """Internal. Keep the logger attached until the returned function is called. The last holder detaches it."""
         held = ExitStack()
         self._holders += 1
         held.callback(self._let_go)
         return held.close
 
     def on_detach(self, undo: Callable[[], object]) -> None:
+        """Internal."""
         self._undo.callback(undo)
 
     def listen(self, owner: object, name: str, read: Reader, *, only: object = None) -> None:
-        """After each call of `owner.name` that succeeds, publish what `read` makes of its arguments.
+        """Internal. After each call of `owner.name` that succeeds, publish what `read` makes of its arguments.
 
         Calls that this one makes to the same logger are not heard again.
         """

@@ -1,6 +1,5 @@
 """Telling which column of a table, or field of a record, holds the step and which the time."""
 
-import functools
 import math
 import re
 from collections.abc import Iterable
@@ -8,6 +7,8 @@ from contextlib import suppress
 from datetime import datetime
 
 from ...trackers.common.errors import unknown
+from ...trackers.common.text import letters
+from ...trackers.values import STEP_LIMIT
 from .base import FIRST_DATE, LogError
 
 ROW = "row"
@@ -19,12 +20,6 @@ _STEP_NAMES = [
 ]
 _TIME_NAMES = ("walltime", "timestamp", "datetime", "time")
 _LAST_DATE = 1e11
-
-
-@functools.lru_cache(maxsize=4096)
-def letters(name: str) -> str:
-    """`name` without case and separators."""
-    return re.sub(r"[\W_]", "", name.casefold())
 
 
 def step_column(names: Iterable[str], chosen: str | None = None) -> str | None:
@@ -59,7 +54,7 @@ def as_date(value: float | str | None) -> float | None:
 
 def as_step(value: float | None, column: str, written: object) -> int:
     """`value` as a step, or an error that says how to choose another column."""
-    if value is None or not math.isfinite(value) or value != int(value) or abs(value) >= 2**63:
+    if value is None or not math.isfinite(value) or value != int(value) or abs(value) >= STEP_LIMIT:
         raise LogError(
             f"the step ({column!r}) is {str(written)[:50]!r}, not a whole number; "
             f"mend that line, or choose another with --step-column NAME or --step-column {ROW}"

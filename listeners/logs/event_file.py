@@ -8,6 +8,7 @@ from typing import Any
 
 from ...trackers.common.errors import needs_extra
 from ...trackers.events import Event, FrozenDict, MetricsLogged, ParamsLogged
+from ...trackers.tensorboard_records import masked
 from ...trackers.values import to_params
 from .base import LogError, Request
 from .event_shapes import Shapes
@@ -81,7 +82,7 @@ class EventFile:
             if (end := begin + length) + _CHECKSUM_BYTES > size:
                 return start, end + _CHECKSUM_BYTES - start
             crc = crc32c(record := data[begin:end])
-            if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != _read_checksum(data, end)[0]:
+            if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != _read_checksum(data, end)[0]:  # `masked`
                 if is_end and end + _CHECKSUM_BYTES == size:  # A network file system may show a size before the data.
                     return start, None
                 self._report_damage(start, "that record is skipped")
@@ -105,8 +106,7 @@ class EventFile:
 
     def _length_in(self, header: bytes, start: int, is_end: bool) -> int | None:
         length, checksum = _read_header(header)
-        crc = self._crc32c(header[:8])
-        if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != checksum:
+        if masked(self._crc32c(header[:8])) != checksum:
             if not is_end or any(header):
                 self._report_damage(start, "the rest of the file cannot be read")
             return None

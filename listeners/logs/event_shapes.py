@@ -55,11 +55,8 @@ def _layout_of(record: bytes, after_step: int, message: Any) -> str | None:
         if start is None or record[position:start] != written[0][position:start]:
             return None
         layout, position = f"{layout}{start - position}s{code}", start + struct.calcsize(code)
-    return (
-        f"{layout}{len(record) - position}s"
-        if record[position:] == written[0][position:] == written[1][position:]
-        else None
-    )
+    ends_alike = record[position:] == written[0][position:] == written[1][position:]
+    return f"{layout}{len(record) - position}s" if ends_alike else None
 
 
 def _overwrite(value: Any, number: float) -> str:

@@ -11,20 +11,21 @@ from ...trackers.common.text import encoding_of
 from ...trackers.journal_format import FORMAT, JOURNAL_NAME
 from .base import LogError, LogUnavailableError, Reader, Request
 from .event_file import is_event_file
+from .folders import TABLE_NAMES, has_event_files, runs_in
 from .journal import JournalReader
 from .json_records import HISTORY_START, JSONLinesParser, JSONListParser
 from .mlflow import MLflowReader
 from .mlflow_files import SQLITE_START, FolderStore, SQLiteStore
 from .table import TableParser
-from .tensorboard import TensorBoardReader, event_files
+from .tensorboard import TensorBoardReader
 from .text import Parser, TextReader
 
 _URI = re.compile(r"[a-z][a-z0-9+.-]+:/|databricks(#|$)")
 _RUN_PAGE = re.compile(r"(?P<uri>.*?)/?#/experiments/[^/]+/runs/(?P<run>\w+).*")
 _TRAINER_STATE = "trainer_state.json"
-_USUAL_NAMES = ("metrics.csv", "results.csv", "summary.csv", "log.txt")
+_USUAL_NAMES = (*TABLE_NAMES, "log.txt")
 _PACKED = {b"PK\x03\x04": "a workbook or a zip file; save it as CSV", b"\x1f\x8b": "compressed; unpack it first"}
-_ENOUGH_TO_TELL = 16
+_BYTES_TO_TELL_BY = 64
 
 
 def reader_for(source: str, request: Request, *, final: bool) -> Reader:
@@ -37,17 +38,18 @@ def reader_for(source: str, request: Request, *, final: bool) -> Reader:
         place = unquote(place.removeprefix("sqlite:///").removeprefix("file://").partition("?")[0])
     elif _URI.match(place):
         return _on_server(place, name, request)
-    if os.path.lexists(_as_path(source)):
+    if os.path.lexists(as_path(source)):
         place, name = source, ""
     if not place:
         raise LogError("names no file or folder")
-    path = _as_path(place)
+    path = as_path(place)
     if path.is_dir():
         return _in_folder(_run_in_tree(path, name) if name else path, request, final=final)
     return _in_file(path, name or None, request, final=final)
 
 
-def _as_path(place: str) -> Path:
+def as_path(place: str) -> Path:
+    """The file or folder that a source would name."""
     return Path(os.path.expanduser(place))  # noqa: PTH111 - unlike pathlib's, it never raises
 
 
@@ -70,7 +72,12 @@ def _in_folder(folder: Path, request: Request, *, final: bool) -> Reader:
         return JournalReader(folder / JOURNAL_NAME, request)
     if FolderStore.is_one(folder):
         return MLflowReader(FolderStore(folder), request)
-    if next(event_files(folder), None) is not None:
+    runs = [run for run in runs_in(folder) if str(run) not in request.earlier_runs]
+    if not all(map(has_event_files, runs)):  # Or else they are TensorBoard's sub-runs.
+        if len(runs) > 1:
+            raise LogError(f"holds several runs; name one ({', '.join(run.name for run in runs[-10:])})")
+        return _in_folder(runs[0], request, final=final)
+    if has_event_files(folder):
         return TensorBoardReader(folder, request)
     if _trainer_states(folder):
         return TextReader(partial(_latest_trainer_state, folder), request, partial(_parser_for, folder, request))
@@ -104,7 +111,7 @@ def _in_file(path: Path, run_name: str | None, request: Request, *, final: bool)
     with path.open("rb") as file:
         head = file.read(4096)
     text = head.decode(encoding_of(head), "replace").lstrip()
-    if not text or (not final and len(head) < 4 * _ENOUGH_TO_TELL and "\n" not in text and not is_event_file(head)):
+    if not text or (not final and len(head) < _BYTES_TO_TELL_BY and "\n" not in text and not is_event_file(head)):
         raise LogUnavailableError("is empty")
     if head.startswith(SQLITE_START):
         return MLflowReader(SQLiteStore(path, run_name, request), request)

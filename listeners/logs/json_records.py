@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from ...trackers.common.capture import MAX_DEPTH
 from ...trackers.events import FrozenDict, MetricsLogged
-from ...trackers.values import join_key
+from ...trackers.values import STEP_LIMIT, join_key
 from .base import MAX_LINE, LogError, Request
 from .columns import ROW, as_date, as_step, step_column, time_column, unknown_step_column
 from .numbers import NO_VALUE
@@ -109,16 +109,10 @@ class _Records:
         fields = dict(_flattened(record, None, depth=1))
         step_field, time_field = self._layout_of(tuple(fields))
         if step_field is not None and (written := fields.pop(step_field)) is not None:
-            self._step = (
-                written
-                if type(written) is int and abs(written) < 2**63
-                else as_step(_number(written), step_field, written)
-            )
-        time = (
-            as_date(_number(given) or given)
-            if isinstance(given := fields.get(time_field or ""), str | int | float)
-            else None
-        )
+            is_exact = type(written) is int and abs(written) < STEP_LIMIT  # A float would round it.
+            self._step = cast("int", written) if is_exact else as_step(_number(written), step_field, written)
+        given = fields.get(time_field or "")
+        time = as_date(_number(given) or given) if isinstance(given, str | int | float) else None
         if time is not None:
             del fields[time_field or ""]
             self._request.note_start(time)

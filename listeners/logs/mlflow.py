@@ -34,7 +34,7 @@ class RunInfo(NamedTuple):
 
 
 class Store(ABC):
-    """One run in one kind of store. Both methods raise `LogUnavailableError` for what may pass."""
+    """One run in one kind of store. Its methods raise `LogUnavailableError` for what may pass."""
 
     @abstractmethod
     def run(self) -> RunInfo: ...
@@ -42,6 +42,9 @@ class Store(ABC):
     @abstractmethod
     def rows(self, run_id: str, key: str) -> tuple[list[Row], bool]:
         """The points of `key` that are new since the last call, or all of them; and whether it is all."""
+
+    def await_next_run(self) -> None:  # noqa: B027 - most stores need a name
+        """If no run was named, mean the next one to be created."""
 
 
 class MLflowReader(Reader):
@@ -76,6 +79,7 @@ class MLflowReader(Reader):
             yield MetricsLogged(FrozenDict({key: value for _, _, value, key in group}), step, time=milliseconds / 1000)
 
     def skip_existing(self) -> None:
+        self._store.await_next_run()
         deque(self.poll(final=True), maxlen=0)
         for series in self._series.values():
             series.earlier_jobs = series.taken
@@ -101,10 +105,8 @@ class _Series:
             kept -= 1
         old = list(zip(self._times[kept:], self._steps[kept:], self._values[kept:], strict=True))
         new = rows if is_all else sorted([*old, *rows], key=_moment)
-        same = sum(
-            1
-            for _ in itertools.takewhile(lambda pair: _moment(pair[0]) == _moment(pair[1]), zip(old, new, strict=False))
-        )
+        differing = (at for at, pair in enumerate(zip(old, new, strict=False)) if _moment(pair[0]) != _moment(pair[1]))
+        same = next(differing, min(len(old), len(new)))
         self.taken = max(min(self.taken, kept + same), self.earlier_jobs)
         del self._times[kept:], self._steps[kept:], self._values[kept:]
         for milliseconds, step, value in new:

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ...trackers.values import STEP_LIMIT
 from .base import MAX_LINE, LogError, LogUnavailableError, Request
 from .growing import GrowingFile
 from .mlflow import Row, RunInfo, Store
@@ -49,6 +50,11 @@ class SQLiteStore(Store):
         self._last_rows[run_id, key] = last_row
         return rows, False
 
+    def await_next_run(self) -> None:
+        if self._name is None:
+            with self._connected() as database:
+                self._request.earlier_runs |= {run_id for (run_id,) in database.execute("SELECT run_uuid FROM runs")}
+
     def _find_run(self, database: sqlite3.Connection) -> tuple[str, int | None]:
         query = "SELECT run_uuid, start_time, name FROM runs WHERE {} ORDER BY start_time DESC LIMIT ?"
         active = "lifecycle_stage = 'active'"
@@ -59,12 +65,14 @@ class SQLiteStore(Store):
                     self._request.report_once("name", several_runs(self._name, runs[0][0]))
                 return runs[0][:2]
         runs = database.execute(query.format(active), [_MOST_RUNS_LISTED]).fetchall()
+        runs = [run for run in runs if run[0] not in self._request.earlier_runs]
         if self._name is None and len(runs) == 1:
             return runs[0][:2]
         newest = "; the newest are " + ", ".join(f"{run_id} ({name})" for run_id, _, name in runs) if runs else ""
         if self._name is None and runs:
             raise LogError(f"holds several runs; add #ID or #NAME to choose one{newest}")
-        raise LogUnavailableError(f"has no {'such run' if self._name else 'run'}{newest}")
+        which = "such " if self._name else "new " if self._request.earlier_runs else ""
+        raise LogUnavailableError(f"has no {which}run{newest}")
 
     @contextmanager
     def _connected(self) -> Generator[sqlite3.Connection]:
@@ -129,6 +137,6 @@ def _step(stored: bytes | float) -> int:
 
 
 def _int64(text: bytes) -> int:
-    if abs(number := int(text)) >= 2**63:
+    if abs(number := int(text)) >= STEP_LIMIT:
         raise ValueError(number)
     return number

@@ -2,17 +2,20 @@
 
 import os
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeGuard
 
 from ...trackers.common.durations import to_seconds
-from ...trackers.common.errors import JournalError
+from ...trackers.common.errors import JournalError, located
 from ...trackers.common.notices import report
 from ...trackers.common.secrets import redact
+from ...trackers.common.settings import Duration
 from ...trackers.events import Event
 from .base import LogError, LogUnavailableError, Reader, Request
-from .formats import reader_for
+from .folders import has_event_files, runs_in
+from .formats import as_path, reader_for
+from .tensorboard import TensorBoardReader
 
 Source = str | os.PathLike[str]
 
@@ -30,12 +33,27 @@ def read_log(source: Source, *, step_column: str | None = None) -> Iterator[Even
     return Log(source, Request(step_column=step_column)).read()
 
 
-def follow_log(source: Source, *, step_column: str | None = None, interval: float | str = 0.5) -> Iterator[Event]:
+def follow_log(source: Source, *, step_column: str | None = None, interval: Duration = 0.5) -> Iterator[Event]:
     """Like :func:`read_log`, but it never ends: it waits for the log to appear, and looks for more each `interval`."""
-    log, seconds = Log(source, Request(step_column=step_column)), to_seconds(interval)
+    with located("interval"):
+        return _polled(Log(source, Request(step_column=step_column)), to_seconds(interval))
+
+
+def _polled(log: "Log", seconds: float) -> Iterator[Event]:
     while True:
         yield from log.poll()
         time.sleep(seconds)
+
+
+def each_run(sources: Iterable[Source]) -> list[str]:
+    """`sources`, with the runs in a folder of runs in place of that folder."""
+    names: list[str] = []
+    for name in (os.fspath(source) for source in sources):
+        try:
+            names += [str(run) for run in runs_in(as_path(name))] or [name]
+        except (OSError, ValueError):  # Reading it says why.
+            names.append(name)
+    return names
 
 
 class Log:
@@ -48,7 +66,7 @@ class Log:
         """Why the latest poll found no log, if it did not."""
         self._source = os.fspath(source)
         self._reader: Reader | None = None
-        self._was_found = False
+        self._was_found = self._awaits_run = False
 
     @property
     def may_block(self) -> bool:
@@ -75,9 +93,17 @@ class Log:
     def skip_existing(self) -> None:
         """Pass over what is in the log now."""
         with suppress(LogUnavailableError), self._named():
+            self.request.earlier_runs = set(map(str, runs_in(as_path(self._source))))
+            self._awaits_run = True
             self._opened(final=False).skip_existing()
 
     def _opened(self, *, final: bool) -> Reader:
+        if self._awaits_run and isinstance(self._reader, TensorBoardReader):
+            # The earlier runs in the folder wrote event files. The job may turn out to write another kind of log.
+            self._awaits_run = self.request.seen.isdisjoint(self.request.keys)
+            new = (run for run in runs_in(as_path(self._source)) if str(run) not in self.request.earlier_runs)
+            if self._awaits_run and not all(map(has_event_files, new)):
+                self._reader = None
         self._reader = self._reader or reader_for(self._source, self.request, final=final)
         return self._reader
 

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from ...trackers.common.text import letters
 from ...trackers.events import FrozenDict, MetricsLogged
 from ...trackers.values import join_key
 from .base import MAX_KEYS, MAX_LINE, LogError, LogUnavailableError, Request
-from .columns import ROW, as_date, as_step, letters, step_column, time_column, unknown_step_column
+from .columns import ROW, as_date, as_step, step_column, time_column, unknown_step_column
 from .header import MOST_LINES_ABOVE, find_header, split
 from .numbers import NO_VALUE, Numbers, is_number
 from .text import LineParser

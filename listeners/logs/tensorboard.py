@@ -78,5 +78,7 @@ class TensorBoardReader(Reader):
         spellings = [full] if self._has_own_files or path in self._skipped else [full, *shorter]
         key = next((key for key in spellings if key in self._request.keys), full)
         if self._full_keys.setdefault(key, full) != full:
-            raise LogError(f"{key!r} could be {self._full_keys[key]!r} or {full!r}; give the whole key")
+            raise LogError(
+                f"{key!r} could be {self._full_keys[key]!r} or {full!r}; name one run's folder, or give the whole key"
+            )
         return key

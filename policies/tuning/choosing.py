@@ -1,6 +1,6 @@
 """Choosing a rule by some of the runs: the safest of the cheapest that stay within a budget of regret."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,11 @@ _MARGIN = 0.5
 """In standard errors. The cheapest of many rules has had luck on the runs that chose it."""
 _RISK_PER_SETTING = 0.02
 """As a share of the regret that is allowed, so that a setting has to earn its place."""
+_RENUMBERED_FACTOR = 2
+"""A limit that comes one step early may cost this much more, but must not fall short of a drop of the learning rate."""
+_LARGEST_REGRET = 1e9
+"""Its square still fits a float32."""
+_TRIGGERS_AT_ONCE = 4096
 
 
 class _Scores(NamedTuple):
@@ -29,7 +34,12 @@ class _Scores(NamedTuple):
 def choose(search: Search, groups: Flags, budgets: Sequence[float]) -> list[list[Rule]]:
     """A rule for each group of runs and each budget. A group is a row of `groups`, with a flag for each run."""
     on_divergence = _divergence_is_final(search)
-    scores = _score(search, groups, max(budgets), on_divergence=on_divergence)
+    triggers = np.arange(len(search.settings))
+    batches = (triggers[start : start + _TRIGGERS_AT_ONCE] for start in range(0, len(triggers), _TRIGGERS_AT_ONCE))
+    found = [
+        part for batch in batches for part in _score(search, batch, groups, max(budgets), on_divergence=on_divergence)
+    ]
+    scores = _Scores(*(np.concatenate(parts) for parts in zip(*found, strict=True)))
     settings = search.settings[scores.triggers] + (scores.limits > 0)
 
     def safest(group: int, budget: float) -> Rule:
@@ -52,29 +62,27 @@ def _divergence_is_final(search: Search) -> bool:
     return bool((at < search.curves.last[rows]).any() and not search.curves.losses[rows, at].any())
 
 
-def _score(search: Search, groups: Flags, budget: float, *, on_divergence: bool) -> _Scores:
+def _score(
+    search: Search, triggers: Indices, groups: Flags, budget: float, *, on_divergence: bool
+) -> Iterator[_Scores]:
     """Of the rules that are within `budget` for some group. In float32, since memory traffic is the cost here."""
-    real, rows, sizes = slice(search.count), np.arange(search.slow.stop), groups.sum(axis=1)
+    real, rows, sizes = slice(search.count), np.arange(search.renumbered.stop), groups.sum(axis=1)
     weights = np.transpose(groups / sizes[:, None]).astype(np.float32)
-    scales = np.array([search.scale(group) or np.inf for group in groups])
-    shares, losses = search.curves.shares.astype(np.float32), (search.curves.losses / scales.min()).astype(np.float32)
-    stops = np.minimum(search.trigger_stops, search.divergences) if on_divergence else search.trigger_stops
-    stops = stops[:, rows]
+    shares = search.curves.shares.astype(np.float32)
+    losses = (np.minimum(search.curves.losses, _LARGEST_REGRET * search.scale) / search.scale).astype(np.float32)
+    stops = search.trigger_stops[triggers, : len(rows)]
+    stops = np.minimum(stops, search.divergences[rows]) if on_divergence else stops
     trigger_shares, trigger_losses = shares[rows, stops], losses[rows, stops]
-    found: list[_Scores] = []
     for index, limit in enumerate(search.limit_stops[:, rows]):
         # A trigger that this limit hides in every run is no rule of its own.
-        triggers = np.flatnonzero((stops[:, real] < limit[real]).any(axis=1) | (search.settings == 0))
-        used = np.minimum(trigger_shares[triggers, real], shares[rows, limit][real])
-        lost = np.maximum(trigger_losses[triggers], losses[rows, limit])
+        own = np.flatnonzero((stops[:, real] < limit[real]).any(axis=1) | (triggers == 0))
+        used = np.minimum(trigger_shares[own, real], shares[rows, limit][real])
+        lost = np.maximum(trigger_losses[own], losses[rows, limit])
         mean = lost[:, real] @ weights
         variance = np.maximum(np.square(lost[:, real]) @ weights - np.square(mean), 0)
-        regrets = (mean + _MARGIN * np.sqrt(variance / np.maximum(sizes - 1, 1))) * (scales.min() / scales)
+        regrets = mean + _MARGIN * np.sqrt(variance / np.maximum(sizes - 1, 1))
+        if (renumbered := lost[:, search.renumbered]).size:
+            regrets = np.maximum(regrets, renumbered @ weights / _RENUMBERED_FACTOR)
         keep = regrets.min(axis=1) <= budget
-        slow_regrets = lost[keep, search.slow].mean(axis=1)
-        found.append(
-            _Scores(
-                triggers[keep], np.full_like(triggers[keep], index), used[keep] @ weights, regrets[keep], slow_regrets
-            )
-        )
-    return _Scores(*(np.concatenate(parts) for parts in zip(*found, strict=True)))
+        kept, slow_regrets = triggers[own[keep]], lost[keep, search.slow].mean(axis=1)
+        yield _Scores(kept, np.full_like(kept, index), used[keep] @ weights, regrets[keep], slow_regrets)

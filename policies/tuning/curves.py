@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from ...listeners.selection import MetricSelection
 from ...listeners.series import Series
-from .runs import Curve
+from .runs import Curve, counts_from_zero
 
 Floats = NDArray[np.floating[Any]]
-Indices = NDArray[np.intp]
+Indices = NDArray[np.signedinteger[Any]]
 Flags = NDArray[np.bool_]
 
 _SLOW_STARTS = (1 / 8, 1 / 4, 1 / 2)
@@ -47,9 +47,9 @@ class Curves:
             rows.append([point.value for point in series.since(0)])
         return self._as_rows(rows)
 
-    def first_from(self, steps: Sequence[int]) -> Indices:
-        """For each run and each of `steps`, its first evaluation at that step or later; or else its last."""
-        return np.minimum([np.searchsorted(run.steps, steps) for run in self.runs], self.last[:, None])
+    def latest_at(self, steps: Sequence[int]) -> Indices:
+        """For each run and each of `steps`, its latest evaluation by then. A live run is asked at every step."""
+        return np.maximum([np.searchsorted(run.steps, steps, side="right") - 1 for run in self.runs], 0)
 
     def _as_rows(self, rows: Sequence[Sequence[float]]) -> Floats:
         values = np.full((len(rows), self.last.max() + 1), np.nan)
@@ -67,3 +67,10 @@ def slow_starters(runs: Sequence[Curve]) -> list[Curve]:
             waited = max(round(share * len(run.values)), 1)
             delayed.append(Curve(run.name, run.steps, [*[first] * waited, *run.values][: len(run.values)]))
     return delayed
+
+
+def counted_from_one(runs: Sequence[Curve]) -> list[Curve]:
+    """If the logs count from 0, as those of Keras and Lightning do: the runs as a live run would number them."""
+    if not counts_from_zero(runs):
+        return []
+    return [Curve(run.name, [step + 1 for step in run.steps], run.values) for run in runs]

@@ -8,7 +8,8 @@ from typing import Any
 class Expectation:
     """A config's `stop` for a `max_regret`, and what it did on runs that were held out of the search.
 
-    All are shares: of a run's evaluations, or of the median best. An interval holds the mean about 9 times in 10.
+    All are shares: of a run's evaluations, or of the median best. From 30 runs on, an interval holds the mean
+    about 9 times in 10.
     """
 
     max_regret: float

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...listeners.selection import MetricSelection
-from .curves import Curves, Flags, Floats, Indices, slow_starters
+from .curves import Curves, Flags, Floats, Indices, counted_from_one, slow_starters
 from .runs import Curve
 from .triggers import FAMILIES, Entry, Family
 
@@ -27,8 +27,9 @@ NEVER = Rule(0, 0, on_divergence=False)
 class Search:
     """Where each rule stops each run. A rule is one trigger or none, with a `max_steps` or none.
 
-    Its rows are the `count` real runs, then `slow` starters made from them, then the runs in `also`, which have no
-    say in anything. `trigger_stops` and `limit_stops` hold an evaluation per row, and begin with the one for "none".
+    Its rows are the `count` real runs, then `slow` starters and `renumbered` copies made from them, then the runs in
+    `also`, which have no say in anything.
+    `trigger_stops` and `limit_stops` hold an evaluation per row, and begin with the one for "none".
     """
 
     def __init__(
@@ -38,26 +39,29 @@ class Search:
         families: Sequence[Family] = FAMILIES,
         also: Sequence[Curve] = (),
     ) -> None:
-        delayed = slow_starters(runs)
+        delayed, renumbered = slow_starters(runs), counted_from_one(runs)
         self.count = len(runs)
         self.slow = slice(len(runs), len(runs) + len(delayed))
-        self.curves = curves = Curves([*runs, *delayed, *also], selection)
+        self.renumbered = slice(self.slow.stop, self.slow.stop + len(renumbered))
+        self.curves = curves = Curves([*runs, *delayed, *renumbered, *also], selection)
         steps = np.unique(np.concatenate([run.steps for run in runs]))
 
-        last_steps = _spread(steps[:-1], _LAST_STEPS)[::-1]
+        last_steps = _spread(steps[:-1][steps[:-1] >= max(run.steps[0] for run in runs)], _LAST_STEPS)[::-1]
         self._limits: list[int | None] = [None, *last_steps]
-        self.limit_stops: Indices = np.vstack([curves.last, np.transpose(curves.first_from(last_steps))])
+        self.limit_stops: Indices = np.vstack([curves.last, np.transpose(curves.latest_at(last_steps))])
 
         first_steps = _spread(steps[:-1], _FIRST_STEPS)
-        begins = curves.first_from(first_steps)
+        begins = curves.latest_at(first_steps)
         self._entries: list[Entry | None] = [None]
-        stops, settings = [curves.last[None, :]], [0]
+        stops, settings = [curves.last[None, :].astype(np.int32)], [0]
         for trigger in (trigger for family in families for trigger in family(curves, self.count)):
-            stops.append(np.transpose(_first_true(trigger.fires, begins, curves.last)))
+            stops.append(np.transpose(_first_true(trigger.fires, begins, curves.last)).astype(np.int32))
             for step in first_steps:
                 self._entries.append(trigger.entry | ({"min_steps": step} if step > max(steps[0], 0) else {}))
                 settings.append(trigger.settings + (step > steps[0]))
         self.trigger_stops: Indices = np.vstack(stops)
+        self.scale = abs(float(np.median(curves.bests[: self.count, -1])))
+        """What a regret is a share of: the median best."""
         self.settings: Indices = np.array(settings)
         self.divergences = _first_true(np.isnan(curves.values), np.zeros_like(begins[:, :1]), curves.last)[:, 0]
 
@@ -81,19 +85,20 @@ class Search:
         rows, stops = np.arange(len(self.curves.last)), self.stops(rule)
         return self.curves.shares[rows, stops], self.curves.losses[rows, stops]
 
-    def scale(self, chosen_by: Flags) -> float:
-        """What a regret is a share of: the median best."""
-        return abs(float(np.median(self.curves.bests[: self.count, -1][chosen_by])))
+    def share_of_gain_lost(self, rule: Rule) -> float:
+        """How much of the way from its first value to its best the rule costs a run that learns, on average."""
+        gains, losses = self.curves.losses[: self.count, 0], self.outcome(rule)[1][: self.count]
+        return float((losses[gains > 0] / gains[gains > 0]).mean()) if gains.any() else 0.0
 
     def loss_of_slow_starters(self, rule: Rule) -> float:
         """The worst regret that the rule's trigger would cause among them, beyond that of its `max_steps`."""
         extra = self.outcome(rule)[1] - self.outcome(rule._replace(trigger=0))[1]
-        return float(extra[self.slow].max()) / self.scale(np.ones(self.count, bool))
+        return float(extra[self.slow].max()) / self.scale
 
 
 def _spread(steps: Indices, count: int) -> list[int]:
     """Up to `count` of the `steps`, evenly, the first among them."""
-    return sorted({int(steps[round(place)]) for place in np.linspace(0, len(steps) - 1, count)})
+    return sorted({int(steps[round(place)]) for place in np.linspace(0, len(steps) - 1, min(count, len(steps)))})
 
 
 def _first_true(flags: Flags, begins: Indices, last: Indices) -> Indices:

@@ -5,22 +5,24 @@ from typing import Annotated, Any
 
 from pydantic import Field, SkipValidation
 
-from ...listeners.logs.reading import is_source
 from ...listeners.selection import MetricSelection
 from ...trackers.common.errors import ConfigError, needs_extra
 from ...trackers.common.settings import Amount, checked
 from .outcomes import Tuning
-from .runs import Curve, PastRun, fit_to_tune_on, read_curve
+from .reading import PastRun, read_curves
+from .runs import Curve, counts_from_zero, fit_to_tune_on
 
 MaxRegret = Annotated[Amount, Field(lt=1)]
 
 # A slow starter that loses this share of the median best to the rule is worth a word.
 _NOTABLE_LOSS = 0.1
+# And so is a rule that gives up this share of what the runs learn.
+_NOTABLE_SHARE_OF_GAIN = 0.2
 
 
 @checked
 def tune(
-    runs: SkipValidation[Iterable[PastRun]],
+    runs: SkipValidation[Iterable[PastRun] | Mapping[str, PastRun]],
     monitor: SkipValidation[MetricSelection | str | Mapping[str, Any]],
     *,
     mode: str | None = None,
@@ -30,14 +32,10 @@ def tune(
     """The cheapest `stop` list whose mean regret on finished `runs` of one kind is within `max_regret`.
 
     A run is a log, its values by step, or a list of its values. Regret is what a run's best loses by the stop, as a
-    share of the median best. Raises `TuningError` if the runs cannot tell, and `LogError` if one cannot be read.
+    share of the median best. Raises `TuningError` if the runs cannot tell, and `LogError` if none can be read.
     """
     selection = MetricSelection.of(monitor, mode)
-    curves = [
-        read_curve(run, number, selection.key, step_column)
-        for number, run in enumerate([runs] if is_source(runs) else runs)
-    ]
-    return tune_on(curves, selection, max_regret)[0]
+    return tune_on(read_curves(runs, selection.key, step_column), selection, max_regret)[0]
 
 
 def tune_on(
@@ -57,6 +55,14 @@ def tune_on(
     rule, expected = judge.within(max_regret)
     if search.loss_of_slow_starters(rule) > _NOTABLE_LOSS:
         notes.append("A run that sits at its first value for long and only then learns would lose much to this rule")
+    if search.share_of_gain_lost(rule) > _NOTABLE_SHARE_OF_GAIN:
+        notes.append(
+            "The rule gives up much of what the runs learn, which is small beside their best; allow less regret"
+        )
+    if counts_from_zero(used) and "steps" in repr(expected.stop):
+        notes.append(
+            "These logs count from 0, and a run of resultbus from 1. For such a run, add 1 to each number of steps"
+        )
     trade_off = [judge.within(limit)[1] for limit in judge.limits]
     tuning = Tuning(**vars(expected), monitor=selection.settings(), runs=len(used), notes=notes, trade_off=trade_off)
     return tuning, list(zip(used, search.stops(rule).tolist(), strict=False))

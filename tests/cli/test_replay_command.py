@@ -4,9 +4,12 @@ import pty
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.metadata import version
 
 import pytest
 
+from resultbus.listeners import LogError, read_log
+from resultbus.trackers import TensorBoardTracker
 from support import train
 from support.cli import resultbus
 from support.logs import losses_csv, write
@@ -21,7 +24,7 @@ def test_it_says_where_and_why_and_at_what_cost():
         "  Stop         at step 4 of 8",
         "  Why          early_stopping: loss made no gain in 2 evaluations since step 2: gain seen -2, "
         "gain needed over 0; best 4 at step 2",
-        "  Saves        4 steps (50%)",
+        "  Steps saved  4 (50%)",
         "  Gives up     3; the best by then is 4 at step 2",
         "  Checkpoints  2, 4",
     ]
@@ -111,3 +114,20 @@ def test_a_long_read_shows_progress_on_a_terminal():
         assert b"50000" in process.stdout.read()
     assert b"Reading log.csv" in shown
     assert b"100%" in shown
+
+
+def test_a_folder_of_runs_stands_for_each_of_them():
+    for number in (10, 9):
+        losses_csv([number], f"lightning_logs/version_{number}/metrics.csv")
+    with TensorBoardTracker("lightning_logs/version_2") as tracker:
+        tracker.log_metrics({"loss": 2})
+    lines = resultbus("replay", "lightning_logs", *FLAGS, "--json").out.splitlines()
+    assert [(log["log"], log["best_value"]) for log in map(json.loads, lines)] == [
+        (f"lightning_logs/version_{number}", number) for number in (2, 9, 10)
+    ]
+    with pytest.raises(LogError, match=r"holds several runs; name one \(version_2, version_9, version_10"):
+        list(read_log("lightning_logs"))
+
+
+def test_it_prints_its_version():
+    assert resultbus("--version").out == f"resultbus {version('resultbus')}\n"

@@ -10,7 +10,8 @@ from resultbus.listeners import read_log
 from resultbus.listeners.logs.base import Request
 from resultbus.listeners.logs.reading import Log
 from resultbus.policies.watching import Watcher
-from resultbus.trackers import ResultbusWarning, TensorBoardTracker, read_journal
+from resultbus.trackers import ResultbusWarning, TensorBoardTracker
+from resultbus.trackers.journal_format import read_journal
 from support import LOSS, log_points, python_command, quiet_run, readers, wait_for
 from support.cli import resultbus
 from support.logs import append, losses_csv, series, write
@@ -221,3 +222,29 @@ def test_in_a_journal_it_decides_when_a_step_has_ended_and_goes_on_across_jobs()
 )
 def test_bad_input_exits_2_before_anything_is_started(flags, message):
     assert resultbus("watch", "log.csv", *flags, status=2).err.startswith(f"resultbus: {message}")
+
+
+@pytest.mark.parametrize("earlier", ["nothing", "a table", "event files"])
+def test_in_a_folder_of_runs_it_follows_the_one_that_the_job_makes(earlier):
+    if earlier == "a table":
+        losses_csv([1, 2, 3, 4], "logs/version_0/metrics.csv")
+    elif earlier == "event files":
+        with TensorBoardTracker("logs/version_0") as tracker:
+            log_points(tracker, range(1, 5))
+    command = job([3, 2, 1, 2, 3], "time.sleep(0.2); os.makedirs('logs/version_1')")
+    command[-1] = command[-1].replace("log.csv", "logs/version_1/metrics.csv")
+    assert "stop at step 5" in resultbus("watch", "logs", *POLICY, *command).out
+
+
+def test_in_an_mlflow_store_it_follows_the_run_that_is_made_next(fluent_mlflow, sqlite_uri):
+    def log_run(losses):
+        with fluent_mlflow.start_run():
+            for step, loss in enumerate(losses):
+                fluent_mlflow.log_metric("loss", loss, step)
+
+    log_run([1]), log_run([2])
+    log = Log(sqlite_uri, Request(["loss"]))
+    log.skip_existing()
+    assert (list(log.poll()), log.problem) == ([], f"{sqlite_uri}: has no new run")
+    log_run([3, 4])
+    assert readers.from_events(log.read()).series == {"loss": [(0, 3), (1, 4)]}

@@ -136,7 +136,7 @@ def test_asking_about_other_steps_than_are_logged_warns(epochs):
             tracker.log_metrics({"loss": 1})  # Lands at 1, 2, 3, ...
             listener.is_best(epoch)
 
-    with pytest.warns(ResultbusWarning, match="log it with the same step that you ask about"):
+    with pytest.warns(ResultbusWarning, match="log it first, with the same step that you ask about"):
         loop()
 
 

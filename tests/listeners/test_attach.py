@@ -198,7 +198,26 @@ def test_a_metric_that_never_comes_is_not_silent():
 
 
 def test_what_is_not_supported_is_refused_with_the_list_of_what_is():
-    with pytest.raises(ConfigError, match=r"cannot listen to a dict\. Supported: .*MlflowClient.*SummaryWriter.*wandb"):
+    with pytest.raises(
+        ConfigError, match=r"cannot listen to this dict\. Supported: .*MlflowClient.*SummaryWriter.*wandb"
+    ):
         EarlyStopping({}, "loss", mode="min", patience=1)
     with pytest.raises(ConfigError, match="unknown setting 'pattern'"):
         attach(Gauge(), pattern="x")
+
+
+@pytest.mark.parametrize(("logged_at", "question"), [(lambda epoch: None, 0), (lambda epoch: epoch - 1, 2)])
+def test_a_question_about_another_step_than_the_value_has_warns_early(logged_at, question):
+    with SummaryWriter("tb") as writer:
+        is_best = BestCheckpointSchedule(writer, "loss", mode="min")
+        with pytest.warns(ResultbusWarning, match=f"the question is about step {question}, so the best is missed"):  # noqa: PT031
+            for epoch in range(question + 1):
+                writer.add_scalar("loss", 1, logged_at(epoch))
+                is_best(epoch)
+
+
+def test_without_a_step_the_best_schedule_answers_for_the_latest_value():
+    with SummaryWriter("tb") as writer:
+        is_best = BestCheckpointSchedule(writer, "loss", mode="min")
+        answers = [is_best()] + [writer.add_scalar("loss", value) or is_best() for value in VALUES]
+    assert answers == [False, True, True, True, False, False, True]

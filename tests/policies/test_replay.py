@@ -78,7 +78,7 @@ def test_replaying_a_runs_journal_gives_that_runs_decisions(
     if run.stop and run.stop.reason == "divergence" and crash_at > run.stop.step:
         return  # Requeued after it diverged: what caused that is void, and the next test covers it.
     replayed = replay(run.dir, **run.config)
-    assert (replayed.stop, replayed.best, replayed.kept_checkpoints) == (run.stop, run.best, kept(run))
+    assert (replayed.stop, replayed.best_at_stop, replayed.kept_checkpoints) == (run.stop, run.best, kept(run))
 
 
 def test_a_loop_of_the_users_own_and_a_break_save_no_step_that_the_run_did_not():
@@ -137,9 +137,9 @@ def test_a_run_that_was_preempted_and_went_on_replays_as_one_and_takes_no_signal
 def test_it_says_what_the_stop_saves_and_gives_up_and_where_each_stopper_alone_would_have():
     stop = [{"type": "max_steps", "steps": 6}, EarlyStopping(MemoryTracker(), "loss", 2, mode="min"), "divergence"]
     replayed = replay(losses_csv([5, 4, 6, 7, 2, 3, 1, 8]), monitor=LOSS, stop=stop)
-    assert (replayed.stop.step, replayed.best, replayed.steps_saved, replayed.given_up) == (4, (2, 4), 4, 3)
-    assert (replayed.evaluations, replayed.best_of_log, replayed.kept_checkpoints) == (8, (7, 1), [2, 4])
-    assert [(each.stop and each.stop.step, each.steps_saved, each.given_up) for each in replayed.each] == [
+    assert (replayed.stop.step, replayed.best_at_stop, replayed.steps_saved, replayed.given_up) == (4, (2, 4), 4, 3)
+    assert (replayed.evaluations, replayed.best, replayed.kept_checkpoints) == (8, (7, 1), [2, 4])
+    assert [(each.stop and each.stop.step, each.steps_saved, each.given_up) for each in replayed.stoppers] == [
         (6, 2, 1),
         (4, 4, 3),
         (None, 0, 0),
@@ -148,7 +148,7 @@ def test_it_says_what_the_stop_saves_and_gives_up_and_where_each_stopper_alone_w
 
 def test_repeats_are_resolved_before_anything_is_decided(reports):
     replayed = replay(write("a", "step,loss\n1,5\n2,0\n3,6\n4,7\n2,4\n3,3\n3,2\n"), monitor=LOSS, stop=PATIENT)
-    assert (replayed.stop, replayed.evaluations, replayed.best_of_log) == (None, 3, (3, 2))
+    assert (replayed.stop, replayed.evaluations, replayed.best) == (None, 3, (3, 2))
     assert reports() == ["resultbus: a: 'loss' goes back from step 4 to 2, which replaces the later values"]
 
 
@@ -160,7 +160,7 @@ def test_time_is_the_logs(reports):
     checkpoints = {"save": {"type": "time", "interval": "2h"}, "keep": {"type": "last", "keep": 9}}
     stop = [{"type": "timer", "duration": "7h"}, PATIENT | {"patience": 1, "check_every": "8h"}]
     replayed = replay("log", monitor=LOSS, stop=stop, checkpoints=checkpoints)
-    assert ([each.stop.step for each in replayed.each], replayed.kept_checkpoints) == ([7, 8], [2, 4, 6, 7])
+    assert ([each.stop.step for each in replayed.stoppers], replayed.kept_checkpoints) == ([7, 8], [2, 4, 6, 7])
     ultralytics = write("results", "epoch,time,metrics/a\n1,30,1\n2,60,1\n3,30,1\n4,60,1\n")
     assert replay(ultralytics, stop={"type": "timer", "duration": 80}).stop.step == 3
     assert replay(losses_csv([1]), stop=stop[0]).stop is None
@@ -190,7 +190,7 @@ def test_of_several_runs_in_one_journal_the_last_is_replayed(reports):
     for steps in ([1, 2, 3], [5, 6]):
         with JournalTracker("log") as tracker:
             log_points(tracker, steps)
-    assert replay("log", monitor=LOSS).best_of_log == (5, 5)
+    assert replay("log", monitor=LOSS).best == (5, 5)
     assert reports() == ["resultbus: log: holds 2 runs; the last one is replayed"]
 
 

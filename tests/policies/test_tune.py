@@ -1,6 +1,7 @@
 import json
 import math
 import re
+from bisect import bisect_right
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from resultbus.training.config.files import parse_yaml
 from support import LOSS, NAN, run_python, train
 from support.browser import opened
 from support.cli import resultbus
-from support.logs import losses_csv, write
+from support.logs import append, losses_csv, write
 
 LENGTH = 60
 
@@ -74,43 +75,91 @@ def test_higher_is_better_gives_the_mirrored_rule_and_the_unit_does_not_matter()
         assert tune(other, "loss", mode=mode).training_saved == pytest.approx(tune(runs, LOSS).training_saved)
 
 
-@pytest.mark.parametrize("mode", ["min", "max"])
-def test_the_arrays_stop_where_replay_stops_for_every_kind_of_rule(mode):
-    rng = np.random.default_rng(0)
-    runs = []
+def as_table(name, values, rng):
+    return Curve(losses_csv(values, name, first=0), range(len(values)), values)
+
+
+def as_journal(name, values, rng):
+    """A live run with uneven gaps between its evaluations, in which the stoppers are asked too."""
+    steps = np.cumsum(rng.integers(1, 5, len(values))).tolist()
+    run, _ = train(
+        [dict(zip(steps, values, strict=True)).get(step + 1) for step in range(steps[-1])], checkpoints=False
+    )
+    return Curve(run.dir, steps, values)
+
+
+@pytest.mark.parametrize(("mode", "as_log"), [("min", as_table), ("max", as_journal)])
+def test_the_arrays_stop_where_replay_stops_for_every_kind_of_rule(mode, as_log):
+    rng, runs = np.random.default_rng(0), []
     for number in range(6):
         length = rng.integers(8, 25)
         values = np.round(rng.normal(0, 0.3, length) + np.linspace(2, -1, length) * (1 if mode == "min" else -1), 1)
         values[rng.integers(length, size=number % 3)] = [NAN, math.inf][: number % 3]
-        runs.append(Curve(f"{number}.csv", (np.cumsum(rng.integers(1, 9, length)) - 1).tolist(), values.tolist()))
-        write(
-            runs[-1].name,
-            "step,loss\n" + "".join(f"{step},{value}\n" for step, value in zip(*runs[-1][1:3], strict=True)),
-        )
+        runs.append(as_log(f"{number}.csv", values.tolist(), rng))
     search, kinds = Search(runs, selection := MetricSelection("loss", mode=mode)), set()
-    triggers = [*range(0, 60, 4), *rng.integers(len(search._entries), size=250)]
-    for trigger in triggers:
-        rule = Rule(
-            int(trigger), int(rng.integers(len(search._limits))) * (trigger % 2), on_divergence=bool(trigger % 7 == 0)
-        )
-        stop = search.entries(rule)
+    for trigger in [*range(0, 60, 4), *rng.integers(len(search.trigger_stops), size=250).tolist()]:
+        limit = int(rng.integers(len(search.limit_stops))) * (trigger % 2)
+        stop = search.entries(rule := Rule(trigger, limit, on_divergence=trigger % 7 == 0))
         kinds |= set(re.findall(r"\w+", json.dumps(stop)))
         for run, index, loss in zip(runs, search.stops(rule), search.outcome(rule)[1], strict=False):
             replayed = replay(run.name, monitor=selection, stop=stop, checkpoints=False)
-            assert replayed.last_step - replayed.steps_saved == run.steps[index], stop
+            assert bisect_right(run.steps, replayed.last_step - replayed.steps_saved) == index + 1, stop
             assert replayed.given_up in (None, loss)
-    assert kinds >= {
-        "target",
-        "all",
-        "min_delta",
-        "min_relative_delta",
-        "mean",
-        "median",
-        "ema",
-        "min_steps",
-        "max_steps",
-        "divergence",
-    }
+    assert kinds >= {"target", "all", "min_delta", "min_relative_delta", "min_steps", "max_steps", "divergence"}
+    assert kinds >= {"mean", "median", "ema"}
+
+
+@pytest.mark.parametrize("gap", [1, 3])
+def test_a_rule_from_logs_that_count_from_zero_does_not_stop_a_live_run_short_of_a_drop(gap):
+    runs = late_jump(30) + np.linspace(0, 3, 30)[:, None]
+    tuning = tune([{gap * number - 1: value for number, value in enumerate(run, 1)} for run in runs], LOSS)
+    assert "count from 0" in tuning.notes[0]
+    for run in runs[:10]:
+        live, _ = train([step for value in run for step in [*[None] * (gap - 1), value]], stop=tuning.stop)
+        assert (live.best.value < run[0] - 0.9, live.stop.step < 45 * gap) == (True, True)
+
+
+def test_a_sweep_with_crashes_and_restarts_is_tuned_on_the_rest():
+    logs = [losses_csv(run, f"{number}.csv") for number, run in enumerate(overfitting(33))]
+    append(logs[0], "".join(f"{step},1.0{step}\n" for step in range(1, 20)))
+    append(logs[1], "59,3\n60,3\n")
+    tuning = tune([*logs, write("empty.csv", ""), write("crashed.csv", "epoch,lr\n1,1\n")], LOSS)
+    assert (tuning.runs, [note.partition(":")[0] for note in tuning.notes[:3]]) == (
+        32,
+        [
+            "Left out 1 that go back to an earlier step, which replaces most of their values",
+            "Left out 2 that cannot be read",
+            "1 repeat steps, of which the last values count (see `replay`)",
+        ],
+    )
+
+
+@pytest.mark.parametrize(
+    ("runs", "note"),
+    [
+        (-overfitting(30), "Check that the mode 'min' is right"),
+        (overfitting(30) + 1000, "gives up much of what the runs learn"),
+        ([*overfitting(10), *([3, 2 + n / 99, NAN] for n in range(20))], "Most runs end in NaN"),
+    ],
+)
+def test_a_rule_that_is_probably_not_what_was_wanted_comes_with_a_note(runs, note):
+    assert note in " ".join(tune(runs, LOSS).notes)
+
+
+def test_nearly_half_of_the_runs_at_zero_or_huge_values_do_no_harm():
+    runs = 5 - overfitting(40)
+    for changed, value in ((np.s_[20, :3], -1e60), (np.s_[:19], 0)):
+        odd = runs.copy()
+        odd[changed] = value
+        with np.errstate(all="raise", under="ignore"):
+            assert tune(odd, "accuracy", mode="max").training_saved > 0.5
+
+
+def test_the_worst_regret_covers_the_printed_rule_on_the_runs_that_were_given():
+    runs = overfitting(8, seed=2)
+    tuning = tune(dict(zip("abcdefgh", runs, strict=True)), LOSS)
+    own = [replay(losses_csv(run), monitor=LOSS, stop=tuning.stop).given_up for run in runs]
+    assert tuning.worst_regret >= max(own) / np.median(runs.min(axis=1)) - 1e-12
 
 
 def test_runs_that_go_to_nan_for_good_add_a_stopper_and_those_without_a_value_are_left_out():
@@ -146,6 +195,8 @@ def test_runs_that_were_cut_short_or_copied_are_left_out_and_unequal_lengths_are
         (overfitting(4), "tuning needs at least 5 runs that ran to their end, and there are 4"),
         ([[1, 2]] * 9, "there are 0. Left out 9 that have fewer than 3 evaluations"),
         ([run[: run.argmin() + 6] for run in overfitting(20)], "20 of the 20 runs end 5 evaluations after their best"),
+        ([run[: run.argmin() + 9] for run in late_jump(20) + np.linspace(0, 0.05, LENGTH)], "end 8 evaluations after"),
+        ([np.where(np.arange(LENGTH) < run.argmin() + 6, run, NAN) for run in overfitting(20)], "end 5 evaluations"),
         ([[n + 1, 0, 0] for n in range(9)], "the median best is 0"),
     ],
 )
@@ -160,6 +211,9 @@ def test_few_runs_are_called_few_and_bad_arguments_are_refused():
         tune(overfitting(6), LOSS, max_regret=5)
     with pytest.raises(ConfigError, match=r"^runs.0: expected a log, or a run's values"):
         tune([1.5, 2.5], LOSS)
+    with pytest.raises(ConfigError, match="step must be a whole number"):
+        tune([{0.5: 1}], LOSS)
+    assert [other.max_regret for other in tune(overfitting(6), LOSS, max_regret=0.5).trade_off] == [0.125, 0.25, 0.5]
     with pytest.raises(ConfigError, match="the search chooses `smooth`"):
         tune(overfitting(6), LOSS | {"smooth": {"mean": 2}})
 

@@ -8,7 +8,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from resultbus.trackers import CheckpointSaved, MetricsLogged, ParamsLogged, RunStopped, read_journal
+from resultbus.trackers import CheckpointSaved, MetricsLogged, ParamsLogged, RunStopped
+from resultbus.trackers.journal_format import read_journal
 
 
 class Stored(NamedTuple):

@@ -89,7 +89,7 @@ def test_a_list_gives_one_tracker_and_building_it_writes_nothing():
         ("tensorbord", "unknown tracker 'tensorbord'; did you mean 'tensorboard'?"),
         (["memory", {"type": "mlfow"}], "1.type: unknown tracker 'mlfow'; did you mean 'mlflow'?"),
         ({"type": "tensorboard", "logdir": "x"}, "logdir: unknown setting 'logdir'; did you mean 'log_dir'?"),
-        ({"type": "console", "interval": -1}, "interval: should be greater than or equal to 0, got -1"),
+        ({"type": "console", "interval": -1}, "interval: a duration must be positive and finite, got -1"),
         ({"typ": "csv"}, "typ: unknown setting 'typ'; did you mean 'type'?"),
         ({"type": "tensorboard", "log_dir": "gs://bucket/tb"}, "log_dir: expected a local path"),
         ({"type": "csv", "path": "<autoindex>.csv"}, "path: <autoindex> works only in a run's `dir`"),

@@ -5,15 +5,8 @@ from pathlib import Path
 import pytest
 
 from resultbus import trackers
-from resultbus.trackers import (
-    ConfigError,
-    Event,
-    JournalError,
-    JournalTracker,
-    MemoryTracker,
-    MultiTracker,
-    read_journal,
-)
+from resultbus.trackers import ConfigError, Event, JournalError, JournalTracker, MemoryTracker, MultiTracker
+from resultbus.trackers.journal_format import read_journal
 from support import INF, NAN, quiet_run, readers, run_python
 
 JOURNAL = Path("journal.jsonl")

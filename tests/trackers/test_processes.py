@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from resultbus.trackers import read_journal
+from resultbus.trackers.journal_format import read_journal
 from support import readers, run_python
 
 OPEN_RUN = """

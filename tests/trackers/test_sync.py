@@ -82,7 +82,7 @@ def test_the_default_store_is_the_one_beside_the_folder_wherever_that_is(empty_d
 
 
 def test_sync_shows_progress_and_can_be_interrupted_and_run_twice_at_once(gateway, server_uri, experiment, reports):
-    run, _ = quiet_run(trackers=offline(gateway.uri, experiment))
+    run, _ = quiet_run(trackers=offline(gateway.uri, experiment), checkpoints=False)
     with run:
         log_points(run, range(1, 3001))
     reports()

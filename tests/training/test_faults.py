@@ -10,7 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from resultbus.trackers import ConfigError, JournalError, ResultbusWarning, read_journal
+from resultbus.trackers import ConfigError, JournalError, ResultbusWarning
+from resultbus.trackers.journal_format import read_journal
 from resultbus.training import CheckpointError, Saver, start
 from support import contents, kept, python_command, quiet_run, readers, run_python, train
 

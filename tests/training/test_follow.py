@@ -10,7 +10,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from resultbus.listeners import LogError
 from resultbus.listeners.logs import mlflow as mlflow_logs
-from resultbus.trackers import ResultbusWarning, RunStopped, read_journal
+from resultbus.trackers import ResultbusWarning, RunStopped
+from resultbus.trackers.journal_format import read_journal
 from resultbus.training import follow_checkpoints
 from support import ROOT, Model, kept, quiet_run, readers, train, wait_for
 from support.logs import append, losses_csv, series

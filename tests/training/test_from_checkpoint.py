@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from resultbus.trackers import ConfigError, read_journal
+from resultbus.trackers import ConfigError
+from resultbus.trackers.journal_format import read_journal
 from resultbus.training import CheckpointError, start
 from support import LOSS, Model, contents, kept
 

@@ -18,7 +18,7 @@ DECISIONS = """
                 trained.append(step)
                 model.weights = step
                 during(run, step)
-                (run.log_means if name == "mean" else run.log_metrics)({"loss": values[step - 1]})
+                (run.log_rank_means if name == "mean" else run.log_metrics)({"loss": values[step - 1]})
         if RANK == 1:  # One rank alone may restore.
             assert run.restore("best").step == model.weights == run.best_checkpoint.step
         stop = run.stop and [run.stop.step, run.stop.reason, run.stop.resumable]

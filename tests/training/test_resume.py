@@ -216,9 +216,11 @@ def test_the_same_mlflow_run_and_tensorboard_folder_go_on(sqlite_uri):
 
 
 def test_what_cannot_be_resumed_is_refused_and_left_alone():
-    with pytest.raises(ConfigError, match="cannot be combined with <autoindex>"):
+    for number in (9, 10):
+        Path(f"runs/run_{number}").mkdir(parents=True)
+    with pytest.raises(ConfigError, match="cannot be combined with <autoindex>; name that folder, such as runs/run_10"):
         start({"resume": True})
-    with start({"dir": "held", "trackers": []}), pytest.raises(ConfigError, match="another job is running"):
+    with start({"dir": "held", "trackers": []}), pytest.raises(ConfigError, match="this process has a run open"):
         start({"dir": "held", "resume": True, "monitor": LOSS})
     before = Path("held/config.yaml").read_text()
     Path("held/journal.jsonl").write_text('{"format":"resultbus-journal","version":2}\n')

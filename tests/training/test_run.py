@@ -247,3 +247,11 @@ def test_a_bad_number_of_steps_is_refused_at_the_call(n):
     run, _ = quiet_run(monitor=None)
     with run, pytest.raises(InvalidValueError):
         run.steps(n)
+
+
+def test_a_run_that_was_never_asked_to_save_or_stop_says_so():
+    run, _ = quiet_run(stop={"type": "early_stopping", "patience": 1})
+    for epoch in range(3):
+        run.log_metrics({"loss": epoch}, epoch)
+    with pytest.warns(ResultbusWarning, match=r"never asked; count with run.steps\(n\)"):
+        run.end_run()

@@ -14,13 +14,13 @@ _UNITS = re.compile("".join(rf"(?:(\d+(?:\.\d+)?) ?(?:{unit}) ?)?" for unit in (
 _UNIT_SECONDS = (86400, 3600, 60, 1)
 
 
-def to_seconds(duration: object) -> float:
+def to_seconds(duration: object, *, may_be_zero: bool = False) -> float:
     """The positive length of `duration` in seconds. An ambiguous text such as ``12:30`` is refused."""
     try:
         seconds = _read(duration)
     except (TypeError, ValueError, OverflowError):
         raise ConfigError(f"cannot read {duration!r} as a duration; give {_FORMS}") from None
-    if not 0 < seconds < math.inf:
+    if not (0 < seconds < math.inf or (may_be_zero and seconds == 0)):
         raise ConfigError(f"a duration must be positive and finite, got {duration!r}")
     return seconds
 

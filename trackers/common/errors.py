@@ -1,6 +1,7 @@
 """The errors that resultbus raises, and the wording they share."""
 
 import difflib
+import traceback
 from collections.abc import Generator, Iterable
 from contextlib import contextmanager
 
@@ -74,3 +75,16 @@ def unknown(kind: str, word: object, choices: Iterable[str]) -> str:
     """Say that `word` is no valid `kind`, with the nearest valid spelling and all the others."""
     choices = sorted(set(choices))
     return f"unknown {kind} {word!r}{did_you_mean(word, choices)} (valid: {', '.join(choices) or 'none'})"
+
+
+def refuse_misspelt(given: Iterable[object], *names: str) -> None:
+    """For a mapping that has none of the keys `names`: raise if one of the `given` keys is nearly one of them."""
+    keys = [str(key) for key in given]
+    for name in names:
+        for typo in closest(name, keys, 1, cutoff=0.7):
+            raise ConfigError(f"unknown setting {typo!r}; did you mean {name!r}?", typo)
+
+
+def in_words(error: BaseException | None) -> str:
+    """The class and the message of `error`, without secrets."""
+    return redact("".join(traceback.format_exception_only(error)).strip())

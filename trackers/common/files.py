@@ -1,7 +1,6 @@
-"""Writing files so that a crash or a full disk leaves them readable."""
+"""Replacing and syncing files so that a crash leaves them readable, and checking beforehand that it will work."""
 
 import codecs
-import io
 import os
 import tempfile
 import uuid
@@ -11,88 +10,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .errors import ConfigError
-from .notices import report
-
-
-class AppendFile:
-    """A file that only grows. Each append reaches the operating system before it returns.
-
-    What cannot be written (the disk is full, a mount is gone) is reported once, held in memory and written, in order,
-    as soon as that is possible again. The file opens on first use, and again after :meth:`close`.
-    """
-
-    def __init__(self, path: Path, header: bytes = b"", *, lines: bool = False) -> None:
-        """`header` starts a new file. With `lines`, a last line that a crash cut short is ended before appending."""
-        self.path = path
-        self._header = header
-        self._lines = lines
-        self._file: io.FileIO | None = None
-        self._backlog = bytearray()
-        self._failing = False
-
-    def append(self, data: bytes) -> None:
-        if self._file is not None and not self._backlog:
-            try:  # noqa: SIM105 - `suppress` would build an object in each log call
-                data = data[self._file.write(data) :]
-            except OSError:
-                pass  # It is tried again, and reported, below.
-        if data:
-            self._backlog += data
-            self.catch_up()
-
-    def catch_up(self) -> bool:
-        """Write what is held in memory, and say whether everything is in the file now."""
-        try:
-            self._write_backlog()
-        except OSError as error:
-            if not self._failing:
-                report(f"cannot write {self.path} ({error}); holding its data in memory until that works again")
-            self._failing = True
-            return False
-        if self._failing:
-            report(f"writing {self.path} works again; nothing was lost")
-            self._failing = False
-        return True
-
-    def sync(self) -> int:
-        """Force everything onto the disk and return the file's size, or raise `OSError`."""
-        self._write_backlog()
-        sync_file(self.path)
-        return self.path.stat().st_size
-
-    def close(self) -> None:
-        if not self.catch_up():
-            report(f"the last {len(self._backlog)} bytes of {self.path} could not be written")
-        if self._file is not None:
-            file, self._file = self._file, None
-            file.close()
-
-    def _write_backlog(self) -> None:
-        while self._backlog:
-            file = self._file or self._open()
-            # Taken out first: if Ctrl-C arrives right after the write, the data must not be written a second time.
-            data, self._backlog = self._backlog, bytearray()
-            try:
-                written = file.write(data)
-            except OSError:
-                self._backlog = data
-                raise
-            if written < len(data):
-                self._backlog = data[written:]
-
-    def _open(self) -> io.FileIO:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = file = io.FileIO(self.path, "a+")
-        if file.seek(0, os.SEEK_END) == 0:
-            if not self._backlog.startswith(self._header):
-                self._backlog[:0] = self._header
-        elif self._lines:
-            file.seek(-1, os.SEEK_END)
-            if file.read(1) != b"\n":
-                self._backlog[:0] = b"\n"
-        # Whatever is missing at the end from now on is in the backlog.
-        self._lines = False
-        return file
 
 
 def replace_file(path: Path, data: bytes) -> None:

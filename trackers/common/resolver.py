@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 from class_resolver import ClassResolver
 
 from .capture import arguments_in, class_named
-from .errors import ConfigError, closest, located, unknown
+from .errors import ConfigError, located, refuse_misspelt, unknown
 from .recipe import Recipe
 
 T = TypeVar("T")
@@ -58,9 +58,7 @@ class Resolver(ClassResolver[T]):
         if "type" in settings:
             with located("type"):
                 return Recipe(self._class_of(settings.pop("type")), settings)
-        for name in ("type", "classpath"):
-            for typo in closest(name, map(str, settings), 1, cutoff=0.7):
-                raise ConfigError(f"unknown setting {typo!r}; did you mean {name!r}?", typo)
+        refuse_misspelt(settings, "type", "classpath")
         raise ConfigError(f"a {self.kind} needs the key 'type' or 'classpath'; {self._forms()}")
 
     def _forms(self) -> str:

@@ -108,6 +108,10 @@ PathTemplate = Annotated[str | Path, read_by(_as_path_template, str)]
 PathSetting = Annotated[str | Path, read_by(_as_path, str)]
 WrittenDuration = str | float | dict[str, float]
 Duration = Annotated[float | str | timedelta | Mapping[str, float], read_by(to_seconds, WrittenDuration)]
+DurationOrZero = Annotated[
+    float | str | timedelta | Mapping[str, float],
+    read_by(functools.partial(to_seconds, may_be_zero=True), WrittenDuration),
+]
 Cadence = Annotated[Any, read_by(_read_cadence, int | str | dict[str, float])]
 Steps = Annotated[Step | Iterable[Step], _list_of(Step)]
 Texts = Annotated[Text | Iterable[Text], _list_of(Text)]
@@ -143,7 +147,10 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        bound = signature.bind(*args, **kwargs)
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError:
+            return function(*args, **kwargs)  # Python's own error names the function, and any keyword that is unknown.
         bound.arguments.update(check_arguments(call, bound.arguments))
         return function(*bound.args, **bound.kwargs)
 

@@ -19,7 +19,7 @@ from ..events import (
     RunStarted,
     RunStopped,
 )
-from ..values import param_text
+from ..plain import param_text
 
 _MOST_STEPS_LISTED = 8
 _LONGEST_PARAM = 60
@@ -133,6 +133,10 @@ class Report:
         """For the progress bar: the monitored value, the best so far and the patience left."""
         monitor = self._monitor
         return [] if monitor is None else [f"{monitor.metric} {number(monitor.value)}", *self._standing(monitor)]
+
+    def stop_lines(self) -> list[str]:
+        stop = self._stop
+        return [f"Stopped at step {stop.step}; {stop.reason}: {stop.message}"] if stop else []
 
     def summary(self, ended: RunEnded, width: int | None) -> list[str]:
         """How the run ended, what it kept, and how to open each backend."""

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable
 from typing import Literal, TextIO
 
 from ..base import ResultTracker
-from ..common.durations import format_duration
-from ..common.settings import Amount, Cadence, Texts, checked
+from ..common.durations import format_duration, to_seconds
+from ..common.prompt import is_interactive
+from ..common.settings import Cadence, DurationOrZero, Texts, checked
 from ..events import (
+    OWN_PREFIX,
     CheckpointDeleted,
     CheckpointSaved,
     Event,
@@ -21,9 +23,9 @@ from ..events import (
     RunStarted,
     StepEnded,
 )
-from ..params import OWN_PREFIX
+from .progress import ProgressLine
 from .report import Report, laid_out, params_line
-from .screen import ProgressLine, is_terminal, print_lines, terminal_width
+from .screen import is_terminal, print_lines, terminal_width
 from .throttle import Throttle
 
 _TERMINAL_INTERVAL = 1.0
@@ -34,7 +36,7 @@ _REDRAW_SECONDS = 0.1
 class ConsoleTracker(ResultTracker):
     """Prints a line per step and a summary at the end. On a terminal, `run.steps` also gets a progress bar.
 
-    After a first burst there is one line per `interval` seconds (default: 1 on a terminal, 10 when piped; 0 prints
+    After a first burst there is one line per `interval` (default: 1 s on a terminal, 10 s when piped; 0 prints
     all), with each key's latest value.
     """
 
@@ -46,7 +48,7 @@ class ConsoleTracker(ResultTracker):
         metrics: Texts | None = None,
         *,
         every: Cadence | None = None,
-        interval: Amount | None = None,
+        interval: DurationOrZero | None = None,
         progress_bar: bool = True,
         stream: Literal["stdout", "stderr"] = "stdout",
         clock: Callable[[], float] = time.monotonic,
@@ -55,7 +57,7 @@ class ConsoleTracker(ResultTracker):
         self._stream_name = stream
         self._clock = clock
         by_stream = _TERMINAL_INTERVAL if is_terminal(self._stream) else _PIPE_INTERVAL
-        self._interval = by_stream if interval is None else interval
+        self._interval = by_stream if interval is None else to_seconds(interval, may_be_zero=True)
         self._wants_bar = progress_bar
         self._bar: ProgressLine | None = None
         self._begin(RunStarted(""))
@@ -88,6 +90,8 @@ class ConsoleTracker(ResultTracker):
                 self._print_unprinted()
                 self._report.note(event)
                 self._close_bar()
+                if is_interactive():  # There the run, and so its summary, may not end for a long time.
+                    self._print(self._report.stop_lines())
             case RunEnded():
                 self._print_unprinted()
                 self._print(self._report.summary(event, terminal_width(self._stream)))

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..common.notices import report
 from ..events import (
+    OWN_PREFIX,
     CheckpointDeleted,
     CheckpointSaved,
     Event,
@@ -21,8 +22,7 @@ from ..events import (
     RunResumed,
     RunStopped,
 )
-from ..params import OWN_PREFIX
-from ..values import param_text
+from ..plain import param_text
 
 _KEY_LIMIT = 250
 _PARAM_LIMIT = 6000

@@ -12,9 +12,9 @@ from ..common.errors import ConfigError, located, needs_extra
 from ..common.settings import Cadence, Duration, Name, Text, Texts, checked
 from ..destination import Destination
 from ..events import RunStarted
+from ..plain import to_plain, to_text
 from ..remote import RemoteTracker
 from ..thinning import Thinning
-from ..values import to_plain, to_text
 
 
 class MLflowTracker(RemoteTracker):

@@ -51,19 +51,20 @@ def parse_yaml(text: str) -> object:
 
 def to_yaml(data: object) -> str:
     """Plain data as YAML, with keys in their order."""
-    yaml, text = _yaml(), io.StringIO()
-    yaml.default_flow_style = False
-    yaml.sort_base_mapping_type_on_output = False
-    yaml.dump(data, text)
-    return text.getvalue()
+    return _dumped(data, default_flow_style=False)
 
 
 def to_yaml_line(data: object) -> str:
     """A mapping or a list of plain data as one line of YAML."""
+    return _dumped(data, default_flow_style=True, width=sys.maxsize).strip()
+
+
+def _dumped(data: object, **style: object) -> str:
     yaml, text = _yaml(), io.StringIO()
-    yaml.default_flow_style, yaml.width, yaml.sort_base_mapping_type_on_output = True, sys.maxsize, False
+    for name, value in (style | {"sort_base_mapping_type_on_output": False}).items():
+        setattr(yaml, name, value)
     yaml.dump(data, text)
-    return text.getvalue().strip()
+    return text.getvalue()
 
 
 def _read_bytes(path: Path) -> bytes:

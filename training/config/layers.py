@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from ...trackers.common.errors import ConfigError, located
-from ...trackers.params import as_mapping
+from ...trackers.plain import as_mapping
 from .files import read_config
 from .merging import key_for, merged, with_value
 from .models import RunConfig, as_settings, validate

@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError, model_validator
 
 from ...listeners.selection import MetricSelection
-from ...policies.assembly import CheckpointEntries, Policies, build_policies
+from ...policies.assembly import build_policies
+from ...policies.rules import CheckpointEntries, Policies
 from ...trackers.base import ResultTracker
 from ...trackers.common.capture import ConfigTracker, fields_of
 from ...trackers.common.errors import ConfigError, located
 from ...trackers.common.settings import Count, Name, PathSetting, PathTemplate, Text, as_list, check_names, config_error
-from ...trackers.params import as_mapping
+from ...trackers.plain import as_mapping
 from ..store import Checkpoint
 from .params import validated
 
@@ -74,7 +75,7 @@ def _read_item_names(value: object) -> list[object] | None:
 
 _Monitor = Annotated[MetricSelection | None, PlainValidator(_read_monitor)]
 _Checkpoints = Annotated[CheckpointConfig | Literal[False], PlainValidator(_read_checkpoints)]
-_Source = Annotated[PathSetting | None, BeforeValidator(_path_of_checkpoint)]
+_CheckpointPath = Annotated[PathSetting | None, BeforeValidator(_path_of_checkpoint)]
 _ItemNames = Annotated[
     list[Name] | None, BeforeValidator(_read_item_names, json_schema_input_type=str | list[str] | None)
 ]
@@ -102,20 +103,20 @@ class RunConfig(_Section):
     checkpoints: _Checkpoints = Field(default=CheckpointConfig(), description="When to save and what to keep, or false")
     distributed: bool = Field(default=True, description="Look for other ranks")
     resume: bool = Field(default=False, description="Continue the run in `dir`")
-    from_checkpoint: _Source = Field(default=None, description="Start from this checkpoint of another run")
+    from_checkpoint: _CheckpointPath = Field(default=None, description="Start from this checkpoint of another run")
     resume_items: _ItemNames = Field(default=None, description="The items to load from that checkpoint. Default: all")
     params: Annotated[dict[Any, Any], _OR_EMPTY] = Field(
         default={}, description="Your own settings: logged, and `run.params`"
     )
 
     def policies_on(self, tracker: ResultTracker) -> Policies:
-        """The policies, listening to `tracker`. Raises :class:`ConfigError` with the place of a bad entry."""
+        """Internal. The policies, listening to `tracker`. Raises :class:`ConfigError` with a bad entry's place."""
         section = self.checkpoints or None
         entries = section and CheckpointEntries(section.save, section.keep, section.pending)
         return build_policies(tracker, self.monitor, self.stop, entries)
 
     def params_as(self, model: type[Any] | None) -> Any:
-        """The params, validated by the user's `model` if there is one."""
+        """Internal. The params, validated by the user's `model` if there is one."""
         with located("params"):
             return self.params if model is None else validated(model, self.params)
 

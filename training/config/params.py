@@ -5,15 +5,11 @@ from typing import Any, TypeVar, cast
 
 from pydantic import (
     ConfigDict,
-    Field,
     PydanticSchemaGenerationError,
     TypeAdapter,
     ValidationError,
-    ValidationInfo,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
 )
-from pydantic_core import ErrorDetails, PydanticUndefined
+from pydantic_core import ErrorDetails
 
 from ...trackers.common.errors import ConfigError, closest, did_you_mean
 from ...trackers.common.settings import config_error
@@ -24,37 +20,6 @@ Place = tuple[int | str, ...]
 
 _LIST_ERRORS = ("list_type", "tuple_type", "set_type", "frozen_set_type")
 _UNKNOWN_NAME_ERRORS = ("extra_forbidden", "unexpected_keyword_argument")
-
-
-def one_per(other: str, default: Any = PydanticUndefined) -> Any:
-    """A list field that has one value for each item of the field `other`, which must be declared before it.
-
-    ``lr: list[float] = one_per("optimizers", 1e-3)`` repeats a single value, and refuses a list of another length.
-    """
-
-    def match(value: object, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> object:
-        if other not in info.data:
-            raise ConfigError(f"is given per item of {other!r}, which must be a field that is declared before it")
-        count = len(info.data[other])
-        if not isinstance(value, list | tuple):
-            return validate([value] * count)
-        try:
-            values = validate(value)
-        except ValidationError as error:
-            try:  # The single value may be a list itself, as Adam's betas are.
-                return validate([value] * count)
-            except ValidationError:
-                raise error from None
-        if len(values) != count:
-            raise ConfigError(
-                f"{info.field_name!r} has {len(values)} value{'s' * (len(values) != 1)} but {other!r} has {count}; "
-                f"give a single value, or a list of {count}"
-            )
-        return values
-
-    field: Any = Field(default, validate_default=True, description=f"One value, or one per item of `{other}`.")
-    field.metadata.append(WrapValidator(match))
-    return field
 
 
 def require_settings_class(cls: type[T]) -> type[T]:

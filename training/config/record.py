@@ -6,12 +6,11 @@ from datetime import date, timedelta
 from typing import Any, cast
 
 from ...listeners.selection import MetricSelection
-from ...policies.assembly import Policies
+from ...policies.rules import Policies
 from ...trackers.common.capture import CLASSPATH, MAX_DEPTH, ConfigTracker, config_of, fields_of
 from ...trackers.common.classpaths import classpath_of
 from ...trackers.common.errors import ConfigError
-from ...trackers.params import as_mapping
-from ...trackers.values import to_plain, to_text
+from ...trackers.plain import as_mapping, to_plain, to_text
 from .models import RunConfig, as_settings
 from .params import validated
 
@@ -71,13 +70,8 @@ def _secrets_in(value: Any, depth: int = 0) -> Iterator[str]:
         fields: dict[str, Any] = getattr(value.__class__, "model_fields", {})
         yield from (str(getattr(value, name)) for name, field in fields.items() if field.exclude)
         inner: Any = fields_of(value) or value
-        for item in (
-            inner.values()
-            if hasattr(inner, "values") and hasattr(inner, "items")
-            else inner
-            if type(inner) in (list, tuple)
-            else ()
-        ):
+        inner = list(inner.values()) if hasattr(inner, "values") and hasattr(inner, "items") else inner
+        for item in inner if type(inner) in (list, tuple) else ():
             yield from _secrets_in(item, depth + 1)
 
 

@@ -14,7 +14,7 @@ from ...policies.stoppers import stopper_resolver
 from ...trackers.common.resolver import Resolver
 from ...trackers.common.signatures import signature_of
 from ...trackers.factory import tracker_resolver
-from ...trackers.values import to_plain
+from ...trackers.plain import to_plain
 from .models import CheckpointConfig, RunConfig
 from .params import adapter_for
 

@@ -19,10 +19,10 @@ from ...trackers.common.capture import (
     from_config,
 )
 from ...trackers.common.classpaths import import_named
-from ...trackers.common.errors import ConfigError, closest, located
+from ...trackers.common.errors import ConfigError, located, refuse_misspelt
 from ...trackers.common.recipe import Recipe
 from ...trackers.common.signatures import signature_of
-from ...trackers.params import as_mapping
+from ...trackers.plain import as_mapping
 from .fields import is_settings_class
 from .params import adapter_for, validated, validated_by
 
@@ -92,20 +92,16 @@ class Section(Mapping[str, Any]):
 
     @classmethod
     def _read(cls, value: object) -> "Section":
-        return (
-            value
-            if isinstance(value, cls)
-            else cls(config_of(value) if isinstance(value, ConfigTracker) else as_mapping(value))
-        )
+        if isinstance(value, cls):
+            return value
+        return cls(config_of(value) if isinstance(value, ConfigTracker) else as_mapping(value))
 
 
 def _naming_key(given: object) -> str:
     keys = [str(key) for key in cast("Mapping[object, object]", given)] if isinstance(given, Mapping) else []
     if CLASSPATH in keys or MODULE in keys:
         return CLASSPATH if CLASSPATH in keys else MODULE
-    for name in (MODULE, CLASSPATH):
-        for typo in closest(name, keys, 1, cutoff=0.75):
-            raise ConfigError(f"unknown setting {typo!r}; did you mean {name!r}?", typo)
+    refuse_misspelt(keys, MODULE, CLASSPATH)
     raise ConfigError(f"expected a mapping with either `{MODULE}` or `{CLASSPATH}`, and the settings beside it")
 
 

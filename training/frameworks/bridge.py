@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ...listeners.loggers.patching import intercept
-from ...policies.assembly import Policies
 from ...policies.preemption import Preemption
+from ...policies.rules import Policies
 from ...trackers.base import ResultTracker
 from ...trackers.common.errors import ConfigError, InvalidValueError, MissingExtraError, unknown
 from ...trackers.events import RunEnded

@@ -97,11 +97,11 @@ def test_sub_runs_are_prefixes_and_a_key_may_leave_out_the_only_one_that_has_it(
     written([1], "logs/today/train")
     written([2], "logs/today/val")
     assert series("logs") == {"today/train/loss": [(1, 1)], "today/val/loss": [(2, 2)]}
-    assert replay("logs", monitor={"metric": "val/loss", "mode": "min"}).best_of_log == (2, 2)
+    assert replay("logs", monitor={"metric": "val/loss", "mode": "min"}).best == (2, 2)
     with pytest.raises(LogError, match="'loss' could be 'today/train/loss' or 'today/val/loss'"):
         replay("logs", monitor=LOSS)
     written([3], "logs")
-    assert replay("logs", monitor=LOSS).best_of_log == (3, 3)
+    assert replay("logs", monitor=LOSS).best == (3, 3)
 
 
 def test_a_follower_hears_an_older_file_that_grows_after_a_newer_one_began():

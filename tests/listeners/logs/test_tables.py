@@ -51,8 +51,8 @@ def test_a_table_as_spreadsheets_and_people_save_it_reads_like_the_clean_one(tex
 
 
 def test_a_key_is_found_in_another_letter_case_unless_that_is_ambiguous():
-    assert replay(write("a.csv", CLEAN.upper()), monitor=LOSS).best_of_log == (2, 0.5)
-    assert replay(write("a.csv", "step,Loss,loss\n1,7,8\n"), monitor=LOSS).best_of_log == (1, 8)
+    assert replay(write("a.csv", CLEAN.upper()), monitor=LOSS).best == (2, 0.5)
+    assert replay(write("a.csv", "step,Loss,loss\n1,7,8\n"), monitor=LOSS).best == (1, 8)
     with pytest.raises(LogError, match="columns 2 and 3 are both called 'loss'"):
         replay(write("a.csv", "step,Loss,LOSS\n1,7,8\n"), monitor=LOSS)
 

@@ -1,0 +1,80 @@
+"""Finding the checkpoint that somebody asks for: in their own run, or in a run folder that is only read."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal
+
+from ..listeners.selection import MetricSelection
+from ..trackers.common.notices import warn
+from ..trackers.journal_format import JOURNAL_NAME, skim
+from .checkpointing import Checkpointer
+from .items import as_item
+from .loading import Loader
+from .manifest import MANIFEST_NAME, CheckpointError
+from .other_run import OtherRun
+from .ranks import Ranks
+from .store import Checkpoint
+
+Which = Literal["best", "last"] | int
+
+
+def restore(source: str | os.PathLike[str], which: Which = "best", /, **items: object) -> Checkpoint:
+    """Load `items` from the ``"best"`` or ``"last"`` checkpoint, or that of a step, of the run folder `source`.
+
+    It starts no run and changes nothing, so it is for inference. `source` may also be one checkpoint's folder. Without
+    `items`, it only finds the checkpoint. Loading unpickles, as `torch.load` does. Raises `CheckpointError`.
+    """
+    wanted = {name: as_item(name, item) for name, item in items.items()}
+    path = Path(source).expanduser().absolute()
+    if not (path / MANIFEST_NAME).is_file():
+        path = _in_folder(path, which)
+    return Loader.load_some(path, wanted, Ranks())
+
+
+def find_checkpoint(which: object, checkpointer: Checkpointer, monitor: MetricSelection | None) -> Checkpoint:
+    """For `run.restore`, which also takes any run's checkpoint, or its path. Raises `CheckpointError`."""
+    if isinstance(which, Checkpoint):
+        return which
+    if isinstance(which, os.PathLike) or (isinstance(which, str) and len(Path(which).parts) > 1):
+        return Loader(Path(which).expanduser().absolute()).checkpoint  # pyright: ignore[reportUnknownArgumentType]
+    if not (existing := {checkpoint.step: checkpoint for checkpoint in checkpointer.all}):
+        why = "no checkpoint has been saved" if checkpointer.is_enabled else "the config says `checkpoints: false`"
+        raise CheckpointError(f"cannot restore {which!r}: {why}")
+    best_step = _agreed_best_step(checkpointer) if which == "best" else None
+    why_no_best = f"no checkpoint has a finite {monitor.key!r}" if monitor else "there is no monitor"
+    return existing[_step_of(which, existing, best_step, why_no_best)]
+
+
+def _in_folder(folder: Path, which: object) -> Path:
+    if not (folder / JOURNAL_NAME).is_file():
+        raise CheckpointError(f"{folder} is neither a run folder nor a checkpoint")
+    run = OtherRun(folder)
+    for event, _ in skim(folder / JOURNAL_NAME):
+        run.note(event)
+    if not (existing := [step for step, path in sorted(run.checkpoints.items()) if path.exists()]):
+        raise CheckpointError(f"cannot restore {which!r}: {folder} has no checkpoint")
+    why_no_best = (
+        "the run has none" if run.best_step is None else f"step {run.best_step} is best, but has no checkpoint"
+    )
+    return run.checkpoints[_step_of(which, existing, run.best_step, why_no_best)]
+
+
+def _step_of(which: object, existing: Collection[int], best_step: int | None, why_no_best: str) -> int:
+    wanted = best_step if which == "best" else max(existing) if which == "last" else which
+    if (step := next((step for step in existing if step == wanted), None)) is not None:
+        return step
+    choices = f"'last' or one of the steps {', '.join(map(str, existing))}"
+    why = f"{why_no_best}; restore" if which == "best" else "expected 'best',"
+    raise CheckpointError(f"cannot restore {which!r}: {why} {choices}")
+
+
+def _agreed_best_step(checkpointer: Checkpointer) -> int | None:
+    latest, agreed = checkpointer.best_step, checkpointer.best_step_on_main
+    if checkpointer.registry.ranks.size == 1 or latest == agreed:
+        return latest
+    warn(
+        f"step {latest} has become the best since the ranks last agreed, so all restore step {agreed}; "
+        "call run.should_stop(step) on all ranks after logging"
+    )
+    return agreed
