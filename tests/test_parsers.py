@@ -14,7 +14,7 @@ from pathlib import Path
 
 import google_crc32c
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from resultbus.listeners import LogError, read_log
@@ -248,6 +248,7 @@ def test_overrides_as_a_mapping(path, value):
 
 @settings(max_examples=settings().max_examples // 8)
 @given(paths, long_texts)
+@example(["stop"], "1" * LONG)
 def test_an_override_with_one_piece_over_and_over(path, text):
     check_overrides({}, [f"{'.'.join(path)}={text}"])
     check_overrides({}, [f"{path[0]}.{text}=1"])

@@ -14,6 +14,7 @@ Overrides = Mapping[str, Any] | Iterable[str]
 
 ENVIRONMENT_PREFIX = "RESULTBUS_"
 LISTS = ("trackers", "stop", "checkpoints.save", "checkpoints.keep", "resume_items")
+_LONGEST_PATH = 1000
 _TEXTS = re.compile(r"dir|name|from_checkpoint|tags\..+")
 # A number with a leading zero is an id. Where a number is expected, validation still reads it as one.
 _SCALAR = re.compile(r"null|true|false|[-+]?\.(inf|nan)|[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -77,7 +78,7 @@ def _from_word(word: object) -> Override:
 
 def _split(path: str, separator: str) -> tuple[str, ...]:
     parts = tuple(re.sub(r"\[(\d+)\]", r".\1", path).split(separator))
-    if not all(parts) or len(parts) > MAX_DEPTH:
+    if not all(parts) or len(parts) > MAX_DEPTH or len(path) > _LONGEST_PATH:
         raise ConfigError(f"cannot read {path[:200]!r} as the path of a setting, such as 'stop.0.patience'")
     return parts
 
