@@ -4,7 +4,7 @@ BIN := .venv/bin
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint benchmark crash-test reference browser
+.PHONY: demo test lint benchmark crash-test install-check reference browser
 
 # One thread is quicker than many for a model this small.
 demo: .venv/demo.installed
@@ -18,6 +18,9 @@ benchmark: .venv/dev.installed
 
 crash-test: .venv/dev.installed
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m crash $(ARGS)
+
+install-check: .venv/dev.installed
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m installs $(ARGS)
 
 reference: .venv/dev.installed
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m support.reference

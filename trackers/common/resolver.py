@@ -25,7 +25,7 @@ class Resolver(ClassResolver[T]):
         self.kind = kind
         self._spellings = {self.normalize(name): name for name in classes}
         for name, cls in classes.items():
-            self.register(cls, synonyms=[name])
+            self.register(cls, synonyms=[name] * (self.normalize(name) != self.normalize_cls(cls)))
 
     def by_name(self) -> dict[str, type[T]]:
         """The built-in classes, by the names that the manual gives them."""

@@ -29,7 +29,8 @@ _creating_tables = threading.Lock()
 
 def sqlite_uri(path: Path) -> str:
     """The URI of a database file, which stays true when the working directory changes."""
-    return URL.create("sqlite", database=str(path.absolute())).render_as_string().replace("%2F", "/")
+    escaped = URL.create("sqlite", database=path.absolute().as_posix()).render_as_string()
+    return escaped.replace("%2F", "/").replace("%3A", ":")
 
 
 def default_uri(folder: Path) -> str:

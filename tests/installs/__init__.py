@@ -1,0 +1,1 @@
+"""Installing the project as users do, and running its main job there."""

@@ -1,0 +1,36 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import tomli
+
+from support import ROOT
+
+# What Windows lacks. The standard library and psutil choose their POSIX parts by platform, so they are imported first.
+WITHOUT_POSIX = """
+import os, signal, subprocess, sys, psutil
+for name in ("fork", "register_at_fork", "killpg", "getsid", "setsid", "getpgid", "getuid", "geteuid", "fchmod"):
+    delattr(os, name)
+for name in ("SIGUSR1", "SIGUSR2", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGCHLD", "SIGPIPE", "SIGWINCH", "setitimer"):
+    delattr(signal, name)
+sys.modules.update(dict.fromkeys(["fcntl", "grp", "pty", "pwd", "resource", "termios", "tty"]))
+"""
+
+
+def test_the_main_job_needs_nothing_that_only_posix_has():
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(WITHOUT_POSIX)
+    environment = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
+    assert subprocess.run([sys.executable, "-c", "import fcntl"], env=environment, capture_output=True).returncode
+    done = subprocess.run(
+        [sys.executable, ROOT / "tests/installs/job.py"], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_every_folder_of_the_source_is_packaged():
+    settings = tomli.loads((ROOT / "pyproject.toml").read_text())["tool"]
+    folders = {path.parent for top in settings["pyright"]["include"] for path in (ROOT / top).rglob("*.py")}
+    packages = {".".join(["resultbus", *folder.relative_to(ROOT).parts]) for folder in folders}
+    assert set(settings["setuptools"]["packages"]) == packages
