@@ -4,18 +4,25 @@ import dataclasses
 import inspect
 import itertools
 import re
+import shutil
+import subprocess
 import sys
+import threading
 import types
 from pathlib import Path
 
 import pytest
+import torch
 
 from resultbus import trackers
 from resultbus.policies import keeper_resolver, schedule_resolver, stopper_resolver
 from resultbus.training import start
-from support import ROOT, Model
+from support import ROOT, Model, python_command, train
+from support.cli import resultbus
+from support.logs import write
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RUN_APART = ("README", "evaluators", "frameworks")
 
 
 def blocks(language):
@@ -23,35 +30,126 @@ def blocks(language):
     return [pytest.param(block, id=f"{page.name}-{n}") for page, texts in found for n, block in enumerate(texts)]
 
 
-def run_example(code):
+def blocks_of(page, language):
+    return [block.values[0] for block in blocks(language) if block.id.startswith(page)]
+
+
+def run_example(code, **more):
     """Run `code` with the names that it leaves to the reader. Validation is best at its third call."""
     losses, saves = (abs(n - 3) for n in itertools.count(1)), []
     names = vars(module := types.ModuleType("example"))
     sys.modules["example"] = module
     names |= {"model": Model(), "optimizer": Model(), "loader": [1, 2], "train": float, "validate": losses.__next__}
-    names |= {"save": lambda: saves.append(names["epoch"]), "saves": saves}
+    names |= {"save": lambda: saves.append(names["epoch"]), "saves": saves} | more
     exec(code, names)
     return names
 
 
-@pytest.mark.parametrize("code", [block for block in blocks("python") if not block.id.startswith("README")])
+@pytest.mark.parametrize("code", [block for block in blocks("python") if not block.id.startswith(RUN_APART)])
 def test_an_example_of_the_manual_runs(code):
     run_example(code)
 
 
 def test_the_readme_examples_stop_early_and_keep_the_best(sqlite_uri, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", sqlite_uri)
-    Path("run.yaml").write_text(blocks("yaml")[0].values[0])
-    with_config, without = (run_example(block.values[0]) for block in blocks("python") if block.id.startswith("README"))
+    Path("run.yaml").write_text(blocks_of("README", "yaml")[0])
+    with_config, without = map(run_example, blocks_of("README", "python"))
     assert [checkpoint.step for checkpoint in with_config["run"].checkpoints] == [2, 3, 4, 8]
     assert (without["saves"], without["epoch"]) == ([0, 1, 2], 7)
 
 
 def test_the_config_of_the_manual_starts():
-    Path("run.yaml").write_text(next(block.values[0] for block in blocks("yaml") if block.id == "config.md-0"))
+    Path("run.yaml").write_text(blocks_of("config", "yaml")[0])
     with start("run.yaml") as run:
         run.log_metrics({"loss": 1, "accuracy": 1}, prefix="val")
     assert run.best == (1, 1)
+
+
+def test_the_trainer_and_the_evaluator_of_the_manual_work_together():
+    Path("run.yaml").write_text(blocks_of("evaluators", "yaml")[0].replace("pending: 3", "pending: 20"))
+    trainer, evaluator = blocks_of("evaluators", "python")
+    threading.Thread(target=run_example, args=[evaluator], daemon=True).start()
+    assert run_example(trainer)["run"].best_checkpoint.step == 3
+
+
+def test_the_lightning_example_of_the_manual_keeps_the_best():
+    from lightning import LightningModule
+
+    class Module(LightningModule):
+        def training_step(self, batch):
+            return None
+
+        def validation_step(self, batch):
+            self.log("val_loss", abs(self.current_epoch - 1.0), batch_size=1)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
+
+    (code,) = blocks_of("frameworks", "python")
+    assert run_example(code, module=Module(), train_loader=[1], val_loader=[1])["run"].best_checkpoint.step == 2
+
+
+COMMANDS = sorted(
+    {line for block in blocks("sh") for line in block.values[0].splitlines() if line.startswith("resultbus ")}
+)
+TRAIN_PY = """
+import dataclasses, os, time
+
+Params = dataclasses.make_dataclass("Params", [])
+if __name__ == "__main__":
+    os.mkdir("runs/new")
+    with open("runs/new/metrics.csv", "w") as file:
+        print("step,val/loss", *(f"{step},{step}" for step in range(9)), sep="\\n", file=file)
+    time.sleep(100)
+"""
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_of_the_manual_runs(command, request, monkeypatch):
+    monkeypatch.delitem(sys.modules, "train", raising=False)
+    config = "monitor: {metric: val/loss, mode: min}\nstop: {type: early_stopping, patience: 2}"
+    for name, text in {
+        "train.py": TRAIN_PY,
+        "stop.yaml": config,
+        "base.yaml": config,
+        "large.yaml": "name: large",
+    }.items():
+        write(name, text)
+    write("old_runs/1/metrics.csv", "epoch,val_loss\n1,1\n")
+    for turn, name in enumerate(["exp1", "run_1", "run_2", "run_3", "run_4"], 2):
+        values = [{"val/loss": 1 + abs(step - turn), "val/accuracy": 9 - abs(step - turn)} for step in range(12)]
+        train(values, dir=f"runs/{name}", trackers=["tensorboard"], monitor=None)
+    shutil.copytree("runs/exp1/tensorboard", "old_tensorboard_run")
+    if "mlflow.db" in command:
+        shutil.copy(request.getfixturevalue("empty_database"), ".")
+        resultbus("export", "runs/exp1", "--to", "mlflow", "-o", "mlflow.db", "--name", "baseline")
+    if "localhost" in command:
+        command = command.replace("http://localhost:5000", request.getfixturevalue("server_uri"))
+    with subprocess.Popen(python_command("import time; time.sleep(100)"), stderr=subprocess.DEVNULL) as job:
+        command = re.sub(r"--pid \d+", f"--pid {job.pid} --grace 0", command.partition(" > ")[0].partition("  #")[0])
+        words = (sorted(map(str, Path().glob(word))) if "*" in word else [word] for word in command.split()[1:])
+        try:
+            assert resultbus(*(sys.executable if word == "python" else word for word in itertools.chain(*words))).out
+        finally:
+            job.kill()
+
+
+def test_each_setting_for_those_who_come_from_elsewhere_is_valid():
+    settings = re.findall(r"`(\w+: .*?)`", (ROOT / "docs/coming-from.md").read_text())
+    assert len(settings) > 10
+    for setting in settings:
+        write("setting.yaml", setting)
+        resultbus("check", write("base.yaml", "dir: run\nmonitor: {metric: loss, mode: min}"), "setting.yaml")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"(?:\]\(|src=\")(?!https:)([^#)\"]*)#?([^)\"]*)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
 def test_every_name_and_setting_is_in_the_manual():
