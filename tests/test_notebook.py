@@ -56,3 +56,11 @@ def test_a_policy_that_was_left_on_an_earlier_writer_warns_and_a_new_one_starts_
     assert shown.startswith("EarlyStopping(metric_selection='loss', patience=2")
     assert (first, anew) == ("2", "2")
     assert "this policy's logger no longer exists" in stale
+
+
+def test_what_a_failed_step_logged_stops_nothing_and_a_break_is_no_failure():
+    failing = loop(9, "step") + "\n    assert step < 3"
+    breaking = "from tqdm import tqdm\nfor step in tqdm(run.steps(9), disable=True): break"
+    *_, redone, _, _, after = outputs(START, failing, loop(4, "-step"), breaking, "oops", loop(6, "-step"))
+    assert redone.startswith("step 3/4")
+    assert after.startswith("step 6/6")

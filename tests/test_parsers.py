@@ -23,7 +23,7 @@ from resultbus.listeners.logs.reading import Log
 from resultbus.policies import replay
 from resultbus.trackers import ConfigError, MetricsLogged, ResultbusError, TensorBoardTracker
 from resultbus.trackers.common.durations import to_seconds
-from resultbus.trackers.journal_format import HEADER, skim
+from resultbus.trackers.journal_format import HEADER, read_journal, skim
 from resultbus.trackers.journal_repair import repair
 from resultbus.trackers.tensorboard_records import masked
 from resultbus.training.config.layers import Layers
@@ -155,9 +155,10 @@ def test_a_journal_whose_fields_hold_anything(data):
 def test_repairing_a_journal_keeps_its_events(data):
     (path := Path("the.log")).write_bytes(data)
     with bounded(len(data)), clear_error_at_worst(ResultbusError, "the.log"):
-        before = [type(event) for event, _ in skim(path)]
+        before = [type(event) for event in read_journal(path)]
         assert repair(path) == path.stat().st_size
-        assert [type(event) for event, _ in skim(path)] == before
+        assert [type(event) for event in read_journal(path)] == before
+        assert {type(event) for event, _ in skim(path)} <= set(before)
 
 
 @pytest.fixture(scope="module")

@@ -161,10 +161,14 @@ class TimeMeasured(Event):
 
 @dataclass(frozen=True, slots=True)
 class CheckpointSaved(Event):
-    """A checkpoint is complete. `path` is relative to the run folder, so it stays true when that is moved."""
+    """A checkpoint is complete. `path` is relative to the run folder, so it stays true when that is moved.
+
+    `is_best` says whether it is the run's best checkpoint by the scores that are known then.
+    """
 
     step: int
     path: str
+    is_best: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -125,7 +125,7 @@ def skim(path: Path) -> Iterator[tuple[Event, int]]:
     with _opened(path, 0) as (file, position):
         for line in file:
             position += len(line)
-            if line.startswith(monitor) and line.endswith((b"}\n", b"}\r\n", b"}")):  # Not one that is torn.
+            if line.startswith(monitor) and line.rstrip().endswith(b"}"):  # Not one that is torn.
                 last_update = (line, position)
             elif not line.startswith(frequent):
                 yield from _if_readable(line, position)

@@ -172,7 +172,7 @@ class Checkpointer:
             metrics = FrozenDict({key: log.metrics[key] for key, log in logs if log.counted_step == step})
         with self._timekeeper.saving():
             self._saved[step] = checkpoint = self._store.save(step, self.registry.items, metrics)
-            self._tracker.emit(CheckpointSaved(step, self.relative_path(checkpoint)))
+            self._tracker.emit(CheckpointSaved(step, self.relative_path(checkpoint), self.best_step == step))
 
     def _tidy_up(self, step: int) -> tuple[dict[int, Checkpoint], int | None]:
         """After a save. Returns what the other ranks need to know."""

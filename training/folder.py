@@ -13,8 +13,9 @@ from ..trackers.common.errors import ConfigError, closest, located
 from ..trackers.common.files import replace_file, require_writable
 from ..trackers.common.prompt import is_interactive
 from ..trackers.common.settings import AUTOINDEX
+from ..trackers.events import RunStarted
 from ..trackers.journal import JournalTracker
-from ..trackers.journal_format import JOURNAL_NAME
+from ..trackers.journal_format import JOURNAL_NAME, skim
 from ..trackers.multi import MultiTracker
 
 CONFIG_NAME = "config.yaml"
@@ -165,3 +166,9 @@ def _remove_if_empty(folder: Path) -> None:
         if [entry.name for entry in folder.iterdir()] == [".lock"]:
             (folder / ".lock").unlink()
         folder.rmdir()
+
+
+def require_latest_job(run_dir: Path, started: RunStarted) -> None:
+    """For a run that has ended, and so holds no lock: raise if another job has gone on in its folder since."""
+    if any(type(event) is RunStarted and event.time > started.time for event, _ in skim(run_dir / JOURNAL_NAME)):
+        raise RuntimeError(f"this run has ended, and another job has gone on in {run_dir}; use that one's Run")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from ..policies.base import Stop
 from ..trackers.base import ResultTracker
 from ..trackers.common.notices import warn
-from ..trackers.common.prompt import is_interactive, latest_uncaught_error
+from ..trackers.common.prompt import Departure, is_interactive
 from ..trackers.events import LoopEnded, LoopStarted, StepEnded
 from .checkpointing import Checkpointer
 from .deciding import Decider
@@ -37,15 +37,15 @@ class Loop:
         """An earlier job ran a loop, and this one has not yet."""
         self._tracker = tracker
         self._step_is_open = False
-        self._left_after: list[BaseException | None] = []
-        """If the loop was left inside a step: the latest uncaught exception before that."""
+        self._departure: Departure | None = None
+        self._redoes_step = False
 
     def take_back_failed_step(self) -> None:
-        """In a notebook: a step that an exception ended is done again, unless it was saved."""
-        left, self._left_after = self._left_after, []
-        has_failed = is_interactive() and any(error is not latest_uncaught_error() for error in left)
+        """In a notebook: a step that an exception ended is done again, unless it was saved or the run has stopped."""
+        departure, self._departure = self._departure, None
+        has_failed = departure is not None and departure.was_by_error() and self.referee.stop is None
         if has_failed and self.steps_begun not in (checkpoint.step for checkpoint in self.checkpointer.all):
-            self.steps_begun -= 1
+            self.steps_begun, self._redoes_step = self.steps_begun - 1, True
 
     def decide_before_training(self) -> Stop | None:
         """The stop, if the run has had it or its time is spent."""
@@ -100,7 +100,9 @@ class Loop:
     def walk(self, last: int) -> Iterator[int]:
         """The generator behind `run.steps`."""
         first = self.steps_begun + 1
-        trains_on = not self.decide_before_training() and first <= last
+        redoes_step, self._redoes_step = self._redoes_step, False
+        # What the failed step has logged is about to be replaced, and must not stop the run.
+        trains_on = (redoes_step or not self.decide_before_training()) and first <= last
         if last < self.steps_begun:
             self.checkpointer.registry.has_skipped_a_loop = True
         else:
@@ -124,7 +126,7 @@ class Loop:
                     break
             self.await_scores()
         except BaseException:
-            self._left_after = [latest_uncaught_error()]
+            self._departure = Departure()
             self.end(left_early=True)
             raise
         self.end()

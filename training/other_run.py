@@ -36,13 +36,6 @@ class OtherRun:
         )
         self._stop: RunStopped | None = None
         self._resumes = False
-        self._best_at_end: int | None = None
-        self._best_value_at: int | None = None
-
-    @property
-    def best_step(self) -> int | None:
-        """That of its best checkpoint when it ended; or else of its best value, which may not have been saved."""
-        return self._best_value_at if self._best_at_end is None else self._best_at_end
 
     def catch_up(self) -> None:
         with suppress(FileNotFoundError):
@@ -58,18 +51,14 @@ class OtherRun:
             case RunResumed():
                 self.checkpoints = {step: self._folder / path for step, path in event.checkpoints}
             case RunStarted() | LoopStarted():
-                self._stop, self.has_ended, self._best_at_end = None, False, None
+                self._stop, self.has_ended = None, False
             case RunStopped():
                 self._stop = event
             case LoopEnded():  # Without a stop, the script may have another loop.
                 self.has_ended = self._stop is not None and not self._stop.resumable
             case RunEnded():
-                steps = {path: step for step, path in self.checkpoints.items()}
-                self._best_at_end = steps.get(self._folder / (event.best_checkpoint or ""))
                 may_be_requeued = self._resumes and event.status != "finished"
                 self.has_ended = not (self._stop.resumable if self._stop else may_be_requeued)
-            case MonitorUpdated():
-                self._best_value_at = event.best_step
             case ParamsLogged():
                 self._resumes = event.params.get(f"{OWN_PREFIX}/resume", self._resumes)
             case _:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from ..listeners.selection import MetricSelection
 from ..trackers.common.notices import warn
+from ..trackers.events import CheckpointSaved, MonitorUpdated, RunEnded
 from ..trackers.journal_format import JOURNAL_NAME, skim
 from .checkpointing import Checkpointer
 from .items import as_item
@@ -29,6 +30,9 @@ def restore(source: str | os.PathLike[str], which: Which = "best", /, **items: o
     path = Path(source).expanduser().absolute()
     if not (path / MANIFEST_NAME).is_file():
         path = _in_folder(path, which)
+    else:
+        step = Loader(path).checkpoint.step
+        _step_of(which, [step], step, "")
     return Loader.load_some(path, wanted, Ranks())
 
 
@@ -49,15 +53,21 @@ def find_checkpoint(which: object, checkpointer: Checkpointer, monitor: MetricSe
 def _in_folder(folder: Path, which: object) -> Path:
     if not (folder / JOURNAL_NAME).is_file():
         raise CheckpointError(f"{folder} is neither a run folder nor a checkpoint")
-    run = OtherRun(folder)
-    for event, _ in skim(folder / JOURNAL_NAME):
+    run, named_best = OtherRun(folder), list[Path | None]()
+    for event, _ in sorted(skim(folder / JOURNAL_NAME), key=lambda found: found[1]):
         run.note(event)
-    if not (existing := [step for step, path in sorted(run.checkpoints.items()) if path.exists()]):
+        match event:
+            case CheckpointSaved(is_best=True, path=path) | RunEnded(best_checkpoint=str(path)):
+                named_best.append(folder / path)
+            case MonitorUpdated(best_step=int(step)):  # A score may come after its save.
+                named_best.append(run.checkpoints.get(step))
+            case _:
+                pass
+    if not (steps := {path: step for step, path in sorted(run.checkpoints.items()) if path.exists()}):
         raise CheckpointError(f"cannot restore {which!r}: {folder} has no checkpoint")
-    why_no_best = (
-        "the run has none" if run.best_step is None else f"step {run.best_step} is best, but has no checkpoint"
-    )
-    return run.checkpoints[_step_of(which, existing, run.best_step, why_no_best)]
+    best = next(filter(None, reversed(named_best)), None)
+    why_no_best = f"{best} is gone" if best else "the run has ranked no checkpoint"
+    return run.checkpoints[_step_of(which, steps.values(), best and steps.get(best), why_no_best)]
 
 
 def _step_of(which: object, existing: Collection[int], best_step: int | None, why_no_best: str) -> int:

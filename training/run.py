@@ -40,7 +40,7 @@ from .config.files import to_yaml
 from .config.models import RunConfig
 from .config.record import as_params, as_record
 from .deciding import Decider, SharedDecider
-from .folder import RunFolder, own_journal, require_visible, require_whole_journal
+from .folder import RunFolder, own_journal, require_latest_job, require_visible, require_whole_journal
 from .following import Past
 from .frameworks.bridge import Bridge, framework_name
 from .late_scores import LateScores
@@ -75,7 +75,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         self._backends = MultiTracker([])
         self.trackers: tuple[ResultTracker, ...] = ()
         self._resumption: Resumption | None = None
-        self._was_asked = False
+        self._was_asked_to_stop = False
         # Everything that can be wrong with the config shows before anything is written.
         self._policies = config.policies_on(self)
         self.params: ParamsT = config.params_as(params)
@@ -200,7 +200,8 @@ class Run(ResultTracker, Generic[ParamsT]):
         """
         if self._in_forked_child():
             return None
-        self._was_asked = True
+        if self.is_main and not self._run_is_open:
+            require_latest_job(self.dir, self._start)
         return self._decider.checkpoint(to_count(step, "a checkpoint's step"), force=force)
 
     def should_stop(self, step: int | None = None) -> Stop | None:
@@ -208,7 +209,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         if self._in_forked_child():
             return self.stop
         step = self.loop_step if step is None else to_step(step)
-        self._was_asked = True
+        self._was_asked_to_stop = True
         self._checkpointer.finish_pruning()
         is_over = self._loop.has_ended or self._loop.awaits_restart
         if is_over and self.stop is None and step is not None and step > self._loop.steps_begun:
@@ -323,13 +324,17 @@ class Run(ResultTracker, Generic[ParamsT]):
         return dataclasses.replace(ended, best_checkpoint=best and self._checkpointer.relative_path(best))
 
     def _warn_if_never_asked(self) -> None:
-        has_work = bool(self._policies.stoppers) or (self._checkpointer.is_enabled and bool(self._registry.items))
-        has_values = self._policies.monitor is not None and self._referee.values_heard > 2
-        if has_work and has_values and not (self._was_asked or self._loop.steps_begun):
-            advice = "count with run.steps(n), or call run.checkpoint(step) and run.should_stop(step)"
+        """For a loop of the user's own. A few values are no training."""
+        if self._loop.steps_begun or max(self._last_steps.values(), default=0) < 3:
+            return
+        can_stop = any(not isinstance(stopper, Timer) or stopper.duration for stopper in self._policies.stoppers)
+        if can_stop and not self._was_asked_to_stop:
             self.warn_once(
-                "never asked", f"the run saved nothing and could not stop, since it was never asked; {advice}"
+                "never asked", "the run could not stop, since neither run.steps nor run.should_stop was used"
             )
+        elif self._checkpointer.is_enabled and self._registry.items and not self.checkpoints:
+            advice = "count with run.steps, or call run.checkpoint with the step that you log"
+            self.warn_once("never saved", f"the run has saved no checkpoint; {advice}")
 
     def _end_after(self, error: BaseException | None) -> None:
         if is_pruning(error):

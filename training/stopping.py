@@ -30,8 +30,6 @@ class Referee:
             for stopper in stoppers
             if isinstance(stopper, EarlyStopping) and stopper.listener.selection.key == self._monitored_key
         ]
-        self.values_heard = 0
-        """Of the monitored metric."""
         self._requested: str | None = None
         self._latest_log: MetricsLogged | None = None
         self._monitor_moved = False
@@ -84,4 +82,3 @@ class Referee:
         self._latest_log = event
         if self._monitored_key in event.metrics:
             self._monitor_moved = True
-            self.values_heard += 1

@@ -44,8 +44,6 @@ class Request:
     """Every key that the log has shown, needed or not."""
     started_at: float | None = field(default=None, init=False)
     """The earliest time in the log, if it is known to lie before that of its first value."""
-    earlier_runs: set[str] = field(default_factory=set[str], init=False)
-    """The folders and MLflow ids of the runs that were there before the job, whose own is still to come."""
     _reported: set[object] = field(default_factory=set[object], init=False)
 
     def needs(self, key: str) -> bool:

@@ -4,27 +4,58 @@ import re
 from pathlib import Path
 
 from ...trackers.journal_format import JOURNAL_NAME
+from .base import LogError
 from .tensorboard import event_files
 
-TABLE_NAMES = ("metrics.csv", "results.csv", "summary.csv")
+_TABLE_NAMES = ("metrics.csv", "results.csv", "summary.csv")
+USUAL_NAMES = (*_TABLE_NAMES, "log.txt")
+TRAINER_STATE = "trainer_state.json"
 
 
 def runs_in(folder: Path) -> list[Path]:
     """The runs in `folder`, in the order of their numbers. Nothing if it is one run, even with sub-runs."""
-    if not folder.is_dir() or has_journal_or_table(folder) or any(folder.glob("*tfevents*")):
+    if not may_hold_runs(folder):
         return []
-    inner = (path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
-    runs = [path for path in inner if has_journal_or_table(path) or has_event_files(path)]
-    if not any(has_journal_or_table(run) or re.fullmatch(r"version_\d+", run.name) for run in runs):
+    runs = [path for path in subfolders(folder) if has_journal_or_table(path) or has_event_files(path)]
+    # Beside Keras's `train` and `validation`, a folder with a table is no run.
+    are_all_runs = all(has_journal_or_table(run) or re.fullmatch(r"version_\d+", run.name) for run in runs)
+    if not are_all_runs and not any(map(has_journal, runs)):
         return []
     return sorted(runs, key=lambda run: re.sub(r"\d+", lambda number: number[0].zfill(20), run.name))
 
 
+def may_hold_runs(folder: Path) -> bool:
+    """Whether it is a folder that is no log itself."""
+    if not folder.is_dir() or any((folder / name).is_file() for name in (JOURNAL_NAME, *USUAL_NAMES)):
+        return False
+    return not trainer_states(folder) and not any(folder.glob("*tfevents*"))
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """But for hidden ones."""
+    return [path for path in folder.glob("*") if path.is_dir() and not path.name.startswith(".")]
+
+
+def trainer_states(folder: Path) -> list[Path]:
+    """Those of a Hugging Face Trainer whose `output_dir` this is."""
+    return [*folder.glob(TRAINER_STATE), *folder.glob(f"checkpoint-*/{TRAINER_STATE}")]
+
+
+def has_journal(folder: Path) -> bool:
+    """Whether it is a run folder of ours. Its journal knows the loop's steps, which its other files do not."""
+    return (folder / JOURNAL_NAME).is_file()
+
+
 def has_journal_or_table(folder: Path) -> bool:
     """Whether `folder` holds a log under a name by which it is known."""
-    return any((folder / name).is_file() for name in (JOURNAL_NAME, *TABLE_NAMES))
+    return any((folder / name).is_file() for name in (JOURNAL_NAME, *_TABLE_NAMES))
 
 
 def has_event_files(folder: Path) -> bool:
     """Whether there are any in `folder` or below it."""
     return next(event_files(folder), None) is not None
+
+
+def several_runs_in(runs: list[Path]) -> LogError:
+    """The error for a folder of runs where one run is needed."""
+    return LogError(f"holds runs; name one ({', '.join(run.name for run in runs[-10:])})")

@@ -11,7 +11,7 @@ from ...trackers.common.text import encoding_of
 from ...trackers.journal_format import FORMAT, JOURNAL_NAME
 from .base import LogError, LogUnavailableError, Reader, Request
 from .event_file import is_event_file
-from .folders import TABLE_NAMES, has_event_files, runs_in
+from .folders import TRAINER_STATE, USUAL_NAMES, has_event_files, has_journal, runs_in, several_runs_in, trainer_states
 from .journal import JournalReader
 from .json_records import HISTORY_START, JSONLinesParser, JSONListParser
 from .mlflow import MLflowReader
@@ -22,8 +22,6 @@ from .text import Parser, TextReader
 
 _URI = re.compile(r"[a-z][a-z0-9+.-]+:/|databricks(#|$)")
 _RUN_PAGE = re.compile(r"(?P<uri>.*?)/?#/experiments/[^/]+/runs/(?P<run>\w+).*")
-_TRAINER_STATE = "trainer_state.json"
-_USUAL_NAMES = (*TABLE_NAMES, "log.txt")
 _PACKED = {b"PK\x03\x04": "a workbook or a zip file; save it as CSV", b"\x1f\x8b": "compressed; unpack it first"}
 _BYTES_TO_TELL_BY = 64
 
@@ -68,37 +66,35 @@ def _run_in_tree(mlruns: Path, run_id: str) -> Path:
 
 
 def _in_folder(folder: Path, request: Request, *, final: bool) -> Reader:
-    if (folder / JOURNAL_NAME).is_file():
+    if has_journal(folder):
         return JournalReader(folder / JOURNAL_NAME, request)
     if FolderStore.is_one(folder):
         return MLflowReader(FolderStore(folder), request)
-    runs = [run for run in runs_in(folder) if str(run) not in request.earlier_runs]
-    if not all(map(has_event_files, runs)):  # Or else they are TensorBoard's sub-runs.
+    runs = runs_in(folder)
+    if final and any(has_journal(run) or not has_event_files(run) for run in runs):  # Or else they are sub-runs.
         if len(runs) > 1:
-            raise LogError(f"holds several runs; name one ({', '.join(run.name for run in runs[-10:])})")
+            raise several_runs_in(runs)
         return _in_folder(runs[0], request, final=final)
     if has_event_files(folder):
         return TensorBoardReader(folder, request)
-    if _trainer_states(folder):
+    if trainer_states(folder):
         return TextReader(partial(_latest_trainer_state, folder), request, partial(_parser_for, folder, request))
+    if runs:
+        raise LogUnavailableError("has no new run; to follow one that is there, name its folder")
     names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
     # A job's first file may be its config, so a file alone is taken for the log only in a folder that is complete.
-    chosen = [name for name in names if name in _USUAL_NAMES] or [name for name in names if final]
+    chosen = [name for name in names if name in USUAL_NAMES] or [name for name in names if final]
     if len(chosen) == 1 and (folder / chosen[0]).is_file():
         return _in_file(folder / chosen[0], None, request, final=final)
     raise LogUnavailableError(f"is no log; name one of its files or folders ({', '.join(names[:10]) or 'it is empty'})")
 
 
-def _trainer_states(folder: Path) -> list[Path]:
-    return [*folder.glob(_TRAINER_STATE), *folder.glob(f"checkpoint-*/{_TRAINER_STATE}")]
-
-
 def _latest_trainer_state(folder: Path) -> Path:
     """Each of the Trainer's checkpoints has the whole history up to itself."""
     return max(
-        _trainer_states(folder),
+        trainer_states(folder),
         key=lambda path: (path.stat().st_mtime_ns // 10**9, path.parent == folder, path.parent.name.zfill(30)),
-        default=folder / _TRAINER_STATE,
+        default=folder / TRAINER_STATE,
     )
 
 

@@ -14,6 +14,8 @@ from .mlflow import Row, RunInfo, Store
 
 SQLITE_START = b"SQLite format 3\0"
 _MOST_RUNS_LISTED = 10
+# Of two runs that begin this close together, either may be the job's.
+_RIVAL_MILLISECONDS = 60_000
 
 
 class SQLiteStore(Store):
@@ -23,6 +25,9 @@ class SQLiteStore(Store):
         self._path = path
         self._name = name
         self._request = request
+        self._earlier: set[str] = set()
+        self._found: tuple[str, int] | None = None
+        """The run that was the only one, and its start."""
         self._last_rows: dict[tuple[str, str], int] = {}
 
     def run(self) -> RunInfo:
@@ -53,7 +58,7 @@ class SQLiteStore(Store):
     def await_next_run(self) -> None:
         if self._name is None:
             with self._connected() as database:
-                self._request.earlier_runs |= {run_id for (run_id,) in database.execute("SELECT run_uuid FROM runs")}
+                self._earlier = {run_id for (run_id,) in database.execute("SELECT run_uuid FROM runs")}
 
     def _find_run(self, database: sqlite3.Connection) -> tuple[str, int | None]:
         query = "SELECT run_uuid, start_time, name FROM runs WHERE {} ORDER BY start_time DESC LIMIT ?"
@@ -65,13 +70,17 @@ class SQLiteStore(Store):
                     self._request.report_once("name", several_runs(self._name, runs[0][0]))
                 return runs[0][:2]
         runs = database.execute(query.format(active), [_MOST_RUNS_LISTED]).fetchall()
-        runs = [run for run in runs if run[0] not in self._request.earlier_runs]
+        runs = [run for run in runs if run[0] not in self._earlier]
         if self._name is None and len(runs) == 1:
-            return runs[0][:2]
+            self._found = self._found or (runs[0][0], runs[0][1] or 0)
+        if self._found is not None:
+            ours, began = self._found
+            if all(run_id == ours or (start or 0) > began + _RIVAL_MILLISECONDS for run_id, start, _ in runs):
+                return self._found
         newest = "; the newest are " + ", ".join(f"{run_id} ({name})" for run_id, _, name in runs) if runs else ""
         if self._name is None and runs:
             raise LogError(f"holds several runs; add #ID or #NAME to choose one{newest}")
-        which = "such " if self._name else "new " if self._request.earlier_runs else ""
+        which = "such " if self._name else "new " if self._earlier else ""
         raise LogUnavailableError(f"has no {which}run{newest}")
 
     @contextmanager

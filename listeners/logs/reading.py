@@ -13,9 +13,9 @@ from ...trackers.common.secrets import redact
 from ...trackers.common.settings import Duration
 from ...trackers.events import Event
 from .base import LogError, LogUnavailableError, Reader, Request
-from .folders import has_event_files, runs_in
+from .folders import runs_in
 from .formats import as_path, reader_for
-from .tensorboard import TensorBoardReader
+from .next_run import NextRun
 
 Source = str | os.PathLike[str]
 
@@ -47,10 +47,14 @@ def _polled(log: "Log", seconds: float) -> Iterator[Event]:
 
 def each_run(sources: Iterable[Source]) -> list[str]:
     """`sources`, with the runs in a folder of runs in place of that folder."""
-    names: list[str] = []
-    for name in (os.fspath(source) for source in sources):
+    given, names = [os.fspath(source) for source in sources], list[str]()
+    for name in given:
         try:
-            names += [str(run) for run in runs_in(as_path(name))] or [name]
+            path = as_path(name)
+            # `runs/*` takes in the default store, which holds the same runs again.
+            if path.name == "mlflow.db" and not {*map(as_path, given)}.isdisjoint(runs_in(path.parent)):
+                continue
+            names += [str(run) for run in runs_in(path)] or [name]
         except (OSError, ValueError):  # Reading it says why.
             names.append(name)
     return names
@@ -66,7 +70,8 @@ class Log:
         """Why the latest poll found no log, if it did not."""
         self._source = os.fspath(source)
         self._reader: Reader | None = None
-        self._was_found = self._awaits_run = False
+        self._was_found = False
+        self._next_run: NextRun | None = None
 
     @property
     def may_block(self) -> bool:
@@ -93,17 +98,17 @@ class Log:
     def skip_existing(self) -> None:
         """Pass over what is in the log now."""
         with suppress(LogUnavailableError), self._named():
-            self.request.earlier_runs = set(map(str, runs_in(as_path(self._source))))
-            self._awaits_run = True
+            self._next_run = NextRun(as_path(self._source), self.request)
             self._opened(final=False).skip_existing()
 
     def _opened(self, *, final: bool) -> Reader:
-        if self._awaits_run and isinstance(self._reader, TensorBoardReader):
-            # The earlier runs in the folder wrote event files. The job may turn out to write another kind of log.
-            self._awaits_run = self.request.seen.isdisjoint(self.request.keys)
-            new = (run for run in runs_in(as_path(self._source)) if str(run) not in self.request.earlier_runs)
-            if self._awaits_run and not all(map(has_event_files, new)):
-                self._reader = None
+        if not final:
+            if self._next_run is None:
+                next_run = NextRun(as_path(self._source), self.request)
+                next_run.refuse_earlier_runs()
+                self._next_run = next_run
+            if (folder := self._next_run.look()) is not None:
+                self._source, self._reader = str(folder), None
         self._reader = self._reader or reader_for(self._source, self.request, final=final)
         return self._reader
 

@@ -23,11 +23,9 @@ def read_curves(
     on_each: Callable[[int], object] = lambda done: None,
 ) -> list[Curve]:
     """A log that cannot be read gives an unfit curve, since a sweep has its crashes. If none can be, this raises."""
-    given: Any = each_run([runs]) if is_source(runs) else runs
-    named = cast("Iterable[tuple[Any, PastRun]]", given.items() if hasattr(given, "items") else enumerate(given))
     curves: list[Curve] = []
     errors: list[Exception] = []
-    for name, run in named:
+    for name, run in _named(runs):
         try:
             curves.append(_from_log(run, key, step_column) if is_source(run) else _from_values(run, name))
         except (LogError, MissingMetricError) as error:
@@ -37,6 +35,13 @@ def read_curves(
     if errors and len(errors) == len(curves):
         raise errors[0]
     return curves
+
+
+def _named(runs: Any) -> Iterable[tuple[Any, PastRun]]:
+    if hasattr(runs, "items"):
+        return runs.items()
+    listed: list[Any] = [runs] if is_source(runs) else list(runs)
+    return enumerate(each_run(listed) if all(map(is_source, listed)) else listed)
 
 
 def _from_values(run: Any, name: str | int) -> Curve:

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -12,7 +13,7 @@ from resultbus.listeners import LogError, read_log
 from resultbus.trackers import TensorBoardTracker
 from support import train
 from support.cli import resultbus
-from support.logs import losses_csv, write
+from support.logs import losses_csv, series, write
 
 FLAGS = ["--monitor", "loss", "--mode", "min"]
 
@@ -125,9 +126,28 @@ def test_a_folder_of_runs_stands_for_each_of_them():
     assert [(log["log"], log["best_value"]) for log in map(json.loads, lines)] == [
         (f"lightning_logs/version_{number}", number) for number in (2, 9, 10)
     ]
-    with pytest.raises(LogError, match=r"holds several runs; name one \(version_2, version_9, version_10"):
+    with pytest.raises(LogError, match=r"holds runs; name one \(version_2, version_9, version_10"):
         list(read_log("lightning_logs"))
 
 
 def test_it_prints_its_version():
     assert resultbus("--version").out == f"resultbus {version('resultbus')}\n"
+
+
+def test_a_table_beside_sub_runs_or_a_trainers_checkpoints_is_no_run():
+    for folder in ("keras/train", "keras/validation"):
+        with TensorBoardTracker(folder) as tracker:
+            tracker.log_metrics({"loss": 2})
+    write("trainer/checkpoint-1/trainer_state.json", '{"log_history": [{"step": 1, "loss": 2}]}')
+    for folder, key in (("keras", "validation/loss"), ("trainer", "loss")):
+        losses_csv([7], f"{folder}/eval/results.csv")
+        assert (
+            json.loads(resultbus("replay", folder, "--monitor", key, "--mode", "min", "--json").out)["best_value"] == 2
+        )
+
+
+def test_runs_of_ours_are_read_by_their_journals_and_their_store_is_passed_over(empty_database):
+    train([1, 2], trackers=["tensorboard"])
+    assert series("runs") == {"loss": [(1, 1), (2, 2)]}
+    store = shutil.copy(empty_database, "runs")
+    assert json.loads(resultbus("replay", "runs/1", store, *FLAGS, "--json").out)["log"] == "runs/1"

@@ -6,13 +6,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from resultbus.listeners import read_log
+from resultbus.listeners import LogError, read_log
 from resultbus.listeners.logs.base import Request
 from resultbus.listeners.logs.reading import Log
 from resultbus.policies.watching import Watcher
 from resultbus.trackers import ResultbusWarning, TensorBoardTracker
 from resultbus.trackers.journal_format import read_journal
-from support import LOSS, log_points, python_command, quiet_run, readers, wait_for
+from support import LOSS, log_points, python_command, quiet_run, readers, train, wait_for
 from support.cli import resultbus
 from support.logs import append, losses_csv, series, write
 
@@ -248,3 +248,37 @@ def test_in_an_mlflow_store_it_follows_the_run_that_is_made_next(fluent_mlflow, 
     assert (list(log.poll()), log.problem) == ([], f"{sqlite_uri}: has no new run")
     log_run([3, 4])
     assert readers.from_events(log.read()).series == {"loss": [(0, 3), (1, 4)]}
+    fluent_mlflow.MlflowClient().create_run("0", start_time=2**41)
+    assert list(log.read()) == []
+    log_run([5])
+    with pytest.raises(LogError, match="holds several runs"):
+        list(log.read())
+
+
+def test_in_a_folder_of_runs_no_other_job_and_no_other_table_is_taken_for_the_jobs():
+    Path("runs/in_its_first_epoch").mkdir(parents=True)
+    with TensorBoardTracker("runs/earlier") as tracker:
+        log_points(tracker, [1])
+    (log := Log("runs", Request(["loss"]))).skip_existing()
+    losses_csv([7], "runs/in_its_first_epoch/results.csv")
+    write("runs/eval/results.csv", "class,recall\n1,1\n")
+    assert list(log.poll()) == []
+    losses_csv([3], "runs/ours/results.csv")
+    assert readers.from_events(log.poll()).series == {"loss": [(1, 3)]}
+
+
+def test_without_a_command_a_folder_of_runs_is_refused():
+    losses_csv([1, 2, 3], "runs/old/results.csv")
+    assert "holds runs; name one (old)" in resultbus("watch", "runs", *POLICY, status=2).err
+
+
+def test_a_new_run_of_ours_is_followed_by_its_journal_and_one_of_two_loggers_will_do():
+    logs = [Log(folder, Request(["loss"])) for folder in ("runs", "logs")]
+    for log in logs:
+        log.skip_existing()
+    run, _ = train([1], trackers=["tensorboard"])
+    with TensorBoardTracker("logs/version_0") as tracker:
+        log_points(tracker, [1])
+    losses_csv([1], "logs/version_1/metrics.csv")
+    assert list(logs[0].poll()) == list(read_journal(run.dir))
+    assert readers.from_events(logs[1].poll()).series == {"loss": [(1, 1)]}

@@ -58,7 +58,12 @@ parser.add_argument("--lowest", action="store_true", help="the lowest versions t
 options = parser.parse_args()
 with tempfile.TemporaryDirectory() as built:
     for source in options.source:
-        url = wheel_from_sdist(Path(built)) if source == "wheel" else f"git+{ROOT.as_uri()}"
+        # Older versions of pip refuse a URL without a host.
+        url = (
+            wheel_from_sdist(Path(built))
+            if source == "wheel"
+            else f"git+{ROOT.as_uri()}".replace("://", "://localhost", 1)
+        )
         for python, extras in itertools.product(options.python, options.extras):
             version = check(python, url, extras, lowest=options.lowest)
             print(f"ok: {version}, from {source}, extras: {extras}{', lowest versions' * options.lowest}", flush=True)

@@ -114,7 +114,7 @@ def test_attaching_keeps_no_logger_alive():
 
 def test_a_value_that_passes_through_two_attached_loggers_is_heard_once_by_each_and_by_the_run():
     logger = TensorBoardLogger("logs", prefix="renamed")
-    run, _ = quiet_run(monitor=None)
+    run, _ = quiet_run(checkpoints=False, monitor=None)
     with run:
         inner, outer = heard_on(run.attach(logger.experiment)), heard_on(run.attach(logger))
         logger.log_metrics({"a": 1, "b": 2}, 5)

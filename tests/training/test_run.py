@@ -249,9 +249,27 @@ def test_a_bad_number_of_steps_is_refused_at_the_call(n):
         run.steps(n)
 
 
-def test_a_run_that_was_never_asked_to_save_or_stop_says_so():
-    run, _ = quiet_run(stop={"type": "early_stopping", "patience": 1})
-    for epoch in range(3):
-        run.log_metrics({"loss": epoch}, epoch)
-    with pytest.warns(ResultbusWarning, match=r"never asked; count with run.steps\(n\)"):
+@pytest.mark.parametrize(
+    ("ask", "message"),
+    [
+        (lambda run, step: None, "could not stop"),
+        (lambda run, step: run.checkpoint(step), "could not stop"),
+        (lambda run, step: run.should_stop(step), "has saved no checkpoint"),
+        (lambda run, step: (run.checkpoint(step + 1), run.should_stop(step + 1)), "has saved no checkpoint"),
+    ],
+)
+def test_a_loop_of_ones_own_that_could_not_stop_or_saved_nothing_is_warned_of(ask, message):
+    run, _ = quiet_run(stop={"type": "early_stopping", "patience": 9})
+    for epoch in range(4):
+        run.log_metrics({"loss": -epoch}, epoch)
+        ask(run, epoch)
+    with pytest.warns(ResultbusWarning, match=message):
         run.end_run()
+
+
+def test_a_run_that_has_ended_can_still_save_until_another_job_goes_on():
+    old, _ = train([3, 2], dir="run", resume=True)
+    assert old.checkpoint(3, force=True).step == 3
+    train([3, 2, 1, 0], dir="run", resume=True)
+    with pytest.raises(RuntimeError, match="another job has gone on"):
+        old.checkpoint(5, force=True)
