@@ -11,6 +11,7 @@ import random
 import shutil
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -26,6 +27,9 @@ from resultbus.training import start
 
 Log = Callable[[dict[str, float], int], object]
 Writer = Callable[[Path], AbstractContextManager[Log]]
+
+# These runs never ask whether to stop, since only their log calls are measured.
+warnings.filterwarnings("ignore", "the run could not stop")
 
 KEYS = ["loss", *(f"metric_{number}" for number in range(9))]
 NEVER = 10**9
