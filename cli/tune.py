@@ -46,7 +46,7 @@ def tune(
         require_page_or_nothing(output)
     logs = each_run(logs)
     with progress_bar("Reading the runs") as progress:
-        curves = read_curves(logs, selection.key, step_column, lambda done: progress(done / len(logs)))
+        curves = read_curves(enumerate(logs), selection.key, step_column, lambda done: progress(done / len(logs)))
         tuning, stopped = tune_on(curves, selection, max_regret)
     if as_json:
         say_json(dataclasses.asdict(tuning))

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
+from ..listeners.logs.folders import has_journal
 from ..listeners.selection import MetricSelection
 from ..trackers.common.notices import warn
 from ..trackers.events import CheckpointSaved, MonitorUpdated, RunEnded
@@ -32,7 +33,7 @@ def restore(source: str | os.PathLike[str], which: Which = "best", /, **items: o
         path = _in_folder(path, which)
     else:
         step = Loader(path).checkpoint.step
-        _step_of(which, [step], step, "")
+        _step_of(which, [step], step, "")  # Raises if `which` asks for another step.
     return Loader.load_some(path, wanted, Ranks())
 
 
@@ -51,7 +52,7 @@ def find_checkpoint(which: object, checkpointer: Checkpointer, monitor: MetricSe
 
 
 def _in_folder(folder: Path, which: object) -> Path:
-    if not (folder / JOURNAL_NAME).is_file():
+    if not has_journal(folder):
         raise CheckpointError(f"{folder} is neither a run folder nor a checkpoint")
     run, named_best = OtherRun(folder), list[Path | None]()
     for event, _ in sorted(skim(folder / JOURNAL_NAME), key=lambda found: found[1]):

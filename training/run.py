@@ -226,8 +226,7 @@ class Run(ResultTracker, Generic[ParamsT]):
 
     def restore(self, which: Which | Checkpoint | os.PathLike[str] = "best") -> Checkpoint:
         """Load a checkpoint into the registered items, also after the run has ended. Raises `CheckpointError`."""
-        if self._ranks.size == 1 and self._run_is_open and not self._loop.is_running:
-            self._loop.await_scores()  # A loop of the user's own has no other end.
+        self._await_scores_of_own_loop()
         checkpoint = find_checkpoint(which, self._checkpointer, self._policies.monitor)
         self._registry.restore(checkpoint)
         if self._run_is_open:
@@ -323,7 +322,12 @@ class Run(ResultTracker, Generic[ParamsT]):
         ended = super()._describe_end(status, error)
         return dataclasses.replace(ended, best_checkpoint=best and self._checkpointer.relative_path(best))
 
-    def _warn_if_never_asked(self) -> None:
+    def _await_scores_of_own_loop(self) -> None:
+        """A loop of the user's own has no end but a restore or the end of the run."""
+        if self._ranks.size == 1 and self._run_is_open and not self._loop.is_running:
+            self._loop.await_scores()
+
+    def _warn_of_unused_policies(self) -> None:
         """For a loop of the user's own. A few values are no training."""
         if self._loop.steps_begun or max(self._last_steps.values(), default=0) < 3:
             return
@@ -343,8 +347,8 @@ class Run(ResultTracker, Generic[ParamsT]):
 
     def _end_as(self, status: Status, error: str | None) -> None:
         try:
-            if status == "finished" and self._ranks.size == 1 and self._run_is_open and not self._loop.is_running:
-                self._loop.await_scores()
+            if status == "finished":
+                self._await_scores_of_own_loop()
             self._loop.end(left_early=self._loop.is_running)
             if self._run_is_open and self.is_owned_here:
                 self._ranks.leave(error)  # Before any wait for delivery, which the others must not share.
@@ -352,7 +356,7 @@ class Run(ResultTracker, Generic[ParamsT]):
                 self._referee.announce_standing()
                 self._referee.accept(self._referee.requested_stop(self._loop.steps_begun or None))
                 if status == "finished":
-                    self._warn_if_never_asked()
+                    self._warn_of_unused_policies()
                 self._timekeeper.log_totals(self._loop.steps_begun or self._referee.or_latest(None))
         finally:
             super()._end_as(status, error)

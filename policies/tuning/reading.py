@@ -17,7 +17,7 @@ PastRun = Source | Iterable[float] | Mapping[int, float]
 
 
 def read_curves(
-    runs: Iterable[PastRun] | Mapping[str, PastRun],
+    runs: Iterable[tuple[Any, PastRun]],
     key: str,
     step_column: str | None,
     on_each: Callable[[int], object] = lambda done: None,
@@ -25,7 +25,7 @@ def read_curves(
     """A log that cannot be read gives an unfit curve, since a sweep has its crashes. If none can be, this raises."""
     curves: list[Curve] = []
     errors: list[Exception] = []
-    for name, run in _named(runs):
+    for name, run in runs:
         try:
             curves.append(_from_log(run, key, step_column) if is_source(run) else _from_values(run, name))
         except (LogError, MissingMetricError) as error:
@@ -37,7 +37,8 @@ def read_curves(
     return curves
 
 
-def _named(runs: Any) -> Iterable[tuple[Any, PastRun]]:
+def named_runs(runs: Any) -> Iterable[tuple[Any, PastRun]]:
+    """Each run with its name or number. Among logs, a folder of runs stands for those."""
     if hasattr(runs, "items"):
         return runs.items()
     listed: list[Any] = [runs] if is_source(runs) else list(runs)

@@ -9,7 +9,7 @@ from ...listeners.selection import MetricSelection
 from ...trackers.common.errors import ConfigError, needs_extra
 from ...trackers.common.settings import Amount, checked
 from .outcomes import Tuning
-from .reading import PastRun, read_curves
+from .reading import PastRun, named_runs, read_curves
 from .runs import Curve, counts_from_zero, fit_to_tune_on
 
 MaxRegret = Annotated[Amount, Field(lt=1)]
@@ -35,7 +35,7 @@ def tune(
     share of the median best. Raises `TuningError` if the runs cannot tell, and `LogError` if none can be read.
     """
     selection = MetricSelection.of(monitor, mode)
-    return tune_on(read_curves(runs, selection.key, step_column), selection, max_regret)[0]
+    return tune_on(read_curves(named_runs(runs), selection.key, step_column), selection, max_regret)[0]
 
 
 def tune_on(
