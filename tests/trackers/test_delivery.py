@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from resultbus.trackers import MLflowTracker
+from resultbus.trackers import MetricsLogged, MLflowTracker, RunEnded, RunStarted
 from support import log_points, points, readers, skip_before, wait_for
 
 
@@ -67,6 +67,30 @@ def test_lost_answers_make_neither_a_second_run_nor_a_second_point(gateway, serv
     assert gateway.lose_answers == []
     assert readers.from_mlflow(server_uri, run.info.run_id).series == points([1, 2])
     assert len(reports()) == 2
+
+
+@pytest.mark.parametrize("frozen_at", ["runs/search", "runs/create", "runs/log-batch"])
+def test_a_job_that_wakes_up_after_its_successor_leaves_one_run_that_has_ended(
+    gateway, server_uri, experiment, frozen_at
+):
+    from resultbus.trackers.backends.mlflow.destination import MLflowDestination
+
+    def destination(folder):
+        settings = {"tracking_uri": gateway.uri, "experiment": experiment, "tags": {"mlflow.source.type": "LOCAL"}}
+        unset = dict.fromkeys(["experiment_id", "run_id", "run_name", "log_best_checkpoint"])
+        return MLflowDestination(Path(folder).absolute(), settings | unset)
+
+    def let_the_successor_finish(endpoint, body):
+        if endpoint == frozen_at:
+            gateway.answer_for = lambda endpoint, body: None
+            successor.deliver([started, RunStarted("id"), MetricsLogged({"loss": 1.0}, 1), RunEnded("finished")])
+
+    started, frozen, successor = RunStarted("id"), destination("frozen"), destination("successor")
+    gateway.answer_for = let_the_successor_finish
+    frozen.deliver([started])
+    (run,) = readers.runs_of(server_uri, experiment)
+    assert (run.info.status, run.data.metrics) == ("FINISHED", {"loss": 1})
+    assert frozen.state["run_id"] == successor.state["run_id"] == run.info.run_id
 
 
 def test_what_the_server_rejects_is_isolated_reported_and_kept_in_the_journal(gateway, server_uri, reports):

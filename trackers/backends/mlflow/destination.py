@@ -117,7 +117,7 @@ class MLflowDestination(Destination):
         self._send(sender, translator.take())
         self._upload_media([event for event in events if type(event) is MediaLogged])
         if type(latest) is RunStarted:
-            self._set_status("RUNNING", None)
+            self._set_running(round(latest.time * 1000))
         elif type(latest) is RunEnded:
             self._set_status(latest.status.upper(), round(latest.time * 1000))
             if latest.best_checkpoint and self.settings["log_best_checkpoint"]:
@@ -215,6 +215,12 @@ class MLflowDestination(Destination):
         if topic not in self._reported:
             self._reported.add(topic)
             report(f"{self} refused {what} ({cause}). It is skipped there, and kept in {self.folder}")
+
+    def _set_running(self, start_milliseconds: int) -> None:
+        """A job that stood still can deliver its start after a later job has ended the run. That end then holds."""
+        info = self._client.get_run(self.state["run_id"]).info
+        if info.status != "RUNNING" and (info.end_time or 0) <= start_milliseconds:
+            self._set_status("RUNNING", None)
 
     def _set_status(self, status: str, end_milliseconds: int | None) -> None:
         # Not `set_terminated`: that prints the tracking URI with its password, and ends the user's own async logging.

@@ -12,6 +12,8 @@ from . import store
 from .entries import NAME_LIMIT
 
 _ID_TAG = "resultbus.id"
+# The first batch of each run sets it.
+_DELIVERED_TAG = "mlflow.source.type"
 _DEFAULT_EXPERIMENT_ID = "0"
 _taking_launchers_run = threading.Lock()
 
@@ -30,11 +32,23 @@ class RunFinder:
             return launchers
         experiment_id = self._experiment_id()
         # An earlier attempt may have created the run and never heard the answer, or the store may have moved since.
-        for run in self._client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{self._own_id}'", max_results=1):
-            return run
+        if (found := self._search(experiment_id)) is not None:
+            return found
         tags = {_ID_TAG: self._own_id, "mlflow.user": self._settings["tags"].get("mlflow.user", "unknown")}
         # Without a name MLflow draws one from the global `random`, which would change the user's seeded training.
-        return self._client.create_run(experiment_id, start_milliseconds, tags, name[:NAME_LIMIT])
+        created = self._client.create_run(experiment_id, start_milliseconds, tags, name[:NAME_LIMIT])
+        # If this job stood still since its search, the job that took over from it has created a run as well.
+        # MLflow has no conditional create, so each job looks again, and deletes nothing but its own empty run.
+        found = self._search(experiment_id)
+        if found is None or found.info.run_id == created.info.run_id:
+            return created
+        self._client.delete_run(created.info.run_id)
+        return found
+
+    def _search(self, experiment_id: str) -> Any:
+        """The marked run, or None. Of several, all jobs pick the same: the first that has been delivered to, if any."""
+        marked = self._client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{self._own_id}'")
+        return min(marked, key=lambda run: _DELIVERED_TAG not in run.data.tags, default=None)
 
     def _launchers_run(self) -> Any:
         """The run that ``MLFLOW_RUN_ID`` named, if it is ours. As in `mlflow.start_run`, only one run gets it."""
