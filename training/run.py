@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar, cast
@@ -17,12 +17,11 @@ from ..common.settings.checks import Duration
 from ..listeners.loggers.tracker import AttachedTracker
 from ..listeners.logs.reading import Source
 from ..listeners.series import Point
-from ..policies.abilities import CatchesSignals, ComparesWithSiblings, KeepsTime
+from ..policies.abilities import KeepsTime
 from ..policies.base import Stop
 from ..policies.stoppers.timer import Timer
 from ..trackers.base import ResultTracker
 from ..trackers.events import (
-    OWN_PREFIX,
     CheckpointRestored,
     Event,
     LoopStarted,
@@ -36,7 +35,6 @@ from ..trackers.events import (
     frozen,
 )
 from ..trackers.exits import is_pruning, status_after
-from ..trackers.factory import make_trackers
 from ..trackers.journal.format import JOURNAL_NAME
 from ..trackers.journal.state import RunState
 from ..trackers.journal.tracker import JournalTracker
@@ -44,27 +42,19 @@ from ..trackers.multi import MultiTracker
 from ..trackers.values import STEP_LIMIT, to_count, to_step
 from .attached_loggers import AttachedLoggers
 from .checkpoints.in_bucket import for_the_script, naming_urls
-from .checkpoints.lineage import Lineage, events_for_listeners
-from .checkpoints.manager import CheckpointManager
-from .checkpoints.registry import Registry
+from .checkpoints.lineage import events_for_listeners
 from .checkpoints.restore import Which, find_checkpoint
-from .checkpoints.store import Checkpoint, CheckpointStore
+from .checkpoints.store import Checkpoint
 from .config.models import RunConfig, params_of, policies_of
-from .config.record import as_params, as_record
-from .config.stored import StoredConfig
+from .config.record import as_record
 from .evaluator.follower import Past
-from .folder import RunFolder, own_journal, require_latest_job, require_visible, require_whole_journal
+from .folder import own_journal, require_latest_job
 from .frameworks.driver import LoopDriver
 from .frameworks.finding import find_callback, find_logger
-from .frameworks.ray import RayReporter, RayTask
-from .loop import Loop, Phase, Steps
-from .mirror.job import ActiveJobMirror, JobMirror
-from .provenance import describe_job
-from .ranks import Ranks, find_ranks, log_rank_means
-from .resume import Origin, find_origin, resume
-from .sweeps.lookout import Lookout
+from .loop import Phase, Steps
+from .parts import Parts
+from .ranks import log_rank_means
 from .system import SystemSampler
-from .timekeeping import Timekeeper
 
 ParamsT = TypeVar("ParamsT")
 
@@ -86,42 +76,38 @@ class Run(ResultTracker, Generic[ParamsT]):
         self._backends = MultiTracker([])
         self.trackers: tuple[ResultTracker, ...] = ()
         self._private_journal: JournalTracker | None = None
-        self._mirror = JobMirror()
-        self._lineage: Lineage | None = None
         self._journal_with_past: Path | None = None
         self._was_asked_to_stop = False
         self._sampler: SystemSampler | None = None
+        self._attached_loggers = AttachedLoggers(self)
         self._param_keys: set[str] = set()
         self.bus.subscribe(lambda event: self._param_keys.update(event.params), ParamsLogged)
         # Everything that can be wrong with the config shows before anything is written.
         self._policies = policies_of(config, self)
         self.params: ParamsT = params_of(config, params)
         self.config = as_record(config, self.params, self._policies)
-        self._stored_config = StoredConfig(self.config)
-        self._ray_task, self._ray_reporter = RayTask.find(), None
-        with ExitStack() as self._held:
-            with located("stop"):  # Early, since what follows can take seconds.
-                for stopper in self._policies.stoppers_that(CatchesSignals):
-                    if self._ray_task is not None:  # Ray has the main thread, and restarts a worker that it loses.
-                        stopper.signals = ()
-                    stopper.listen()
-                    self._held.callback(stopper.detach)
-            self._ranks = find_ranks() if config.distributed else Ranks()
-            self._held.callback(self._ranks.leave)
-            origin = self._ranks.from_main("starting the run", lambda: self._claim_folder(config))
-            self._ranks.exchange("looking for the run folder", lambda: require_visible(origin.dir))
-            self._assemble(config, origin)
-            self._ranks.exchange("going on with the run", self._begin)
-            self._checkpoints.share()
+        self._parts = parts = Parts(self, config, self._policies)
+        with parts.held:
+            origin = parts.claim()
+            self.dir, self.trackers = origin.dir, parts.trackers
+            source = {"resultbus.from_checkpoint": config.from_checkpoint} if config.from_checkpoint else {}
+            tags = frozen(to_plain(source | config.tags))
+            self._start = RunStarted(origin.run_id, to_plain(config.name), tags, self.dir)
+            self._connect_backends()
+            parts.assemble(origin, self._journal)
+            self._loop, self._checkpoints = parts.loop, parts.checkpoints
+            parts.begin(self._start)
+            if parts.lineage is not None:
+                self._journal_with_past = self.dir / JOURNAL_NAME
             if config.system_metrics is not None and self.is_main:
                 seconds, standing = to_seconds(config.system_metrics), self._loop.standing
                 self._sampler = SystemSampler(self, self.dir, seconds, lambda: standing.latest_step)
-            self._held = self._held.pop_all()
+            parts.held = parts.held.pop_all()
 
     @property
     def is_main(self) -> bool:
         """Whether this process is rank 0, which owns the folder and the trackers. True in a run of one process."""
-        return self._ranks.is_main
+        return self._parts.ranks.is_main
 
     @property
     def best(self) -> Point | None:
@@ -146,27 +132,26 @@ class Run(ResultTracker, Generic[ParamsT]):
     @property
     def resumed_from(self) -> Checkpoint | None:
         """The checkpoint from which this job goes on, if any: the run's latest, or else `from_checkpoint`."""
-        return (checkpoint := self._registry.started_from) and for_the_script(checkpoint)
+        return (checkpoint := self._parts.registry.started_from) and for_the_script(checkpoint)
 
     @property
     def resumed_step(self) -> int:
         """The step after which this job goes on. It is 0 in a new run, also with `from_checkpoint`."""
-        checkpoint = self._registry.started_from
-        return checkpoint.step if checkpoint and self._registry.is_own else 0
+        return self._parts.resumed_step
 
     @property
     def timer(self) -> Timer | None:
         """The first timer among the stoppers, or None."""
-        return cast("Timer | None", next(iter(self._timekeeper.timers), None))
+        return cast("Timer | None", next(iter(self._parts.timekeeper.timers), None))
 
     def stage(self, name: Literal["train", "validate", "test"]) -> AbstractContextManager[None]:
         """Inside, the run's timers count the time for this stage."""
-        return self._timekeeper.stage(name)
+        return self._parts.timekeeper.stage(name)
 
     def log_rank_means(self, metrics: Mapping[str, Any], step: int | None = None, prefix: str | None = None) -> None:
         """Like `log_metrics`, with each key's mean over the ranks that give it. All ranks must call it."""
         if not self._in_forked_child():
-            log_rank_means(self, self._ranks, metrics, step, prefix)
+            log_rank_means(self, self._parts.ranks, metrics, step, prefix)
 
     def average(self, metrics: Mapping[str, Any], prefix: str | None = None, weight: Any = 1) -> None:
         """Add each value to its key's weighted mean, which is logged once: before the decisions of this step.
@@ -191,7 +176,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         array, which is restored in place. Or it is a random generator: one of Python, NumPy or torch, or `random`,
         `numpy.random` or `torch` for their global ones.
         """
-        self._registry.register(items)
+        self._parts.registry.register(items)
 
     def attach(self, logger: object, **options: Any) -> AttachedTracker:
         """Log to this run whatever is logged through a foreign `logger`, until the run ends. See `listeners.attach`."""
@@ -207,7 +192,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         self._require_open()
         with located("wait"):
             seconds = 0.0 if wait is None else to_seconds(wait)
-        first_start = (self._lineage and self._lineage.state.started) or self._start
+        first_start = (self._parts.lineage and self._parts.lineage.state.started) or self._start
         is_new = not self._loop.step and not self.checkpoints
         past = Past(first_start.time, dict(self._last_steps), is_new)
         self._loop.late_scores.follow(source, prefix, seconds, past)
@@ -220,7 +205,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         add a framework through the entry point group ``resultbus.frameworks``.
         """
         name, make_callback = find_callback(framework)
-        parts = self._loop, self._policies, self._registry, self._checkpoints, self._timekeeper
+        parts = self._loop, self._policies, self._parts.registry, self._checkpoints, self._parts.timekeeper
         return make_callback(LoopDriver(name, self, *parts, self._last_steps.keys(), self._param_keys))
 
     def logger(self, framework: str) -> Any:
@@ -280,7 +265,7 @@ class Run(ResultTracker, Generic[ParamsT]):
             self._loop.means.close(None)  # They describe the weights that are about to go.
         with naming_urls():
             checkpoint = find_checkpoint(which, self._checkpoints, self._policies.monitor, list(self._last_steps))
-            self._registry.restore(checkpoint)
+            self._parts.registry.restore(checkpoint)
         if self._run_is_open:
             self.emit(CheckpointRestored(checkpoint.step))
         if self.stop is not None and self._loop.phase is not Phase.RUNNING:
@@ -294,7 +279,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         """
         time_left = countdown(timeout)
         is_stored = super().flush() if timeout is None else super().flush(timeout)
-        return self.is_owned_here and self._mirror.wait(time_left()) and is_stored
+        return self.is_owned_here and self._parts.mirror.wait(time_left()) and is_stored
 
     def end_training(self) -> None:
         """Internal. Have what is logged from now on change no decision, until a loop begins."""
@@ -337,84 +322,24 @@ class Run(ResultTracker, Generic[ParamsT]):
 
     def release(self) -> None:
         self._attached_loggers.close()
-        with self._held:  # The mirror comes first, while the folder is still this job's.
-            self._mirror.finish()
+        self._parts.release()
 
     def views(self) -> list[tuple[str, str]]:
-        return self._backends.views() + self._mirror.views()
+        return self._backends.views() + self._parts.mirror.views()
 
     def __repr__(self) -> str:
         best = self.best and f"best {self.best.value:.6g} at step {self.best.step}"
         state = f"stopped ({self.stop.reason})" if self.stop else "open" if self._run_is_open else "ended"
         return f"<Run {short_path(self.dir)}: {', '.join(filter(None, [state, best]))}>"
 
-    def _claim_folder(self, config: RunConfig) -> Origin:
-        with located("dir"):
-            path = Path(config.dir) if self._ray_task is None else self._ray_task.lasting(Path(config.dir))
-            folder = RunFolder(path, resume=config.resume)
-        with located("trackers"):
-            self.trackers = tuple(make_trackers(config.trackers))
-            require_whole_journal(self.trackers, folder.path)
-        self._held.callback(folder.release)
-        with folder.claiming(self._stored_config, self):
-            if config.mirror is not None:
-                self._mirror = ActiveJobMirror(config.mirror, folder.path, resume=config.resume)
-                self._held.callback(self._mirror.abandon)
-            origin, self._lineage = find_origin(folder, config, self._mirror.run_id)
-        return origin
-
-    def _assemble(self, config: RunConfig, origin: Origin) -> None:
-        policies, ranks = self._policies, self._ranks
-        self.dir = origin.dir
-        source = {"resultbus.from_checkpoint": config.from_checkpoint} if config.from_checkpoint else {}
-        self._start = RunStarted(origin.run_id, to_plain(config.name), frozen(to_plain(source | config.tags)), self.dir)
+    def _connect_backends(self) -> None:
         self._journal = journal = own_journal(self.trackers, self.dir) or JournalTracker()
-        if ranks.is_main:
+        if self.is_main:
             # The journal comes first: remote backends read it, and it must not depend on another backend's fate.
             self._backends = MultiTracker([journal, *self.trackers])
             self._backends.never_thin(self.thinning.monitored)
             if journal not in self.trackers:  # `write` goes straight to it, so the run's lock has to guard its file.
                 self._private_journal, journal.bus.lock = journal, self.bus.lock
-        self._registry = Registry(origin.loader, ranks, is_own=origin.is_own)
-        self._timekeeper = Timekeeper(self, policies.stoppers_that(KeepsTime), origin.time_spent)
-        store = CheckpointStore(self.dir, origin.run_id, journal.position, ranks)
-        self._checkpoints = CheckpointManager(
-            self, self.dir, store, self._registry, policies.checkpoints, policies.monitor_view, self._timekeeper
-        )
-        self._held.callback(self._checkpoints.close)
-        self._loop = Loop(
-            self,
-            self.dir,
-            policies,
-            ranks,
-            self._registry,
-            self._checkpoints,
-            self._timekeeper,
-            self._mirror,
-            self.resumed_step,
-        )
-        self._attached_loggers = AttachedLoggers(self)
-        if self._ray_task is not None:
-            parts = self._loop, policies, self._checkpoints, ranks
-            self._ray_reporter = RayReporter(self._ray_task, self, *parts, reports=config.report_to_ray)
-            self._held.callback(self._ray_reporter.close)
-
-    def _begin(self) -> None:
-        self.start_run()
-        if self._lineage is not None:
-            self._checkpoints.take_over(self._lineage.checkpoints, self._lineage.state)
-            resume(self, self._loop, self._policies, self._lineage)
-            self._journal_with_past = self.dir / JOURNAL_NAME
-        self._stored_config.replace_once_training(self.bus)
-        if self.is_main and (monitor := self._policies.monitor) is not None:
-            for stopper in self._policies.stoppers_that(ComparesWithSiblings):
-                self._held.callback(Lookout(self, self._start, monitor, stopper).close)
-        self._timekeeper.follow_loops()
-        self.log_params(self.params)
-        self.log_params(as_params(self.config, self._policies.monitor), prefix=OWN_PREFIX)
-        if self.is_main:
-            describe_job(self)
-        self._mirror.follow(self, self._timekeeper)
 
     def _walk(self, last: int) -> Iterator[int]:
         self._require_open()
@@ -437,7 +362,7 @@ class Run(ResultTracker, Generic[ParamsT]):
 
     def _await_scores_of_own_loop(self) -> None:
         """Wait for the evaluator in a loop of the user's own, which ends only with a restore or with the run."""
-        if self._ranks.size == 1 and self._run_is_open and self._loop.phase is not Phase.RUNNING:
+        if self._parts.ranks.size == 1 and self._run_is_open and self._loop.phase is not Phase.RUNNING:
             self._loop.await_scores()
 
     def _warn_of_unused_policies(self) -> None:
@@ -449,7 +374,7 @@ class Run(ResultTracker, Generic[ParamsT]):
             self.warn_once(
                 "never asked", "the run could not stop, since neither run.steps nor run.should_stop was used"
             )
-        elif self._checkpoints.is_enabled and self._registry.items and not self.checkpoints:
+        elif self._checkpoints.is_enabled and self._parts.registry.items and not self.checkpoints:
             advice = "count with run.steps, or call run.checkpoint with the step that you log"
             self.warn_once("never saved", f"the run has saved no checkpoint; {advice}")
 
@@ -468,8 +393,8 @@ class Run(ResultTracker, Generic[ParamsT]):
             self._wind_up(status_after(failure), to_text(in_words(failure)))
             raise
         self._wind_up(status, error)
-        if self._ray_reporter is not None and status == "finished":
-            self._ray_reporter.finish()
+        if self._parts.ray_reporter is not None and status == "finished":
+            self._parts.ray_reporter.finish()
 
     def _wind_up(self, status: Status, error: str | None) -> None:
         try:
@@ -479,15 +404,15 @@ class Run(ResultTracker, Generic[ParamsT]):
                 self._await_scores_of_own_loop()
             self._loop.end(left_early=self._loop.phase is Phase.RUNNING)
             if self._run_is_open and self.is_owned_here:
-                if status == "finished" or self._ranks.size == 1:
+                if status == "finished" or self._parts.ranks.size == 1:
                     self._loop.means.finish()
-                self._ranks.leave(error)  # Before any wait for delivery, which the others must not share.
+                self._parts.ranks.leave(error)  # Before any wait for delivery, which the others must not share.
                 self._loop.late_scores.close()
                 self._loop.standing.announce()
                 last_step = self._loop.step or self._loop.standing.latest_step
                 self._loop.stopping.accept_request(last_step)
                 if status == "finished":
                     self._warn_of_unused_policies()
-                self._timekeeper.log_totals(last_step)
+                self._parts.timekeeper.log_totals(last_step)
         finally:
             super()._end_as(status, error)

@@ -39,8 +39,8 @@ DECISIONS = """
     rounds = []
     def count(run, step):
         if step == 1:
-            gather = run._ranks._gather_equal
-            run._ranks._gather_equal = lambda topic, *more: rounds.append(topic) or gather(topic, *more)
+            gather = run._parts.ranks._gather_equal
+            run._parts.ranks._gather_equal = lambda topic, *more: rounds.append(topic) or gather(topic, *more)
     for name, stop in {"plain": [], "sparse": {"type": "max_steps", "steps": 99, "check_every": 5}}.items():
         train(name, [1] * 12, count, stop=stop, checkpoints={"save": {"type": "explicit", "steps": 3}})
         say(**{f"{name} rounds": [int(topic.split()[-1]) for topic in rounds if topic.startswith("deciding")]})
