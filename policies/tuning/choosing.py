@@ -39,7 +39,8 @@ def choose(search: Search, groups: Flags, budgets: Sequence[float]) -> list[list
     found = [
         part for batch in batches for part in _score(search, batch, groups, max(budgets), on_divergence=on_divergence)
     ]
-    scores = _Scores(*(np.concatenate(parts) for parts in zip(*found, strict=True)))
+    # By column, since each group's are read again for each budget.
+    scores = _Scores(*(np.asfortranarray(np.concatenate(parts)) for parts in zip(*found, strict=True)))
     settings = search.settings[scores.triggers] + (scores.limits > 0)
 
     def safest(group: int, budget: float) -> Rule:
