@@ -34,7 +34,7 @@ def write_runs_page(path: Path, runs: list[ShownRun]) -> None:
     # Colours cannot tell more runs apart, so the rest are the background against which the best stand out.
     colours = itertools.chain(COLOURS, itertools.repeat(_GREY))
     shown = list(zip(_short_names([run.name for run in runs]), colours, runs, strict=False))
-    params = differing_params([(run.params, run.best is not None) for run in runs])[:_MOST_PARAMS]
+    params = differing_params([(run.params, bool(run.keys or run.best)) for run in runs])[:_MOST_PARAMS]
     parts = [_overview(shown, params, monitored)]
     for metric in monitored:
         legend = "\N{BLACK STAR} the best, \N{HEAVY MULTIPLICATION X} the stop"

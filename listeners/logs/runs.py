@@ -88,14 +88,14 @@ def monitor_of(row: RunRow) -> tuple[str | None, str | None]:
 
 
 def differing_params(runs: list[tuple[dict[str, Any], bool]]) -> list[str]:
-    """The keys whose values are not the same in all `runs`, each given as its params and whether it has trained.
+    """The keys whose values are not the same in all `runs`, each given as its params and whether it has values.
 
     A missing key is no difference in a run that has no params, or that has not yet come far enough to log them all.
     """
     keys = dict.fromkeys(key for params, _ in runs for key in params)
 
     def values_of(key: str) -> set[str]:
-        return {repr(params.get(key)) for params, has_trained in runs if key in params or (params and has_trained)}
+        return {repr(params.get(key)) for params, has_values in runs if key in params or (params and has_values)}
 
     return [key for key in keys if len(values_of(key)) > 1]
 
