@@ -38,7 +38,7 @@ for name in [name for name in os.environ if name.startswith("RESULTBUS_")]:
 logging.config.fileConfig = lambda *args, **kwargs: None
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=160, suppress_health_check=list(HealthCheck)
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("soak", settings.get_profile("seeded"), max_examples=10_000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))

@@ -15,6 +15,7 @@ from resultbus.training import restore
 from support import ROOT, wait_for
 from support.cli import resultbus
 from support.logs import write
+from warm_python import warm_python
 
 pytestmark = pytest.mark.heavy
 
@@ -30,13 +31,14 @@ def test_the_tutorial_goes_as_it_says():
 
     write("train.py", blocks("tutorial.md", "python")[0])
     write("run.yaml", blocks("tutorial.md", "yaml")[0])
+    quicker = {"PATH": f"{warm_python().parent}{os.pathsep}{AS_INSTALLED['PATH']}"}
     for commands in blocks("tutorial.md", "sh")[1:]:
         to_kill, _, rest = commands.rpartition("  # kill this one\n")
         if to_kill:
             with subprocess.Popen([sys.executable, *shlex.split(to_kill)[1:]], env=os.environ | AS_INSTALLED) as job:
                 wait_for(lambda: any(Path("runs/long/checkpoints").glob("step-*")))
                 job.kill()
-        subprocess.run(["bash", "-ec", rest], env=os.environ | AS_INSTALLED, check=True)
+        subprocess.run(["bash", "-ec", rest], env=os.environ | AS_INSTALLED | quicker, check=True)
 
     (first,), (resumed,) = read_runs("runs/try_1"), read_runs("runs/long")
     outcome = ("status", "step", "best_step", "best_value")

@@ -68,10 +68,10 @@ def test_a_slow_starter_that_the_runs_did_not_show_is_not_stopped_while_it_sits_
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=[pytest.mark.long] * (kind != "thinning out")) for kind in TAKE_OFFS]
+    ("kind", "count"), [("thinning out", 350), *(pytest.param(kind, 974, marks=pytest.mark.long) for kind in TAKE_OFFS)]
 )
-def test_a_take_off_later_than_any_that_was_seen_is_reckoned_with(kind):
-    runs, regrets, covered = late_starters(kind, 974, length=LENGTH), [], 0
+def test_a_take_off_later_than_any_that_was_seen_is_reckoned_with(kind, count):
+    runs, regrets, covered = late_starters(kind, count, length=LENGTH), [], 0
     for seed in range(10):
         known, new = np.split(np.random.default_rng(seed).permutation(runs), [50])
         selection = MetricSelection("accuracy", mode="max")

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 _LONGEST_SECONDS = 240
@@ -19,7 +20,10 @@ class KilledError(Exception):
 
 
 class NewProcesses:
-    """Holds a process that has imported `modules` and done nothing else. Each call runs in a fork of that one."""
+    """Holds a process that has imported `modules` and done nothing else. Each call runs in a fork of that one.
+
+    The frameworks import much only when they first train. That is then imported here too, for the calls that follow.
+    """
 
     def __init__(self, *modules):
         self._parent = subprocess.Popen(
@@ -53,9 +57,20 @@ def _serve(modules):
         importlib.import_module(module)
     gc.freeze()  # A fork that searched these objects for garbage would have to copy them all.
     for line in sys.stdin:
+        folder = Path(line.strip())
         if (child := os.fork()) == 0:
-            os._exit(_run(Path(line.strip())))
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=answers, flush=True)
+            os._exit(_run(folder))
+        if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) == 0:
+            _import_too((folder / "modules").read_text().split())
+        print(status, file=answers, flush=True)
+
+
+def _import_too(modules):
+    for module in modules:
+        if module not in sys.modules and not module.startswith("resultbus"):
+            with suppress(ImportError):  # Some are made at run time.
+                importlib.import_module(module)
+    gc.freeze()
 
 
 def _run(folder):
@@ -67,6 +82,7 @@ def _run(folder):
         directory, function, arguments, keywords = pickle.loads((folder / "call").read_bytes())
         os.chdir(directory)
         (folder / "result").write_bytes(pickle.dumps(function(*arguments, **keywords)))
+        (folder / "modules").write_text("\n".join(sys.modules))
     except BaseException:
         traceback.print_exc()
         return 1

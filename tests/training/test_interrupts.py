@@ -60,9 +60,12 @@ class Interrupter:
         return self._on_line
 
 
-def some_of(lines, third):
-    """Each line takes a whole run. The steps share most lines, so each tries a third of them, except in a soak."""
-    return lines if os.environ.get("HYPOTHESIS_PROFILE") == "soak" else lines[third::3]
+def some_of(lines, third, part):
+    """Each line takes a whole run. The steps share most lines, so each tries a third of them, except in a soak.
+
+    That is done in three parts, of which `make test` runs the first.
+    """
+    return (lines if os.environ.get("HYPOTHESIS_PROFILE") == "soak" else lines[third::3])[part::3]
 
 
 def can_get_a_signal(frame):
@@ -106,13 +109,14 @@ def train_through(interrupter, **checkpoints):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(("third", "step"), [(0, 1), (0, 4), (1, 5), (2, 7)])
-def test_an_interrupt_at_each_line_of_a_step(third, step, monkeypatch):
+@pytest.mark.parametrize("part", [0, *(pytest.param(part, marks=pytest.mark.long) for part in (1, 2))])
+def test_an_interrupt_at_each_line_of_a_step(third, step, part, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)  # It only takes time here.
     expected = train_through(survey := Interrupter())
     assert expected["run"][1:] == (expected["replayed"][1], [5, 6], 5)
     lines = [line for line in survey.lines if line[0] == step]
     assert len(lines) > 100
-    assert [line for line in some_of(lines, third) if train_through(Interrupter(line)) != expected] == []
+    assert [line for line in some_of(lines, third, part) if train_through(Interrupter(line)) != expected] == []
 
 
 @pytest.mark.heavy
