@@ -87,6 +87,12 @@ def test_a_histogram_counts_each_number_once(numbers):
     assert stored["edges"][0] <= stored["min"] <= stored["max"] <= stored["edges"][-1]
 
 
+def test_a_histogram_leaves_the_callers_array_as_it_was():
+    weights = np.array([1.0, 1e300])
+    content("histogram", weights)
+    assert weights.tolist() == [1.0, 1e300]
+
+
 def test_a_histogram_has_its_numbers_in_their_bins():
     stored = json.loads(content("histogram", np.array([[0, 1], [1, 64]])))
     assert (stored["counts"], stored["edges"]) == ([1, 2, *[0] * 61, 1], list(range(65)))
