@@ -134,6 +134,9 @@ class PrintedParser(Parser):
         self._is_idle = not values and not is_assignment
         if line.may_change and _BAR_AT_ZERO.search(line.text):
             # Nothing has been computed in this step, so these are the last one's. Rich's bar may show them only now.
+            if self._counters.likeliest in counts:  # A key that is new gets that step before the counter moves on.
+                new = [key for key in values if key.axis.counter is None and key.axis.follows_the_log(self._counters)]
+                yield from self._place({key: values[key] for key in new}, line)
             for key, value in values.items():
                 key.drawn = key.drawn and key.drawn._replace(value=value)
             values = {key: value for key, value in values.items() if not key.drawn}
@@ -141,6 +144,10 @@ class PrintedParser(Parser):
             for key in self._drawn_at.pop(counter, ()):
                 yield from self._release_drawn(key)
         self._has_steps = self._has_steps or self._counters.likeliest is not None
+        yield from self._place(values, line)
+
+    def _place(self, values: dict[_Key, float], line: Line) -> Iterator[MetricsLogged]:
+        """Give `values` the step at which the counters stand, and hold back those that may yet change."""
         if not values:
             return
         line = line._replace(text=line.text[:_SHOWN])  # It may be held, once for each key.

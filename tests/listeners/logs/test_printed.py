@@ -143,6 +143,21 @@ def test_of_a_progress_bar_only_the_last_drawing_at_a_step_counts_and_only_once_
 
 
 @pytest.mark.parametrize(
+    "end_of_first_epoch", ["", " val_loss: 0.75", "\nValidation ━━ 2/4"], ids=["late", "in time", "late, two bars"]
+)
+def test_a_first_value_belongs_to_its_epoch_whenever_richs_timer_draws_it(end_of_first_epoch):
+    drawings = [
+        "Epoch 0/1 ━━ 0/4",
+        "Epoch 0/1 ━━ 4/4" + end_of_first_epoch,
+        "Epoch 1/1 ━━ 0/4 val_loss: 0.75",
+        "Epoch 1/1 ━━ 0/4 val_loss: 0.75",
+        "Epoch 1/1 ━━ 4/4 val_loss: 0.5",
+    ]
+    text = "\x1b[?25l" + "\r\x1b[2K".join(drawings) + "\n\x1b[?25h"
+    assert points(text, "val_loss") == [(0, 0.75), (1, 0.5)]
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         (two("epoch {} loss 9.5 loss {}"), "line 1 has two values for 'loss'; say which is meant with --pattern"),
