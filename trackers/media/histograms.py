@@ -30,10 +30,8 @@ class Histogram(BaseModel):
         """Raises `InvalidValueError`. A NaN is none: gradients that have blown up must not end the run."""
         numpy = import_extra("numpy")
         given = to_array(value, "an array, a tensor or a list of numbers").ravel()
-        is_finite = numpy.isfinite(given)
-        # One copy is enough. Getting the memory for more would take as long as the counting.
-        numbers = (given if is_finite.all() else given[is_finite]).astype("float64")
-        numbers.clip(-_LARGEST, _LARGEST, out=numbers)
+        # `clip` converts as it goes. A separate `astype` would be one more copy, which is slow for a large tensor.
+        numbers = given[numpy.isfinite(given)].clip(-_LARGEST, _LARGEST, dtype="float64")
         low, high = (float(numbers.min()), float(numbers.max())) if numbers.size else (0.0, 0.0)
         # Bins need a width, also if all numbers are the same.
         margin = 0.0 if high - low > 1024 * math.ulp(max(-low, high)) else max(0.5, abs(high) * 1e-9)
