@@ -379,3 +379,21 @@ def test_a_script_that_just_exits_is_mirrored_to_its_end(s3):
     )
     assert (s3.steps(), s3.head().writer) == ([1], None)
     assert list(read_log(s3.url))[-1].status == "finished"
+
+
+@pytest.mark.parametrize("ending", ["/manifest.json", ".jsonl", "/config.yaml", "/model.pkl"])
+def test_a_plain_write_that_the_store_refuses_as_a_conflict_is_made_again(s3, ending, reports):
+    refused = []
+
+    def refuse_once(request):
+        if request.kind == "upload" and request.key.endswith(ending) and not refused:
+            refused.append(request.key)
+            return 409, b"<Error><Code>OperationAborted</Code></Error>"
+        return None
+
+    s3.before = refuse_once
+    train([2, 1], dir="run", mirror=s3.url)
+    assert refused
+    assert s3.all_keys() == s3.named_keys()
+    assert restore(s3.url, model=(model := Model())).step == model.weights == 2
+    reports()

@@ -64,6 +64,8 @@ class Transfers:
         try:
             return _version_in(self._store_for(len(data)).put(key, data, mode=mode, use_multipart=False))
         except (AlreadyExistsError, PreconditionError):
+            if mode == "overwrite":  # obstore takes any 409 for these, and stores also send one for a plain write.
+                raise
             return None
 
     def upload(self, pieces: list[tuple[str, str, int, int]]) -> list[str]:
