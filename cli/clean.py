@@ -27,11 +27,9 @@ def clean(
     """
     if keep is None and not best_only:
         raise ConfigError("say what stays: --keep N for the best N runs, --best-only for each run's best, or both")
-    rows, plans = options.local_runs(folders), list[Cleaning]()
+    rows = options.local_runs(folders)
     with progress_bar("Checking the checkpoints that stay") as progress:
-        for plan in plan_cleaning(rows, keep, best_only=best_only):
-            plans.append(plan)
-            progress(len(plans) / len(rows))
+        plans = plan_cleaning(rows, keep, best_only=best_only, progress=progress)
     sizes = [plan.bytes_freed for plan in plans]
     say(*table([("Run", "Status", "Best saved", "Keeps", "Deletes", "Frees"), *map(_cells, plans, sizes)], indent=""))
     if not (count := sum(len(plan.doomed) for plan in plans)):

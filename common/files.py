@@ -115,3 +115,10 @@ def _mounts() -> list[tuple[str, str]]:
 
     mounts = {os.path.join(each.mountpoint, ""): each.fstype.lower() for each in psutil.disk_partitions(all=True)}  # noqa: PTH118
     return sorted(mounts.items(), reverse=True)
+
+
+def file_identity(path: Path) -> tuple[int, int] | Path:
+    """What is equal for all paths to one file or folder, through any link or mount. Raises `OSError`."""
+    status = path.stat()
+    # Some network and FUSE file systems number no files.
+    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from ...common.files import file_identity
 from ...trackers.journal.format import JOURNAL_NAME
 from .base import LogError
 from .mlflow.files import FolderStore
@@ -48,11 +49,17 @@ def run_folders(top: Path) -> list[Path]:
                 seen.add(real)
                 names = (entry.name for entry in entries if entry.is_dir())
                 ahead += [folder / name for name in names if not name.startswith(".") and name not in _HOLD_NO_RUNS]
-    # A link such as `latest` is no run of its own.
-    if links := set(filter(Path.is_symlink, found)):
-        targets = {run.resolve() for run in found if run not in links}
-        found = [run for run in found if run not in links or run.resolve() not in targets]
-    return sorted(found, key=_by_number)
+    return each_once(sorted(found, key=_by_number))
+
+
+def each_once(runs: list[Path]) -> list[Path]:
+    """`runs` without those that are another path to one of them. A link such as ``latest`` gives way to the folder."""
+    chosen: dict[object, Path] = {}
+    for run in sorted(runs, key=Path.is_symlink):
+        with suppress(FileNotFoundError):  # It has just been removed.
+            chosen.setdefault(file_identity(run), run)
+    kept = set(chosen.values())
+    return [run for run in dict.fromkeys(runs) if run in kept]
 
 
 def runs_below(folder: Path) -> list[Path]:

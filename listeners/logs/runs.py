@@ -17,7 +17,7 @@ from ...trackers.journal.liveness import is_alive
 from ...trackers.journal.state import Outcome, RunState
 from .base import LogError
 from .detect import as_path
-from .folders import run_folders
+from .folders import each_once, run_folders
 
 RunStatus = Outcome | Literal["running", "unreadable"]
 
@@ -44,15 +44,16 @@ def read_runs(*folders: str | os.PathLike[str]) -> list[RunRow]:
     Its keys are `run`, `name`, `status`, `reason`, `step`, `monitor`, `mode`, `best_step`, `best_value`, `age` and
     `params`. A run that cannot be read has the status ``unreadable``. A folder that is missing raises `LogError`.
     """
-    rows: dict[str, RunRow] = {}
-    for given in [os.fspath(folder) for folder in folders]:
+    mirrors: dict[str, RunRow] = {}
+    found: list[Path] = []
+    for given in map(os.fspath, folders):
         if is_bucket_url(given):
-            rows[given] = _row_of_mirror(checked_url(given))
-        elif not (path := as_path(given)).exists():
+            mirrors[given] = _row_of_mirror(checked_url(given))
+        elif (path := as_path(given)).exists():
+            found += run_folders(path)  # It may be a file: `runs/*` takes in those too, such as MLflow's store.
+        else:
             raise LogError(f"{given}: does not exist")
-        else:  # `runs/*` takes in files too, such as MLflow's store.
-            rows |= {os.path.abspath(run): row_of(run) for run in run_folders(path)}  # noqa: PTH100
-    return best_first(rows.values())
+    return best_first([*map(row_of, each_once(found)), *mirrors.values()])
 
 
 def row_of(folder: Path) -> RunRow:

@@ -23,7 +23,7 @@ from resultbus.trackers import CheckpointDeleted, ResultbusWarning
 from resultbus.trackers.journal import glance, liveness
 from resultbus.trackers.journal.state import RunState
 from resultbus.training import CheckpointError, reopen, restore
-from support import ROOT, contents, python_command, quiet_run, read_journal, train, wait_for
+from support import ROOT, Model, contents, python_command, quiet_run, read_journal, train, wait_for
 from support.browser import opened
 from support.cli import resultbus
 from support.logs import write
@@ -265,6 +265,33 @@ def test_clean_keeps_a_best_that_is_really_there():
     resultbus("clean", "runs", "--keep", 1, "--yes")
     assert {path.parts[1] for path in Path("runs").glob("*/checkpoints/*")} == {"damaged", "whole", "unranked", "other"}
     assert "say what stays" in resultbus("clean", "runs", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("links", "named"),
+    [
+        ({"runs/latest": "runs/best"}, ["runs/best", "runs/latest", "runs/worst"]),
+        ({"runs/a": "runs/best", "runs/b": "runs/best"}, ["runs/a", "runs/b", "runs/worst"]),
+        ({"scratch": "runs"}, ["runs", "scratch"]),
+    ],
+)
+def test_clean_takes_a_link_to_a_run_for_that_run(links, named):
+    train([1], dir="runs/best")
+    train([2], dir="runs/worst")
+    for link, target in links.items():
+        Path(link).symlink_to(Path(target).absolute())
+    assert len(read_runs(*named)) == 2
+    resultbus("clean", *named, "--keep", 1, "--yes")
+    assert restore("runs/best", model=Model()).step == 1
+    assert list(Path("runs/worst/checkpoints").iterdir()) == []
+
+
+def test_clean_spares_the_checkpoints_that_a_copy_of_the_winner_links_to():
+    train([1], dir="runs/best")
+    shutil.copytree("runs/best", "runs/copy", ignore=shutil.ignore_patterns("checkpoints"))
+    Path("runs/copy/checkpoints").symlink_to(Path("runs/best/checkpoints").absolute())
+    resultbus("clean", "runs", "--keep", 1, "--yes")
+    assert restore("runs/best", model=Model()).step == 1
 
 
 def crash_at_the_best(folder):

@@ -1,12 +1,13 @@
 """Freeing the disk space of a sweep: choosing the checkpoints that may go, and deleting them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ...common.errors import ConfigError, ResultbusError
+from ...common.files import file_identity
 from ...common.locks import Lock
 from ...common.manifest import Manifest, is_stub, size_of
 from ...listeners.logs.runs import RunRow, best_first, monitor_of
@@ -16,7 +17,7 @@ from ...trackers.journal.liveness import LOCK_NAME
 from ...trackers.journal.repair import repair
 from ...trackers.journal.state import RunState
 from ...trackers.journal.tracker import JournalTracker
-from ..checkpoints.store import Checkpoint, CheckpointStore, list_checkpoints
+from ..checkpoints.store import CHECKPOINT_FOLDER, Checkpoint, CheckpointStore, list_checkpoints, named_checkpoints
 from ..inference import choose_checkpoint, ranked_checkpoints
 from ..ranks import Ranks
 
@@ -36,12 +37,15 @@ class Cleaning(NamedTuple):
         return sum(size_of(checkpoint.path) for checkpoint in self.doomed)
 
 
-def plan_cleaning(rows: list[RunRow], keep_runs: int | None, *, best_only: bool) -> Iterator[Cleaning]:
+def plan_cleaning(
+    rows: list[RunRow], keep_runs: int | None, *, best_only: bool, progress: Callable[[float], object]
+) -> list[Cleaning]:
     """For each run, in the order of their best checkpoints. Of each monitor, the first `keep_runs` keep theirs.
 
     A place among those goes only to a run that is over and whose best checkpoint is intact, so the checkpoints that
-    stay are really there. With `best_only`, a run that keeps any keeps just that one.
+    stay are really there. With `best_only`, a run that keeps any keeps just that one. `progress` gets the share done.
     """
+    plans: list[Cleaning] = []
     places_taken = Counter[tuple[str | None, str | None]]()
     for row in best_first(map(_with_best_saved, rows)):
         try:
@@ -49,7 +53,9 @@ def plan_cleaning(rows: list[RunRow], keep_runs: int | None, *, best_only: bool)
         except (ResultbusError, OSError) as error:
             cleaning = Cleaning(row, [], [], str(error))
         places_taken[monitor_of(row)] += bool(cleaning.kept)
-        yield cleaning
+        plans.append(cleaning)
+        progress(len(plans) / len(rows))
+    return _sparing_shared(plans)
 
 
 def carry_out(cleaning: Cleaning) -> None:
@@ -69,6 +75,23 @@ def carry_out(cleaning: Cleaning) -> None:
             store.delete(checkpoint)  # First, since the disk may be too full for even one more line.
             tracker.emit(CheckpointDeleted(checkpoint.step, checkpoint.path.relative_to(folder).as_posix()))
         store.clear_leftovers()
+
+
+def _sparing_shared(plans: list[Cleaning]) -> list[Cleaning]:
+    """Doom no checkpoint that stays under another path, as when a copy of a run links to that run's checkpoints."""
+    staying: set[object] = set()
+    for plan in plans:
+        doomed = {checkpoint.path for checkpoint in plan.doomed}
+        for _, path in named_checkpoints(Path(plan.row["run"]).expanduser().absolute() / CHECKPOINT_FOLDER):
+            if path not in doomed:
+                with suppress(FileNotFoundError):  # A live run has just deleted it.
+                    staying.add(file_identity(path))
+    spared: list[Cleaning] = []
+    for plan in plans:
+        shared = [checkpoint for checkpoint in plan.doomed if file_identity(checkpoint.path) in staying]
+        own = [checkpoint for checkpoint in plan.doomed if checkpoint not in shared]
+        spared.append(plan._replace(doomed=own, kept=[*plan.kept, *shared]))
+    return spared
 
 
 def _with_best_saved(row: RunRow) -> RunRow:
