@@ -5,16 +5,12 @@
 
 from typing import TYPE_CHECKING
 
-from .common.moved import keep_old_modules_importable
-
 if TYPE_CHECKING:
     from .training import Run, restore, start
 
     __version__: str
 
 __all__ = ["Run", "__version__", "restore", "start"]
-
-keep_old_modules_importable()
 
 
 def __getattr__(name: str) -> object:

@@ -134,10 +134,6 @@ class Timer(GatedStopper):
             self._pace.step = max(self._pace.step, state["step_seconds"])
             self._pace.save = max(self._pace.save, state["save_seconds"])
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # In a pickle of the first release, the stopwatch has a public name.
-        vars(self).update({"_stopwatch" if name == "stopwatch" else name: value for name, value in state.items()})
-
     def _time_to_stop_later(self) -> float:
         """What it would take to train until the next chance to stop, and to save then."""
         # A job has to try at least one step, or a run could be requeued for ever.

@@ -68,7 +68,7 @@ def test_the_best_checkpoint_has_the_policy_that_earned_the_best_evaluation(ours
     model = PPO("MlpPolicy", make_vec_env("CartPole-v1", seed=0), n_steps=64, n_epochs=2, learning_rate=0.01, seed=0)
     evaluation = EvalCallback(environment, n_eval_episodes=1, eval_freq=64, best_model_save_path="theirs", verbose=0)
     with new_run("eval/mean_reward", "max", stop={"type": "early_stopping", "patience": 2}) as run:
-        model.learn(6400, [run.callback("stable-baselines3"), evaluation][:: 1 if ours_first else -1])
+        model.learn(6400, [run.callback("stable_baselines3"), evaluation][:: 1 if ours_first else -1])
     assert run.stop.step == run.best.step + 128 >= model.num_timesteps - 1
     assert run.best.value == evaluation.best_mean_reward
     run.restore("best")

@@ -11,6 +11,7 @@ from typing import Any, Protocol, cast
 from ...common.errors import ConfigError
 from ...common.manifest import CheckpointError, StoredItem
 from ..ranks import Ranks
+from . import unpickling
 from .generators import GeneratorState, generator_state
 from .plain import plain_state
 from .pretrained import pretrained_files
@@ -144,10 +145,11 @@ def load_item(item: Item, stored: StoredItem, checkpoint: Path, ranks: Ranks) ->
         import torch
 
         # Through the CPU, so that an accelerator never has to hold two copies. load_state_dict moves each tensor.
-        item.load_state_dict(with_keys_of(item, torch.load(path, map_location="cpu", weights_only=False)))
+        state = torch.load(path, map_location="cpu", pickle_module=unpickling, weights_only=False)
+        item.load_state_dict(with_keys_of(item, state))
     else:
         with path.open("rb") as file:
-            item.load_state_dict(pickle.load(file))
+            item.load_state_dict(unpickling.load(file))
 
 
 def _is_item(candidate: object) -> bool:

@@ -22,8 +22,6 @@ def as_record(config: RunConfig, params: object, policies: PolicySet) -> dict[st
     settings = as_settings(config)
     if policies.checkpoints is not None:
         settings["checkpoints"] = policies.checkpoints.entries._asdict()
-        if not settings["checkpoints"]["background"]:  # So that an older run's config is still the same one.
-            del settings["checkpoints"]["background"]
     given = settings.pop("params")
     described = _described(settings)
     described["trackers"] = _without_secrets(described["trackers"])

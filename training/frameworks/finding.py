@@ -11,8 +11,8 @@ from ...common.settings.classpaths import import_named
 from .driver import LoopDriver
 
 FRAMEWORKS = ("keras", "lightgbm", "lightning", "pykeen", "stable_baselines3", "transformers", "xgboost")
-_OTHER_NAMES = {"sb3": "stable_baselines3", "stable-baselines3": "stable_baselines3"}
-_LOGGER_MODULES = {"accelerate": "accelerate", "fabric": "lightning.logger", "lightning": "lightning.logger"}
+_OTHER_NAMES = {"sb3": "stable_baselines3"}
+_LOGGER_MODULES = {"accelerate": "accelerate", "lightning": "lightning.logger"}
 _ENTRY_POINT_GROUP = "resultbus.frameworks"
 
 
