@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .training.frameworks.keras_own_run import KerasCallback
+    from .training.frameworks.keras import KerasCallback
     from .training.frameworks.lightning.own_run import LightningCallback
     from .training.frameworks.transformers.own_run import TrainerCallback
 

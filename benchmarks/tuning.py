@@ -18,11 +18,9 @@ import numpy as np
 from resultbus.listeners import MetricSelection
 from resultbus.policies import tune
 from resultbus.policies.offline.watch import Watcher
-from resultbus.policies.tuning.cross_validation import Judge
-from resultbus.policies.tuning.curves import Curves
+from resultbus.policies.tuning.choosing import Judge
 from resultbus.policies.tuning.inputs import Curve
-from resultbus.policies.tuning.search import Search
-from resultbus.policies.tuning.triggers import FAMILIES, Family, Trigger, misses_in_a_row, stalls
+from resultbus.policies.tuning.search import FAMILIES, Curves, Family, Search, Trigger, misses_in_a_row, stalls
 from resultbus.trackers import MetricsLogged
 
 FOLDER = Path(os.environ.get("SHARED_DATA", Path(__file__).parents[2] / "shared"), "curves")

@@ -12,11 +12,9 @@ import numpy as np
 from sweeps import SHARED, read_family
 
 from resultbus.listeners import MetricSelection
-from resultbus.policies.tuning.cross_validation import Judge
-from resultbus.policies.tuning.curves import Curves
+from resultbus.policies.tuning.choosing import Judge
 from resultbus.policies.tuning.inputs import Curve, fit_to_tune_on
-from resultbus.policies.tuning.search import Search
-from resultbus.policies.tuning.triggers import misses_in_a_row
+from resultbus.policies.tuning.search import Curves, Search, misses_in_a_row
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.families import TAKE_OFFS, late_starters

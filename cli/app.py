@@ -10,18 +10,15 @@ import typer
 
 from ..common.errors import ResultbusError
 from .check import check
-from .clean import clean
+from .checkpoints import clean, verify, weights
 from .export import export
-from .ls import ls
 from .output import complain, say
 from .replay import replay
 from .report import report
-from .stop import stop
+from .runs import ls, stop
 from .sync import sync
 from .tune import tune
-from .verify import verify
 from .watch import watch
-from .weights import weights
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (ls, stop, clean, replay, watch, tune, report, export, sync, verify, weights, check):

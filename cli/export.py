@@ -1,7 +1,9 @@
 """`resultbus export`: copy any log into any backend."""
 
 import dataclasses
+import itertools
 import time
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,18 +11,58 @@ from typing import Annotated, Any
 
 import typer
 
-from ..common.errors import ConfigError, located
+from ..common.errors import ConfigError, JournalError, located, report
 from ..listeners.logs.base import FIRST_DATE, LogError, Request
 from ..listeners.logs.reading import Log
 from ..trackers.backends.tensorboard.tracker import TensorBoardTracker
 from ..trackers.base import ResultTracker
-from ..trackers.events import Event
-from ..trackers.exporting import export as export_events
+from ..trackers.events import Event, MediaLogged, MetricsLogged, RunEnded, RunStarted
 from ..trackers.factory import make_tracker
 from ..training.config.files import parse_yaml
-from ..training.config.overrides import read_overrides
+from ..training.config.layers import read_overrides
 from . import options
 from .output import complain, progress_bar, reading_lines, say, table
+
+
+def export_events(events: Iterable[Event], tracker: ResultTracker, name: str | None, *, fallback_name: str) -> int:
+    """Make one new run of `events`, with their own steps and times. Returns the number of values.
+
+    A journal's run keeps its tags and its last status. Nothing is started if the first event cannot be read.
+    """
+    rest = iter(events)
+    if (first := next(rest, None)) is None:
+        return 0
+    # Not the source's folder, into which the backends would write, nor its id, whose MLflow run they would continue.
+    started = first if isinstance(first, RunStarted) else RunStarted("", time=first.time)
+    tracker.emit(
+        dataclasses.replace(started, id=uuid.uuid4().hex, name=name or started.name or fallback_name, dir=None)
+    )
+    values, latest, ended = 0, first.time, RunEnded("finished")
+    try:
+        for event in itertools.chain([first], rest):
+            latest = max(latest, event.time)
+            values += len(event.metrics) if type(event) is MetricsLogged else type(event) is MediaLogged
+            if isinstance(event, RunEnded):
+                ended = event
+            elif not isinstance(event, RunStarted) and _is_intact(event):
+                tracker.emit(event)
+    except BaseException as error:
+        ended = RunEnded("failed", f"the export was cut short: {error}")
+        raise
+    finally:
+        tracker.emit(RunEnded(ended.status, ended.error, views=tuple(tracker.views()), time=latest))
+    return values
+
+
+def _is_intact(event: Event) -> bool:
+    if type(event) is MediaLogged:
+        try:
+            event.content_or_file()
+        except JournalError as error:
+            report(f"{error}, so it is left out")
+            return False
+    return True
+
 
 _PLACE_SETTINGS = {"csv": "path", "journal": "path", "mlflow": "tracking_uri", "tensorboard": "log_dir", "wandb": "dir"}
 

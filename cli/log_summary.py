@@ -9,8 +9,7 @@ from typing import Any
 
 from ..listeners.logs.base import Hints, LogError, Reading, Request
 from ..listeners.logs.detect import as_path
-from ..listeners.logs.reading import Log
-from ..listeners.logs.summary import Summary
+from ..listeners.logs.reading import Log, Summary
 from ..policies.offline.replay import Replay, Replayer
 from ..policies.offline.tracks import Track
 from ..trackers.events import Event

@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
+from ..common.terminal import print_lines, printable
 from ..listeners.logs.base import Reading
 from ..listeners.series import Point
-from ..trackers.backends.console.screen import print_lines, printable
 
 _MOST_STEPS_LISTED = 30
 

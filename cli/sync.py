@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 from ..common.errors import ResultbusError
-from ..trackers.bucket.replica import Replica
-from ..trackers.bucket.urls import checked_url, is_bucket_url
 from ..trackers.delivery.feed import Feed
 from ..trackers.delivery.sync import feeds_of_mirror, saved_feeds
 from ..trackers.delivery.worker import Delivery
 from ..trackers.journal.format import find_journal
-from ..training.mirror.record import MirrorRecord
-from ..training.mirror.syncing import sync_mirror
+from ..trackers.mirror.client import checked_url, is_bucket_url
+from ..trackers.mirror.layout import MirrorRecord
+from ..trackers.mirror.pull import Replica
+from ..trackers.mirror.writer import sync_mirror
 from .options import seconds_in
 from .output import complain, progress_bar, say
 

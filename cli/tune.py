@@ -9,8 +9,7 @@ import typer
 from ..common.errors import ConfigError
 from ..listeners.logs.reading import each_run
 from ..listeners.selection import MetricSelection
-from ..policies.tuning.inputs import read_curves
-from ..policies.tuning.outcomes import Tuning
+from ..policies.tuning.inputs import Tuning, read_curves
 from ..policies.tuning.tune import tune_on
 from . import options
 from .output import progress_bar, say, say_json, table

@@ -1,7 +1,6 @@
 """The words for a tuning, in the terminal and on its page."""
 
-from ..policies.tuning.inputs import ENOUGH_RUNS
-from ..policies.tuning.outcomes import Tuning
+from ..policies.tuning.inputs import ENOUGH_RUNS, Tuning
 from ..training.config.files import to_yaml_line
 
 

@@ -1,4 +1,4 @@
-"""Reading, writing and counting down lengths of time."""
+"""Reading, writing and counting down lengths of time, and pacing what takes time."""
 
 import math
 import re
@@ -54,3 +54,23 @@ def format_duration(seconds: float) -> str:
         return f"{seconds:.1f}s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+class Pacer:
+    """Lets a look that usually takes more than `slow_seconds` have a hundredth of the loop's time."""
+
+    def __init__(self, slow_seconds: float) -> None:
+        self._slow_seconds = slow_seconds
+        self._began = self._last_cost = self._next_look = 0.0
+
+    def may_look(self) -> bool:
+        """Whether it is time. A look that follows is timed from here."""
+        self._began = time.monotonic()
+        return self._began >= self._next_look
+
+    def has_looked(self) -> None:
+        """The look is over. The next one is put off if this one and the one before were slow; one may be chance."""
+        cost = time.monotonic() - self._began
+        if cost > self._slow_seconds and self._last_cost > self._slow_seconds:
+            self._next_look = self._began + 100 * min(cost, self._last_cost)
+        self._last_cost = cost

@@ -1,7 +1,14 @@
-"""The errors that resultbus raises, and the wording they share."""
+"""The errors that resultbus raises, and the warnings and reports that do not interrupt the loop.
+
+What they can mend in their own code is a warning (:func:`warn`). What happened to a backend goes to the ``resultbus``
+logger (:func:`report`), which never raises, whatever the warning filters say.
+"""
 
 import difflib
+import inspect
+import logging
 import traceback
+import warnings
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
@@ -102,3 +109,38 @@ def refuse_misspelt(given: Iterable[object], *names: str) -> None:
 def in_words(error: BaseException | None) -> str:
     """The class and the message of `error`, without secrets."""
     return redact("".join(traceback.format_exception_only(error)).strip())
+
+
+_logger = logging.getLogger("resultbus")
+
+
+class ResultbusWarning(UserWarning):
+    """The training script probably does not do what its author meant."""
+
+
+def warn(message: str) -> None:
+    """Issue a :class:`ResultbusWarning` that points at the nearest line outside this library."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("resultbus.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(redact(message), ResultbusWarning, stacklevel=level)
+
+
+def report(message: str) -> None:
+    """Log `message` at WARNING level, which reaches stderr even where logging was never set up."""
+    _logger.warning("resultbus: %s", redact(message))
+
+
+class FailureReporter:
+    """Reports one component's failures, each kind once, so that failing at every step does not flood the terminal."""
+
+    def __init__(self, component: str) -> None:
+        self._component = component
+        self._seen: set[type[Exception]] = set()
+
+    def __call__(self, error: Exception) -> None:
+        if type(error) not in self._seen:
+            self._seen.add(type(error))
+            # Formatted here and not by `logging`, so that the traceback is redacted too.
+            details = "".join(traceback.format_exception(error)).rstrip()
+            report(f"{self._component} failed; the run goes on, and repeats are not reported.\n{details}")

@@ -10,8 +10,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Literal
 
+from .errors import report
 from .files import is_on_local_disk
-from .notices import report
 
 _BEAT_SECONDS = 2.0
 # Long, because a call that keeps the GIL, such as unpickling a data set, holds the beat up.

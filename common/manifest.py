@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,6 +14,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeInt, Priv
 from .checksums import checksum_of_bytes, checksum_of_file, is_torch_archive, passes_own_crc
 from .errors import ResultbusError, unknown
 
+CHECKPOINT_FOLDER = "checkpoints"
 MANIFEST_NAME = "manifest.json"
 FORMAT = "resultbus-checkpoint"
 VERSION = 1
@@ -253,3 +255,10 @@ def _verify_by_crc(checkpoint: Path, item: StoredItem) -> list[Path]:
             name = file.relative_to(checkpoint).as_posix()
             raise CheckpointError(f"{checkpoint} is damaged: {name} fails the CRC check of torch's archive")
     return unchecked
+
+
+def named_checkpoints(folder: Path) -> Iterator[tuple[int, Path]]:
+    """The step and path of each checkpoint in `folder`, by its name. A copy under another name is the user's."""
+    for manifest in sorted(folder.glob(f"step-*/{MANIFEST_NAME}")):
+        if match := re.fullmatch(r"step-([0-9]{8,})(-[0-9]+)?", manifest.parent.name):
+            yield int(match[1]), manifest.parent

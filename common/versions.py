@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from .notices import warn
+from .errors import warn
 
 
 class Range(NamedTuple):

@@ -2,12 +2,11 @@
 
 from .adapter import ResultListenerAdapter
 from .loggers.attach import attach
-from .loggers.kinds import describe_logger
+from .loggers.tracker import describe_logger
 from .logs.base import LogError
 from .logs.reading import follow_log, read_log
 from .logs.runs import read_runs
-from .missing import MissingMetricError
-from .selection import MetricSelection
+from .selection import MetricSelection, MissingMetricError
 from .view import MetricView
 
 __all__ = [

@@ -20,8 +20,7 @@ from ..trackers.events import (
     RunStarted,
 )
 from .counting import CountingRule
-from .missing import MissingMetric
-from .selection import MetricSelection
+from .selection import MetricSelection, MissingMetric
 from .series import Series
 
 

@@ -26,8 +26,7 @@ from .stoppers.halving import Halving
 from .stoppers.limits import Divergence, MaxSteps, Target
 from .stoppers.preemption import Preemption
 from .stoppers.timer import Timer
-from .tuning.inputs import TuningError
-from .tuning.outcomes import Tuning
+from .tuning.inputs import Tuning, TuningError
 from .tuning.tune import tune
 
 __all__ = [

@@ -10,9 +10,8 @@ from ..common.settings.resolver import Resolver
 from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.selection import MetricSelection
 from ..trackers.base import ResultTracker
-from .base import CheckpointKeeper, Policy, Stopper, divergence_checks_of, listeners_of
+from .base import CheckpointKeeper, Policy, Stopper, divergence_checks_of, listeners_of, make_members
 from .keepers import UnionCheckpointKeeper, keeper_resolver, limit_to_items
-from .members import make_members
 from .policy_set import CheckpointEntries, CheckpointRules, PolicySet
 from .schedules import UnionCheckpointSchedule, schedule_resolver
 from .stoppers.combined import stopper_resolver

@@ -9,8 +9,7 @@ from ..common.errors import located
 from ..common.settings.checks import Duration, PositiveCount, Steps, as_list, checked
 from ..common.settings.resolver import Resolver
 from ..listeners.adapter import ResultListenerAdapter
-from .base import CheckpointSchedule, Metric, TrackerOrLogger, alternatives_of
-from .members import make_members
+from .base import CheckpointSchedule, Metric, TrackerOrLogger, alternatives_of, make_members
 
 
 class EveryCheckpointSchedule(CheckpointSchedule):

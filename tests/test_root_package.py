@@ -18,7 +18,7 @@ def test_it_gives_the_main_names_and_the_version():
 
 def test_importing_it_loads_no_layer_and_no_dependency():
     script = "import sys, resultbus; print(*sorted(n for n in sys.modules if n.startswith(('resultbus', 'pydantic'))))"
-    assert run_python(script).stdout.split() == ["resultbus", "resultbus.common", "resultbus.common.moved"]
+    assert run_python(script).stdout.split() == ["resultbus"]
 
 
 def test_using_it_changes_no_stored_classpath():

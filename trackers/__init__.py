@@ -1,7 +1,13 @@
 """Trackers: they record what a training loop logs, and publish it as events on a bus."""
 
-from ..common.errors import ConfigError, InvalidValueError, JournalError, MissingExtraError, ResultbusError
-from ..common.notices import ResultbusWarning
+from ..common.errors import (
+    ConfigError,
+    InvalidValueError,
+    JournalError,
+    MissingExtraError,
+    ResultbusError,
+    ResultbusWarning,
+)
 from .backends.console.tracker import ConsoleTracker
 from .backends.csv import CSVTracker
 from .backends.memory import MemoryTracker

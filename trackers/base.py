@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from ..common import process
-from ..common.errors import in_words
-from ..common.notices import FailureReporter, report, warn
+from ..common.errors import FailureReporter, in_words, report, warn
 from ..common.plain import to_text
 from ..common.settings.capture import ConfigTracker
 from ..common.settings.checks import Cadence, Texts
@@ -30,7 +29,7 @@ from .events import (
     frozen,
 )
 from .exits import end_at_exit, forget_at_exit, status_after
-from .media.contents import Content, name_of_file
+from .media import Content, name_of_file
 from .thinning import Thinner, Thinning
 from .values import STEP_LIMIT, join_key, refusal, to_metrics, to_params, to_step
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 from blinker import Signal
 
-from ..common.notices import FailureReporter
+from ..common.errors import FailureReporter
 from .events import Event
 
 E = TypeVar("E", bound=Event)

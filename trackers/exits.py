@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from ..common.environment import is_interactive, latest_uncaught_error
+from ..common.process import is_interactive, latest_uncaught_error
 from .events import Status
 
 _KILLED_EXIT_CODES = (128 + signal.SIGINT, 128 + signal.SIGTERM)

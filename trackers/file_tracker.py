@@ -6,7 +6,7 @@ from contextlib import suppress
 from ..common.append_file import AppendFile
 from .base import ResultTracker
 from .events import Event, MediaLogged, RunStarted
-from .media.files import append_with_content
+from .media import append_with_content
 
 
 class FileTracker(ResultTracker):

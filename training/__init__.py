@@ -2,19 +2,19 @@
 
 from ..common.manifest import CheckpointError
 from ..common.settings.capture import ConfigTracker, from_config
-from ..trackers.bucket.client import MirrorError
+from ..trackers.mirror.client import MirrorError
 from .accumulation import History
 from .checkpoints.items import PerRank, Saver
 from .checkpoints.sharding import sharded
 from .checkpoints.store import Checkpoint
 from .config.models import CheckpointConfig, MirrorConfig, RunConfig
-from .config.one_per import one_per
+from .config.params import one_per
 from .config.sections import Section
 from .evaluator.checkpoints import follow_checkpoints
 from .frameworks.driver import LoopDriver
-from .inference import restore
 from .ranks import RankError
 from .reopening import ReopenedRun, reopen
+from .restoring import restore
 from .run import Run
 from .starting import start
 from .weights.export import export_weights

@@ -15,7 +15,7 @@ from .checkpoints.manager import CheckpointManager
 from .checkpoints.store import Checkpoint
 from .evaluator.scores import LateScores
 from .means import Means, Share
-from .mirror.job import JobMirror
+from .mirroring import JobMirror
 from .ranks import Ranks
 from .standing import Standing
 from .stopping import StopFile, Stopping

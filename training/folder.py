@@ -8,10 +8,10 @@ from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ..common.environment import is_interactive
 from ..common.errors import ConfigError, closest, located
 from ..common.files import require_writable
 from ..common.locks import Lock
+from ..common.process import is_interactive
 from ..common.settings.checks import AUTOINDEX
 from ..trackers.base import ResultTracker
 from ..trackers.events import RunStarted
@@ -19,7 +19,7 @@ from ..trackers.journal.format import JOURNAL_NAME, skim
 from ..trackers.journal.liveness import LOCK_NAME, Heartbeat
 from ..trackers.journal.tracker import JournalTracker
 from ..trackers.multi import MultiTracker
-from .config.stored import CONFIG_NAME, StoredConfig
+from .config.record import CONFIG_NAME, StoredConfig
 
 # NFS clients remember for up to a minute that a name does not exist.
 _VISIBLE_WITHIN_SECONDS = 70

@@ -5,8 +5,8 @@ from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 
-from ..common.environment import Departure, is_interactive
-from ..common.notices import warn
+from ..common.errors import warn
+from ..common.process import Departure, is_interactive
 from ..policies.base import Stop
 from ..policies.policy_set import PolicySet
 from ..trackers.base import ResultTracker
@@ -17,7 +17,7 @@ from .checkpoints.registry import Registry
 from .decisions import Decisions
 from .evaluator.scores import LateScores
 from .means import Means
-from .mirror.job import JobMirror
+from .mirroring import JobMirror
 from .ranks import Ranks
 from .standing import Standing
 from .stopping import Stopping

@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..common.errors import InvalidValueError
-from ..common.notices import report
+from ..common.errors import InvalidValueError, report
 from ..trackers.base import ResultTracker
 from ..trackers.values import describe, fetched_together, is_on_accelerator, refusal, to_metrics
 from .ranks import RankError, Ranks

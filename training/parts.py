@@ -16,16 +16,15 @@ from .checkpoints.manager import CheckpointManager
 from .checkpoints.registry import Registry
 from .checkpoints.store import CheckpointStore
 from .config.models import RunConfig
-from .config.record import as_params
-from .config.stored import StoredConfig
+from .config.record import StoredConfig, as_params
 from .folder import RunFolder, require_visible, require_whole_journal
 from .frameworks.ray import RayReporter, RayTask
+from .host import describe_job
 from .loop import Loop
-from .mirror.job import ActiveJobMirror, JobMirror
-from .provenance import describe_job
+from .mirroring import ActiveJobMirror, JobMirror
 from .ranks import Ranks, find_ranks
 from .resume import Origin, find_origin, resume
-from .sweeps.lookout import Lookout
+from .siblings import Lookout
 from .timekeeping import Timekeeper
 
 if TYPE_CHECKING:

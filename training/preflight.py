@@ -7,9 +7,8 @@ from typing import Any
 from ..common.errors import ConfigError, located
 from ..policies.policy_set import PolicySet
 from ..trackers.backends.memory import MemoryTracker
-from ..trackers.bucket.client import require_client
-from ..trackers.bucket.urls import is_bucket_url
 from ..trackers.factory import try_trackers
+from ..trackers.mirror.client import is_bucket_url, require_client
 from .checkpoints.loader import Loader
 from .config.models import RunConfig, params_of, policies_of
 from .config.record import as_record

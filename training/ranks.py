@@ -11,8 +11,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from ..common.errors import ResultbusError, in_words
-from ..common.notices import warn
+from ..common.errors import ResultbusError, in_words, warn
 from ..trackers.base import ResultTracker
 from ..trackers.values import refusal, to_metrics
 

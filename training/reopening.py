@@ -6,14 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..common.environment import command, short_path
-from ..common.errors import ConfigError, JournalError, ResultbusError, located
+from ..common.errors import ConfigError, JournalError, ResultbusError, located, report
 from ..common.locks import Lock
-from ..common.notices import report
+from ..common.process import command, short_path
 from ..common.settings.checks import as_list
 from ..listeners.series import Point
 from ..trackers.base import ResultTracker
-from ..trackers.bucket.urls import is_bucket_url
 from ..trackers.delivery.sync import saved_feeds
 from ..trackers.delivery.tracker import RemoteTracker
 from ..trackers.delivery.worker import Delivery
@@ -22,16 +20,16 @@ from ..trackers.factory import make_trackers, tracker_resolver
 from ..trackers.journal.format import JOURNAL_NAME, read_from
 from ..trackers.journal.liveness import LOCK_NAME
 from ..trackers.journal.repair import repair
-from ..trackers.journal.state import RunState
+from ..trackers.journal.state import RunState, valid_events
 from ..trackers.journal.tracker import JournalTracker
-from ..trackers.journal.voids import valid_events
+from ..trackers.mirror.client import is_bucket_url
+from ..trackers.mirror.layout import MirrorRecord
+from ..trackers.mirror.writer import sync_mirror
 from ..trackers.multi import MultiTracker
 from .config.files import read_config
-from .config.stored import CONFIG_NAME
+from .config.record import CONFIG_NAME
 from .folder import own_journal
-from .mirror.job import GIVE_UP_SECONDS
-from .mirror.record import MirrorRecord
-from .mirror.syncing import sync_mirror
+from .mirroring import GIVE_UP_SECONDS
 
 
 def reopen(run_dir: str | os.PathLike[str]) -> "ReopenedRun":

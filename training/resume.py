@@ -5,9 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..common.errors import JournalError
-from ..common.manifest import CheckpointError, NewerCheckpointError
-from ..common.notices import report
+from ..common.errors import JournalError, report
+from ..common.manifest import CHECKPOINT_FOLDER, CheckpointError, NewerCheckpointError, named_checkpoints
 from ..policies.decide import inherited_stop
 from ..policies.policy_set import PolicySet
 from ..trackers.base import ResultTracker
@@ -17,7 +16,6 @@ from ..trackers.journal.repair import repair
 from ..trackers.journal.state import RunState
 from .checkpoints.lineage import Lineage
 from .checkpoints.loader import Loader
-from .checkpoints.store import CHECKPOINT_FOLDER, named_checkpoints
 from .config.models import RunConfig
 from .folder import RunFolder
 from .loop import Loop

@@ -10,10 +10,11 @@ from typing import Any, Generic, Literal, TypeVar, cast
 
 from ..common import process
 from ..common.durations import countdown, to_seconds
-from ..common.environment import short_path
 from ..common.errors import in_words, located
 from ..common.plain import to_plain, to_text
+from ..common.process import short_path
 from ..common.settings.checks import Duration
+from ..listeners.loggers.attach import AttachedLoggers
 from ..listeners.loggers.tracker import AttachedTracker
 from ..listeners.logs.reading import Source
 from ..listeners.series import Point
@@ -40,21 +41,20 @@ from ..trackers.journal.state import RunState
 from ..trackers.journal.tracker import JournalTracker
 from ..trackers.multi import MultiTracker
 from ..trackers.values import STEP_LIMIT, to_count, to_step
-from .attached_loggers import AttachedLoggers
 from .checkpoints.in_bucket import for_the_script, naming_urls
 from .checkpoints.lineage import events_for_listeners
 from .checkpoints.restore import Which, find_checkpoint
 from .checkpoints.store import Checkpoint
 from .config.models import RunConfig, params_of, policies_of
 from .config.record import as_record
-from .evaluator.follower import Past
+from .evaluator.scores import Past
 from .folder import own_journal, require_latest_job
 from .frameworks.driver import LoopDriver
 from .frameworks.finding import find_callback, find_logger
+from .host import SystemSampler
 from .loop import Phase, Steps
 from .parts import Parts
 from .ranks import log_rank_means
-from .system import SystemSampler
 
 ParamsT = TypeVar("ParamsT")
 

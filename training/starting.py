@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 from ..common.errors import ConfigError
-from .config.layers import Layer, Layers
-from .config.overrides import Overrides
+from .config.layers import Layer, Layers, Overrides
 from .run import Run
 
 T = TypeVar("T")

@@ -4,12 +4,12 @@ import os
 from functools import partial
 from pathlib import Path
 
+from ..common.durations import Pacer
 from ..common.plain import to_text
 from ..policies.base import Stop, Stopper
 from ..trackers.base import ResultTracker
 from ..trackers.events import RunStopped
 from .announcing import change_and_announce
-from .pacing import Pacer
 
 STOP_NAME = "STOP"
 # A local disk answers in microseconds.

@@ -5,7 +5,7 @@ from collections.abc import Generator
 from contextlib import ExitStack, contextmanager
 
 from ..policies.abilities import KeepsTime
-from ..policies.stoppers.stopwatch import checked_stage
+from ..policies.stoppers.timer import checked_stage
 from ..trackers.base import ResultTracker
 from ..trackers.events import Event, LoopEnded, LoopStarted, StepEnded, TimeMeasured, frozen
 

@@ -9,7 +9,7 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from ..common.environment import PASSES_SIGNALS_ON
+from ..common.process import PASSES_SIGNALS_ON
 from ..listeners.loggers.patching import intercept
 from .frameworks.finding import import_framework
 

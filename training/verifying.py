@@ -7,19 +7,24 @@ from typing import Literal, NamedTuple
 
 from ..common.checksums import checksums_up_to
 from ..common.errors import JournalError, NewerJournalError, first_few
-from ..common.manifest import MANIFEST_NAME, CheckpointError, Manifest, NewerCheckpointError
+from ..common.manifest import (
+    CHECKPOINT_FOLDER,
+    MANIFEST_NAME,
+    CheckpointError,
+    Manifest,
+    NewerCheckpointError,
+    named_checkpoints,
+)
 from ..listeners.logs.folders import has_journal
-from ..trackers.bucket import stubs
-from ..trackers.bucket.layout import LostObjectError
-from ..trackers.bucket.replica import Replica
-from ..trackers.bucket.urls import is_bucket_url, run_and_checkpoint
 from ..trackers.events import MediaLogged
 from ..trackers.journal.format import JOURNAL_NAME, damaged_lines
-from ..trackers.journal.media import valid_media
 from ..trackers.journal.repair import lines_as_written
-from ..trackers.journal.state import RunState
+from ..trackers.journal.state import RunState, valid_media
+from ..trackers.mirror import stubs
+from ..trackers.mirror.client import is_bucket_url, run_and_checkpoint
+from ..trackers.mirror.layout import LostObjectError
+from ..trackers.mirror.pull import Replica
 from .checkpoints.in_bucket import fetch_items
-from .checkpoints.store import CHECKPOINT_FOLDER, named_checkpoints
 
 Verdict = Literal["damaged", "intact", "partly unchecked"]
 

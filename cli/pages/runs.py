@@ -1,19 +1,22 @@
 """How the page of a run or of a sweep is laid out."""
 
+import base64
 import itertools
 import math
+import statistics
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from html import escape
 from pathlib import Path
 
+from ...common.errors import JournalError
 from ...listeners.logs.runs import differing_params
 from ...policies.offline.tracks import Track
-from ...trackers.job_facts import facts_of
+from ...trackers.events import MediaLogged, facts_of
+from ...trackers.media import Histogram, Table
 from ..output import figure, listed
-from ..run_table import param_cell
+from ..runs import param_cell
 from .charts import COLOURS, Chart, library
-from .focus import focus_of
-from .media import figure_of
 from .page import element, html_table, write_page
 from .shown_run import MOST_CHARTS, ShownRun
 
@@ -186,3 +189,68 @@ def _short_names(names: list[str]) -> list[str]:
         paths = [path[1:] for path in paths]
     short = ["/".join(path) for path in paths]
     return [name if short.count(name) == 1 else f"{name} ({index + 1})" for index, name in enumerate(short)]
+
+
+_EARLY_SHARE = 0.1
+_PADDING = 0.06
+# A narrower view is only worth it if it shows the rest at least this much larger.
+_LEAST_ZOOM = 1.5
+
+
+def focus_of(curves: Iterable[Sequence[float]], marked: Iterable[float] = ()) -> tuple[float, float] | None:
+    """A range for `curves` that has the `marked` values in it, or None if the whole range will do.
+
+    It leaves out the first tenth of each curve, and what lies far outside the others, as a run that blew up does.
+    """
+    finite = [values for curve in curves if (values := [value for value in curve if math.isfinite(value)])]
+    later = [sorted(values[math.ceil(len(values) * _EARLY_SHARE) :] or values) for values in finite]
+    if not later or sum(map(len, finite)) < 8:
+        return None
+    low, high = _without_outliers([values[0] for values in later] + [values[-1] for values in later], later)
+    low, high = min([low, *marked]), max([high, *marked])
+    whole = max(map(max, finite)) - min(map(min, finite))
+    if not 0 < (high - low) * _LEAST_ZOOM < whole:
+        return None
+    return low - _PADDING * (high - low), high + _PADDING * (high - low)
+
+
+def _without_outliers(ends: list[float], curves: list[list[float]]) -> tuple[float, float]:
+    # Each curve counts alike, however many points it has.
+    sample = [values[len(values) * part // 20] for values in curves for part in range(20)]
+    first, _, third = statistics.quantiles(sample)
+    reach = 6 * (third - first)
+    near = [value for value in [*ends, *sample] if first - reach <= value <= third + reach] or ends
+    return min(near), max(near)
+
+
+_MOST_ROWS = 100
+_MOST_CHARACTERS = 20_000
+_LARGEST_IMAGE_BYTES = 8 << 20
+
+
+def figure_of(event: MediaLogged, caption: str, colour: str) -> str:
+    """The HTML of one, under its `caption`."""
+    try:
+        content = _content(event, colour)
+    except JournalError as error:
+        content = element("p", str(error))
+    return f'<figure class="{event.kind}">{element("figcaption", caption)}{content}</figure>'
+
+
+def _content(event: MediaLogged, colour: str) -> str:
+    if event.kind == "file" or (event.kind == "image" and event.size > _LARGEST_IMAGE_BYTES):
+        return element("p", f"{event.path}, {event.size:,} bytes")
+    content = event.read()
+    if event.kind == "image":
+        return f'<img alt="{escape(event.key)}" src="data:image/png;base64,{base64.b64encode(content).decode()}">'
+    if event.kind == "text":
+        text = content.decode(errors="replace")
+        rest = element("p", f"The rest is in {event.path}.") * (len(text) > _MOST_CHARACTERS)
+        return element("pre", text[:_MOST_CHARACTERS]) + rest
+    if event.kind == "histogram":
+        histogram, chart = Histogram.model_validate_json(content), Chart("", "", height=230, legend=False)
+        chart.bars(colour, histogram.edges, histogram.counts)
+        return chart.as_html() + element("p", histogram.in_words())
+    table = Table.model_validate_json(content)
+    rows, note = table.shown(_MOST_ROWS)
+    return html_table(table.columns, ((None, row) for row in rows if row)) + element("p", note) * bool(note)

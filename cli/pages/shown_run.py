@@ -12,13 +12,12 @@ from ...listeners.logs.runs import row_of
 from ...listeners.series import Point
 from ...policies.base import Stop
 from ...policies.offline.build import policies_outside_a_run
-from ...policies.offline.strays import Strays
-from ...policies.offline.tracks import Track, Tracks
+from ...policies.offline.tracks import Strays, Track, Tracks
 from ...trackers.events import Event, JobDescribed, MediaLogged, MetricsLogged, RunStopped
 from ...trackers.thinning import Thinning
 from ..log_summary import examine, run_folder
 from ..output import figure
-from ..run_table import status_cell
+from ..runs import status_cell
 
 MOST_CHARTS = 36
 

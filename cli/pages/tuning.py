@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from ...policies.tuning.inputs import Curve
-from ...policies.tuning.outcomes import Tuning
+from ...policies.tuning.inputs import Curve, Tuning
 from ..tuning_text import as_config, expectation_rows, trade_off_rows
 from .charts import COLOURS, Chart, library
 from .page import element, html_table, write_page

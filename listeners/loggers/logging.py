@@ -8,10 +8,8 @@ from typing import Any
 
 from ...common.errors import InvalidValueError
 from ...trackers.values import to_step
-from ..printed.line import Count, WantedKeys, read_line
-from ..printed.numbers import as_pattern, captured, named_numbers
-from .kinds import LoggerKind, add_kind
-from .tracker import AttachedTracker, Logged
+from ..printed_line import Count, WantedKeys, as_pattern, captured, named_numbers, read_line
+from .tracker import AttachedTracker, Logged, LoggerKind, add_kind
 
 _ANY_FORM: Any = object()
 _ROUNDING_FORMAT = re.compile(r"%%|(%(?:\([^)]*\))?)[#0 +-]*\d*(?:\.\d+)?[efg]", re.IGNORECASE)

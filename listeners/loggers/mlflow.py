@@ -9,8 +9,7 @@ import threading
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from .kinds import LoggerKind, add_kind, listen_to_methods
-from .tracker import AttachedTracker, Logged, Reader
+from .tracker import AttachedTracker, Logged, LoggerKind, Reader, add_kind, listen_to_methods
 
 
 class _OneRun:

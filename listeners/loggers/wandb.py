@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from ...common.settings.nesting import Walk
 from ...trackers.values import join_key, to_step
-from .kinds import LoggerKind, add_kind, listen_to_methods
-from .tracker import AttachedTracker, Logged
+from .tracker import AttachedTracker, Logged, LoggerKind, add_kind, listen_to_methods
 
 _DEFINED_EARLIER = (
     "this wandb run's define_metric was called before it was attached, and wandb does not tell what was defined. If it "

@@ -8,9 +8,9 @@ from urllib.parse import unquote
 
 from ...common.errors import did_you_mean, needs_extra
 from ...common.text import decoder_for, is_binary
-from ...trackers.backends.csv_rows import HEADER
-from ...trackers.bucket.urls import is_bucket_url
+from ...trackers.backends.csv import HEADER
 from ...trackers.journal.format import FORMAT, JOURNAL_NAME
+from ...trackers.mirror.client import is_bucket_url
 from .base import LogError, LogUnavailableError, Reader, Request
 from .folders import (
     TRAINER_STATE,
@@ -22,12 +22,9 @@ from .folders import (
     several_runs_in,
     trainer_states,
 )
-from .journal import JournalReader
-from .mirror import MirrorReader
-from .mlflow.files import SQLITE_START, FolderStore, SQLiteStore
-from .mlflow.reader import MLflowReader
-from .tensorboard.event_file import is_event_file
-from .tensorboard.reader import TensorBoardReader
+from .journal import JournalReader, MirrorReader
+from .mlflow import SQLITE_START, FolderStore, MLflowReader, SQLiteStore
+from .tensorboard import TensorBoardReader, is_event_file
 from .text.reader import TextReader
 from .wandb import START as WANDB_START
 from .wandb import WandbReader, run_file
@@ -71,7 +68,7 @@ def _on_server(uri: str, name: str, workspace: str | None, request: Request) -> 
     if not name:
         raise LogError("names no MLflow run; give the address of its page, or add #ID or #NAME")
     with needs_extra("mlflow"):
-        from .mlflow.server import ServerStore
+        from .mlflow_server import ServerStore
     return MLflowReader(ServerStore(uri, name, workspace, request), request)
 
 

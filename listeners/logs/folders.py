@@ -8,8 +8,8 @@ from pathlib import Path
 from ...common.files import file_identity
 from ...trackers.journal.format import JOURNAL_NAME
 from .base import LogError
-from .mlflow.files import FolderStore
-from .tensorboard.reader import event_files
+from .mlflow import FolderStore
+from .tensorboard import event_files
 from .wandb import run_file
 
 _TABLE_NAMES = ("metrics.csv", "results.csv", "summary.csv")

@@ -1,14 +1,16 @@
 """Reading a journal of our own."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from ...trackers.events import Event, MetricsLogged, RunResumed
-from ...trackers.journal.format import end_of_whole_lines, mentions, read_from, skim
-from ...trackers.journal.state import RunState
-from ...trackers.journal.voids import Void, valid_events
-from .base import MAX_LINE, Reader, Request, StartedOver
-from .growing import CHUNK_BYTES, GrowingFile
+from ...trackers.events import Event, MediaLogged, MetricsLogged, RunResumed
+from ...trackers.journal.format import JOURNAL_NAME, end_of_whole_lines, mentions, read_from, skim
+from ...trackers.journal.state import RunState, Void, valid_events
+from ...trackers.mirror.client import MirrorError, checked_url
+from ...trackers.mirror.pull import FetchedOnDemand, NoRunError, Replica
+from .base import CHUNK_BYTES, MAX_LINE, GrowingFile, LogUnavailableError, Reader, Request, StartedOver
 
 
 class JournalReader(Reader):
@@ -70,3 +72,41 @@ class JournalReader(Reader):
             if type(event) is MetricsLogged:
                 self._request.seen.update(event.metrics)
             yield entry
+
+
+class MirrorReader(Reader):
+    """Reads the journal from a temporary copy, to which each poll adds what is new. Media come when they are read."""
+
+    is_remote = True
+
+    def __init__(self, url: str, request: Request) -> None:
+        self._replica = Replica(checked_url(url))
+        self._journal = JournalReader(self._replica.folder / JOURNAL_NAME, request)
+
+    def poll(self, *, final: bool) -> Iterator[Event]:
+        try:
+            self._update()
+        finally:
+            if final:
+                self._replica.disconnect()
+        for event in self._journal.poll(final=final):
+            if type(event) is MediaLogged:
+                yield replace(event, _source=FetchedOnDemand(partial(self._fetch, event)))
+            else:
+                yield event
+
+    def skip_existing(self) -> None:
+        self._update()
+        self._journal.skip_existing()
+
+    def _fetch(self, event: MediaLogged) -> Path:
+        self._replica.fetch_media([event])
+        return self._replica.folder / event.path
+
+    def _update(self) -> None:
+        try:
+            self._replica.update_journal()
+        except NoRunError:
+            raise LogUnavailableError("holds no run") from None
+        except MirrorError as error:
+            raise LogUnavailableError(str(error).replace(f"cannot use {self._replica.url}", "cannot be read")) from None

@@ -1,21 +1,25 @@
 """Reading any log, once or as it grows."""
 
+import math
 import os
 import time
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeGuard
 
 from ...common.durations import to_seconds
-from ...common.errors import JournalError, located
-from ...common.notices import report
+from ...common.errors import JournalError, located, report
 from ...common.secrets import redact
 from ...common.settings.checks import Duration
-from ...trackers.events import Event
+from ...trackers.events import Event, MediaLogged, MetricsLogged
+from ...trackers.journal.state import RunState, Voided
 from .base import LogError, LogUnavailableError, Reader, Request, hints_of
 from .detect import as_path, reader_for
-from .folders import runs_below, runs_in
-from .next_run import NextRun
+from .folders import has_journal, has_journal_or_table, may_hold_runs, runs_below, runs_in, several_runs_in, subfolders
+from .wandb import run_file
 
 Source = str | os.PathLike[str]
 
@@ -130,3 +134,88 @@ class Log:
             raise LogError(str(error)) from None
         except OSError as error:
             raise LogUnavailableError(f"{self.name}: cannot be read: {error.strerror}") from None
+
+
+class NextRun:
+    """Looks for the run that appears in `folder` from now on, with a journal or a table.
+
+    Event files need no looking for: their reader finds new ones, and once it has the requested keys this is done.
+    """
+
+    def __init__(self, folder: Path, request: Request) -> None:
+        self._folder = folder
+        self._request = request
+        # Also those without a log yet, whose job may still be in its first epoch.
+        self._earlier = set(subfolders(folder))
+        self._tables: dict[Path, tuple[Reader, Request]] = {}
+        self._is_done = False
+
+    def refuse_earlier_runs(self) -> None:
+        """Raise if the folder has runs already: the job's run could be one of them, or could be still to come."""
+        runs = runs_in(self._folder)
+        if any(has_journal_or_table(run) or run_file(run) for run in runs):
+            raise several_runs_in(runs)
+
+    def look(self) -> Path | None:
+        """The new run's folder when it first appears, and None before and after that."""
+        self._is_done |= not self._request.seen.isdisjoint(self._request.keys)
+        if self._is_done or not may_hold_runs(self._folder):
+            return None
+        new = [folder for folder in subfolders(self._folder) if folder not in self._earlier]
+        found = list(filter(has_journal, new)) or list(filter(self._has_table_with_keys, new))
+        found = found or [folder for folder in new if run_file(folder) and not folder.is_symlink()]
+        if len(found) > 1:
+            raise several_runs_in(sorted(found))
+        self._is_done = bool(found)
+        return next(iter(found), None)
+
+    def _has_table_with_keys(self, folder: Path) -> bool:
+        with suppress(LogError):  # It may be half written, or be some other table.
+            if folder not in self._tables and has_journal_or_table(folder):
+                request = Request(self._request.keys, only=True, step_column=self._request.step_column)
+                self._tables[folder] = reader_for(str(folder), request, final=False), request
+            if folder in self._tables:
+                reader, request = self._tables[folder]
+                deque(reader.poll(final=False), maxlen=0)
+                return not request.keys or not request.seen.isdisjoint(request.keys)
+        return False
+
+
+@dataclass
+class KeySummary:
+    """Of all values of a key as they were logged. The lowest and the highest are None without a finite one."""
+
+    count: int
+    first_step: int
+    last_step: int
+    last: float
+    lowest: float | None = None
+    highest: float | None = None
+
+
+class Summary:
+    """Each key's figures, and for a journal of ours the `state` of its run."""
+
+    def __init__(self) -> None:
+        self.keys: dict[str, KeySummary] = {}
+        self.has_media = False
+        self.state = RunState()
+
+    def noting(self, events: Iterable[Event]) -> Iterator[Event]:
+        """Pass `events` on, and take note of each."""
+        for event in events:
+            logged = event.event if type(event) is Voided else event
+            if type(logged) is MetricsLogged:
+                for key, value in logged.metrics.items():
+                    self._note_value(key, logged.step, value)
+            else:
+                self.has_media |= type(logged) is MediaLogged
+                self.state.note(logged)
+            yield event
+
+    def _note_value(self, key: str, step: int, value: float) -> None:
+        so_far = self.keys.get(key) or self.keys.setdefault(key, KeySummary(0, step, step, value))
+        so_far.count, so_far.last_step, so_far.last = so_far.count + 1, step, value
+        if math.isfinite(value):
+            so_far.lowest = value if so_far.lowest is None else min(value, so_far.lowest)
+            so_far.highest = value if so_far.highest is None else max(value, so_far.highest)

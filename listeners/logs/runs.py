@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from ...common.errors import JournalError, ResultbusError
-from ...trackers.bucket.replica import Replica
-from ...trackers.bucket.urls import checked_url, is_bucket_url
 from ...trackers.journal.format import JOURNAL_NAME
 from ...trackers.journal.glance import Glance, glance
 from ...trackers.journal.liveness import is_alive
 from ...trackers.journal.state import Outcome, RunState
+from ...trackers.mirror.client import checked_url, is_bucket_url
+from ...trackers.mirror.pull import Replica
 from .base import LogError
 from .detect import as_path
 from .folders import each_once, run_folders
@@ -46,7 +46,7 @@ def read_runs(*folders: str | os.PathLike[str]) -> list[RunRow]:
     """
     mirrors: dict[str, RunRow] = {}
     found: list[Path] = []
-    for given in map(os.fspath, folders):
+    for given in [os.fspath(folder) for folder in folders]:
         if is_bucket_url(given):
             mirrors[given] = _row_of_mirror(checked_url(given))
         elif (path := as_path(given)).exists():

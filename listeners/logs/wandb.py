@@ -12,10 +12,9 @@ from typing import Any, BinaryIO
 from ...common.errors import needs_extra
 from ...common.text import letters
 from ...trackers.events import Event
-from .base import LogError, Reader, Request
-from .growing import GrowingFile
-from .text.cells import step_column
-from .text.json_records import Records
+from .base import GrowingFile, LogError, Reader, Request
+from .text.json import Records
+from .text.parser import step_column
 
 START = b":W&B\xe1\xbe"
 

@@ -8,7 +8,7 @@ from ...common.errors import ConfigError, located
 from ...common.settings.capture import config_of
 from ...common.settings.checks import Count, as_list, check_names, checked
 from ...listeners.selection import MetricSelection
-from ...trackers.unrecorded import UnrecordedTracker
+from ...trackers.backends.memory import UnrecordedTracker
 from ..abilities import CatchesSignals
 from ..base import Policy
 from ..build import build_policies

@@ -13,9 +13,8 @@ from ...listeners.logs.reading import Log, Source, is_source
 from ...trackers.events import FrozenDict, MetricsLogged
 from ..abilities import ComparesWithSiblings
 from ..stoppers.halving import sighting
-from .past_runs import PastRun, named_runs, points_of
-from .replay import Replay, Replayer
-from .timeline import TimelineStep
+from .replay import Replay, Replayer, TimelineStep
+from .tracks import PastRun, named_runs, points_of
 
 
 def replay_sweep(

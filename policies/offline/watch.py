@@ -20,7 +20,7 @@ from ...trackers.journal.state import RunState
 from ..base import Stop, listeners_of
 from ..decide import decide, inherited_stop
 from .build import policies_outside_a_run
-from .strays import Strays
+from .tracks import Strays
 
 
 class Watcher:

@@ -6,8 +6,7 @@ from typing import Any
 from ...common.errors import ConfigError, located
 from ...common.settings.checks import Cadence, Count, checked
 from ...common.settings.resolver import Resolver
-from ..base import Stop, Stopper, divergence_checks_of, highest_priority_stop, step_limit_of
-from ..members import make_members
+from ..base import Stop, Stopper, divergence_checks_of, highest_priority_stop, make_members, step_limit_of
 from .early_stopping import EarlyStopping
 from .gate import GatedStopper
 from .halving import Halving

@@ -5,9 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from ...common import process
-from ...common.environment import kills_torchrun, read_signal
-from ...common.errors import ConfigError, located
-from ...common.notices import warn
+from ...common.errors import ConfigError, located, warn
+from ...common.process import kills_torchrun, read_signal
 from ...common.settings.checks import Cadence, Count, as_list, checked
 from ..base import Stop
 from .gate import GatedStopper

@@ -1,19 +1,48 @@
-"""The runs to tune on: reading them, and leaving out those that would mislead."""
+"""What tuning takes and gives: reading the runs, leaving out those that would mislead, and the result."""
 
 import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...common.errors import ResultbusError
 from ...listeners.logs.base import Hints, LogError, Reading, Request
-from ...listeners.logs.reading import Log, Source, is_source
-from ...listeners.logs.summary import Summary
-from ...listeners.missing import MissingMetricError, closest_keys
-from ...listeners.selection import MetricSelection
+from ...listeners.logs.reading import Log, Source, Summary, is_source
+from ...listeners.selection import MetricSelection, MissingMetricError, closest_keys
 from ...trackers.events import DIVERGENCE
-from ..offline.past_runs import PastRun, points_of
-from ..offline.tracks import Tracks
+from ..offline.tracks import PastRun, Tracks, points_of
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """A config's `stop` for a `max_regret`, and what it did on runs that were held out of the search.
+
+    All are shares: of a run's evaluations, or of the median best. From 30 runs on, an interval holds the mean
+    about 9 times in 10.
+    """
+
+    max_regret: float
+    stop: list[dict[str, Any]]
+    training_saved: float
+    training_saved_interval: tuple[float, float]
+    mean_regret: float
+    mean_regret_interval: tuple[float, float]
+    worst_regret: float
+
+
+@dataclass(frozen=True)
+class Tuning(Expectation):
+    """The rule for the `monitor`, from so many `runs`. An empty `stop` means: do not stop early.
+
+    `notes` say what was left out and what to beware of. `trade_off` has the rules for smaller and larger regrets.
+    """
+
+    monitor: dict[str, Any]
+    runs: int
+    notes: list[str]
+    trade_off: list[Expectation]
+
 
 FEWEST_RUNS = 5
 ENOUGH_RUNS = 30

@@ -1,15 +1,226 @@
-"""Trying every rule on every run."""
+"""Trying every stopping rule on every finished run at once, as arrays.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+Each grid is in shares of the runs' own length and values, so that nothing here suits one kind of run.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...listeners.selection import MetricSelection
-from .curves import Curves, Flags, Floats, Indices, counted_from_one, slow_starters
-from .inputs import Curve
-from .take_offs import TakeOffs
-from .triggers import FAMILIES, Entry, Family
+from ...listeners.series import Series
+from .inputs import Curve, counts_from_zero
+
+Floats = NDArray[np.floating[Any]]
+Indices = NDArray[np.signedinteger[Any]]
+Flags = NDArray[np.bool_]
+
+_SLOW_STARTS = (1 / 8, 1 / 4, 1 / 2)
+_RUNS_DELAYED = 4
+
+
+class Curves:
+    """A row per run and a column per evaluation. A row is NaN past its `last` one, and wherever it is not finite.
+
+    `losses` is what a stop at each evaluation gives up, in the metric's unit, and `shares` what it has used by then.
+    """
+
+    def __init__(self, runs: Sequence[Curve], selection: MetricSelection) -> None:
+        self.runs = runs
+        self.selection = selection
+        self.sign = 1 if selection.mode == "max" else -1
+        self.last: Indices = np.array([len(run.values) - 1 for run in runs])
+        self.values = self._as_rows([run.values for run in runs])
+        self.bests: Floats = np.fmax.accumulate(self.values, axis=1)
+        # A stop before any finite value is as bad as the run ever was.
+        standing = np.where(np.isnan(self.bests), np.nanmin(self.values, axis=1, keepdims=True), self.bests)
+        self.losses: Floats = self.bests[:, -1:] - standing
+        self.shares: Floats = (np.arange(self.values.shape[1]) + 1) / (self.last[:, None] + 1)
+
+    def smoothed(self, smooth: dict[str, float]) -> Floats:
+        """The values as a monitor with this `smooth` has them. Its own code computes them, so they agree to the bit."""
+        selection = MetricSelection(self.selection.key, mode=self.selection.mode, smooth=smooth)
+        rows: list[list[float]] = []
+        for run in self.runs:
+            series = Series(selection)
+            for index, value in enumerate(run.values):
+                series.add(index, value)
+            rows.append(series.values.tolist())
+        return self._as_rows(rows)
+
+    def latest_at(self, steps: Sequence[int]) -> Indices:
+        """For each run and each of `steps`, its latest evaluation by then. A live run is asked at every step."""
+        return np.maximum([np.searchsorted(run.steps, steps, side="right") - 1 for run in self.runs], 0)
+
+    def _as_rows(self, rows: Sequence[Sequence[float]]) -> Floats:
+        values = np.full((len(rows), self.last.max() + 1), np.nan)
+        for index, row in enumerate(rows):
+            values[index, : len(row)] = row
+        return np.where(np.isfinite(values), self.sign * values, np.nan)
+
+
+def slow_starters(runs: Sequence[Curve]) -> list[Curve]:
+    """Copies of some runs that sit at their first value for a long time, and only then learn as they did."""
+    chosen = runs[:: max(len(runs) // _RUNS_DELAYED, 1)][:_RUNS_DELAYED]
+    return [delayed(run, max(round(share * len(run.values)), 1)) for run in chosen for share in _SLOW_STARTS]
+
+
+def delayed(run: Curve, evaluations: int) -> Curve:
+    """A copy of the same length that first sits at its first value for so many `evaluations`."""
+    first = next(value for value in run.values if np.isfinite(value))
+    return Curve(run.name, run.steps, [*[first] * evaluations, *run.values][: len(run.values)])
+
+
+def counted_from_one(runs: Sequence[Curve]) -> list[Curve]:
+    """If the logs count from 0, as those of Keras and Lightning do: the runs as a live run would number them."""
+    if not counts_from_zero(runs):
+        return []
+    return [Curve(run.name, [step + 1 for step in run.steps], run.values) for run in runs]
+
+
+_OF_A_GOOD_GAIN = 0.25
+"""A run has learnt if it gains this share of what the best tenth of the runs gain."""
+_STIRRING = 0.05
+"""And it has stopped waiting when it has gained this share."""
+_SHORTEST_WAIT = 3
+_LATEST = 5
+_BEYOND = ((0.3, 0.25), (1.0, 0.5), (2.3, 0.75))
+"""In units of its mean, about where a quarter, two thirds and nine tenths of an exponential tail lie. With each, the
+most that it may take of what is left of the run."""
+_LATER_BY = 0.6
+"""The mean of that tail, as a share of the span of the take-offs. Waits for a lucky break have long tails."""
+
+
+class TakeOffs:
+    """A run takes off at the evaluation by which it has made half of its gain. One that never learns has none.
+
+    Until a run stirs, its values are noise. Among thousands of rules, some spare the few late runs only by the luck of
+    that noise. So the copies that are made here wait with the noise of other runs.
+    """
+
+    def __init__(self, curves: Curves) -> None:
+        self._runs = curves.runs
+        gains = curves.losses[:, 0]
+        good_gain = float(np.quantile(gains, 0.9))
+        self._learners = np.flatnonzero((gains > 0) & (gains >= _OF_A_GOOD_GAIN * good_gain))
+        self._waits = np.minimum((gains[:, None] - curves.losses <= _STIRRING * good_gain).sum(axis=1), curves.last + 1)
+        self._rng = np.random.default_rng(0)
+        self._at = (curves.losses <= gains[:, None] / 2).argmax(axis=1)
+        self._bests = curves.bests[:, -1]
+
+    @property
+    def failures(self) -> int:
+        """How many runs never learn and so end below those that do. A run that merely starts well is not among them."""
+        if not len(self._learners):
+            return 0
+        others = np.delete(self._bests, self._learners)
+        return int((others < self._bests[self._learners].min()).sum())
+
+    def with_other_noise(self) -> list[Curve]:
+        """A copy of each run, in their order."""
+        return [self._copy(run, 0) if run in self._learners else each for run, each in enumerate(self._runs)]
+
+    def later_ones(self) -> list[Curve]:
+        """Copies of the latest runs that take off later still. Among n runs, the next is such a one once in n + 1.
+
+        How much later is judged by how far the take-offs lie apart.
+        """
+        order = self._learners[np.argsort(-self._at[self._learners], kind="stable")][:_LATEST]
+        if not len(order):
+            return [self._runs[0]]
+        at = self._at[order]
+        latest, left = int(at[0]), len(self._runs[int(order[0])].values) - int(at[0])
+        # If all take off at one step, as at a drop of the learning rate, so will the next. One alone shows nothing.
+        earliest = int(self._at[self._learners].min()) if len(order) > 1 else 0
+        excess = max(float(at.mean() - at[-1]), _LATER_BY * (latest - earliest))
+        return [
+            self._copy(run, latest - int(own) + round(min(beyond * excess, most * left)))
+            for run, own in zip(order, at, strict=True)
+            for beyond, most in _BEYOND
+        ]
+
+    def _copy(self, run: int, delay: int) -> Curve:
+        """It waits `delay` evaluations longer, with the values of another run that waited so long, if there is one."""
+        copy = delayed(self._runs[run], delay)
+        wait = min(self._waits[run] + delay, len(copy.values))
+        others = [other for other in np.flatnonzero(self._waits >= wait) if other != run]
+        if not others or self._waits[run] < _SHORTEST_WAIT:
+            return copy
+        return copy._replace(values=[*self._runs[int(self._rng.choice(others))].values[:wait], *copy.values[wait:]])
+
+
+Entry = dict[str, Any]
+
+_DELTAS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05)
+_SMOOTHINGS: tuple[dict[str, float], ...] = ({"mean": 3}, {"median": 5}, {"ema": 0.8})
+_PATIENCES = 14
+_TARGETS = 17
+
+
+class Trigger(NamedTuple):
+    """A stopper without its `min_steps`, whether it says stop at each evaluation, and how many settings it has."""
+
+    entry: Entry
+    fires: Flags
+    settings: int
+
+
+Family = Callable[[Curves, int], Iterator[Trigger]]
+"""Takes the curves, and how many of them are real runs, from which alone it may take its grid."""
+
+
+def targets(curves: Curves, real: int) -> Iterator[Trigger]:
+    """Stop a run that is good enough. Where the good runs level off first, this saves what patience cannot."""
+    levels = np.quantile(curves.bests[:real, -1], np.linspace(0.1, 0.9, _TARGETS))
+    for level in sorted({_rounded(level, 4) for level in levels}, reverse=True):
+        yield Trigger({"type": "target", "value": curves.sign * level}, curves.bests >= level, 1)
+
+
+def stalls(curves: Curves, real: int) -> Iterator[Trigger]:
+    """Early stopping: alone, and only for a run that has come half the usual way, which a slow starter has not."""
+    best = float(np.median(curves.bests[:real, -1]))
+    first = float(np.median(curves.bests[:real, -1] - curves.losses[:real, 0]))
+    halfway = _rounded((first + best) / 2, 3)
+    has_learnt, gate = curves.bests >= halfway, {"type": "target", "value": curves.sign * halfway}
+    relative = [{}, *({"min_relative_delta": share} for share in _DELTAS)]
+    absolute = [{"min_delta": _rounded(share * abs(best), 1)} for share in _DELTAS]
+    longest = max(float(np.median(curves.last[:real])) / 2, 1)
+    patiences = sorted({round(patience) for patience in np.geomspace(1, longest, _PATIENCES)}, reverse=True)
+    for smooth in (None, *_SMOOTHINGS):
+        values, deltas = (curves.values, relative + absolute) if smooth is None else (curves.smoothed(smooth), relative)
+        monitor = {} if smooth is None else {"monitor": curves.selection.settings() | {"smooth": smooth}}
+        for delta, misses in zip(deltas, misses_in_a_row(values, deltas), strict=True):
+            for patience in patiences:
+                entry = {"type": "early_stopping", "patience": patience, **delta, **monitor}
+                yield Trigger(entry, misses >= patience, len(entry) - 1)
+                yield Trigger({"type": "all", "of": [entry, gate]}, (misses >= patience) & has_learnt, len(entry))
+
+
+FAMILIES: tuple[Family, ...] = (targets, stalls)
+
+
+def misses_in_a_row(values: Floats, deltas: list[dict[str, float]]) -> Floats:
+    """For each delta, run and evaluation, what `EarlyStopping` has counted by then."""
+    absolute, relative = (
+        np.array([[delta.get(name, 0.0)] for delta in deltas]) for name in ("min_delta", "min_relative_delta")
+    )
+    last_gain = np.full((len(deltas), len(values)), np.nan)
+    misses = np.zeros((*last_gain.shape, values.shape[1] + 1), np.float32)
+    for index, column in enumerate(np.transpose(values)):
+        gain = column - last_gain
+        is_gain = (gain > np.maximum(absolute, relative * np.abs(last_gain))) | (
+            np.isnan(last_gain) & ~np.isnan(column)
+        )
+        last_gain = np.where(is_gain, column, last_gain)
+        misses[..., index + 1] = np.where(is_gain, 0, misses[..., index] + 1)
+    return misses[..., 1:].astype(np.float64)
+
+
+def _rounded(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}")
+
 
 _FIRST_STEPS, _LAST_STEPS = 24, 48
 

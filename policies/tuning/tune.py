@@ -9,9 +9,8 @@ from ...common.errors import ConfigError, needs_extra
 from ...common.settings.checks import Amount, checked
 from ...listeners.logs.base import hints_of
 from ...listeners.selection import MetricSelection
-from ..offline.past_runs import PastRun, named_runs
-from .inputs import Curve, counts_from_zero, fit_to_tune_on, read_curves
-from .outcomes import Tuning
+from ..offline.tracks import PastRun, named_runs
+from .inputs import Curve, Tuning, counts_from_zero, fit_to_tune_on, read_curves
 
 MaxRegret = Annotated[Amount, Field(lt=1)]
 
@@ -51,7 +50,7 @@ def tune_on(
             "the search chooses `smooth` and `min_steps` itself; give only the metric and its mode", "monitor"
         )
     with needs_extra("tune"):
-        from .cross_validation import Judge
+        from .choosing import Judge
         from .search import Search
     used, notes = fit_to_tune_on(curves, selection)
     search = Search(used, selection)

@@ -11,19 +11,17 @@ from .postgres import running_postgres
 
 FRAMEWORK_TESTS = [
     "conformance",
-    "training/test_frameworks.py",
-    "training/test_lightning*.py",
-    "training/test_trainer.py",
-    "training/test_trainer_weights.py",
-    "training/test_keras.py",
-    "training/test_boosting_and_rl.py",
-    "training/test_logger_slot.py",
+    "training/frameworks/test_frameworks.py",
+    "training/frameworks/lightning",
+    "training/frameworks/transformers/test_trainer.py",
+    "training/frameworks/transformers/test_trainer_weights.py",
+    "training/frameworks/test_keras.py",
+    "training/frameworks/test_boosting_and_rl.py",
+    "training/frameworks/test_logger_slot.py",
 ]
 MLFLOW_TESTS = [
-    "trackers/test_mlflow*.py",
-    "trackers/test_delivery.py",
-    "trackers/test_outages.py",
-    "trackers/test_sync.py",
+    "trackers/backends/mlflow/test_mlflow*.py",
+    "trackers/delivery",
     "listeners/logs/test_mlflow_runs.py",
 ]
 """Without test_workspaces.py, since only recent clients and servers have workspaces."""

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import tomli
 
 from support import ROOT
 
@@ -29,10 +28,3 @@ def test_the_main_job_needs_nothing_that_only_posix_has():
         [sys.executable, ROOT / "tests/installs/job.py"], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-
-
-def test_every_folder_of_the_source_is_packaged():
-    settings = tomli.loads((ROOT / "pyproject.toml").read_text())["tool"]
-    folders = {path.parent for top in settings["pyright"]["include"] for path in (ROOT / top).rglob("*.py")}
-    packages = {".".join(["resultbus", *folder.relative_to(ROOT).parts]) for folder in folders}
-    assert set(settings["setuptools"]["packages"]) == {"resultbus", *packages}

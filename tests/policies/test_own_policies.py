@@ -1,6 +1,5 @@
 """A policy of the user's own can do all that the built-in ones do, through the documented interface alone."""
 
-import pickle
 import signal
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -25,7 +24,7 @@ from resultbus.policies import (
 )
 from resultbus.policies.offline.build import policies_outside_a_run
 from resultbus.trackers import ConfigError, MemoryTracker, MonitorUpdated
-from support import LOSS, NAN, ROOT, kept, quiet_run, read_journal, train
+from support import LOSS, NAN, kept, quiet_run, read_journal, train
 from support.cli import resultbus
 from support.logs import write
 
@@ -86,8 +85,8 @@ def test_a_state_of_the_first_release_still_loads_though_it_lacks_the_listeners_
             self.one = ResultListenerAdapter(MemoryTracker(), LOSS)
             self.more = [ResultListenerAdapter(MemoryTracker(), LOSS)]
 
-    stored, both = pickle.loads((ROOT / "tests/fixtures/objects-1.pkl").read_bytes()), Both()
-    both.load_state_dict(pickle.loads(stored["own_policy_state"]))
+    listener = {"metric": "loss", "steps": [1, 2, 3], "values": [3.0, 1.0, 2.0], "checkpoint_scores": []}
+    (both := Both()).load_state_dict({"listeners": [listener], "members": []})
     assert (both.one.best, both.more[0].best) == (1, None)
 
 

@@ -15,8 +15,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from resultbus.trackers.bucket.client import Bucket, MirrorError
-from resultbus.trackers.bucket.layout import read_blob, read_head, read_indexes
+from resultbus.trackers.mirror.client import Bucket, MirrorError
+from resultbus.trackers.mirror.layout import read_blob, read_head, read_indexes
 
 from . import ROOT, wait_for
 

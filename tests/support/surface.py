@@ -18,7 +18,7 @@ from resultbus.listeners import MetricView
 from resultbus.listeners.loggers.tracker import AttachedTracker
 from resultbus.listeners.series import Point
 from resultbus.policies.offline.replay import Outcome
-from resultbus.policies.tuning.outcomes import Expectation
+from resultbus.policies.tuning.inputs import Expectation
 from resultbus.trackers.bus import Bus, Subscription
 from resultbus.training import LoopDriver
 from resultbus.training.config.schema import RESOLVERS, json_schema

@@ -1,18 +1,19 @@
-"""The tracker that writes a table."""
+"""The tracker that writes a table: its rows, and readying a table that a power cut has damaged for more."""
 
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from ...common.append_file import AppendFile
-from ...common.environment import short_path
+from ...common.append_file import AppendFile, Content, content_of, cut_off, is_zeroed, lines_before
 from ...common.errors import ConfigError
 from ...common.files import first_line
 from ...common.plain import param_text
-from ...common.power_cuts import is_zeroed
+from ...common.process import short_path
 from ...common.settings.checks import Cadence, PathSetting, Texts, checked
 from ..base import output_folder
 from ..events import (
@@ -27,9 +28,7 @@ from ..events import (
     RunStopped,
 )
 from ..file_tracker import FileTracker
-from ..journal.tail import events_since
-from .csv_repair import last_rows, repair
-from .csv_rows import COLUMNS, HEADER
+from ..journal.repair import events_since
 
 # A spreadsheet runs a cell that starts with one of these. The apostrophe is there so that the guard can be undone.
 _GUARDED_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
@@ -120,3 +119,130 @@ def _as_cell(cell: object) -> object:
         return cell
     cell = cell.replace("\0", "\\x00")  # pandas would end the cell there.
     return f"'{cell}" if cell.lstrip(" ").startswith(_GUARDED_STARTS) else cell
+
+
+COLUMNS: tuple[str, ...] = ("time", "kind", "step", "loop_step", "key", "value", "text")
+HEADER = ",".join(COLUMNS).encode() + b"\r\n"
+
+_START = r"(?P<time>\d+\.\d+),(?P<kind>[a-z_]+),(?P<step>-?\d{1,19})?,(?P<loop_step>-?\d{1,19})?,"
+_CELL = r'"[^"]*(?:""[^"]*)*"|[^,"\r\n]*'
+ROW_START = re.compile(_START, re.ASCII)
+ROW_PATTERN = re.compile(rf"{_START}(?P<key>{_CELL}),(?P<value>[-+.\w]*),(?P<text>{_CELL})\r?\n?", re.ASCII)
+
+
+class Row(NamedTuple):
+    """A row with its line end, or else a stretch of the table that is damaged."""
+
+    text: str
+    is_whole: bool
+
+
+class RowSplitter:
+    """Splits a table that comes in pieces. A quoted cell may have line breaks, and be of any length."""
+
+    def __init__(self) -> None:
+        self._line: list[str] = []
+        self._row: list[str] = []
+        self._is_quoted = self._is_lost = False
+
+    def feed(self, text: str) -> Iterator[Row]:
+        """The rows that `text` completes."""
+        *lines, rest = text.split("\n")
+        for line in lines:
+            yield from self._add("".join([*self._line, line, "\n"]))
+            self._line = []
+        self._line.append(rest)
+
+    def finish(self) -> Iterator[Row]:
+        """What is left at the end of the table. A row without its line end is whole if it has all its cells."""
+        line, self._line = "".join(self._line), []
+        if self._is_lost and self._begins_row(line):
+            yield self._take(is_whole=False)
+        self._row.append(line)
+        if text := "".join(self._row):
+            has_all_cells = sum(part.count(",") for part in text.split('"')[::2]) >= len(COLUMNS) - 1
+            yield self._take(is_whole=has_all_cells and text.count('"') % 2 == 0 and "\0" not in text)
+        self._row = []
+
+    def _add(self, line: str) -> Iterator[Row]:
+        if self._is_lost and self._begins_row(line):
+            yield self._take(is_whole=False)
+        self._row.append(line)
+        # Zeros may have taken a quote with them, so nothing is known until a line begins like a row.
+        self._is_lost |= _is_zeroed(line)
+        self._is_quoted ^= line.count('"') % 2 == 1
+        if not self._is_lost and not self._is_quoted:
+            yield self._take(is_whole=True)
+
+    def _take(self, *, is_whole: bool) -> Row:
+        text, self._row = "".join(self._row), []
+        self._is_quoted = self._is_lost = False
+        return Row(text, is_whole)
+
+    @staticmethod
+    def _begins_row(line: str) -> bool:
+        return ROW_START.match(line) is not None and not _is_zeroed(line)
+
+
+def unquoted(cell: str) -> str:
+    """The text of a cell that :data:`ROW_PATTERN` has matched."""
+    return cell[1:-1].replace('""', '"') if cell.startswith('"') else cell
+
+
+def _is_zeroed(line: str) -> bool:
+    # Earlier versions wrote a NUL in a key or a text as it was.
+    return "\0" in line and ("\0" * 4 in line or not ROW_PATTERN.fullmatch(line))
+
+
+_CHUNK_BYTES = 1 << 20
+
+
+def repair(table: Path, *, can_refill: bool) -> None:
+    """Take out what is damaged. If the journal `can_refill` it, so are the rows after that, to keep them in order."""
+    with content_of(table) as content:
+        if _looks_whole(content):
+            return
+        position, later = 0, list[Row]()
+        for row in _stored_rows(content):
+            # A few zeros inside a key may be the key's own, as the first release wrote it. The journal knows.
+            is_doubtful = not row.text.endswith("\n") or "\0" in row.text
+            if later or not row.is_whole or (can_refill and is_doubtful):
+                later.append(row)
+            else:
+                position += len(row.text)
+    if not later:
+        return
+    whole = [row.text for row in later[1:] if row.is_whole]
+    cut_off(table, position, keep_rest=bool(whole) or "\n" in later[0].text)
+    if whole and not can_refill:
+        with table.open("ab") as file:
+            file.write(HEADER * (position == 0) + "".join(whole).encode("latin-1"))
+
+
+def last_rows(table: Path) -> tuple[float | None, bytes]:
+    """The time of the table's last event, if it has one, and those rows of that event which are there."""
+    with content_of(table) as content:
+        time, start = None, len(content)
+        for position, line in lines_before(content, len(content)):
+            if row := ROW_START.match(line[:200].decode("latin-1")):
+                if time not in (None, float(row["time"])):
+                    break
+                time, start = float(row["time"]), position
+        return time, content[start:]
+
+
+def _looks_whole(content: Content) -> bool:
+    """Takes a small part of the time of going through the rows."""
+    quotes = sum(chunk.count(b'"') for chunk in _chunks(content))
+    return content[-1:] in (b"", b"\n") and quotes % 2 == 0 and content.find(b"\0") < 0
+
+
+def _stored_rows(content: Content) -> Iterator[Row]:
+    splitter = RowSplitter()
+    for chunk in _chunks(content):
+        yield from splitter.feed(chunk.decode("latin-1"))  # One character a byte, whatever the damage.
+    yield from splitter.finish()
+
+
+def _chunks(content: Content) -> Iterator[bytes]:
+    return (content[start : start + _CHUNK_BYTES] for start in range(0, len(content), _CHUNK_BYTES))

@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import Any, get_args
 
 from ...common.durations import format_duration, to_seconds
-from ...common.errors import ConfigError, JournalError, needs_extra, unknown
-from ...common.notices import report
+from ...common.errors import ConfigError, JournalError, needs_extra, report, unknown
 from ...common.secrets import HIDDEN
 from ...common.settings.checks import Duration, Texts, as_list, checked
 from ..base import ResultTracker

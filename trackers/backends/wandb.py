@@ -8,10 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
-from ...common.environment import command, short_path
 from ...common.errors import needs_extra
 from ...common.files import require_writable
-from ...common.own_writes import own_write
+from ...common.process import command, own_write, short_path
 from ...common.settings.checks import Cadence, Name, PathSetting, Texts, as_list, checked
 from ..base import ResultTracker, output_folder
 from ..events import (
@@ -29,9 +28,7 @@ from ..events import (
     RunStopped,
 )
 from ..journal.state import RunState
-from ..media.files import slug, write_content
-from ..media.histograms import Histogram
-from ..media.tables import Table
+from ..media import Histogram, Table, slug, write_content
 
 # wandb's own step may never go back, but keys have different step axes. So ours is a value that charts are drawn over.
 _STEP_KEY = "resultbus/step"

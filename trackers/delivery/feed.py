@@ -3,24 +3,113 @@
 Live delivery, catching up after an outage and ``resultbus sync`` are all :meth:`Feed.advance`.
 """
 
+import dataclasses
+import hashlib
+import json
 import time
-from collections.abc import Generator
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
 from ...common.errors import JournalError, ResultbusError
 from ...common.files import replace_file
 from ...common.locks import Lock
-from ...common.own_writes import own_write
 from ...common.plain import to_plain
-from ..events import Event, MediaLogged, MetricsLogged, ParamsLogged
+from ...common.process import own_write
+from ..events import Event, MediaLogged, MetricsLogged, MonitorUpdated, ParamsLogged, RunEnded, RunResumed, RunStarted
 from ..journal.format import end_of_whole_lines, is_line_end, read_from
 from ..thinning import Thinner, Thinning
-from .clock import ClockReading, ForwardClock
-from .destination import Destination, RemoteRunGoneError
+
+
+class RemoteRunGoneError(Exception):
+    """The backend does not have the run that a destination's state names, so all of it must be delivered again."""
+
+
+class Destination(ABC):
+    """One run's place in a remote backend.
+
+    `settings` say where that is, and `state` is what it must remember between batches. Both are saved with the cursor,
+    the settings without their secrets. `folder` holds the journal.
+    """
+
+    backend: ClassVar[str]
+    address_settings: ClassVar[tuple[str, ...]]
+    """The settings that tell one destination from another. The rest may change between the jobs of a run."""
+
+    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
+        self.folder = folder
+        self.settings = settings
+        self.state: dict[str, Any] = {}
+        self.values_per_batch = 1000
+        """At best what one request takes: a batch that fails is sent again as a whole."""
+        self.rejected = 0
+        """How many values the server has refused for good."""
+        self.busy_until = 0.0
+        """The monotonic time until which a long transfer that is under way still counts as progress."""
+
+    def digest(self, names: Sequence[str]) -> str:
+        """A short hash of these settings."""
+        return hashlib.sha256(json.dumps([to_plain(self.settings[name]) for name in names]).encode()).hexdigest()[:8]
+
+    def replace_state(self, state: dict[str, Any]) -> None:
+        """Go on from `state`, as after another process has delivered. Whatever was cached is out of date."""
+        self.state = state
+
+    @property
+    def unfinished(self) -> str | None:
+        """Why some values of earlier batches are still to be stored, if any are. `deliver` tries them again."""
+        return None
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """The backend and its address, for messages."""
+
+    @abstractmethod
+    def deliver(self, events: Sequence[Event]) -> None:
+        """Store `events`, each once even if they are delivered again.
+
+        Any exception but :class:`RemoteRunGoneError` means "try again later".
+        """
+
+
+class ClockReading(BaseModel):
+    """Where a :class:`ForwardClock` stands after the byte `position` of a journal. Times are in milliseconds."""
+
+    model_config = ConfigDict(defer_build=True, frozen=True)
+
+    position: int
+    logged: int
+    shown: int
+
+
+class ForwardClock:
+    """Leaves an event's time as it is, unless the system's clock has stepped back, or a later job's host is behind.
+
+    Then time goes on by a millisecond per event, until that clock has caught up. The same journal always gets the same
+    times, so a backend can still recognise a point that is sent again.
+    """
+
+    def __init__(self, reading: ClockReading | None, position: int) -> None:
+        is_valid = reading is not None and reading.position == position
+        self._logged, self._shown = (reading.logged, reading.shown) if reading and is_valid else (0, 0)
+
+    def reading(self, position: int) -> ClockReading:
+        return ClockReading(position=position, logged=self._logged, shown=self._shown)
+
+    def in_order(self, event: Event) -> Event:
+        """`event`, at a time that is not before that of any earlier one."""
+        if type(event) not in (MetricsLogged, MonitorUpdated, RunStarted, RunResumed, RunEnded):
+            return event
+        logged = round(event.time * 1000)
+        # Events of one millisecond stay together, or a quick loop would get ever further ahead of the clock.
+        if logged != self._logged:
+            self._logged, self._shown = logged, max(logged, self._shown + 1)
+        return event if self._shown == logged else dataclasses.replace(event, time=self._shown / 1000)
+
 
 CURSOR_FOLDER = "delivery"
 _MOST_EVENTS_PER_BATCH = 5000

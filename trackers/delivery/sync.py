@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from ...common.errors import JournalError, needs_extra
-from ..bucket.replica import Replica
 from ..journal.format import find_journal, media_in, read_journal
+from ..mirror.pull import Replica
 from .feed import CURSOR_FOLDER, Cursor, Feed
 
 

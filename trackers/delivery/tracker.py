@@ -8,15 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...common.append_file import AppendFile
-from ...common.environment import command
-from ...common.notices import report
+from ...common.errors import report
+from ...common.process import command
 from ..base import ResultTracker
 from ..events import Event, MediaLogged, RunEnded, RunStarted
 from ..journal.format import HEADER, JOURNAL_NAME, encode
-from ..media.files import append_with_content
+from ..media import append_with_content
 from ..thinning import Thinning
-from .destination import Destination
-from .feed import Feed
+from .feed import Destination, Feed
 from .worker import Delivery
 
 

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from ...common.errors import ResultbusError
-from ...common.notices import report
+from ...common.errors import ResultbusError, report
 from ..journal.format import end_of_whole_lines
 
 _POLL_SECONDS = 1.0

@@ -14,14 +14,13 @@ from typing import Any, BinaryIO, cast
 from pydantic import TypeAdapter
 from pydantic_core import SchemaSerializer, SchemaValidator, core_schema, from_json, to_json
 
-from ...common.errors import JournalError, NewerJournalError
+from ...common.append_file import is_zeroed
+from ...common.errors import JournalError, NewerJournalError, report
 from ...common.files import read_first_line
-from ...common.notices import report
 from ...common.plain import to_text
-from ...common.power_cuts import is_zeroed
 from .. import events
 from ..events import Event, FrozenDict, MediaLogged, MetricsLogged, MonitorUpdated, frozen
-from ..media.files import MEDIA_PATH
+from ..media import MEDIA_PATH
 from ..values import STEP_LIMIT
 
 JOURNAL_NAME = "journal.jsonl"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ...common.power_cuts import Content, content_of
+from ...common.append_file import Content, content_of
 from ..events import (
     Event,
     LoopEnded,

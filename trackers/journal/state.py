@@ -1,20 +1,29 @@
-"""What a journal says about its run. Whoever needs to know folds the events into a :class:`RunState`."""
+"""What a journal says about its run. Whoever needs to know folds the events into a :class:`RunState`.
 
-from collections.abc import Mapping
+A resumed job goes back to its checkpoint and trains the later steps again. What the earlier job logged for those steps
+stays in the journal, but describes weights that no longer exist. We call it void. docs/formats.md states the rule.
+"""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ..events import (
     DIVERGENCE,
     OWN_PREFIX,
     CheckpointDeleted,
+    CheckpointRestored,
     CheckpointSaved,
     CheckpointSlimmed,
+    CheckpointStarted,
     Event,
     JobDescribed,
     LoopEnded,
     LoopStarted,
+    MediaLogged,
+    MetricsLogged,
     MirrorUpdated,
     MonitorUpdated,
     ParamsLogged,
@@ -24,10 +33,81 @@ from ..events import (
     RunStarted,
     RunStopped,
     Status,
+    StepEnded,
     TimeMeasured,
 )
-from .format import HEADER, JOURNAL_NAME, is_line_end, read_from, skim
-from .voids import Void, Voided
+from .format import HEADER, JOURNAL_NAME, is_line_end, mentions, read_from, skim
+
+
+class Void(NamedTuple):
+    """The part of a journal that one resume went back over: the lines that end after byte `start`, and by `end`.
+
+    `step` is that of the checkpoint from which the run went on, or None if it began again.
+    """
+
+    step: int | None
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, slots=True)
+class Voided(Event):
+    """Stands in for a void `event`. No listener hears it, but a reader can still count it and see when it happened."""
+
+    event: Event
+
+
+_ABOUT_TRAINING = (MetricsLogged, MediaLogged, StepEnded, MonitorUpdated, RunStopped, CheckpointStarted)
+_ABOUT_THE_LOOP = (LoopStarted, LoopEnded, CheckpointRestored, RunResumed)
+_END_OF_TRAINING = (LoopEnded, CheckpointRestored, RunStarted, RunResumed)
+
+
+def valid_events(entries: Iterable[tuple[Event | None, int]], voids: Sequence[Void]) -> Iterator[Event]:
+    """The events of `entries`, which pair each with the position after it. A void one comes as a :class:`Voided`.
+
+    `voids` are those of all the run's resumes, in order. Facts about a job or about the disk are never void: its start,
+    its end, its params, its time and its checkpoints.
+    """
+    ahead = [Void(None, sys.maxsize, sys.maxsize), *_in_force(voids)]  # The next one last, and one that never comes.
+    void, was_training = ahead.pop(), True
+    valid_up_to = void.start
+    for event, position in entries:
+        if position > valid_up_to:
+            while position > void.end:
+                void, was_training = ahead.pop(), True
+                valid_up_to = void.start
+            if event is not None and position > void.start:
+                was_training = was_training and not isinstance(event, _END_OF_TRAINING)
+                if _is_void(event, void.step, was_training=was_training):
+                    event = Voided(event, time=event.time)
+        if event is not None:
+            yield event
+
+
+def leads_to(earlier: int, later: int, voids: Sequence[Void]) -> bool:
+    """Whether the run's state at position `earlier` is part of how it got to position `later`."""
+    before = [void for void in voids if void.end <= later]
+    return not any(void.start < earlier <= void.end for void in _in_force(before))
+
+
+def _in_force(voids: Sequence[Void]) -> list[Void]:
+    """The latest first. A resume that a later one went back over is void itself, and so voids nothing."""
+    found: list[Void] = []
+    for void in reversed(voids):
+        if not found or void.end <= found[-1].start:
+            found.append(void)
+    return found
+
+
+def _is_void(event: Event, resumed_step: int | None, *, was_training: bool) -> bool:
+    """Whether an event that was written after the checkpoint of `resumed_step` is void."""
+    if not isinstance(event, _ABOUT_TRAINING):
+        return isinstance(event, _ABOUT_THE_LOOP)
+    # The checkpoint's own step is not trained again. So its evaluation stands, even if that came after the save.
+    step = event.counted_step if isinstance(event, MetricsLogged | MediaLogged) else event.step
+    is_done = resumed_step is not None and step <= resumed_step
+    return not (is_done and (was_training or isinstance(event, RunStopped)))
+
 
 Outcome = Literal["finished", "stopped", "paused", "failed", "killed"]
 
@@ -216,3 +296,12 @@ class RunState:
         # A loop of the user's own announces no start, but this shows that it has trained past the divergence.
         if self._divergence is not None and event.step > self._divergence.step:
             self._divergence = self.inherited_divergence = None
+
+
+def valid_media(journal: Path, end: int = sys.maxsize) -> list[MediaLogged]:
+    """Those up to position `end` that still count. A void one may have been lost with its job, which is no damage."""
+    if not mentions(journal, MediaLogged, 0, min(end, journal.stat().st_size)):
+        return []
+    entries = read_from(journal, 0, (MetricsLogged, StepEnded, MonitorUpdated), end=end)
+    valid = valid_events(entries, RunState.read(journal).voids_in(journal))
+    return [event for event in valid if type(event) is MediaLogged]

@@ -4,9 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...common.append_file import AppendFile
-from ...common.environment import short_path
 from ...common.errors import ConfigError, JournalError
 from ...common.files import first_line
+from ...common.process import short_path
 from ...common.settings.checks import Cadence, PathSetting, Texts, checked
 from ..base import output_folder
 from ..events import RunResumed, RunStarted

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from ...common.notices import warn
+from ...common.errors import warn
 from ...policies.policy_set import CheckpointRules
 from ...trackers.base import ResultTracker
 from ...trackers.events import Event, LoopEnded, LoopStarted

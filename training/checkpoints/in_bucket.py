@@ -9,12 +9,11 @@ from typing import Any
 
 from ...common import process
 from ...common.manifest import CheckpointError, is_stub
-from ...trackers.bucket import stubs
-from ...trackers.bucket.client import Bucket
-from ...trackers.bucket.layout import Head, read_head
-from ...trackers.bucket.replica import NoRunError, Replica
-from ...trackers.bucket.urls import run_and_checkpoint
-from .progress import showing_progress
+from ...common.terminal import showing_progress
+from ...trackers.mirror import stubs
+from ...trackers.mirror.client import Bucket, run_and_checkpoint
+from ...trackers.mirror.layout import Head, read_head
+from ...trackers.mirror.pull import NoRunError, Replica
 from .store import Checkpoint
 
 _MOST_CHOICES_LISTED = 10

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...common.manifest import CheckpointError, Manifest
+from ...common.terminal import showing_reading
 from ...trackers.events import (
     CheckpointRestored,
     CheckpointSaved,
@@ -25,10 +26,8 @@ from ...trackers.events import (
     StepEnded,
 )
 from ...trackers.journal.format import JOURNAL_NAME, read_from
-from ...trackers.journal.state import RunState
-from ...trackers.journal.voids import Void, leads_to, valid_events
+from ...trackers.journal.state import RunState, Void, leads_to, valid_events
 from .in_bucket import fetch_items
-from .progress import showing_reading
 from .store import Checkpoint, list_checkpoints
 
 _FOR_LISTENERS = {

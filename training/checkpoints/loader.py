@@ -4,15 +4,14 @@ from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from ...common.errors import ConfigError
-from ...common.manifest import MANIFEST_NAME, CheckpointError, Manifest
-from ...common.notices import warn
-from ...trackers.bucket.urls import is_bucket_url
+from ...common.errors import ConfigError, warn
+from ...common.manifest import CHECKPOINT_FOLDER, MANIFEST_NAME, CheckpointError, Manifest, named_checkpoints
+from ...common.terminal import showing_reading
+from ...trackers.mirror.client import is_bucket_url
 from ..ranks import Ranks
 from .in_bucket import fetch_items, stub_in
 from .items import Item, fits, is_generator, load_item
-from .progress import showing_reading
-from .store import CHECKPOINT_FOLDER, described_by, named_checkpoints
+from .store import described_by
 
 _FETCHED_FOLDER = ".from_checkpoint"
 

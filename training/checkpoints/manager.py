@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from ...common.durations import countdown
-from ...common.errors import in_words
-from ...common.notices import report, warn
+from ...common.errors import in_words, report, warn
+from ...common.terminal import showing_progress
 from ...listeners.view import MetricView
 from ...policies.policy_set import CheckpointRules
 from ...trackers.base import ResultTracker
@@ -18,7 +18,6 @@ from ..timekeeping import Timekeeper
 from .advice import Advice
 from .in_flight import SaveInFlight
 from .kept import KeptCheckpoints
-from .progress import showing_progress
 from .pruning import Pruner
 from .registry import Registry
 from .step_metrics import StepMetrics

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from ...common.errors import report
 from ...common.manifest import CheckpointError, is_stub
-from ...common.notices import report
 from ...policies.policy_set import CheckpointRules
 from ...trackers.base import ResultTracker
 from ...trackers.events import CheckpointSlimmed

@@ -1,15 +1,17 @@
-"""The items that a run saves, and loading them when it starts from a checkpoint."""
+"""The items that a run saves, and loading them when it starts from a checkpoint.
 
-from collections.abc import Callable, Mapping
+Building a scheduler sets its optimizer's learning rate to that of the first step, and loading the scheduler's state
+does not set it back. So an optimizer that was loaded before its scheduler was built has to be loaded again.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast
 
 from ...common.errors import ConfigError
 from ...common.manifest import MODEL
 from ..ranks import Ranks
-from .data_loaders import hide_draws_of_resuming
-from .generators import GeneratorState
-from .items import FrameworkSaver, Item, PerRank, Shrink, as_item, is_generator
+from .items import FrameworkSaver, GeneratorState, Item, PerRank, Saver, Shrink, as_item, is_generator, of_this_rank
 from .loader import Loader
-from .optimizers import reset_by_schedulers
 from .sharding import require_whole_on_each_rank
 from .store import Checkpoint
 
@@ -103,3 +105,53 @@ class Registry:
         loader.load(items, self.ranks)
         for item in items.values():
             hide_draws_of_resuming(item, self.items.values())
+
+
+def reset_by_schedulers(loaded: Mapping[str, Item], new: Mapping[str, Item]) -> dict[str, Item]:
+    """Those among the items that were `loaded` earlier which hold the optimizer of a scheduler among the `new` ones."""
+    scheduled = {groups for item in new.values() for groups in _optimizers_inside(of_this_rank(item))}
+    scheduled -= {_identity(of_this_rank(item)) for item in new.values()}
+    optimizers = {name: item for name, item in loaded.items() if _identity(of_this_rank(item)) in scheduled}
+    if scheduled <= {_identity(of_this_rank(item)) for item in optimizers.values()}:
+        return optimizers
+    # The optimizer is no item of its own. A `Saver`, such as that of `sharded`, does not show what it holds.
+    return optimizers | {
+        name: item
+        for name, item in loaded.items()
+        if isinstance(inner := of_this_rank(item), Saver) or scheduled & _optimizers_inside(inner)
+    }
+
+
+def _identity(candidate: object) -> int | None:
+    """What an optimizer shares with the wrappers that accelerate or Fabric put around it. None for anything else."""
+    groups = getattr(candidate, "param_groups", None)
+    return id(cast("object", groups)) if isinstance(groups, list) else None
+
+
+def _optimizers_inside(item: object) -> set[int]:
+    """Torch's schedulers, timm's and accelerate's all hold them under one of these names."""
+    several: Any = getattr(item, "optimizers", None)
+    held = [getattr(item, "optimizer", None), *(cast("list[object]", several) if isinstance(several, list) else ())]
+    return {identity for each in held if (identity := _identity(each)) is not None}
+
+
+def hide_draws_of_resuming(item: Item, all_items: Iterable[Item]) -> None:
+    """If `item` is a `StatefulDataLoader` of torchdata that was just loaded, undo its draws when it finds its position.
+
+    It does so at its next `iter()`, by making an iterator that an unbroken run already had. That draws a seed, which
+    would shift each dropout mask after it. `all_items` is looked at only then, so it must be a live view.
+    """
+    loader = of_this_rank(item)
+    if getattr(loader, "next_iter_state", None) is None or not hasattr(loader, "_get_iterator"):
+        return
+
+    def get_iterator() -> Any:
+        del loader._get_iterator
+        generators = [of_this_rank(each) for each in all_items if is_generator(each)]
+        states = [generator.state_dict() for generator in generators]
+        iterator = loader._get_iterator()
+        for generator, state in zip(generators, states, strict=True):
+            generator.load_state_dict(state)
+        return iterator
+
+    loader._get_iterator = get_iterator

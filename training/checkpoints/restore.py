@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from ...common.manifest import CheckpointError
-from ...listeners.missing import closest_keys
-from ...listeners.selection import MetricSelection
-from ...trackers.bucket.urls import is_bucket_url
+from ...listeners.selection import MetricSelection, closest_keys
+from ...trackers.mirror.client import is_bucket_url
 from .in_bucket import checkpoint_at
 from .loader import Loader
 from .manager import CheckpointManager

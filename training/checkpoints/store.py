@@ -3,26 +3,34 @@
 import functools
 import itertools
 import os
-import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...common.checksums import GrowingChecksum, checksum_of_file
 from ...common.files import sync_file, sync_tree
-from ...common.manifest import MANIFEST_NAME, CheckpointError, Manifest, StoredItem, files_in, name_in_manifest, size_of
+from ...common.manifest import (
+    CHECKPOINT_FOLDER,
+    MANIFEST_NAME,
+    CheckpointError,
+    Manifest,
+    StoredItem,
+    files_in,
+    name_in_manifest,
+    named_checkpoints,
+    size_of,
+)
 from ...trackers.events import FrozenDict
 from ...trackers.journal.format import JOURNAL_NAME, media_in
-from ...trackers.media.files import MEDIA_FOLDER
+from ...trackers.media import MEDIA_FOLDER
 from ..ranks import Ranks
 from .items import Item, PerRank, Saver, is_generator, part_of_rank, save_item
 from .writing import DiskWriter, writing_through
 
-CHECKPOINT_FOLDER = "checkpoints"
 _CLAIM_NAME = ".claimed"
 
 
@@ -242,13 +250,6 @@ def _checksums_of_the_rest(folder: Path, known: Collection[Path], ranks: Ranks) 
     own = files[ranks.rank :: ranks.size]
     shares = ranks.exchange(topic, lambda: {file: checksum_of_file(file) for file in own})
     return {file: checksum for share in shares for file, checksum in share.items()}
-
-
-def named_checkpoints(folder: Path) -> Iterator[tuple[int, Path]]:
-    """The step and path of each checkpoint in `folder`, by its name. A copy under another name is the user's."""
-    for manifest in sorted(folder.glob(f"step-*/{MANIFEST_NAME}")):
-        if match := re.fullmatch(r"step-([0-9]{8,})(-[0-9]+)?", manifest.parent.name):
-            yield int(match[1]), manifest.parent
 
 
 def list_checkpoints(

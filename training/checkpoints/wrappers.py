@@ -1,12 +1,14 @@
-"""Loading torch weights into a model that is wrapped in another way than the one that was saved.
+"""Seeing through what wraps a torch model: its weights' keys, the model itself, and its Hugging Face config.
 
 `torch.compile` and `DistributedDataParallel` hold the model as an attribute, whose name becomes part of each key:
 ``layer.weight`` turns into ``_orig_mod.layer.weight``. The weights are the same, so the keys are renamed when loading.
 """
 
+import copy
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, cast
 
 # The attributes of torch.compile; DataParallel and DDP; Opacus; Fabric; activation checkpointing; and FSDP.
@@ -74,3 +76,24 @@ def _by_bare_key(keys: Iterable[str]) -> defaultdict[str, list[str]]:
 
 def _bare(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPER_ATTRIBUTES)
+
+
+OUTSIDE_ADAPTERS = "outside_adapters.safetensors"
+"""The file beside a PEFT model's adapters for the other weights that training has changed."""
+
+
+def pretrained_files(item: object) -> dict[str, str] | None:
+    """If `item` is such a model, the text of each file that `save_pretrained` would write beside its weights."""
+    kind: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    # With adapters, the weights have other names than `from_pretrained` looks for.
+    if kind is None or not isinstance(model := without_wrappers(item), kind) or getattr(model, "peft_config", None):
+        return None
+    with suppress(Exception):  # A config that is no JSON must not cost the checkpoint.
+        config = copy.deepcopy(model.config)
+        config.architectures = [type(model).__name__]
+        setattr(config, "dtype" if hasattr(config, "dtype") else "torch_dtype", str(model.dtype).split(".")[1])
+        files = {"config.json": config.to_json_string()}
+        if getattr(model, "generation_config", None) is not None:
+            files["generation_config.json"] = model.generation_config.to_json_string()
+        return files
+    return None

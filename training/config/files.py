@@ -1,15 +1,103 @@
-"""Reading YAML, TOML and JSON config files as people save them, and writing YAML."""
+"""Reading YAML, TOML and JSON config files as people save them, and writing YAML.
+
+They stand in the indentation, and around a line's first ``:`` or ``=``. There they become plain spaces. Inside a value,
+such as a French prompt, they are the user's text and stay.
+"""
 
 import io
 import json
+import re
 import sys
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ...common.errors import ConfigError, did_you_mean
+from ...common.settings.nesting import Walk, plain_parts
 from ...common.text import NUL_PROBLEM, decoder_for
-from .limits import MAX_BYTES, TOO_DEEP, check_depth, check_toml, check_yaml, place_of
-from .no_break_spaces import toml_values, with_plain_layout, yaml_values
+
+MAX_BYTES = 1_000_000
+"""Of a file, and of what it holds once its YAML aliases are written out."""
+MAX_DEPTH = 30
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
+
+# The time that TOML's parser takes for a dotted key grows with the square of its length.
+_LONG_DOTTED_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*){{{10 * MAX_DEPTH}}}""")
+
+
+@dataclass
+class _OpenNode:
+    """A YAML list or mapping that has begun and not ended."""
+
+    anchor: str | None
+    size_before: int
+    is_mapping: bool
+    children: int = 0
+    keys: set[str] = field(default_factory=set[str])
+
+    def add(self, event: Any) -> None:
+        # ruamel.yaml itself overlooks a duplicate in a mapping that has a merge key.
+        if self.is_mapping and self.children % 2 == 0 and (key := getattr(event, "value", None)) is not None:
+            if key in self.keys:
+                raise ConfigError(f"{place_of(event.start_mark)}: found duplicate key {key!r}")
+            self.keys.add(key)
+        self.children += 1
+
+
+def check_yaml(events: Iterable[Any]) -> None:
+    """Measure a YAML text by its parser's events, before anything is built from it."""
+    size, sizes, open_nodes = 0, dict[str | None, int](), list[_OpenNode]()
+    for event in events:
+        kind = type(event).__name__.removesuffix("Event")
+        if open_nodes and kind in ("Scalar", "Alias", "MappingStart", "SequenceStart"):
+            open_nodes[-1].add(event)
+        if kind == "Scalar":
+            sizes[event.anchor] = len(event.value) + 1
+            size += sizes[event.anchor]
+        elif kind == "Alias":
+            is_endless = any(node.anchor == event.anchor for node in open_nodes)
+            size += MAX_BYTES if is_endless else sizes.get(event.anchor, 0)
+        elif kind in ("MappingStart", "SequenceStart"):
+            open_nodes.append(_OpenNode(event.anchor, size, is_mapping=kind == "MappingStart"))
+            size += 1
+        elif kind in ("MappingEnd", "SequenceEnd"):
+            node = open_nodes.pop()
+            sizes[node.anchor] = size - node.size_before
+        if len(open_nodes) > MAX_DEPTH:
+            raise ConfigError(f"{place_of(event.start_mark)}: {TOO_DEEP}")
+        if size > MAX_BYTES:
+            raise ConfigError(f"{place_of(event.start_mark)}: its aliases make it more than {MAX_BYTES:,} characters")
+
+
+def check_toml(text: str) -> None:
+    """Refuse what would keep the parser busy for minutes."""
+    if _LONG_DOTTED_KEY.search(text):
+        raise ConfigError(TOO_DEEP)
+
+
+def check_depth(data: object) -> None:
+    """Refuse parsed data that is nested too deeply."""
+    level: list[Any] = [data]
+    for _ in range(MAX_DEPTH + 1):
+        nodes: list[Any] = [node for node in level if isinstance(node, dict | list)]
+        if not nodes:
+            return
+        level = [item for node in nodes for item in (cast("Any", node).values() if isinstance(node, dict) else node)]
+    raise ConfigError(TOO_DEEP)
+
+
+def check_finite(data: object) -> None:
+    """Refuse dicts and lists from Python that could never be written out, and so never be validated."""
+    if obstacle := Walk().obstacle_within(data, plain_parts):
+        raise ConfigError(f"has a part without an end ({obstacle.strip('<>')}); leave that part out")
+
+
+def place_of(mark: Any) -> str:
+    """A position in a YAML text, as people count."""
+    return f"line {mark.line + 1}, column {mark.column + 1}"
 
 
 def read_config(path: Path) -> object:
@@ -133,3 +221,63 @@ def _parse_json(text: str) -> object:
         return mapping
 
     return json.loads(text, object_pairs_hook=without_duplicates)
+
+
+Spans = list[tuple[int, int]]
+
+_NO_BREAK = "\N{NO-BREAK SPACE}"
+_LAYOUT = re.compile(
+    # After plain indentation, a colon between no-break spaces is how French is written, and belongs to no key.
+    r"^(?!(?: +| *- +)[\w.-]+\xa0:\xa0)"
+    r'(?P<indent>[ \xa0]*)(?:-[ \xa0]+)?(?:(?:[\w.-]+|"[\w.-]+")[ \xa0]*[:=][ \xa0]+)?',
+    re.MULTILINE,
+)
+_TOML_TEXT = re.compile(r"""#.*|"{3}(?:\\[\s\S]|[^\\])*?"{3}|'{3}[\s\S]*?'{3}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'""")
+
+
+def with_plain_layout(text: str, values_in: Callable[[str], Spans]) -> str:
+    """`text` with plain spaces in its layout. `values_in` gives the start and the end of each text value, in order."""
+    if _NO_BREAK not in text:
+        return text
+    as_written = values_in(text)
+    if all(_is_inside(line.start(), as_written) for line in _LAYOUT.finditer(text) if _NO_BREAK in line[0]):
+        return text
+    # Where the values are shows only once the layout is readable. Replacing spaces moves none of them.
+    values = values_in(_LAYOUT.sub(lambda line: line[0].replace(_NO_BREAK, " "), text))
+
+    def plain(line: re.Match[str]) -> str:
+        layout = line["indent"] if _is_inside(line.start(), values) else line[0]
+        return layout.replace(_NO_BREAK, " ") + line[0][len(layout) :]
+
+    return _LAYOUT.sub(plain, text)
+
+
+def toml_values(text: str) -> Spans:
+    """The strings of a TOML text."""
+    return [found.span() for found in _TOML_TEXT.finditer(text)]
+
+
+def yaml_values(tokens: Iterator[Any]) -> Spans:
+    """The scalars among a YAML text's tokens that are certainly values, up to the first error."""
+    from ruamel.yaml.error import YAMLError
+
+    spans: Spans = []
+    line_of_key, depth = None, 0
+    with suppress(YAMLError, ValueError):
+        for token in tokens:
+            # Without quotes, a scalar that begins a line may be keys that no-break spaces have run together.
+            # And one in which a no-break space follows a line break has taken in some later line's indentation.
+            if token.id == "<scalar>" and (
+                not token.plain or (token.start_mark.line == line_of_key and not re.search("[ \n]\xa0", token.value))
+            ):
+                spans.append((token.start_mark.index, token.end_mark.index))
+            line_of_key = token.start_mark.line if token.id == ":" else None
+            depth += (token.id in ("[", "{")) - (token.id in ("]", "}"))
+            if depth > MAX_DEPTH:  # It is refused later, and scanning on would be slow.
+                break
+    return spans
+
+
+def _is_inside(position: int, spans: Spans) -> bool:
+    index = bisect_right(spans, position, key=lambda span: span[1])
+    return index < len(spans) and spans[index][0] < position

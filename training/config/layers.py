@@ -1,20 +1,39 @@
 """Resolving a config from its layers: the defaults, the files, the environment and the overrides."""
 
 import os
-from collections.abc import Generator, Mapping, Sequence
+import re
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from ...common.errors import ConfigError, located
+from ...common.errors import ConfigError, closest, did_you_mean, located, unknown, warn
 from ...common.plain import as_mapping
-from .files import read_config
-from .merging import key_for, merged, with_value
+from ...common.settings.checks import as_list
+from ...common.settings.nesting import Walk
+from .files import MAX_DEPTH, check_finite, parse_yaml, read_config
 from .models import RunConfig, as_settings, validate
-from .overrides import Override, Overrides, from_environment, read_overrides, warn_if_misspelt
 
 Layer = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
 Place = Sequence[str | int]
+
+
+Overrides = Mapping[str, Any] | Iterable[str]
+
+ENVIRONMENT_PREFIX = "RESULTBUS_"
+LISTS = ("trackers", "stop", "checkpoints.save", "checkpoints.keep", "resume_items")
+_LONGEST_PATH = 1000
+_TEXTS = re.compile(r"dir|name|from_checkpoint|tags\..+")
+# A number with a leading zero is an id. Where a number is expected, validation still reads it as one.
+_SCALAR = re.compile(r"null|true|false|[-+]?\.(inf|nan)|[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+
+
+class Override(NamedTuple):
+    """One setting's new value, and where that was said."""
+
+    path: tuple[str, ...]
+    value: object
+    source: str
 
 
 class Layers:
@@ -98,3 +117,158 @@ def _walk(node: Any, place: Place) -> tuple[int, Any]:
         elif part != 0 or any(str(key).isdecimal() for key in section):  # One entry stands for a list of one.
             return depth, section
     return len(place), cast("Any", node)
+
+
+def read_overrides(overrides: Overrides | None) -> list[Override]:
+    """Read overrides from ``{"a.b": value}``, or from words such as ``a.b=value`` and ``--a.b=value``."""
+    if isinstance(overrides, Mapping):
+        given = cast("Mapping[object, object]", overrides).items()
+        return [Override(_split(str(path), "."), value, "overrides") for path, value in given]
+    return [_from_word(word) for word in as_list(overrides)]
+
+
+def from_environment(environment: Mapping[str, str], keys: Collection[str]) -> Iterator[Override]:
+    """From the variables that are not empty: ``RESULTBUS_STOP__0__PATIENCE`` sets ``stop.0.patience``.
+
+    A whole section comes before its parts. `keys` are those at the top of a config.
+    """
+    paths = {
+        name: _split(name.removeprefix(ENVIRONMENT_PREFIX), "__")
+        for name, text in environment.items()
+        if name.startswith(ENVIRONMENT_PREFIX) and text.strip()
+    }
+    for name in sorted(paths, key=lambda name: [part.lower().zfill(9) for part in paths[name]]):
+        path = tuple(part.lower() if part.isupper() else part for part in paths[name])
+        with located(source=name):
+            if path[0] in keys:
+                yield Override(path, _value_of(environment[name], path), name)
+            elif section := next((key for key in keys if path[0].startswith(f"{key}_")), None):
+                raise ConfigError(
+                    f"is no setting; two underscores lead into one: {ENVIRONMENT_PREFIX}{section.upper()}__"
+                )
+            elif closest(path[0], keys, 1, cutoff=0.75):
+                raise ConfigError(unknown("setting", path[0], keys))
+            else:  # Other programs set such names too, as Kubernetes does for a service that is called resultbus.
+                warn(f"{name} is ignored: {unknown('setting', path[0], keys)}")
+
+
+def warn_if_misspelt(override: Override, existing: Collection[object]) -> None:
+    """Warn if a new key looks like a misspelling of one of the `existing` params, which no model checks."""
+    if guess := did_you_mean(override.path[-1], [key for key in existing if isinstance(key, str)], cutoff=0.8):
+        warn(f"{override.source}: {'.'.join(override.path)} adds a new param{guess}")
+
+
+def _from_word(word: object) -> Override:
+    name, has_value, text = word.partition("=") if isinstance(word, str) else ("", "", "")
+    with located(source="overrides"):
+        if not has_value:
+            raise ConfigError(f"expected a word such as 'stop.0.patience=3', got {word!r}")
+        path = _split(name.strip().removeprefix("--"), ".")
+        return Override(path, _value_of(text, path), "overrides")
+
+
+def _split(path: str, separator: str) -> tuple[str, ...]:
+    parts = tuple(re.sub(r"\[(\d+)\]", r".\1", path).split(separator))
+    if not all(parts) or len(parts) > MAX_DEPTH or len(path) > _LONGEST_PATH:
+        raise ConfigError(f"cannot read {path[:200]!r} as the path of a setting, such as 'stop.0.patience'")
+    return parts
+
+
+def _value_of(text: str, path: tuple[str, ...]) -> object:
+    """Lists, mappings, quoted text, numbers, true, false and null are read as YAML. The rest is the text as it is."""
+    key, trimmed = ".".join(path), text.strip()
+    with located(*path):
+        if not trimmed or trimmed == "null":
+            return None
+        if _TEXTS.fullmatch(key):
+            return text
+        if trimmed.startswith(("[", '"', "'")) or re.match(r"\{(\}|.*:)", trimmed):
+            return parse_yaml(trimmed)
+        if key in LISTS or (path[0] != "params" and path[-1] in ("metrics", "signals")):
+            return [name.strip() for name in trimmed.split(",") if name.strip()]
+        return parse_yaml(trimmed.lower()) if _SCALAR.fullmatch(trimmed) else text
+
+
+Keys = tuple[str, ...]
+
+
+def merged(old: object, new: object, path: Keys = ()) -> object:
+    """Mappings merge key by key, unless they describe different things. Anything else, a list too, is replaced."""
+    return _merged(old, new, path, Walk(), 0)
+
+
+def _merged(old: object, new: object, path: Keys, walk: Walk, depth: int) -> object:
+    if path and path[0] != "params" and (depth == 0 or len(path) == 1):  # Params may hold anything.
+        with located(*path):
+            check_finite(new)
+    before, after = as_settings(old), as_settings(new)
+    if after is None and path in (("params",), ("tags",)):  # In YAML, a heading with nothing under it.
+        return old
+    if not isinstance(before, Mapping) or not isinstance(after, Mapping):
+        return new
+    before, after = cast("Mapping[Any, Any]", before), cast("Mapping[Any, Any]", after)
+    if _describe_different_things(before, after, path):
+        return after
+    if walk.obstacle(new, len(after), depth):
+        return new
+    over = {key: _merged(before.get(key), value, (*path, str(key)), walk, depth + 1) for key, value in after.items()}
+    return {**before, **over}
+
+
+def with_value(node: object, path: Sequence[str], value: object, above: Keys = ()) -> object:
+    """`node` with `value` merged in at `path`. Missing sections are created; the index past a list's end appends."""
+    if not path:
+        return merged(node, value, above)
+    name, rest, node = path[0], path[1:], as_settings(node)
+    with located(name):
+        if isinstance(node, list | tuple) or (name.isdecimal() and ".".join(above) in LISTS):
+            items = as_list(cast("object", node))
+            if not name.isdecimal() or int(name) > len(items):
+                raise ConfigError(f"cannot be overridden: expected a list index from 0 to {len(items)}")
+            index = int(name)
+            item = items[index] if index < len(items) else None
+            items[index : index + 1] = [with_value(item, rest, value, (*above, name))]
+            return items
+        section = _as_section(node, above)
+        key = key_for(name, section)
+        if not rest and _describe_different_things(section, {key: value}, above):
+            section = {}
+        return section | {key: with_value(section.get(key), rest, value, (*above, name))}
+
+
+def key_for(name: str, section: Mapping[Any, Any]) -> Any:
+    """The key of `section` that `name` means: the environment has no lower case, and a path no numbers."""
+    alike = [key for key in section if str(key).lower() == name.lower()]
+    return alike[0] if len(alike) == 1 and name == name.lower() else name
+
+
+def _describe_different_things(before: Mapping[Any, Any], after: Mapping[Any, Any], path: Keys) -> bool:
+    """Then the one's settings must not pass to the other, as one metric's mode to another metric."""
+    top, last = "".join(path[:1]), "".join(path[-1:])
+    if len(path) < 2 and top not in ("monitor", "stop", "trackers"):
+        return False
+    if top == "params":
+        naming = ["classpath", "module"]
+    elif last == "smooth":
+        return bool(before) and not after.keys() <= before.keys()
+    else:
+        naming = ["metric"] if last == "monitor" else ["type", "classpath"]
+    old, new = ({key: str(side[key]) for key in naming if key in side} for side in (before, after))
+    return bool(old and new) and any(_spelled(key, old.get(key)) != _spelled(key, name) for key, name in new.items())
+
+
+def _spelled(key: str, name: str | None) -> str | None:
+    return name.lower() if name and key == "type" else name
+
+
+def _as_section(node: object, above: Keys) -> dict[Any, object]:
+    if node is None or (above == ("checkpoints",) and node is True):
+        return {}
+    if isinstance(node, Mapping):
+        return dict(cast("Mapping[Any, object]", node))
+    # The short forms: a mirror's URL, `monitor: val/loss`, and a bare name in a list.
+    if isinstance(node, str) and above == ("mirror",):
+        return {"url": node}
+    if isinstance(node, str) and above[0] != "params" and (above[-1] == "monitor" or above[-1].isdecimal()):
+        return {"metric" if above[-1] == "monitor" else "type": node}
+    raise ConfigError(f"cannot be overridden: {node!r} has no settings inside")

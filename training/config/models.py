@@ -34,7 +34,7 @@ from ...listeners.selection import MetricSelection
 from ...policies.build import build_policies
 from ...policies.policy_set import CheckpointEntries, PolicySet
 from ...trackers.base import ResultTracker
-from ...trackers.bucket.urls import PathOrUrl, checked_url, run_and_checkpoint
+from ...trackers.mirror.client import PathOrUrl, checked_url, run_and_checkpoint
 from ..checkpoints.store import Checkpoint
 from .params import validated
 

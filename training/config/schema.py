@@ -7,8 +7,8 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from ...common.plain import to_plain
+from ...common.settings.recipe import signature_of
 from ...common.settings.resolver import Resolver
-from ...common.settings.signatures import signature_of
 from ...listeners.selection import MetricSelection
 from ...policies.base import Stopper
 from ...policies.keepers import keeper_resolver

@@ -21,10 +21,8 @@ from ...common.settings.capture import (
     from_config,
 )
 from ...common.settings.classpaths import import_named
-from ...common.settings.recipe import Recipe
-from ...common.settings.signatures import signature_of
-from .fields import is_settings_class
-from .params import adapter_for, validated, validated_by
+from ...common.settings.recipe import Recipe, signature_of
+from .params import adapter_for, is_settings_class, validated, validated_by
 
 MODULE = "module"
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...listeners.missing import log_numbers
+from ...listeners.selection import log_numbers
 from ...trackers.base import ResultTracker
 from .finding import import_framework
 

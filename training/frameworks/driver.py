@@ -6,11 +6,10 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...common.errors import ConfigError
+from ...common.errors import ConfigError, FailureReporter
 from ...common.manifest import CheckpointError
-from ...common.notices import FailureReporter
 from ...listeners.loggers.patching import intercept
-from ...listeners.missing import log_numbers, warn_of_absence
+from ...listeners.selection import log_numbers, warn_of_absence
 from ...policies.abilities import CatchesSignals
 from ...policies.policy_set import PolicySet
 from ...trackers.events import RunEnded

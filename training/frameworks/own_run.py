@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...listeners.missing import log_numbers
+from ...listeners.selection import log_numbers
 from ...trackers.events import RunEnded
 from ...trackers.journal.format import JOURNAL_NAME
-from ..config.layers import Layers
+from ..config.layers import Layers, Overrides
 from ..config.models import RunConfig
-from ..config.overrides import Overrides
 from ..reopening import reopen
 from ..run import Run
 from ..starting import start

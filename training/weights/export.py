@@ -10,18 +10,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...common.errors import ConfigError, in_words, needs_extra
+from ...common.errors import ConfigError, in_words, needs_extra, warn
 from ...common.files import require_writable, sync_tree
 from ...common.manifest import MANIFEST_NAME, MODEL, CheckpointError, Manifest
-from ...common.notices import warn
 from ...common.settings.checks import Name, PathSetting, PositiveCount, checked
-from ...trackers.bucket.urls import PathOrUrl
+from ...common.terminal import showing_progress, showing_reading
 from ...trackers.journal.format import JOURNAL_NAME
+from ...trackers.mirror.client import PathOrUrl
 from ..checkpoints.in_bucket import fetch_items, for_the_script, naming_urls
-from ..checkpoints.pretrained import OUTSIDE_ADAPTERS
-from ..checkpoints.progress import showing_progress, showing_reading
 from ..checkpoints.store import Checkpoint, described_by
-from ..inference import choose_checkpoint, folder_for, ranked_checkpoints
+from ..checkpoints.wrappers import OUTSIDE_ADAPTERS
+from ..restoring import choose_checkpoint, folder_for, ranked_checkpoints
 
 if TYPE_CHECKING:
     from .sources import Weights
@@ -51,7 +50,7 @@ def export_weights(
     unless it ends in ``.safetensors``. It is whole or not there. No pickled code is run. Raises `CheckpointError`.
     """
     with needs_extra("weights"):
-        from . import averaging, sources  # noqa: F401  # pyright: ignore[reportUnusedImport]
+        from . import tensors  # noqa: F401  # pyright: ignore[reportUnusedImport]
     target = Path(output).absolute()
     if target.suffix in _SUFFIXES_OF_PICKLES:
         problem = f"it will be safetensors, which torch.load cannot read under the name {target.name}"
@@ -63,8 +62,8 @@ def export_weights(
 
 
 def _export(paths: list[Path], item: str, target: Path) -> list[Checkpoint]:
-    from .averaging import moved_to_disk
     from .sources import item_in, weights_in
+    from .tensors import moved_to_disk
 
     manifests = {path: Manifest.read(path) for path in paths}
     items = {path: item_in(manifest, item, path) for path, manifest in manifests.items()}
@@ -108,7 +107,7 @@ def _write(models: "dict[Path, Weights]", partial: Path, target: Path) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file  # pyright: ignore[reportUnknownVariableType]
 
-    from .averaging import averaged
+    from .tensors import averaged
 
     path, best = next(iter(models.items()))
     as_folder = bool(best.other_files) and target.suffix != _SUFFIX

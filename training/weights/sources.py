@@ -7,8 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ...common.manifest import MODEL, CheckpointError, Manifest, StoredItem, files_in
-from ..checkpoints.pretrained import OUTSIDE_ADAPTERS
-from ..checkpoints.wrappers import plain_keys
+from ..checkpoints.wrappers import OUTSIDE_ADAPTERS, plain_keys
 from ..frameworks.finding import FRAMEWORKS
 from .tensors import Tensors, in_keras_file, in_pickle, in_safetensors, in_shards, in_torch_archive
 

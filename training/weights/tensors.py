@@ -1,26 +1,85 @@
-"""Tensors in the files that checkpoints hold. Each is read, as a NumPy array, only when it is called."""
+"""Tensors in the files that checkpoints hold. Each is read, as a NumPy array, only when it is called.
+
+torch's own ``weights_only`` refuses a whole file for one unknown object, such as a path among Lightning's hparams.
+"""
 
 import io
 import json
 import math
+import pickle
 import struct
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import IO, Any, BinaryIO, ClassVar, cast
 
 import ml_dtypes  # noqa: F401  # pyright: ignore[reportUnusedImport] - it teaches NumPy bfloat16 and float8
 import numpy as np
 
-from ...common.errors import first_few
+from ...common.errors import first_few, warn
 from ...common.manifest import CheckpointError
-from ...common.notices import warn
 from ..checkpoints.plain import PYTREE
 from ..frameworks.finding import import_framework
-from .inert import Inert, entries_of, load_inert, name_of
+
+
+class Inert:
+    """Stands for any object of a pickle that is no builtin. It only notes how that would have been made."""
+
+    name: ClassVar[str] = ""
+    """The class or function, such as ``torch._utils._rebuild_tensor_v2``."""
+    args: tuple[Any, ...]
+    entries: dict[Any, Any]
+    """What was put into it, as into a dict."""
+    state: Any = None
+
+    def __new__(cls, *args: Any, **_: Any) -> "Inert":
+        inert = super().__new__(cls)
+        inert.args, inert.entries = args, {}
+        return inert
+
+    def __call__(self, *args: Any) -> "Inert":
+        return type(self)(*args)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.entries[key] = value
+
+    def add(self, value: Any) -> None:
+        self.entries[len(self.entries)] = value
+
+    def extend(self, values: Iterable[Any]) -> None:
+        for value in values:
+            self.add(value)
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module_name: str, global_name: str) -> type[Inert]:
+        return type("Inert", (Inert,), {"name": f"{module_name}.{global_name}"})
+
+    def persistent_load(self, pid: Any) -> Any:
+        return pid
+
+
+def load_inert(file: IO[bytes]) -> Any:
+    """The pickle in `file`, made of builtins and of :class:`Inert` objects."""
+    return _InertUnpickler(file).load()
+
+
+def name_of(value: object) -> str:
+    """The last part of the name of an inert class or object. Empty for anything else."""
+    kind = value if isinstance(value, type) else type(value)
+    return kind.name.rpartition(".")[2] if issubclass(kind, Inert) else ""
+
+
+def entries_of(value: Any) -> dict[Any, Any]:
+    """The content of a dict, or of something like an `OrderedDict`."""
+    return value.entries if isinstance(value, Inert) else value
+
 
 Tensor = Callable[[], Any]
 Tensors = dict[str, Tensor]
@@ -231,3 +290,46 @@ def _opened(file: Path | bytes) -> BinaryIO:
 def _warn_of_others(keys: list[str]) -> None:
     if keys:
         warn(f"left out, as no tensors: {first_few(keys)}")
+
+
+def averaged(models: Mapping[Path, Tensors]) -> dict[str, Any]:
+    """The arrays of the mean of `models`, which are given by their checkpoint, the best first.
+
+    Floats are summed in float64, and get their own type back. Anything else, such as a count, is that of the best.
+    """
+    (best, own), *others = models.items()
+    for checkpoint, tensors in others:
+        if differing := sorted(own.keys() ^ tensors.keys()):
+            raise CheckpointError(f"cannot average {best} and {checkpoint}: only one of them has {differing[0]}")
+    arrays: dict[str, Any] = {}
+    of_tied: dict[tuple[Tensor, ...], Any] = {}
+    for key in own:
+        if (sources := tuple(tensors[key] for tensors in models.values())) not in of_tied:
+            of_tied[sources] = _mean(key, sources)
+        arrays[key] = of_tied[sources]
+    return arrays
+
+
+def moved_to_disk(tensors: Tensors, file: Path) -> Tensors:
+    """`tensors`, of which those that are in memory now wait in `file`."""
+    moved = dict(tensors)
+    with file.open("ab") as opened:
+        for key, tensor in tensors.items():
+            if isinstance(tensor, InMemory):
+                start, array = opened.tell(), tensor.array
+                opened.write(array.tobytes())
+                moved[key] = InFile(file, range(start, opened.tell()), array.dtype.name, array.shape)
+    return moved
+
+
+def _mean(key: str, sources: tuple[Tensor, ...]) -> Any:
+    best = sources[0]()
+    if len(sources) == 1 or best.dtype.kind in "iub":
+        return best
+    total = best.astype(np.complex128 if best.dtype.kind == "c" else np.float64)
+    for source in sources[1:]:
+        if (other := source()).shape != best.shape:
+            raise CheckpointError(f"cannot average {key}: it has the shapes {best.shape} and {other.shape}")
+        total += other
+    total /= len(sources)
+    return total.astype(best.dtype)

@@ -1,10 +1,17 @@
-"""What the parsers of all text formats share."""
+"""What the parsers of all text formats share, and what a cell means: a step, a time or a number."""
 
+import math
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import datetime
 
+from ....common.errors import unknown
+from ....common.text import letters
 from ....trackers.events import MetricsLogged
-from ..base import require_short_line
+from ....trackers.values import STEP_LIMIT
+from ..base import FIRST_DATE, LogError, require_short_line
 
 
 class Parser(ABC):
@@ -52,3 +59,119 @@ class LineParser(Parser):
 
     def drop_unfinished_line(self) -> None:
         self._unfinished = ""
+
+
+ROW = "row"
+# By precedence. An iteration often counts within its epoch. `train_loss_step` is a loss.
+_QUALIFIERS = "(global|train|trainer|training|total|num|optimizer|current)*"
+_STEP_NAMES = [
+    re.compile(name)
+    for name in (
+        "step",
+        f"{_QUALIFIERS}steps?",
+        f"{_QUALIFIERS}epochs?",
+        f"{_QUALIFIERS}iter(ation)?s?",
+        "(time)?(total|num)timesteps|timestepstotal|numupdates",  # Those of stable-baselines3, RLlib and fairseq.
+    )
+]
+_TIME_NAMES = ("walltime", "timestamp", "datetime", "time")
+_LAST_DATE = 1e11
+
+
+def step_column(names: Iterable[str], chosen: str | None = None) -> str | None:
+    """The `chosen` one among `names`, or else the one that is most like a step."""
+    names = list(names)
+    if chosen is not None:
+        return chosen if chosen in names else next((name for name in names if letters(name) == letters(chosen)), None)
+    return next((name for like in _STEP_NAMES for name in names if like.fullmatch(letters(name))), None)
+
+
+def unknown_step_column(chosen: str, names: Iterable[str]) -> LogError:
+    """The error for a `chosen` one that the log does not have."""
+    return LogError(unknown("step column", chosen, [*list(names)[:50], ROW]))
+
+
+def time_column(names: Iterable[str]) -> str | None:
+    """The one among `names` that may hold the time."""
+    by_letters = {letters(name): name for name in names}
+    return next((by_letters[name] for name in _TIME_NAMES if name in by_letters), None)
+
+
+def as_date(value: float | str | None) -> float | None:
+    """Seconds since the Unix epoch, from those, from milliseconds or from ISO 8601. Nothing for a mere duration."""
+    if isinstance(value, str):
+        with suppress(ValueError, OverflowError, OSError):
+            return datetime.fromisoformat(value.strip().replace("Z", "+00:00")).timestamp()
+        return None
+    if value is None or not FIRST_DATE <= value < 1000 * _LAST_DATE:
+        return None
+    return value if value < _LAST_DATE else value / 1000
+
+
+def as_step(value: float | None, column: str, written: object) -> int:
+    """`value` as a step, or an error that says how to choose another column."""
+    if value is None or not math.isfinite(value) or value != int(value) or abs(value) >= STEP_LIMIT:
+        raise LogError(
+            f"the step ({column!r}) is {str(written)[:50]!r}, not a whole number; "
+            f"mend that line, or choose another with --step-column NAME or --step-column {ROW}"
+        )
+    return int(value)
+
+
+NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "#na#", "<na>", "null", "none", "-", "--"})
+
+_PLAIN = r"[-+]?(\d+{0}?\d*|{0}\d+)([eE][-+]?\d+)?"
+_GROUPED = r"[-+]?[1-9]\d{{0,2}}({1}\d{{3}})+({0}\d*)?"
+_WITH_MARK = {
+    mark: re.compile(f"{_PLAIN}|{_GROUPED}".format(re.escape(mark), re.escape(other))) for mark, other in (".,", ",.")
+}
+_SPACED_GROUPS = re.compile(r"(?<=\d)[ '\u2019\xa0\u202f](?=\d{3}(\D|$))")
+
+
+class Numbers:
+    """Learns the decimal mark from a `sample` of the cells, for those such as ``1,234`` that could have either."""
+
+    def __init__(self, sample: Iterable[str], delimiter: str) -> None:
+        shown = {next(iter(readings)) for cell in sample if len(readings := _readings(cell.strip())) == 1}
+        self._mark = next(iter(shown)) if len(shown) == 1 else None
+        self._has_shown_none = not shown
+        self._delimiter = delimiter
+        self._has_no_commas = "," not in shown
+
+    def read(self, cell: str) -> float | None:
+        """The number in `cell`, or None if it is text. Raises if it is one of two numbers."""
+        if self._has_no_commas or "." not in cell:
+            try:
+                return float(cell)
+            except ValueError:
+                pass
+        readings = _readings(text := _SPACED_GROUPS.sub("", cell.strip().replace("\N{MINUS SIGN}", "-")))
+        mark = self._mark or ("," if self._has_shown_none and self._delimiter == ";" else None)
+        if len(readings) == 2:
+            if mark is None:
+                raise LogError(f"{cell!r} could be {readings['.']:g} or {readings[',']:g}; save it without separators")
+            return readings[mark]
+        # A spreadsheet that expects decimal commas makes 1.234.567 of 1.234567.
+        if text.count(".") > 1 and mark != ",":
+            return None
+        return next(iter(readings.values())) if readings else _plain(text)
+
+
+def is_number(cell: str) -> bool:
+    """Whether `cell` is a number with either decimal mark."""
+    return _plain(cell) is not None or bool(_readings(cell.strip()))
+
+
+def _readings(text: str) -> dict[str, float]:
+    """The value under each decimal mark that fits. A number without marks tells nothing, and has none."""
+    if "." not in text and "," not in text:
+        return {}
+    fitting = (mark for mark, pattern in _WITH_MARK.items() if len(text) < 400 and pattern.fullmatch(text))
+    return {mark: float(text.replace("," if mark == "." else ".", "").replace(",", ".")) for mark in fitting}
+
+
+def _plain(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None

@@ -1,17 +1,23 @@
-"""Reading a log that is text: a table, JSON, or what a script has printed."""
+"""Reading a log that is text, and telling from its beginning whether it is a table, JSON, or what a script printed."""
 
 import io
+import json
+import re
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from ....common.text import NUL_PROBLEM, decoder_for
+from ....common.text import NUL_PROBLEM, decoder_for, letters
+from ....trackers.backends.csv import HEADER
 from ....trackers.events import Event, MetricsLogged
-from ..base import LogError, Reader, Request
-from ..growing import CHUNK_BYTES, GrowingFile
-from .choice import parser_for
-from .parser import Parser
+from ...printed_line import Count, read_line
+from ..base import CHUNK_BYTES, GrowingFile, LogError, Reader, Request
+from .json import HISTORY_START, JSONColumnsParser, JSONLinesParser, JSONListParser, is_columns
+from .parser import ROW, Parser, is_number, step_column
+from .printed import PrintedParser, Screen
+from .table import MOST_LINES_ABOVE, OwnTableParser, TableParser, find_header, split
 
 
 class TextReader(Reader):
@@ -109,3 +115,84 @@ class TextReader(Reader):
         if final and self._decoder.getstate()[1] % 2:  # It holds a last carriage return back.
             text += "\r" if self._parser.keeps_line_ends else "\n"
         yield from self._parser.feed(text)
+
+
+_LIST_OF_RECORDS = re.compile(r"\[\s*(\{|\]|$)")
+_OBJECT = re.compile(r'\s*\{\s*"')
+_OBJECT_OF_LISTS = re.compile(r'\{\s*"[^"\n]*"\s*:\s*\[(?!\[\[)')
+_LINES_LOOKED_AT = 2 * MOST_LINES_ABOVE
+_JSON_WITHIN = 20
+
+
+def parser_for(path: Path, request: Request, head: bytes, *, must_choose: bool) -> Parser | None:
+    """The parser for a file that begins with `head`, or None while that is too short to tell."""
+    if request.pattern is not None:
+        return PrintedParser(request) if len(head) >= 4 or must_choose else None  # A byte-order mark has up to four.
+    if head.startswith(HEADER):
+        return OwnTableParser(path, request)
+    text = decoder_for(head, "replace").decode(head).lstrip()
+    first, has_line, _ = text.partition("\n")
+    if _LIST_OF_RECORDS.match(first) or (first.startswith("{") and HISTORY_START.search(first)):
+        return JSONListParser(path, request) if has_line or len(first) > 1 else None
+    if first.rstrip() == "{" or _OBJECT_OF_LISTS.match(first):
+        document, rest = _first_document(text)
+        is_one = not rest and (first.rstrip() == "{" or "\n" not in text.rstrip() or document is not None)
+        may_be_columns = is_columns(document) if document is not None else _OBJECT_OF_LISTS.match(text)
+        if is_one and may_be_columns and not HISTORY_START.search(text):
+            return JSONColumnsParser(path, request) if document is not None or must_choose else None
+        if not rest and first.rstrip() == "{":  # Unless it is a config, and the script prints more below it.
+            return JSONListParser(path, request) if must_choose or HISTORY_START.search(text) else None
+    lines = text.split("\n", _LINES_LOOKED_AT)
+    lines = lines if must_choose and len(lines) <= _LINES_LOOKED_AT else lines[:-1]
+    must_choose = must_choose or len(lines) >= _LINES_LOOKED_AT
+    printed = _Printed([line for line in lines if not _OBJECT.match(line)], request)
+    records = list(filter(_OBJECT.match, lines))
+    if any(map(_OBJECT.match, lines[:_JSON_WITHIN])):
+        has_key = any(f'"{key.rpartition("/")[2]}"' in record for key in request.keys for record in records)
+        if has_key or (len(records) > 1 and not printed.has_key) or (must_choose and not printed.is_evident):
+            return JSONLinesParser(path, request)
+        if not request.keys and len(records) == len(list(filter(str.strip, lines))):
+            return JSONLinesParser(path, request)
+    elif _is_table(lines, request, printed, must_choose=must_choose) or (must_choose and "\0" in first[1:9]):
+        return TableParser(path, request)
+    return PrintedParser(request) if printed.is_evident or must_choose else None
+
+
+class _Printed:
+    """What speaks for printed values in some lines. A title above a table may have one too, but it is not evident."""
+
+    def __init__(self, lines: list[str], request: Request) -> None:
+        self.has_key = self.has_series = self.is_evident = False
+        wanted, earlier = [letters(key) for key in request.keys], set[str]()
+        for line in Screen().feed("".join(f"{line[:2000]}\n" for line in lines)):
+            found = list(read_line(line.text))
+            names = {each.name for each in found if not isinstance(each, Count) and not each.is_placeholder}
+            has_step = any(isinstance(each, Count) and each.holds_on for each in found)
+            self.has_key |= any(letters(name).endswith(key) for name in names for key in wanted)
+            self.is_evident |= self.has_key or bool(names and has_step) or not earlier.isdisjoint(names)
+            self.has_series |= has_step and not earlier.isdisjoint(names)
+            earlier |= names
+
+
+def _is_table(lines: list[str], request: Request, printed: _Printed, *, must_choose: bool) -> bool:
+    chosen = None if request.step_column == ROW else request.step_column
+    if (header := find_header(lines[: MOST_LINES_ABOVE + 1], chosen)) is None:
+        return False
+    names = [name.strip() for name in split(lines[header.line], header.delimiter) or ()]
+    below = (split(line, header.delimiter) or line.split(header.delimiter) for line in lines[header.line + 1 :])
+    rows = [any(map(is_number, cells)) for cells in below if any(map(str.strip, cells))]
+    if _Printed(lines[: header.line], request).has_series:
+        return False
+    has_key = not {*map(letters, names)}.isdisjoint(map(letters, request.keys))
+    if has_key or (len(names) > 1 and step_column(names, chosen) is not None):
+        return any(rows[:3]) or (must_choose and not printed.is_evident)
+    # Any two lines of text may look like a name above a number.
+    return not printed.has_key and 2 * sum(rows) > len(rows) and (must_choose or len(names) > 1 or not request.keys)
+
+
+def _first_document(text: str) -> tuple[object, str]:
+    """The JSON value with which `text` begins, and what follows it. None if it is not whole."""
+    with suppress(ValueError, RecursionError):
+        document, end = json.JSONDecoder().raw_decode(text)
+        return document, text[end:].strip()
+    return None, ""

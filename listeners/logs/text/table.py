@@ -1,16 +1,84 @@
 """Reading a table: one column per metric, or one row per value with the columns `key` and `value`."""
 
+import csv
+import io
+import json
+import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ....common.text import letters
+from ....trackers.backends.csv import HEADER, ROW_PATTERN, Row, RowSplitter, unquoted
 from ....trackers.events import FrozenDict, MetricsLogged
-from ....trackers.values import join_key
-from ..base import MAX_KEYS, MAX_LINE, LogError, LogUnavailableError, Request
-from .cells import NO_VALUE, ROW, Numbers, as_date, as_step, is_number, step_column, time_column, unknown_step_column
-from .header import MOST_LINES_ABOVE, find_header, split
-from .parser import LineParser
+from ....trackers.values import STEP_LIMIT, join_key
+from ..base import FIRST_DATE, MAX_KEYS, MAX_LINE, LogError, LogUnavailableError, Request
+from .parser import (
+    NO_VALUE,
+    ROW,
+    LineParser,
+    Numbers,
+    Parser,
+    as_date,
+    as_step,
+    is_number,
+    step_column,
+    time_column,
+    unknown_step_column,
+)
+
+MOST_LINES_ABOVE = 100
+_DELIMITERS = ",;\t|"
+
+
+class Header(NamedTuple):
+    """Which of a table's first lines is its header, and what separates the cells."""
+
+    line: int
+    delimiter: str
+
+
+def split(line: str, delimiter: str) -> list[str] | None:
+    """The cells of a row, or None if a quoted one goes on in the next line."""
+    if '"' not in line:
+        return line.split(delimiter)
+    # The reader takes the second line only if the first one is unfinished.
+    rows = csv.reader([f"{line}\n", ""], delimiter=delimiter, skipinitialspace=True)
+    try:
+        cells = next(rows)
+    except csv.Error:  # A cell beyond the csv module's limit, which is no number.
+        return line.split(delimiter)
+    return cells if rows.line_num == 1 else None
+
+
+def find_header(lines: list[str], chosen_step: str | None) -> Header | None:
+    """The first row of names with a step among them; or else the widest that has numbers below it."""
+    ranks: dict[Header, tuple[int, int, int]] = {}
+    for delimiter in _DELIMITERS:
+        rows = [(index, _filled(split(line, delimiter) or [])) for index, line in enumerate(lines)]
+        rows = [(index, cells) for index, cells in rows if cells and not cells[0].startswith("# ")]
+        for (index, cells), below in zip(rows, [*(cells for _, cells in rows[1:]), []], strict=False):
+            names = [cell for cell in cells if cell]
+            if any(map(is_number, names)):
+                continue
+            has_numbers = len(below) <= len(cells) and any(map(is_number, below))
+            if len(names) > 1 and step_column(names, chosen_step) is not None:
+                # A row of units may come first. But a title that mentions epochs has no numbers below it either.
+                ranks[Header(index, delimiter)] = (1 + any(map(is_number, below)), -index, len(names))
+            elif has_numbers:
+                ranks[Header(index, delimiter)] = (0, len(names), -index)
+    return max(ranks, key=ranks.__getitem__, default=None)
+
+
+def _filled(cells: list[str]) -> list[str]:
+    """Stripped, and without the empty ones at the end."""
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
 
 _CUT_NUMBER = re.compile(r"\s*-?\d+([.,]|[.,]?\d*[eE][-+]?)")
 _TENSORBOARD_DOWNLOAD = ["walltime", "step", "value"]
@@ -226,3 +294,67 @@ class _Rows:
                     raise LogError(problem)
                 self._request.report_once(key, f"{self._path}: {problem}; the second is left out")
         return {column: key for key, column in keys.items()}
+
+
+class OwnTableParser(Parser):
+    """Takes text with its line ends as they are. A row that somebody has edited is read like one of any other table."""
+
+    keeps_line_ends = True  # A key may hold any line end, and zeros may begin inside a character.
+
+    def __init__(self, path: Path, request: Request) -> None:
+        self._path = path
+        self._request = request
+        self._splitter = RowSplitter()
+        self._lines = 0
+        self._edited = TableParser(path, request)
+        request.most_keys = math.inf
+
+    def feed(self, text: str) -> Iterator[MetricsLogged]:
+        for row in self._splitter.feed(text):
+            yield from self._read(row)
+
+    def pause(self, *, final: bool) -> Iterator[MetricsLogged]:
+        for row in self._splitter.finish() if final else ():
+            yield from self._read(row)
+        yield from self._edited.pause(final=final)
+
+    def drop_unfinished_line(self) -> None:
+        self._splitter = RowSplitter()
+
+    def _read(self, row: Row) -> Iterator[MetricsLogged]:
+        number, self._lines = self._lines, self._lines + row.text.count("\n")
+        if not row.is_whole:
+            if "\0" not in row.text and row.text.count("\n") > 1 and row.text.endswith("\n"):
+                raise LogError(f"line {number + 1}: a quote is never closed")
+            self._request.report_once(
+                "torn", f"{self._path}: line {number + 1} is cut short or zeroed, and is left out"
+            )
+            return
+        cells = ROW_PATTERN.fullmatch(row.text)
+        if cells and cells["kind"] != "metric":
+            return
+        event = cells and self._request.step_column is None and _event_in(cells.groupdict())
+        if not event:
+            self._edited.line_number = number
+            yield from self._edited.feed(io.IncrementalNewlineDecoder(None, True).decode(row.text, final=True))
+            if row.text == HEADER.decode():  # It would wait for more lines, to look for a header among them.
+                yield from self._edited.pause(final=False)
+            return
+        self._request.note_start(event.time)
+        if self._request.needs(next(iter(event.metrics))):
+            yield event
+
+
+def _event_in(cells: dict[str, str]) -> MetricsLogged | None:
+    with suppress(ValueError, TypeError):
+        key, text = unquoted(cells["key"]).removeprefix("'"), unquoted(cells["text"])
+        key = str(json.loads(text)) if text.startswith('"') else key
+        step, loop_step = int(cells["step"]), int(cells["loop_step"]) if cells["loop_step"] else None
+        time = float(cells["time"])
+        if (
+            key
+            and FIRST_DATE <= time < math.inf
+            and all(-STEP_LIMIT <= at < STEP_LIMIT for at in (step, loop_step or 0))
+        ):
+            return MetricsLogged(FrozenDict({key: float(cells["value"])}), step, loop_step, time=time)
+    return None

@@ -12,7 +12,7 @@ from tensorboard.util import tensor_util
 from torch.utils.tensorboard import SummaryWriter
 
 from resultbus.listeners import LogError, attach, read_log
-from resultbus.listeners.logs.tensorboard import event_file
+from resultbus.listeners.logs import tensorboard as event_file
 from resultbus.policies import replay
 from resultbus.trackers import TensorBoardTracker
 from support import LOSS, contents, heard_on, log_points, points, readers

@@ -6,8 +6,8 @@ import pytest
 from mlflow.entities import Metric
 
 from resultbus.listeners import LogError, read_log
-from resultbus.listeners.logs.mlflow import reader as mlflow_logs
-from resultbus.listeners.logs.mlflow import server as mlflow_server
+from resultbus.listeners.logs import mlflow as mlflow_logs
+from resultbus.listeners.logs import mlflow_server
 from resultbus.trackers import MLflowTracker
 from support import contents, log_points, points, readers
 from support.logs import append, poller, series

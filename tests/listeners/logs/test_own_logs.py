@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from resultbus.listeners import read_log
 from resultbus.listeners.logs.base import MAX_KEYS, MAX_LINE
-from resultbus.listeners.logs.tensorboard.event_file import LARGEST_READ_BYTES
+from resultbus.listeners.logs.tensorboard import LARGEST_READ_BYTES
 from resultbus.trackers import MemoryTracker, MultiTracker, ParamsLogged, make_tracker
 from support import readers
 from support.logs import append, poller, series

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any, TextIO
 
-from .screen import active_tqdm, is_terminal, print_lines, printable
+from ....common.terminal import active_tqdm, is_terminal, print_lines, printable
 
 
 class ProgressLine:

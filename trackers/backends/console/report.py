@@ -6,8 +6,8 @@ from itertools import islice
 from operator import itemgetter
 
 from ....common.durations import format_duration
-from ....common.environment import short_path
 from ....common.plain import param_text
+from ....common.process import short_path
 from ...events import (
     CheckpointDeleted,
     CheckpointSaved,

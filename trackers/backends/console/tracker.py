@@ -1,13 +1,15 @@
 """The tracker that prints."""
 
+import math
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Literal, TextIO
 
 from ....common.durations import format_duration, to_seconds
-from ....common.environment import is_interactive
+from ....common.process import is_interactive
 from ....common.settings.checks import Cadence, DurationOrZero, Texts, checked
+from ....common.terminal import is_terminal, print_lines, terminal_width
 from ...base import ResultTracker
 from ...events import (
     OWN_PREFIX,
@@ -27,8 +29,6 @@ from ...events import (
 )
 from .progress import ProgressLine
 from .report import Report, laid_out, params_line
-from .screen import is_terminal, print_lines, terminal_width
-from .throttle import Throttle
 
 _TERMINAL_INTERVAL = 1.0
 _PIPE_INTERVAL = 10.0
@@ -185,3 +185,39 @@ class ConsoleTracker(ResultTracker):
         if self._bar is not None:
             bar, self._bar = self._bar, None
             bar.close()
+
+
+_BURST = 20
+_RESERVE = 10
+
+
+class Throttle:
+    """Allows a burst of lines, and then one per `interval` seconds.
+
+    Part of the allowance is reserved for news: lines about something that was not mentioned within the last interval.
+    So a validation score is shown at once, however fast the training loss is logged.
+    """
+
+    def __init__(self, interval: float, clock: Callable[[], float]) -> None:
+        self._interval = interval
+        self._clock = clock
+        self._allowance = float(_BURST + _RESERVE)
+        self._refilled_at = clock()
+        self._mentioned_at: dict[Hashable, float] = {}
+
+    def allows(self, topics: Iterable[Hashable]) -> bool:
+        """Whether a line about `topics` may be printed now. A yes uses up allowance."""
+        if not self._interval:
+            return True
+        now = self._clock()
+        self._allowance = min(self._allowance + (now - self._refilled_at) / self._interval, _BURST + _RESERVE)
+        self._refilled_at = now
+        needed = 1 + _RESERVE
+        for topic in topics:
+            if now - self._mentioned_at.get(topic, -math.inf) >= self._interval:
+                needed = 1
+            self._mentioned_at[topic] = now
+        if self._allowance < needed:
+            return False
+        self._allowance -= 1
+        return True

@@ -1,9 +1,11 @@
-"""One run in MLflow, and storing batches of events in it."""
+"""One run in MLflow: finding or creating it, and storing batches of events and checkpoints in it."""
 
 import json
 import os
+import tempfile
+import threading
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,22 +14,28 @@ from mlflow.entities import RunStatus
 from mlflow.exceptions import MlflowException
 from requests import HTTPError
 
-from ....common.errors import ConfigError, JournalError, in_words
-from ....common.manifest import CheckpointError
-from ....common.notices import report
+from ....common.errors import ConfigError, JournalError, ResultbusError, in_words, report
+from ....common.manifest import MANIFEST_NAME, CheckpointError, Manifest, files_in
 from ....common.secrets import redact
 from ...base import output_folder
-from ...bucket import stubs
-from ...delivery.destination import Destination, RemoteRunGoneError
-from ...events import SUPERSEDED, Event, JobDescribed, MediaLogged, MetricsLogged, RunEnded, RunStarted, RunStopped
-from ...job_facts import facts_of
+from ...delivery.feed import Destination, RemoteRunGoneError
+from ...events import (
+    SUPERSEDED,
+    Event,
+    JobDescribed,
+    MediaLogged,
+    MetricsLogged,
+    RunEnded,
+    RunStarted,
+    RunStopped,
+    facts_of,
+)
 from ...journal.format import decode_media, encode
-from . import media, store, workspaces
-from .entries import NAME_TAG, Entry, Translator
-from .retries import without_retries
-from .runs import RunFinder
+from ...mirror import stubs
+from . import store
+from .entries import NAME_LIMIT, NAME_TAG, Entry, Translator, upload_media
 from .sender import Sender, active_run
-from .upload import upload_checkpoint
+from .store import DEFAULT_WORKSPACE, current_workspace, in_workspace, require_workspaces, without_retries
 
 ORIGIN_TAGS = ("mlflow.source.name", "mlflow.source.type", "mlflow.user")
 # An upload reports no progress. It is taken for stuck only when it is slower than this.
@@ -62,7 +70,7 @@ class MLflowDestination(Destination):
         self._reported: set[str] = set()
         self._why_postponed = "it has failed on some values"
         self._why_media_wait = "it has failed on an upload"
-        workspaces.require_support(settings.get("workspace"))
+        require_workspaces(settings.get("workspace"))
 
     def __str__(self) -> str:
         return f"MLflow at {redact(self.uri)}"
@@ -89,7 +97,7 @@ class MLflowDestination(Destination):
     def deliver(self, events: Sequence[Event]) -> None:
         began = time.monotonic()
         events, is_superseded = _without_superseded(events, is_superseded=self.state.get("superseded", False))
-        with without_retries(), workspaces.inside(self.workspace):
+        with without_retries(), in_workspace(self.workspace):
             self._store(events)
         self.state["superseded"] = is_superseded
         if self._is_sqlite:
@@ -143,7 +151,7 @@ class MLflowDestination(Destination):
         run_id = self.state.get("run_id") or self.settings["run_id"]
         run = self._known_run(run_id) if run_id else self._new_run(started or RunStarted(os.urandom(16).hex()))
         self.state.update(run_id=run.info.run_id, experiment_id=run.info.experiment_id, store=redact(self.uri))
-        self.state["workspace"] = workspaces.current() or workspaces.DEFAULT
+        self.state["workspace"] = current_workspace() or DEFAULT_WORKSPACE
         checkpoints = self.state.setdefault("checkpoints", [])
         translator = Translator(run.data, checkpoints, self._reported)
         return translator, Sender(self._client, run, translator, self._skip)
@@ -192,7 +200,7 @@ class MLflowDestination(Destination):
     def _upload_one(self, artifacts: Any, event: MediaLogged) -> None:
         try:
             with self._uploading(f"the {event.kind} {event.key!r}", event.size):
-                media.upload(artifacts, event)
+                upload_media(artifacts, event)
         except JournalError as error:
             self.rejected += 1
             report(f"{error}, so it is not uploaded to {self}")
@@ -264,3 +272,119 @@ def _with_secrets(uri: str) -> str:
     if redact(full) != uri:
         raise ConfigError(f"passwords are not stored; set MLFLOW_TRACKING_URI to the full form of {uri}")
     return full
+
+
+_ID_TAG = "resultbus.id"
+# The first batch of each run sets it.
+_DELIVERED_TAG = "mlflow.source.type"
+_DEFAULT_EXPERIMENT_ID = "0"
+_taking_launchers_run = threading.Lock()
+
+
+class RunFinder:
+    """Looks in the store at `uri` for the run that is marked with `own_id`, by a tracker's `settings`."""
+
+    def __init__(self, client: Any, uri: str, settings: Mapping[str, Any], own_id: str) -> None:
+        self._client = client
+        self._uri = uri
+        self._settings = settings
+        self._own_id = own_id
+
+    def find_or_create(self, name: str, start_milliseconds: int) -> Any:
+        if (launchers := self._launchers_run()) is not None:
+            return launchers
+        experiment_id = self._experiment_id()
+        # An earlier attempt may have created the run and never heard the answer, or the store may have moved since.
+        if (found := self._search(experiment_id)) is not None:
+            return found
+        tags = {_ID_TAG: self._own_id, "mlflow.user": self._settings["tags"].get("mlflow.user", "unknown")}
+        # Without a name MLflow draws one from the global `random`, which would change the user's seeded training.
+        created = self._client.create_run(experiment_id, start_milliseconds, tags, name[:NAME_LIMIT])
+        # If this job stood still since its search, the job that took over from it has created a run as well.
+        # MLflow has no conditional create, so each job looks again, and deletes nothing but its own empty run.
+        found = self._search(experiment_id)
+        if found is None or found.info.run_id == created.info.run_id:
+            return created
+        self._client.delete_run(created.info.run_id)
+        return found
+
+    def _search(self, experiment_id: str) -> Any:
+        """The marked run, or None. Of several, all jobs pick the same: the first that has been delivered to, if any."""
+        marked = self._client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{self._own_id}'")
+        return min(marked, key=lambda run: _DELIVERED_TAG not in run.data.tags, default=None)
+
+    def _launchers_run(self) -> Any:
+        """The run that ``MLFLOW_RUN_ID`` named, if it is ours. As in `mlflow.start_run`, only one run gets it."""
+        if not (run_id := self._settings.get("launcher_run_id")):
+            return None
+        with _taking_launchers_run:
+            try:
+                run = self._client.get_run(run_id)
+            except MlflowException as error:
+                if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+                    raise
+                run = None
+            if run is not None and run.data.tags.get(_ID_TAG, self._own_id) != self._own_id:
+                return None
+            if problem := self._why_not(run):
+                report(f"MLFLOW_RUN_ID names the run {run_id}, which {problem}, so this run gets one of its own")
+                return None
+            self._client.set_tag(run_id, _ID_TAG, self._own_id, synchronous=True)
+        return run
+
+    def _why_not(self, run: Any) -> str | None:
+        if run is None or run.info.lifecycle_stage != "active":
+            return f"is deleted or is not in {self._uri}"
+        name = self._settings["experiment"]
+        if name and name != self._client.get_experiment(run.info.experiment_id).name:
+            return f"is not in the experiment {name!r}"
+        return None
+
+    def _experiment_id(self) -> str:
+        name = self._settings["experiment"]
+        if not name:
+            return self._settings["experiment_id"] or _DEFAULT_EXPERIMENT_ID
+        experiment = self._client.get_experiment_by_name(name)
+        if experiment is None:
+            # MLflow would put a local store's artifacts under whatever the working directory is.
+            database = store.sqlite_path(self._uri)
+            artifacts = database and (database.parent / "mlartifacts").as_uri()
+            try:
+                return self._client.create_experiment(name, artifacts)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+                experiment = self._client.get_experiment_by_name(name)  # Another job was faster.
+        if experiment.lifecycle_stage != "active":
+            raise ResultbusError(f"the experiment {name!r} is deleted; restore it in MLflow, or use another name")
+        return experiment.experiment_id
+
+
+_ARTIFACT = "best_checkpoint"
+
+
+def upload_checkpoint(artifacts: Any, checkpoint: Path, items: bool | list[str]) -> None:
+    """Store `checkpoint` in a run's artifact repository. With a list of `items`, what arrives is a slim checkpoint."""
+    if isinstance(items, bool) or (slim := _keeping(items, checkpoint)) is None:
+        artifacts.log_artifacts(str(checkpoint), _ARTIFACT)
+        return
+    for file in (file for item in slim.items.values() for file in files_in(checkpoint / item.path)):
+        inside = file.relative_to(checkpoint)
+        if not any(inside.is_relative_to(dropped) for dropped in slim.dropped_paths):
+            artifacts.log_artifact(str(file), (_ARTIFACT / inside.parent).as_posix())
+    with tempfile.TemporaryDirectory() as folder:
+        (manifest := Path(folder, MANIFEST_NAME)).write_bytes(slim.to_bytes())
+        artifacts.log_artifact(str(manifest), _ARTIFACT)
+
+
+def _keeping(items: list[str], checkpoint: Path) -> Manifest | None:
+    try:
+        manifest = Manifest.read(checkpoint)
+        manifest.require_whole(checkpoint, only=())
+        if (slim := manifest.keeping(items, checkpoint)) is not None:
+            return slim
+        problem = next(manifest.why_missing(name) for name in items if manifest.item_called(name) is None)
+    except CheckpointError as error:
+        problem = str(error)
+    report(f"log_best_checkpoint: {problem}; all of {checkpoint} is uploaded")
+    return None

@@ -1,16 +1,16 @@
 """Getting entries into an MLflow run, each once, past those that MLflow will not take."""
 
+import re
 import time
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
 from ....common.errors import ResultbusError
-from .contents import Contents
 from .entries import NAME_LIMIT, NAME_TAG, REQUEST_BYTES, Entry, Translator, in_requests, without_nul
-from .failures import Failure, failure_of
 from .keys import KEY_TAG, file_key
 
 # Narrowing 1,000 keys down to one takes 11 requests.
@@ -24,6 +24,23 @@ def active_run(client: Any, run_id: str) -> Any:
     if run.info.lifecycle_stage != "active":
         raise ResultbusError(f"the run {run_id} is deleted; restore it in MLflow to receive the rest")
     return run
+
+
+class Failure(Enum):
+    """What a failed request says about its entries."""
+
+    OUTAGE = auto()
+    """Nothing: the server was not reached, is overloaded, or does not let us in."""
+    INVALID = auto()
+    """One of them will never be taken."""
+    QUOTA = auto()
+    """The run has no room for one of them."""
+    TOO_LARGE = auto()
+    """They are too many for one request."""
+    BAD_REQUEST = auto()
+    """One of them is refused, unless the server refuses everything for now."""
+    UNEXPLAINED = auto()
+    """The server failed on them. A key that it cannot store looks the same as a full disk."""
 
 
 class Sender:
@@ -162,3 +179,77 @@ class Sender:
             name = file_key(entry.key) if file_key(entry.key) in self._contents.keys[entry.kind] else entry.key
             self._stored_keys[entry.kind, entry.key] = name
         return entry if name == entry.key else entry._replace(key=name)
+
+
+_Point = tuple[int, int, str]
+
+
+class Contents:
+    """The keys and points of `run`, as MLflow's client has just returned it.
+
+    A database stores a repeated point once. A file store appends it again, and keeps a part of a request that fails.
+    Nothing tells which of the two is behind a server.
+    """
+
+    def __init__(self, client: Any, run: Any) -> None:
+        self.keys: dict[str, set[str]] = {
+            "metric": set(run.data.metrics),
+            "param": set(run.data.params),
+            "tag": set(run.data.tags),
+        }
+        self._client = client
+        self._run_id: str = run.info.run_id
+        self._furthest = {metric.key: (metric.step, metric.timestamp) for metric in run.data._metric_objs}
+        self._histories: dict[str, tuple[set[_Point], int]] = {}
+        """For a key that was looked up, its points and the latest of their times."""
+
+    def add(self, entries: list[Entry]) -> None:
+        """Note the keys of entries that were stored since."""
+        for entry in entries:
+            self.keys[entry.kind].add(entry.key)
+
+    def had_point(self, entry: Entry) -> bool:
+        """Whether `entry` is a point that the run had. MLflow is asked only if the key had got that far."""
+        furthest = self._furthest.get(entry.key)
+        if entry.kind != "metric" or furthest is None or (entry.step, entry.milliseconds) > furthest:
+            return False
+        if entry.key not in self._histories:
+            history = self._client.get_metric_history(self._run_id, entry.key)
+            points = {(metric.timestamp, metric.step, repr(float(metric.value))) for metric in history}
+            self._histories[entry.key] = points, max((point[0] for point in points), default=0)
+        points, latest = self._histories[entry.key]
+        if entry.milliseconds > latest:  # Times never go back, so the history is of no more use.
+            del self._histories[entry.key], self._furthest[entry.key]
+        return (entry.milliseconds, entry.step, repr(float(entry.value))) in points
+
+    def fits_a_file_store(self, entry: Entry) -> bool:
+        """Whether the key can be a file's path beside the run's other keys. ``loss/kl`` cannot, beside ``loss``."""
+        if entry.key in (keys := self.keys[entry.kind]):
+            return True
+        clashes = any(key.startswith(f"{entry.key}/") or entry.key.startswith(f"{key}/") for key in keys)
+        return not clashes and all(len(name.encode()) <= 255 for name in entry.key.split("/"))
+
+
+# MLflow answers BAD_REQUEST for most errors of its database, also for one that is read-only or has no free connection.
+# SQLAlchemy ends each message with a link, which is 9h9h for bad data.
+_DATABASE_TROUBLE = re.compile(r"sqlalche\.me/e/\d+/(?!9h9h)")
+# For these the client gives no code of its own, and the HTTP status only in the message.
+_NO_ANSWER_FROM_MLFLOW = re.compile(r"API request to .*?(?:(?:with error code|too many) (\d{3})\b|$)", re.DOTALL)
+_QUOTA_CODES = ("QUOTA_EXCEEDED", "RESOURCE_LIMIT_EXCEEDED")
+
+
+def failure_of(error: MlflowException) -> Failure:
+    """The kind of failure that `error` reports."""
+    code, message = error.error_code, str(error.message)
+    if unanswered := _NO_ANSWER_FROM_MLFLOW.match(message):
+        by_status = {"400": Failure.BAD_REQUEST, "413": Failure.TOO_LARGE, "500": Failure.UNEXPLAINED}
+        return by_status.get(unanswered[1], Failure.OUTAGE)
+    if message.startswith(_QUOTA_CODES):
+        return Failure.QUOTA
+    if code in ("BAD_REQUEST", "INVALID_PARAMETER_VALUE"):
+        if _DATABASE_TROUBLE.search(message):
+            return Failure.OUTAGE
+        if "raise this quota" in message:
+            return Failure.QUOTA
+        return Failure.BAD_REQUEST if code == "BAD_REQUEST" else Failure.INVALID
+    return Failure.UNEXPLAINED if code == "INTERNAL_ERROR" else Failure.OUTAGE

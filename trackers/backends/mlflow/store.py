@@ -1,19 +1,21 @@
-"""Tracking URIs: checking one, opening it safely, and saying how to look at it."""
+"""MLflow's stores: checking a tracking URI, opening it safely, its workspaces, and how often its client retries."""
 
 # MLflow imports this only when it needs a thread pool, and that import fails once the interpreter is shutting down.
 import concurrent.futures.thread  # noqa: F401  # pyright: ignore[reportUnusedImport]
 import glob
+import importlib
+import importlib.util
 import logging.config
 import sqlite3
 import threading
 import uuid
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, cast
 from urllib.parse import quote, urlsplit
 
-from mlflow import MlflowClient
+from mlflow import MlflowClient, environment_variables
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.mlflow_artifacts_repo import MlflowArtifactsRepository
 from mlflow.tracking._tracking_service.utils import _tracking_store_registry  # pyright: ignore[reportPrivateUsage]
@@ -21,11 +23,10 @@ from mlflow.utils.uri import get_uri_scheme  # pyright: ignore[reportUnknownVari
 from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
-from ....common.environment import command
 from ....common.errors import ConfigError, unknown
 from ....common.files import require_writable
 from ....common.locks import Lock
-from . import workspaces
+from ....common.process import command
 
 # Alembic, which creates MLflow's tables, keeps its state in module globals.
 _creating_tables = threading.Lock()
@@ -140,10 +141,72 @@ def artifacts_of(client: Any, run_id: str) -> Any:
 
 def view(uri: str, state: Mapping[str, Any]) -> str:
     """The address of the page of the run in a destination's `state`, or the command that serves it."""
-    run_id, workspace = state.get("run_id"), state.get("workspace", workspaces.DEFAULT)
+    run_id, workspace = state.get("run_id"), state.get("workspace", DEFAULT_WORKSPACE)
     if urlsplit(uri).scheme in ("http", "https"):
         page = f"/#/experiments/{state.get('experiment_id')}/runs/{run_id}" if run_id else ""
-        return uri.rstrip("/") + page + ("" if workspace == workspaces.DEFAULT else f"?workspace={quote(workspace)}")
+        return uri.rstrip("/") + page + ("" if workspace == DEFAULT_WORKSPACE else f"?workspace={quote(workspace)}")
     if uri.startswith("databricks"):
         return f"run {run_id or '(not yet created)'} on {uri}"
     return command("mlflow", "ui", "--backend-store-uri", uri)
+
+
+DEFAULT_WORKSPACE = "default"
+_MODULE = "mlflow.utils.workspace_context"
+_context: Any = importlib.import_module(_MODULE) if importlib.util.find_spec(_MODULE) else None
+
+
+def current_workspace() -> str | None:
+    """The workspace to which this thread's own MLflow calls go, if one is chosen."""
+    return _context and _context.get_request_workspace()
+
+
+def require_workspaces(workspace: str | None) -> None:
+    """Raise if this version of MLflow would ignore `workspace`."""
+    if _context is None and workspace not in (None, DEFAULT_WORKSPACE):
+        raise ConfigError(
+            f"the run is in the workspace {workspace!r}, and this MLflow has no workspaces. "
+            "Get one that has with: pip install --upgrade mlflow"
+        )
+
+
+@contextmanager
+def in_workspace(workspace: str | None) -> Generator[None]:
+    """Inside, on this thread, MLflow's calls go to `workspace`. With None, nothing changes."""
+    # A server without workspaces refuses even the default one by name.
+    if workspace is None or workspace == (current_workspace() or DEFAULT_WORKSPACE):
+        yield
+        return
+    # MLflow's public setter also sets the environment variable, which the user's own calls read.
+    token = _context._WORKSPACE.set(workspace)
+    try:
+        yield
+    finally:
+        _context._WORKSPACE.reset(token)
+
+
+_SETTING: Any = environment_variables.MLFLOW_HTTP_REQUEST_MAX_RETRIES
+_read_setting: Callable[[], int] = _SETTING.get
+_threads: set[int] = set()
+
+
+@contextmanager
+def without_retries() -> Generator[None]:
+    """Inside, on this thread, a request is not retried, unless the user has set the number of retries.
+
+    Delivery retries by itself. MLflow's retries would hide an outage for four minutes, create a second run when an
+    answer is lost, and draw their jitter from the global `random`, which changes a seeded training.
+
+    MLflow's only switch is an environment variable, which the user's own calls read too. So its reader is replaced.
+    """
+    _threads.add(threading.get_ident())
+    _SETTING.get = _retries
+    try:
+        yield
+    finally:
+        _threads.discard(threading.get_ident())
+        if not _threads:
+            _SETTING.__dict__.pop("get", None)
+
+
+def _retries() -> int:
+    return 0 if threading.get_ident() in _threads and not _SETTING.defined else _read_setting()

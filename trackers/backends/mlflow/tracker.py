@@ -15,7 +15,7 @@ from ....common.errors import ConfigError, located, needs_extra
 from ....common.plain import to_plain, to_text
 from ....common.settings.checks import Cadence, Duration, Name, Text, Texts, as_list, checked, read_by
 from ....common.versions import check_version
-from ...delivery.destination import Destination
+from ...delivery.feed import Destination
 from ...delivery.tracker import RemoteTracker
 from ...events import RunStarted
 from ...thinning import Thinning
@@ -64,7 +64,7 @@ class MLflowTracker(RemoteTracker):
             from mlflow.version import VERSION
 
             check_version("mlflow", VERSION)
-            from . import destination, store, workspaces
+            from . import destination, store
         self._store, self._destination_type = store, destination.MLflowDestination
         uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         with located("tracking_uri"):
@@ -81,7 +81,7 @@ class MLflowTracker(RemoteTracker):
             "run_id": run_id,
             # A run that is to be nested cannot be the launcher's, which is most likely its parent.
             "launcher_run_id": None if run_id or parent_run_id else os.environ.get("MLFLOW_RUN_ID"),
-            "workspace": workspaces.current(),
+            "workspace": store.current_workspace(),
             "run_name": to_plain(run_name),
             "tags": ({} if run_id else _origin_tags()) | _parent_tag(parent_run_id) | to_plain(tags or {}),
             "log_best_checkpoint": log_best_checkpoint,

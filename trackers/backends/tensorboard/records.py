@@ -1,18 +1,17 @@
 """The records of a TensorBoard event file, built without TensorFlow or torch."""
 
 import functools
+import re
 import struct
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from ....common.append_file import Content
 from ....common.errors import needs_extra
 from ....common.plain import param_text
-from ....common.power_cuts import Content
 from ...events import MediaLogged, MetricsLogged, RunEnded
-from ...media.histograms import Histogram
-from ...media.tables import Table
-from . import markdown
+from ...media import Histogram, Table
 
 
 class Records:
@@ -60,7 +59,7 @@ class Records:
         return self._framed(message)
 
     def text(self, tag: str, text: str, step: int, time: float) -> bytes:
-        return self._markdown(tag, markdown.as_it_is(text), step, time)
+        return self._markdown(tag, as_it_is(text), step, time)
 
     def media(self, event: MediaLogged) -> bytes:
         """Raises `JournalError` if its content is lost."""
@@ -71,7 +70,7 @@ class Records:
         if event.kind == "text":
             return self.text(tag, content.decode(errors="replace"), event.step, event.time)
         if event.kind == "table":
-            return self._markdown(tag, markdown.table(Table.model_validate_json(content)), event.step, event.time)
+            return self._markdown(tag, table(Table.model_validate_json(content)), event.step, event.time)
         message = self._tb.events.Event(wall_time=event.time, step=event.step)
         value = message.summary.value.add(tag=tag)
         if event.kind == "image":
@@ -143,3 +142,24 @@ def masked(crc: int) -> int:
 
 def _is_finite_float(value: float) -> bool:
     return isinstance(value, float) and abs(value) < float("inf")
+
+
+_MOST_ROWS = 1000
+_LINE_BREAK = re.compile(r"\r\n|\r|\n")
+_PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
+
+
+def as_it_is(text: str) -> str:
+    """An indented block."""
+    return "\n".join(f"    {line}" for line in _LINE_BREAK.split(text))
+
+
+def table(given: Table) -> str:
+    """Its first rows, with a note if there are more."""
+    rows, note = given.shown(_MOST_ROWS)
+    header, *lines = (f"| {' | '.join(map(_cell, row))} |" for row in [given.columns, *rows])
+    return "\n".join([header, "|" + "---|" * len(given.columns), *lines, "", note])
+
+
+def _cell(text: str) -> str:
+    return _LINE_BREAK.sub("<br>", _PUNCTUATION.sub(lambda found: f"&#{ord(found[0])};", text))

@@ -14,12 +14,20 @@ from ....common.versions import check_version
 from ....listeners.loggers.patching import intercept, intercept_method
 from ....trackers.events import RunEnded
 from ..driver import LoopDriver
-from . import files, generators, weights
-from .ckpt_path import CkptPath
-from .imports import class_named, pl, torch
+from .checkpoints import (
+    FILE_NAME,
+    GENERATORS_PATTERN,
+    CkptPath,
+    load_generators,
+    load_with_trainer,
+    load_without_trainer,
+    save_generators,
+    shrink_file,
+    start_from,
+    write_file,
+)
+from .library import class_named, pl, torch
 from .logger import RunLogger
-from .steps import StepCounter
-from .values import Values
 
 
 class RunCallback(pl.Callback):
@@ -42,12 +50,12 @@ class RunCallback(pl.Callback):
     @property
     def resume_path(self) -> Path | None:
         """The file to pass as `ckpt_path=` in a resumed run, or None."""
-        return self._driver.resume_path(files.FILE_NAME)
+        return self._driver.resume_path(FILE_NAME)
 
     @staticmethod
     def load_weights(model: Any, folder: Path) -> None:
         """Load the weights in a checkpoint's ``lightning`` folder into `model`. It needs no run and no Trainer."""
-        weights.load_without_trainer(model, folder / files.FILE_NAME)
+        load_without_trainer(model, folder / FILE_NAME)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._meet(trainer)
@@ -84,7 +92,7 @@ class RunCallback(pl.Callback):
         if not self._driver.begin(self._steps.step, "ckpt_path=callback.resume_path to fit()"):
             trainer.should_stop = True  # The time ran out, or a signal came, since `setup`.
         if (saved := self._driver.resume_path()) and self._steps.step == self._driver.run.resumed_step:
-            generators.load(trainer, saved)
+            load_generators(trainer, saved)
         if hparams := dict(pl_module.hparams):
             self._driver.run.log_params(hparams)
         self._driver.log_settings(partial(_settings_of, trainer))
@@ -149,18 +157,18 @@ class RunCallback(pl.Callback):
         """Make the Trainer's state part of each checkpoint, and start from the weights of `from_checkpoint`."""
 
         def save(folder: Path) -> None:
-            files.write(trainer, folder / files.FILE_NAME, self._driver)
-            generators.save(trainer, folder)
+            write_file(trainer, folder / FILE_NAME, self._driver)
+            save_generators(trainer, folder)
 
         def load(folder: Path) -> None:
             if is_registered:
-                weights.load_with_trainer(trainer, pl_module, folder / files.FILE_NAME)
+                load_with_trainer(trainer, pl_module, folder / FILE_NAME)
             else:
-                finish = weights.start_from(trainer, folder / files.FILE_NAME)
+                finish = start_from(trainer, folder / FILE_NAME)
                 self._follow(trainer._checkpoint_connector, "_restore_modules_and_callbacks", before=finish)
 
         is_registered = False
-        self._driver.register(save, load, all_ranks=True, training_only=[generators.FILE_PATTERN], shrink=files.shrink)
+        self._driver.register(save, load, all_ranks=True, training_only=[GENERATORS_PATTERN], shrink=shrink_file)
         is_registered = True
 
     def _follow_training(self, trainer: Any, pl_module: Any) -> None:
@@ -283,3 +291,132 @@ def _begin_epoch_as_if_unbroken(fit_loop: Any) -> None:
     are_loaders = all(isinstance(loader, torch.utils.data.DataLoader) for loader in fit_loop._combined_loader.flattened)
     if are_loaders and not fit_loop.restarting and getattr(fit_loop, "is_resuming", False):
         fit_loop._resuming_from_checkpoint = False
+
+
+_KEY = "resultbus_steps"
+
+
+class StepCounter:
+    """The run's step: `trainer.global_step`, plus the batches of any stretch in which Lightning counts no steps.
+
+    Under manual optimization, Lightning counts only the steps that go through `self.optimizers()`. A module may step
+    the optimizers themselves, or have none. That looks like accumulating gradients, until each optimizer has been seen
+    to step without being counted, or until it is too late to wait for that.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self._counted_batches = 0
+        self._counts_batches = False
+        self._global_step = 0
+        self._batches_since_step = 0
+        self._yet_to_step: set[int] = set()
+
+    @property
+    def step(self) -> int:
+        return self.trainer.global_step + self._counted_batches
+
+    def watch_optimizers(self) -> ExitStack:
+        """Begin to count. Closing the result takes the hooks off the optimizers."""
+        hooks = ExitStack()
+        self._note_counted_step()
+        if not self.trainer.lightning_module.automatic_optimization:
+            for optimizer in self.trainer.optimizers:
+                if hasattr(optimizer, "register_step_post_hook"):
+                    hooks.callback(optimizer.register_step_post_hook(self._note_step_of).remove)
+        return hooks
+
+    def count_batch(self) -> None:
+        """Take in a batch that has been trained."""
+        trainer = self.trainer
+        if trainer.lightning_module.automatic_optimization:
+            return
+        if trainer.global_step != self._global_step:
+            self._counts_batches = False
+            self._note_counted_step()
+            return
+        self._batches_since_step += 1
+        is_whole_epoch = trainer.is_last_batch and self._batches_since_step > trainer.fit_loop.batch_idx
+        if self._counts_batches or not self._yet_to_step or is_whole_epoch:
+            self._count_batches()
+
+    def count_before_validation(self) -> None:
+        """Make sure that a validation after some training is not taken for one before training."""
+        if self.step == 0 and self._batches_since_step:
+            self._count_batches()
+
+    def save(self, checkpoint: dict[str, Any]) -> None:
+        if self._counted_batches:
+            checkpoint[_KEY] = (self._counted_batches, self._counts_batches)
+
+    def load(self, checkpoint: dict[str, Any]) -> None:
+        self._counted_batches, self._counts_batches = checkpoint.get(_KEY, (0, False))
+
+    def _count_batches(self) -> None:
+        self._counts_batches = True
+        self._counted_batches += self._batches_since_step
+        self._batches_since_step = 0
+
+    def _note_counted_step(self) -> None:
+        self._global_step, self._batches_since_step = self.trainer.global_step, 0
+        self._yet_to_step = set(map(id, self.trainer.optimizers))
+
+    def _note_step_of(self, optimizer: object, *_: object) -> None:
+        self._yet_to_step.discard(id(optimizer))
+
+
+class Values:
+    """Finds what is new in `trainer.callback_metrics`, and logs it."""
+
+    def __init__(self, driver: LoopDriver) -> None:
+        self._driver = driver
+        self._seen: dict[str, object] = {}
+        self._unread: dict[str, tuple[int, object]] = {}
+
+    def pass_over(self, trainer: Any) -> None:
+        """Never log what is there now."""
+        self._seen = dict(trainer.callback_metrics)
+
+    def log(self, trainer: Any, step: int) -> None:
+        """Log all that is new."""
+        self._log(self._take_new(trainer), step)
+
+    def log_batch(self, trainer: Any, step: int, *, everything: bool) -> None:
+        """Log a training step's monitored values, or `everything`. Reading a value waits for the device."""
+        new = self._take_new(trainer)
+        # With on_step and on_epoch there are three keys. The plain one is the epoch's, as for Lightning's monitors.
+        new = {key: value for key, value in new.items() if f"{key}_step" not in new}
+        if everything:
+            self._log(new, step)
+        else:
+            self._driver.log({key: new.pop(key) for key in self._driver.monitored_keys & set(new)}, step)
+            self._unread |= {key: (step, value) for key, value in new.items()}
+
+    def may_come_with_the_epoch(self, trainer: Any) -> bool:
+        """Whether a monitored key may yet be logged when the epoch ends. Of an epoch without a length, none is due."""
+        if math.isinf(trainer.num_training_batches):
+            return False
+        hooks = [owner.on_train_epoch_end for owner in (trainer.lightning_module, *trainer.callbacks)]
+        if not all(getattr(hook, "__module__", "").startswith(("lightning.", "pytorch_lightning.")) for hook in hooks):
+            return True
+        logged = [result.meta for result in trainer.fit_loop.epoch_loop._results.values()]
+        keys = {key for meta in logged if meta.on_epoch for key in (meta.name, f"{meta.name}_epoch")}
+        return not keys.isdisjoint(self._driver.monitored_keys)
+
+    def _take_new(self, trainer: Any) -> dict[str, Any]:
+        # A value stays in callback_metrics until it is replaced, so only a tensor with other memory is news.
+        seen, self._seen = self._seen, dict(trainer.callback_metrics)
+        return {key: value for key, value in self._seen.items() if not _is_same(seen.get(key), value)}
+
+    def _log(self, values: dict[str, Any], step: int) -> None:
+        """Log `values`, after the latest value of each key that was not read, which is charted at its own step."""
+        unread, self._unread = self._unread, {}
+        for key, (own_step, value) in unread.items():
+            if key not in values:
+                self._driver.log({key: value}, step, charted_at=own_step)
+        self._driver.log(values, step)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    # Lightning hands out a detached view each time. XLA tensors have no address.
+    return old is new or (torch.is_tensor(old) and torch.is_tensor(new) and old.data_ptr() == new.data_ptr() != 0)

@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ....listeners.missing import log_numbers
+from ....listeners.selection import log_numbers
 from ....trackers.values import to_params
-from .imports import pl
+from .library import pl
 
 if TYPE_CHECKING:
     from ...run import Run

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from ....listeners.loggers.patching import intercept, intercept_method
-from ...config.overrides import Overrides
+from ...config.layers import Overrides
 from ...run import Run
 from ..own_run import Config, OwnRun
-from .ckpt_path import options_for_stored_run
-from .imports import pl
+from .checkpoints import options_for_stored_run
+from .library import pl
 from .logger import RunLogger
 
 

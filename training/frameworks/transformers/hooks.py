@@ -1,9 +1,14 @@
-"""The hooks into the Trainer that a callback does not get. It is not even told which Trainer calls it."""
+"""The hooks into the Trainer that a callback does not get: which Trainer calls it, and taking over what it saves."""
 
+import json
 import logging
 import math
+import os
+import shutil
+import tempfile
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +17,8 @@ from ....listeners.loggers.patching import intercept, intercept_method
 from ....trackers.events import RunEnded
 from ..driver import LoopDriver
 from ..finding import import_framework
-from .library import holds_whole_model, torch, transformers
-from .weights import load_weights
+from .library import holds_whole_model, torch, transformers, unwrapped
+from .weights import load_weights, save_what_adapters_omit
 
 
 class TrainerHooks:
@@ -102,3 +107,142 @@ def _no_batches(*_: object) -> tuple[list[Any], None]:
 
 def _is_not_about_empty_data(record: logging.LogRecord) -> bool:
     return "not to be a single sample" not in str(record.msg)
+
+
+TRAINING_ONLY = ("optimizer.pt", "optimizer.bin", "optimizer_[0-9]*", "scheduler.pt", "scaler.pt", "rng_state*.pth")
+"""What the Trainer saves only so as to resume. DeepSpeed's folder is not among it, since it may hold the weights."""
+
+
+class Saves:
+    """A callback cannot save; it can only ask the Trainer to, after the step's logging and evaluation.
+
+    For that save the Trainer's `output_dir` points into the run folder, where its rotation finds nothing of the user's
+    to delete. `trainer` is None if a subclass trains without `Trainer.train`.
+    """
+
+    def __init__(self, run_dir: Path, is_main: bool) -> None:
+        self._staging = run_dir / ".transformers"
+        self._uploads = run_dir / ".transformers-uploads"
+        self._is_main = is_main
+        self._asked_for: Path | None = None
+        self._whole_model: Any = None
+        self._output_dir = ""
+        self._undo = ExitStack()
+
+    @property
+    def is_asked_for(self) -> bool:
+        return self._asked_for is not None
+
+    def ask(self, trainer: Any, args: Any, state: Any, control: Any) -> None:
+        """Have the Trainer save this step. :meth:`close` undoes all that this changes."""
+        # If the Trainer is about to save anyway, the folder is its own and is copied.
+        if not control.should_save and not (args.push_to_hub and trainer is None):
+            self._redirect(trainer, args, state)
+        self._undo.callback(intercept_method(state, "save_to_json", partial(_save_state, state)))
+        if trainer is not None and holds_whole_model(trainer):
+            self._undo.callback(intercept_method(trainer, "_save", partial(_save_model, trainer)))
+            self._set(self, "_whole_model", unwrapped(trainer.model))
+        self._set(self, "_asked_for", Path(args.output_dir, f"checkpoint-{state.global_step}"))
+        control.should_save = True
+
+    def collect(self, folder: Path) -> None:
+        """Put what the Trainer has just saved into `folder`."""
+        if self._asked_for is None:
+            raise RuntimeError("only the Trainer can save its state; use a schedule, or run.request_stop()")
+        if self._asked_for.parent == self._staging:
+            folder.rmdir()
+            self._asked_for.rename(folder)
+        else:
+            shutil.copytree(self._asked_for, folder, dirs_exist_ok=True)
+        if self._whole_model is not None:
+            save_what_adapters_omit(self._whole_model, folder)
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def clear_leftovers(self, trainer: Any) -> None:
+        """Remove what a killed job has left, and the folders of uploads once none is under way."""
+        if self._is_main:
+            shutil.rmtree(self._staging, ignore_errors=True)
+            if not _pending_uploads(trainer):
+                shutil.rmtree(self._uploads, ignore_errors=True)
+
+    def _set(self, owner: object, name: str, value: object) -> None:
+        self._undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    def _redirect(self, trainer: Any, args: Any, state: Any) -> None:
+        if self._is_main:
+            self._undo.callback(shutil.rmtree, self._staging, ignore_errors=True)
+        self._undo.callback(setattr, state, "best_model_checkpoint", state.best_model_checkpoint)
+        self._output_dir = args.output_dir
+        self._set(args, "output_dir", str(self._staging))
+        if args.push_to_hub and self._is_main:
+            self._undo.callback(intercept_method(trainer, "_push_from_checkpoint", partial(self._push, trainer)))
+
+    def _push(self, trainer: Any, push: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Upload from the real `output_dir`. It goes on in the background, where it may outlast the checkpoint."""
+        folder = Path(call[-1])
+        if trainer.args.hub_strategy in ("checkpoint", "all_checkpoints"):
+            self._uploads.mkdir(exist_ok=True)
+            own = Path(tempfile.mkdtemp(dir=self._uploads), folder.name)
+            folder = Path(shutil.copytree(folder, own, copy_function=_link_or_copy))
+        earlier = _pending_uploads(trainer)
+        trainer.args.output_dir = self._output_dir
+        try:
+            push(*call[:-1], str(folder), **kwargs)
+        finally:
+            trainer.args.output_dir = str(self._staging)
+        if folder.is_relative_to(self._uploads):
+            _remove_after([job for job in _pending_uploads(trainer) if job not in earlier], folder.parent)
+
+
+def _save_model(trainer: Any, save: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Let the Trainer save the models that it can train but would fail on."""
+    wrapped = trainer.model
+    # Inside a wrapper the keys have a prefix. PEFT then finds none of its own, and saves an empty adapter.
+    trainer.model = model = unwrapped(wrapped)
+    try:
+        save(*call, **kwargs)
+    except (RuntimeError, ValueError):
+        # safetensors refuses tensors that share memory or are not contiguous. save_pretrained knows only declared ties.
+        copies = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in model.state_dict().items()}
+        save(*call, **kwargs | {"state_dict": copies})
+    finally:
+        trainer.model = wrapped
+
+
+def _save_state(state: Any, save: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """The Trainer writes all its logs as JSON, and would fail on an array such as F1 by class."""
+    history = state.log_history
+    state.log_history = json.loads(json.dumps(history, default=_as_json))
+    try:
+        save(*call, **kwargs)
+    finally:
+        state.log_history = history
+
+
+def _as_json(value: Any) -> object:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _pending_uploads(trainer: Any) -> list[Any]:
+    uploads = getattr(trainer, "push_in_progress", None)
+    return [] if uploads is None else [job for job in uploads.jobs if not job.done()]
+
+
+def _remove_after(jobs: list[Any], folder: Path) -> None:
+    def remove(_: object) -> None:
+        if all(job.done() for job in jobs):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    for job in jobs:
+        job.add_done_callback(remove)
+    remove(None)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

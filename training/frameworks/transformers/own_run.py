@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ....listeners.loggers.patching import intercept
-from ...config.overrides import Overrides
+from ...config.layers import Overrides
 from ...run import Run
 from ..own_run import Config, OwnRun
 from .library import transformers

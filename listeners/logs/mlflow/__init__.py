@@ -1,1 +1,0 @@
-"""Reading MLflow runs, from a store on disk or from a server."""

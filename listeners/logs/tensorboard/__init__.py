@@ -1,1 +1,0 @@
-"""Reading TensorBoard's event files."""

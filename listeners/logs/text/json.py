@@ -1,0 +1,215 @@
+"""Reading JSON Lines, a list of records such as Hugging Face's `log_history`, and a list per metric as Keras has."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeGuard, cast
+
+from ....common.settings.capture import MAX_DEPTH
+from ....trackers.events import FrozenDict, MetricsLogged
+from ....trackers.values import STEP_LIMIT, join_key
+from ..base import MAX_LINE, LogError, Request
+from .parser import NO_VALUE, ROW, LineParser, Parser, as_date, as_step, step_column, time_column, unknown_step_column
+
+HISTORY_START = re.compile(r'"log_history"\s*:\s*\[')
+_LIST_START = re.compile(r"\s*\[")
+_BETWEEN_RECORDS = re.compile(r"[\s,]*")
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
+
+
+class JSONLinesParser(LineParser):
+    """A line that is no JSON object is reported and skipped, since scripts print other things into such files."""
+
+    def __init__(self, path: Path, request: Request) -> None:
+        super().__init__()
+        self._path = path
+        self._request = request
+        self._records = Records(request)
+
+    def parse(self, line: str, *, is_whole: bool) -> Iterator[MetricsLogged]:
+        record: object = None
+        try:
+            with suppress(ValueError):
+                record = json.loads(line)
+            if isinstance(record, dict):
+                yield from self._records.read(cast("dict[str, Any]", record))
+            elif line.strip():
+                what = "is no JSON object, and is left out like any other such line" if is_whole else "is cut short"
+                self._request.report_once(what, f"{self._path}: line {self.line_number} {what}")
+        except (LogError, RecursionError) as error:
+            raise LogError(f"line {self.line_number}: {error if isinstance(error, LogError) else _TOO_DEEP}") from None
+
+    def pause(self, *, final: bool) -> Iterator[MetricsLogged]:
+        yield from super().pause(final=final)
+        if final:
+            self._records.require_step_column()
+
+
+class JSONListParser(Parser):
+    """Reads one record at a time, so that the document never has to fit into memory."""
+
+    def __init__(self, path: Path, request: Request) -> None:
+        self._path = path
+        self._request = request
+        self._records = Records(request)
+        self._text = ""
+        self._has_begun = self._has_ended = False
+        self._problem = ""
+
+    def feed(self, text: str) -> Iterator[MetricsLogged]:
+        self._text = "" if self._has_ended else self._text + text
+        if not self._has_begun and (start := _LIST_START.match(self._text) or HISTORY_START.search(self._text)):
+            self._text, self._has_begun = self._text[start.end() :], True
+        if self._has_begun and not self._has_ended:
+            yield from self._read_records()
+        if len(self._text) > MAX_LINE:
+            raise LogError(f"has no whole record within {MAX_LINE:,} characters{self._problem}")
+
+    def pause(self, *, final: bool) -> Iterator[MetricsLogged]:
+        if final and not self._has_begun:
+            raise LogError("is JSON, but neither JSON Lines, nor a list of records, nor has it a `log_history`")
+        if final and not self._has_ended:
+            raise LogError(f"is cut short or damaged after record {self._records.count}{self._problem}")
+        if final:
+            self._records.require_step_column()
+        return iter(())
+
+    def _read_records(self) -> Iterator[MetricsLogged]:
+        decoder, text, at = json.JSONDecoder(), self._text, 0
+        while (at := cast("re.Match[str]", _BETWEEN_RECORDS.match(text, at)).end()) < len(text) and text[at] != "]":
+            try:
+                record, at = decoder.raw_decode(text, at)
+                if not isinstance(record, dict):
+                    raise LogError("is no JSON object")
+                yield from self._records.read(cast("dict[str, Any]", record))
+            except (LogError, RecursionError) as error:
+                problem = error if isinstance(error, LogError) else _TOO_DEEP
+                raise LogError(f"after record {self._records.count}: {problem}") from None
+            except ValueError as error:  # The rest of it may be in the next piece.
+                self._problem = f" ({getattr(error, 'msg', error)})"
+                break
+        self._text, self._has_ended = text[at:], text[at : at + 1] == "]"
+
+
+class Records:
+    """Turns objects into events. One without a step has that of the one before, or if none has any, its number."""
+
+    def __init__(self, request: Request) -> None:
+        self.count = 0
+        self._request = request
+        self._step: int | None = None
+        self._axes: dict[str, str] = {}
+        self._layouts: dict[tuple[str, ...], tuple[str | None, str | None]] = {}
+
+    def read(self, record: dict[str, Any]) -> Iterator[MetricsLogged]:
+        fields = dict(_flattened(record, None, depth=1))
+        step_field, time_field = self._layout_of(tuple(fields))
+        if step_field is not None and (written := fields.pop(step_field)) is not None:
+            is_exact = type(written) is int and abs(written) < STEP_LIMIT  # A float would round it.
+            self._step = cast("int", written) if is_exact else as_step(_number(written), step_field, written)
+        given = fields.get(time_field or "")
+        time = as_date(_number(given) or given) if isinstance(given, str | int | float) else None
+        if time is not None:
+            del fields[time_field or ""]
+            self._request.note_start(time)
+        metrics: dict[str, float] = {}
+        for key, written in fields.items():
+            if (value := _number(written)) is None:
+                if key in self._request.keys and str(written).strip().lower() not in NO_VALUE:
+                    raise LogError(f"in {key!r}, {str(written)[:50]!r} is no number")
+            elif key and self._request.needs(key):
+                metrics[key] = value
+                if step_field and key in self._request.keys and self._axes.setdefault(key, step_field) != step_field:
+                    raise LogError(
+                        f"{key!r} goes by {self._axes[key]!r} and by {step_field!r}; choose with --step-column"
+                    )
+        self.count += 1
+        if metrics:
+            yield MetricsLogged(FrozenDict(metrics), self.count if self._step is None else self._step, time=time or 0.0)
+
+    def require_step_column(self) -> None:
+        if (chosen := self._request.step_column) not in (None, ROW) and self._step is None:
+            raise unknown_step_column(str(chosen), self._request.seen)
+
+    def _layout_of(self, names: tuple[str, ...]) -> tuple[str | None, str | None]:
+        if names not in self._layouts:
+            if len(self._layouts) > 1000:
+                self._layouts.clear()
+            self._layouts[names] = step_column(names, self._request.step_column), time_column(names)
+        return self._layouts[names]
+
+
+def _flattened(record: dict[str, Any], prefix: str | None, depth: int) -> Iterator[tuple[str, object]]:
+    if depth > MAX_DEPTH:
+        raise LogError(_TOO_DEEP)
+    for name, value in record.items():
+        if isinstance(value, dict):
+            yield from _flattened(cast("dict[str, Any]", value), join_key(prefix, name), depth + 1)
+        else:
+            yield join_key(prefix, name), value
+
+
+def _number(written: object) -> float | None:
+    """Scripts also write numbers as text, to round them or to get NaN past a strict encoder."""
+    try:
+        return float(written) if isinstance(written, str | int | float) else None
+    except (ValueError, OverflowError):
+        return None
+
+
+def is_columns(document: object) -> TypeGuard[dict[str, list[Any]]]:
+    """Whether it is an object that holds lists and nothing else."""
+    fields = cast("dict[str, object]", document).values() if isinstance(document, dict) else ()
+    return bool(fields) and all(isinstance(field, list) for field in fields)
+
+
+class JSONColumnsParser(Parser):
+    """No row is whole before the document is, so that is held in memory."""
+
+    def __init__(self, path: Path, request: Request) -> None:
+        self._path = path
+        self._request = request
+        self._text = ""
+
+    def feed(self, text: str) -> Iterator[MetricsLogged]:
+        self._text += text
+        if len(self._text) > MAX_LINE:
+            raise LogError(f"is one JSON object of more than {MAX_LINE:,} characters; write JSON Lines instead")
+        return iter(())
+
+    def pause(self, *, final: bool) -> Iterator[MetricsLogged]:
+        if not self._text.strip():
+            return
+        try:
+            document = json.loads(self._text)
+        except (ValueError, RecursionError) as error:
+            if final:
+                raise LogError(
+                    f"is cut short or damaged ({getattr(error, 'msg', 'it is nested too deeply')})"
+                ) from None
+            return
+        if not is_columns(document):
+            raise LogError("is one JSON object, but not one that has a list for each metric and nothing else")
+        self._text, records = "", Records(self._request)
+        for row in self._rows({name: column for name, column in document.items() if column}):
+            yield from records.read(row)
+        records.require_step_column()
+
+    def _rows(self, columns: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
+        chosen, length = self._request.step_column, max(map(len, columns.values()), default=0)
+        step = None if chosen == ROW else step_column(columns, chosen)
+        for name in [name for name, column in columns.items() if len(column) < length]:
+            # Keras does not store which epochs a `validation_freq` has left out.
+            problem = f"{name!r} has {len(columns[name])} values in {length} rows, so its steps are not known"
+            if step is not None and (name == step or name in self._request.keys):
+                raise LogError(f"{problem}; --step-column {ROW} numbers them")
+            if step is not None:
+                del columns[name]
+            if name in self._request.keys or not self._request.only:
+                outcome = "they are numbered from 1" if step is None else "it is left out"
+                self._request.report_once(("short", name), f"{self._path}: {problem}; {outcome}")
+        for index in range(length):
+            columns = {name: column for name, column in columns.items() if index < len(column)}
+            yield {name: column[index] for name, column in columns.items()}

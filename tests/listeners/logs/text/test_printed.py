@@ -1,0 +1,262 @@
+"""What scripts print, as a log."""
+
+import csv
+import json
+import math
+import random
+from pathlib import Path
+
+import pytest
+
+from resultbus.listeners import LogError, read_log
+from resultbus.listeners.logs.base import MAX_LINE, Request
+from resultbus.listeners.logs.reading import Log
+from resultbus.listeners.logs.text.printed import StreamReader
+from resultbus.policies import replay
+from support import readers
+from support.cli import resultbus
+from support.logs import append, poller, series, shared, write
+
+
+def points(text, key, **options):
+    Path("out.txt").write_bytes(text.encode() if isinstance(text, str) else text)
+    log = Log("out.txt", Request([key], only=True, **options))
+    return readers.from_events(log.read()).series.get(key, [])
+
+
+def two(line):
+    return line.format(1, 0.5) + "\n" + line.format(2, 0.25) + "\n"
+
+
+FORMS = [
+    ("epoch {} val_loss: {}", "val_loss"),
+    ("Epoch {}/10 - val loss {} - acc 0.9", "val loss"),
+    ("epoch={}, val_loss={}", "val_loss"),
+    ("step {}: train loss 9.5, val loss {}", "val loss"),
+    ("step:{}/5100 val_loss:{} train_time:12ms step_avg:nanms", "val_loss"),
+    ("Epoch [{}/10], Val Loss: {}, best val loss: 0.1", "val_loss"),
+    ("2026-01-02 03:04:05,678 INFO trainer.py:12 iter {} finished val loss is {}.", "val loss"),
+    (
+        '[2026-01-02 03:04:05][valid][INFO] - {{"epoch": 7, "valid_loss": "{1}", "valid_num_updates": "{0}"}}',
+        "valid_loss",
+    ),
+    ("12:00:01 {{'global_step': {}, 'eval_loss': np.float32({}), 'eval_steps_per_second': 9.5}}", "eval_loss"),
+    ('log {{"step": {}, "train": {{"loss": 3.5}}, "val": {{"loss": {}}}}}', "val/loss"),
+    ("\x1b[1;32mEpoch {}\x1b[0m loss=\x1b[31mtensor({}, grad_fn=<Mean>)\x1b[0m", "loss"),
+    ("| Eval  9 at step   {} | time: 2.60s | valid loss  {} | valid ppl  83.5", "valid loss"),
+    ("[{}]\tvalidation_0-logloss:9.5\tvalidation_1-logloss:{}", "validation_1-logloss"),
+    ("[{}]\ttraining's l2: 9.5\tvalid_1's l2: {}", "valid_1's l2"),
+    ("Epoch {}/2\n----\ntrain Loss: 3.5 Acc: 0.1\nval Loss: {} Acc: 0.2\n", "val loss"),
+    ("Epoch {}\nTrain: loss=3.5\nVal: loss={}", "val loss"),
+    ("Train Epoch: {} [0/600 (0%)]\tLoss: 2.3\n\nTest set: Average loss: {}, Accuracy: 9/10 (90%)", "Average loss"),
+    ("val_loss = {1}", "val_loss"),
+    ("warmup steps 7, every 3 epochs, loss {1}", "loss"),
+]
+
+
+@pytest.mark.parametrize(("line", "key"), FORMS)
+def test_the_usual_forms(line, key):
+    assert points(two(line), key) == [(1, 0.5), (2, 0.25)]
+
+
+@pytest.mark.parametrize(
+    "mention",
+    [
+        "Namespace(epoch=7, val_loss=9.5)",
+        "config: lr=0.1 epoch=7 val_loss=9.5",
+        "{'a': None, 'b': True, 'c': False, 'd': None, 'step': 7, 'val_loss': 9.5}",
+        "python train.py --epoch 7 --val_loss 9.5",
+        "    val_loss = 0.0",
+        "    - val_loss : 9",
+        "val_loss = 9  # so far",
+        "# step 7 had val_loss 9.5",
+        "print(f'step 7 val_loss: 9.5')",
+        "if val_loss < 9.5:",
+        "early stopping on val_loss 5 epochs",
+        "monitor: val_loss, patience: 5",
+        "best val_loss: 9.5",
+        "Best model at epoch 1 with val_loss 9.5",
+        "val_loss improved from 9.5 to 8.5",
+        "Early stopping, best iteration is:\n[1]\tval_loss: 9.5",
+    ],
+)
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_mention_is_no_value(mention, place):
+    lines = ["epoch 1 val_loss 0.5", "epoch 2 val_loss 0.25"]
+    lines.insert(place, mention)
+    assert points("\n".join(lines), "val_loss") == [(1, 0.5), (2, 0.25)]
+
+
+def test_a_number_in_the_preamble_of_a_log_with_steps_is_no_value():
+    assert points("This reaches a val loss of 0.01.\n" + two("step {} val loss {}"), "val loss") == [
+        (1, 0.5),
+        (2, 0.25),
+    ]
+
+
+@pytest.mark.parametrize("config", ['{"lr": 0.1}', '{\n  "betas": [1, 2]\n}', "model, size\nresnet, 50", "Loading\n5"])
+def test_what_only_begins_like_json_or_a_table(config):
+    assert points(f"{config}\n" + two("epoch {} loss {}"), "loss") == [(1, 0.5), (2, 0.25)]
+
+
+@pytest.mark.parametrize(
+    ("text", "steps"),
+    [
+        ("epoch 1 step 10 loss 1.5\nepoch 2 step 20 loss 1.5", [10, 20]),
+        ("epoch 1 step 5 loss 1.5\nepoch 1 step 10 loss 1.5\nepoch 2 step 5 loss 1.5", [5, 10, 15]),
+        ("epoch 1 step 10 loss 1.5\nepoch 2 step 10 loss 1.5", [10, 20]),
+        ("iter 10 lr 0.1\nloss 1.5\niter 30 lr 0.1\nsaved epoch 1\nloss 1.5", [10, 30]),
+        ("iter 10 a 0.1\niter 20 a 0.2\niter 30 a 0.1\nloss 1.5\niter 40 a 0.1\niter 50 a 0.1\nloss 1.5", [30, 50]),
+        ("epochs: 10\nloss 1.5\nloss 1.5", [1, 2]),
+        ("{'loss': 1.5, 'epoch': 0.5}\n{'loss': 1.5, 'epoch': 1.0}\n{'loss': 1.5, 'epoch': 1.5}", [1, 2, 3]),
+        ("{'loss': 1.5, 'epoch': 0}\n{'loss': 1.5, 'epoch': 0.5}\n{'loss': 1.5, 'epoch': 1}", [0, 1, 2]),
+        ("step 1e+06 loss 1.5\nstep 2,000,000 loss 1.5", [10**6, 2 * 10**6]),
+    ],
+)
+def test_the_step(text, steps):
+    assert [step for step, _ in points(text, "loss")] == steps
+
+
+def test_another_step_can_be_chosen():
+    text = "epoch 3 step 10 s:7 loss 1.5\nepoch 4 step 20 s:8 loss 2.5\n"
+    steps = {name: [step for step, _ in points(text, "loss", step_column=name)] for name in ("epoch", "s", "row")}
+    assert steps == {"epoch": [3, 4], "s": [7, 8], "row": [1, 2]}
+    with pytest.raises(LogError, match="step column 'tokens'"):
+        points(text, "loss", step_column="tokens")
+
+
+def test_of_a_progress_bar_only_the_last_drawing_at_a_step_counts_and_only_once_it_is_the_last():
+    poll = poller(write("out.txt", "Epoch 1/2\n\r1/2 - loss: 9.5\b\b\b\r2/2 - loss: 0.5\nEpoch 2/2\n"), "loss")
+    assert poll() == {"loss": [(1, 0.5)]}
+    append("out.txt", "\r1/2 - loss: 9.5\r")
+    assert poll() == {}
+    append("out.txt", "2/2 - loss: 0.25\r\n")
+    assert poll() == {"loss": [(2, 0.25)]}
+    # Lightning's bar shows the previous epoch's value until the next validation is over.
+    bar = "\rEpoch {}: 100%|██| 2/2 [00:00<00:00, 9.5it/s, loss={}]"
+    append("out.txt", bar.format(3, 0.25) + "\n\rValidation: 0/1\x1b[A")
+    assert poll() == {}
+    append("out.txt", bar.format(3, 0.125) + bar.format(4, 0.125) + "\r")
+    append("out.txt", "more")
+    assert poll() == {"loss": [(3, 0.125)]}
+    assert points("\rloss 9.5\rloss 0.5\n\rloss 8.5\rloss 0.25\n", "loss") == [(1, 0.5), (2, 0.25)]
+
+
+@pytest.mark.parametrize(
+    "end_of_first_epoch", ["", " val_loss: 0.75", "\nValidation ━━ 2/4"], ids=["late", "in time", "late, two bars"]
+)
+def test_a_first_value_belongs_to_its_epoch_whenever_richs_timer_draws_it(end_of_first_epoch):
+    drawings = [
+        "Epoch 0/1 ━━ 0/4",
+        "Epoch 0/1 ━━ 4/4" + end_of_first_epoch,
+        "Epoch 1/1 ━━ 0/4 val_loss: 0.75",
+        "Epoch 1/1 ━━ 0/4 val_loss: 0.75",
+        "Epoch 1/1 ━━ 4/4 val_loss: 0.5",
+    ]
+    text = "\x1b[?25l" + "\r\x1b[2K".join(drawings) + "\n\x1b[?25h"
+    assert points(text, "val_loss") == [(0, 0.75), (1, 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (two("epoch {} loss 9.5 loss {}"), "line 1 has two values for 'loss'; say which is meant with --pattern"),
+        (two("Epoch {}\n[train] loss 9.5\n[val] loss {}"), "could be 'train loss' in line 2 or 'val loss' in line 3"),
+        ("step 5 loss 0.5\nepoch 1 loss 0.5\n", "goes by step in line 1, and by epoch in line 2; say which"),
+        ("Loading the data\nDone\n", "no line has a name followed by a number"),
+        ("step 1 loss 0.5\n" + "a" * (MAX_LINE + 1), "line 2 is longer than 10,000,000 characters"),
+    ],
+    ids=lambda value: value[:25],
+)
+def test_what_is_ambiguous_or_no_log_is_refused(text, message):
+    with pytest.raises(LogError) as error:
+        points(text, "loss")
+    assert message in str(error.value)
+
+
+def test_a_pattern_says_which_numbers_are_meant():
+    write("out.txt", two("Epoch {}\n9.5 -> {} (ok)"))
+    expected = [(1, 0.5), (2, 0.25)]
+    assert series("out.txt", pattern=r"-> (?P<loss>\S+)") == {"loss": expected}
+    assert series(write("a.txt", two("{}|{}")), pattern=r"(?P<step>\d)\|(?P<a>.*)") == {"a": expected}
+    assert replay("out.txt", pattern=r"-> (?P<value>\S+)", monitor={"metric": "a/b", "mode": "min"}).best == (2, 0.25)
+    assert "--pattern: needs named groups" in resultbus("replay", "out.txt", "--pattern", "(.*)", status=2).err
+    assert "no line that the pattern" in resultbus("replay", "out.txt", "--pattern", "(?P<a>zz)", status=2).err
+
+
+def test_every_command_says_which_lines_and_which_step_it_used():
+    for run in range(5):
+        write(f"{run}.log", "".join(f"Epoch {n}/9\nval loss {run + 1 / n:.3f}\n" for n in range(1, 10)))
+    policy = ["--monitor", "val loss", "--mode", "min"]
+    for words in (
+        ["replay", "0.log"],
+        ["replay", "0.log", *policy],
+        ["replay", "0.log", "--workers", 1, *policy],
+        ["report", "0.log"],
+        ["export", "0.log", "--to", "csv", "-o", "table.csv"],
+        ["tune", *(f"{run}.log" for run in range(5)), *policy],
+    ):
+        out = resultbus(*words).out
+        assert ("9 lines between 2 and 18" in out, "'Epoch' on an earlier line" in out) == (True, True), words
+    found = json.loads(resultbus("replay", "0.log", *policy, "--json").out)["read_from"]["val loss"]
+    assert (found["example"], found["values"]) == ("val loss 1.000", 9)
+
+
+def test_a_lines_date_is_its_time_and_nan_is_a_value():
+    first, second = read_log(
+        write("out.txt", "2026-01-02 03:04:05 step 1 loss 0.5\n2026-01-02 03:04:35 step 2 loss nan")
+    )
+    assert (second.time - first.time, math.isnan(second.metrics["loss"])) == (30, True)
+
+
+def test_generated_text_cannot_fill_the_memory_with_names(reports):
+    text = "".join(f"step {n} word{n}: 0.5 loss 0.5\n" for n in range(10_500))
+    found = series(write("out.txt", text))
+    assert (len(found), len(found["loss"]), "more than 10,000 names" in reports()[0]) == (10_000, 10_500, True)
+
+
+NOISE = ["", "Saving to /tmp/a-1.pt", "  warnings.warn(", "\x1b[33mslow\x1b[0m", "größe 5 MB", "=" * 30, "lr: 0.001"]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_mixture_reads_the_same_whole_in_pieces_and_as_a_stream(seed):
+    rng = random.Random(seed)
+    line, key = rng.choice([form for form in FORMS if "{}" in form[0]])
+    expected = [(step, round(rng.random(), 4) + 0.5**15) for step in sorted(rng.sample(range(1, 999), 8))]
+    lines = [each for point in expected for each in (*rng.sample(NOISE, 2), line.format(*point))]
+    text = "\n".join([*lines, ""]).replace("\n", rng.choice(["\n", "\r\n", "\r\r\n"]))
+    data = text.encode().replace(b"MB", b"\xff\0")
+    assert points(data, key) == points(text.encode("utf-16"), key) == expected
+
+    poll, stream = poller(write("growing.txt", ""), key), StreamReader(Request([key]))
+    take, followed, at = stream.add_stream(), [], 0
+    while piece := data[at : (at := at + rng.randint(1, 90))]:
+        append("growing.txt", piece)
+        take(piece)
+        followed += poll().get(key, [])
+    take(b"")
+    assert followed == readers.from_events(stream.poll(final=False)).series[key] == expected
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_text_gives_events_or_a_log_error(seed):
+    rng = random.Random(seed)
+    pieces = [*" \n\r\b\t:=,./[(#'-", "loss", "val", "epoch", "step", "best", "1", "0.5", "1e999", "nan", "\x1b[", "%|"]
+    for _ in range(30):
+        try:
+            found = points("step 0 lr 0.5\nstep 1 lr 0.5 loss 0.5\n" + "".join(rng.choices(pieces, k=200)), "loss")
+        except LogError as error:
+            assert "--pattern" in str(error)  # noqa: PT017 - both outcomes are right
+        else:
+            assert found[0] == (1, 0.5)
+
+
+def test_public_logs_give_the_answers_in_their_index(reports):
+    folder = shared("printed-logs")
+    for row in csv.DictReader((folder / "index.tsv").read_text().splitlines(), delimiter="\t"):
+        policy = ["--monitor", row["monitor"], "--mode", row["mode"], "--patience", 5, *row["flags"].split()]
+        found = json.loads(resultbus("replay", folder / row["log"], *policy, "--json").out)
+        found["stop_step_at_patience_5"] = found["stop_step"]
+        for name in ("evaluations", "best_step", "best_value", "stop_step_at_patience_5"):
+            assert found[name] == (float(row[name]) if row[name] else None), (row["log"], name)
+    reports()

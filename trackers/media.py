@@ -1,0 +1,383 @@
+"""Images, texts, histograms, tables and files: making a file's content of each, and keeping that beside a journal."""
+
+import errno
+import importlib
+import io
+import json
+import math
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+from pydantic import BaseModel, ConfigDict
+
+from ..common.append_file import AppendFile
+from ..common.checksums import checksum_of_bytes, checksum_of_file
+from ..common.errors import InvalidValueError, needs_extra
+from ..common.files import replacing
+from ..common.plain import to_plain, to_text
+from .events import MediaKind, MediaLogged
+from .values import describe
+
+MEDIA_FOLDER = "media"
+MEDIA_PATH = re.compile(rf"{MEDIA_FOLDER}/[a-z]+/[\w-][\w.-]{{0,200}}", re.ASCII)
+"""A journal may come from anybody, and must not name any other file."""
+
+_UNSAFE = re.compile(r"[^\w-]+", re.ASCII)
+
+
+def path_for(kind: MediaKind, key: str, step: int, checksum: str, suffix: str) -> str:
+    """Where a content goes. Another content gets another name, so no file is ever changed."""
+    return f"{MEDIA_FOLDER}/{kind}s/{slug(key.removesuffix(suffix))}-{step:08}-{checksum[:16]}{suffix}"
+
+
+def slug(key: str) -> str:
+    """A look-alike of `key` that is a short file name on any system."""
+    return _UNSAFE.sub("_", key)[:80].strip("_-") or "key"
+
+
+def write_content(event: MediaLogged, target: Path) -> None:
+    """Raises `OSError`, or `JournalError` if the content is lost."""
+    if isinstance(source := event.content_or_file(), bytes):
+        try:
+            target.write_bytes(source)
+        except FileNotFoundError:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(source)
+    else:
+        with replacing(target) as partial_file:
+            shutil.copyfile(source, partial_file)
+
+
+def append_with_content(file: AppendFile, data: bytes, event: MediaLogged) -> None:
+    """Put the content of `event` beside `file`, and only then append the `data` that names it."""
+    store = partial(_store, event, file.path.parent)
+    try:
+        store()
+    except OSError as error:
+        # A large file may never fit, and must not hold up all that comes after it.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not isinstance(event.content_or_file(), bytes):
+            raise
+        file.append_after(store, data)
+    else:
+        file.append(data)
+
+
+def _store(event: MediaLogged, folder: Path) -> None:
+    target = folder / event.path
+    if target.exists():  # A step that is trained again may give the same content, of which a crash has left a part.
+        if event.is_in(folder):
+            return
+        target.unlink()
+    write_content(event, target)
+
+
+def import_extra(module: str) -> Any:
+    """A module of the extra `media`."""
+    if (found := sys.modules.get(module)) is not None:
+        return found
+    with needs_extra("media"):
+        return importlib.import_module(module)
+
+
+def is_of_torch(value: Any) -> bool:
+    """Whether `value` is a tensor of torch, or a list of them."""
+    first = value[0] if type(value) in (list, tuple) and value else value
+    return isinstance(first, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def to_array(value: Any, expected: str, most: float = math.inf) -> Any:
+    """`value` as an array of at `most` so many real numbers. The error says that it must be what is `expected`."""
+    numpy = import_extra("numpy")
+    if (count := math.prod(getattr(value, "shape", ()))) > most:
+        raise InvalidValueError(f"it has {count:,} numbers, and the limit is {most:,}")
+    try:
+        array = numpy.asarray(_on_the_host(value))
+        if array.dtype.name == "bfloat16":  # As JAX gives it.
+            array = array.astype("float32")
+    except Exception as error:  # Array libraries raise errors of their own.
+        raise InvalidValueError(f"expected {expected}, got {describe(value)}: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise InvalidValueError(f"expected {expected}, got {describe(value)}")
+    return array
+
+
+def _on_the_host(value: Any) -> Any:
+    if not is_of_torch(value):
+        return value
+    if type(value) in (list, tuple):
+        return [_on_the_host(item) for item in value]
+    tensor = value.detach().cpu()
+    tensor = tensor.to_dense() if tensor.is_sparse else tensor
+    # NumPy lacks most of the small types.
+    return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
+
+
+_BINS = 64
+# Beyond this, a square would overflow.
+_LARGEST = 1e150
+
+
+class Histogram(BaseModel):
+    """`counts` has one for each two neighbours in `edges`. NaN and infinity are only counted, in `not_finite`."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    edges: list[float]
+    counts: list[int]
+    min: float
+    max: float
+    sum: float
+    sum_of_squares: float
+    not_finite: int
+
+    @classmethod
+    def of(cls, value: Any) -> "Histogram":
+        """Raises `InvalidValueError`. A NaN is none: gradients that have blown up must not end the run."""
+        numpy = import_extra("numpy")
+        given = to_array(value, "an array, a tensor or a list of numbers").ravel()
+        # `clip` converts as it goes. A separate `astype` would be one more copy, which is slow for a large tensor.
+        numbers = given[numpy.isfinite(given)].clip(-_LARGEST, _LARGEST, dtype="float64")
+        low, high = (float(numbers.min()), float(numbers.max())) if numbers.size else (0.0, 0.0)
+        # Bins need a width, also if all numbers are the same.
+        margin = 0.0 if high - low > 1024 * math.ulp(max(-low, high)) else max(0.5, abs(high) * 1e-9)
+        counts, edges = numpy.histogram(numbers, _BINS, (low - margin, high + margin))
+        return cls(
+            edges=edges.tolist(),
+            counts=counts.tolist(),
+            min=low,
+            max=high,
+            sum=numbers.sum(),
+            sum_of_squares=min(numbers @ numbers, _LARGEST**2),
+            not_finite=given.size - numbers.size,
+        )
+
+    def in_words(self) -> str:
+        """How many numbers there are, and their range."""
+        others = f", and {self.not_finite:,} that are not finite" * bool(self.not_finite)
+        return f"{sum(self.counts):,} values from {self.min:.4g} to {self.max:.4g}{others}"
+
+
+Cell = bool | int | float | str | None
+
+_MOST_CELLS = 1_000_000
+
+
+class Table(BaseModel):
+    """`data` has a list of cells for each row. It is what pandas calls the orientation ``split``."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    columns: list[str]
+    data: list[list[Cell]]
+
+    @classmethod
+    def of(cls, value: Any) -> "Table":
+        """Raises `InvalidValueError`."""
+        if hasattr(value, "columns") and len(getattr(value, "shape", ())) == 2:
+            _require_small(*value.shape)
+            columns, rows = _of_pandas(value) if hasattr(value, "itertuples") else (value.columns, value.rows())
+        elif isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            columns, rows = _of_dicts(cast("Sequence[Any]", value))
+        else:
+            raise InvalidValueError(f"expected a list of dicts or a DataFrame, got {describe(value)}")
+        return cls.model_construct(columns=list(map(to_text, columns)), data=[list(map(_cell, row)) for row in rows])
+
+    def shown(self, most_rows: int) -> tuple[list[list[str]], str]:
+        """The first rows as text, and a note if there are more."""
+        rows = [[_as_shown(cell) for cell in row] for row in self.data[:most_rows]]
+        return rows, f"The first {most_rows:,} of {len(self.data):,} rows." * (len(self.data) > most_rows)
+
+
+def _of_pandas(frame: Any) -> tuple[list[Any], Any]:
+    """An index becomes a column if it has labels, as a confusion matrix's has."""
+    index = frame.index
+    has_labels = index.name is not None or index.dtype.kind not in "iu"
+    return [index.name or "index"] * has_labels + list(frame.columns), frame.itertuples(has_labels, None)
+
+
+def _of_dicts(rows: Sequence[Any]) -> tuple[list[Any], Any]:
+    _require_small(len(rows), 1)
+    for number, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise InvalidValueError(f"expected a list of dicts or a DataFrame, but row {number} is {describe(row)}")
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    _require_small(len(rows), len(columns))
+    return columns, (map(row.get, columns) for row in rows)
+
+
+def _require_small(rows: int, columns: int) -> None:
+    if rows * columns > _MOST_CELLS:
+        raise InvalidValueError(f"it has more than {_MOST_CELLS:,} cells; write it to a file, and use log_file")
+
+
+def _cell(value: Any) -> Cell:
+    plain = to_plain(value)
+    if isinstance(plain, float) and not math.isfinite(plain):  # JSON has no such numbers.
+        return str(plain)
+    return json.dumps(plain, ensure_ascii=False) if isinstance(plain, list | dict) else plain
+
+
+def _as_shown(cell: Cell) -> str:
+    return "" if cell is None else f"{cell:.6g}" if isinstance(cell, float) else str(cell)
+
+
+_EXPECTED = (
+    "an array or tensor (height and width, with 1, 3 or 4 channels first or last), a batch of those, "
+    "a PIL image or a matplotlib figure"
+)
+_CHANNELS = (1, 3, 4)
+_PLAIN_MODES = ("L", "RGB", "RGBA")
+_MOST_NUMBERS = 2**28
+_GAP = 2
+
+
+def to_png(value: Any) -> bytes:
+    """Raises `InvalidValueError`."""
+    png = io.BytesIO()
+    if (figure := _figure_of(value)) is not None:
+        figure.savefig(png, format="png")
+        return png.getvalue()
+    pil = import_extra("PIL.Image")
+    if isinstance(value, pil.Image) and value.mode[0] not in "IF":  # Those hold numbers of any size.
+        image = value if value.mode in _PLAIN_MODES else value.convert("RGBA")
+    else:
+        pixels = _as_grid(_as_bytes(_as_batch(value)))
+        image = pil.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    # The loop waits for this. The default level takes up to three times as long, for a file that is a tenth smaller.
+    image.save(png, format="png", compress_level=1)
+    return png.getvalue()
+
+
+def _figure_of(value: Any) -> Any:
+    """The matplotlib figure that `value` is or belongs to, as axes and seaborn's grids do."""
+    figure_type = getattr(sys.modules.get("matplotlib.figure"), "Figure", ())
+    return next((each for each in (value, getattr(value, "figure", None)) if isinstance(each, figure_type)), None)
+
+
+def _as_batch(value: Any) -> Any:
+    """An array of images, rows, columns and channels."""
+    array = to_array(value, _EXPECTED, _MOST_NUMBERS)
+    shape = array.shape
+    if array.size and array.ndim == 2:
+        return array[None, ..., None]
+    if array.size and array.ndim in (3, 4):
+        batch = array[None] if array.ndim == 3 else array
+        is_first, is_last = shape[-3] in _CHANNELS, shape[-1] in _CHANNELS
+        # Where both would do, each library's habit decides.
+        if is_first and (not is_last or is_of_torch(value)):
+            return batch.transpose(0, 2, 3, 1)
+        if is_last:
+            return batch
+        if array.ndim == 3:
+            return array[..., None]
+    raise InvalidValueError(f"expected {_EXPECTED}, got the shape {shape}")
+
+
+def _as_bytes(batch: Any) -> Any:
+    """Bytes stay. Of other numbers, 0 to 1 or whole ones to 255 span black to white, and any other is stretched."""
+    numpy = import_extra("numpy")
+    if batch.dtype == numpy.uint8:
+        return batch
+    with numpy.errstate(all="ignore"):
+        batch = batch if batch.dtype in (numpy.float32, numpy.float64) else batch.astype("float32")
+        low, high = float(batch.min()), float(batch.max())
+        if not math.isfinite(high - low):
+            finite = batch[numpy.isfinite(batch)]
+            low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+            batch = numpy.nan_to_num(batch, nan=low, neginf=low, posinf=high)
+        if low >= 0 and high <= 1:
+            batch = batch * 255
+        elif not (low >= 0 and high <= 255 and (batch == batch.round()).all()):
+            batch = (batch / 2 - low / 2) / (high / 2 - low / 2 or 1) * 255  # In halves, which cannot overflow.
+        return (batch + 0.5).astype("uint8")
+
+
+def _as_grid(batch: Any) -> Any:
+    """The images side by side, in rows that make about a square."""
+    count, height, width, channels = batch.shape
+    if count == 1:
+        return batch[0]
+    columns = math.ceil(math.sqrt(count))
+    shape = (math.ceil(count / columns) * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, channels)
+    grid = import_extra("numpy").full(shape, 128, "uint8")
+    for index, image in enumerate(batch):
+        top, left = index // columns * (height + _GAP), index % columns * (width + _GAP)
+        grid[top : top + height, left : left + width] = image
+    return grid
+
+
+_MOST_BYTES_IN_MEMORY = 16 << 20
+_SUFFIX = re.compile(r"(\.tar)?\.[A-Za-z0-9]{1,16}$")
+
+
+class Content(NamedTuple):
+    """What is to be stored. A large file stays where it is until a backend copies it."""
+
+    kind: MediaKind
+    source: bytes | Path
+    suffix: str
+    size: int
+    checksum: str
+
+    @classmethod
+    def of(cls, kind: MediaKind, key: str, value: Any) -> "Content":
+        """Raises `InvalidValueError`, which says what would do."""
+        try:
+            if not key:
+                raise InvalidValueError("its key is empty")
+            source, suffix = _READERS[kind](value)
+        except InvalidValueError as error:
+            raise InvalidValueError(f"the {kind} {key!r} is not logged: {error}") from None
+        if isinstance(source, bytes):
+            return cls(kind, source, suffix, len(source), checksum_of_bytes(source))
+        return cls(kind, source, suffix, source.stat().st_size, checksum_of_file(source))
+
+    def event(self, key: str, step: int, loop_step: int | None) -> MediaLogged:
+        path = path_for(self.kind, key, step, self.checksum, self.suffix)
+        return MediaLogged(self.kind, key, step, loop_step, path, self.size, self.checksum, _source=self.source)
+
+
+def name_of_file(path: Any) -> str:
+    """The key of a file that was given none."""
+    return Path(os.fsdecode(path)).name if isinstance(path, str | bytes | os.PathLike) else "file"  # pyright: ignore
+
+
+def _text(value: Any) -> bytes:
+    if not isinstance(value, str):
+        raise InvalidValueError(f"expected a str, got {describe(value)}")
+    if len(value) > _MOST_BYTES_IN_MEMORY:
+        raise InvalidValueError(f"it has more than {_MOST_BYTES_IN_MEMORY:,} characters; use log_file")
+    return to_text(value).encode()
+
+
+def _file(value: Any) -> tuple[bytes | Path, str]:
+    try:
+        path = Path(os.fsdecode(value)).absolute()
+        if path.is_dir():
+            raise InvalidValueError(f"{path} is a folder; log each of its files, or an archive of it")
+        if path.exists() and not path.is_file():  # Reading a pipe may never end.
+            raise InvalidValueError(f"{path} is no regular file")
+        with path.open("rb") as file:
+            source = file.read() if path.stat().st_size <= _MOST_BYTES_IN_MEMORY else path
+    except OSError as error:
+        raise InvalidValueError(f"cannot read {to_text(value)}: {error.strerror}") from None
+    except InvalidValueError:
+        raise
+    except (TypeError, ValueError):
+        raise InvalidValueError(f"expected the path of a file, got {describe(value)}") from None
+    return source, match[0] if (match := _SUFFIX.search(path.name)) else ""
+
+
+_READERS: dict[MediaKind, Callable[[Any], tuple[bytes | Path, str]]] = {
+    "image": lambda value: (to_png(value), ".png"),
+    "text": lambda value: (_text(value), ".txt"),
+    "histogram": lambda value: (Histogram.of(value).model_dump_json().encode(), ".json"),
+    "table": lambda value: (Table.of(value).model_dump_json().encode(), ".json"),
+    "file": _file,
+}

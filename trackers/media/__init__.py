@@ -1,1 +1,0 @@
-"""Images, texts, histograms, tables and files: making a file's content of each, and keeping that beside a journal."""
