@@ -1,6 +1,5 @@
 """Which logged values count for decisions."""
 
-from ..trackers.bus import repeatable
 from ..trackers.events import (
     CheckpointDeleted,
     CheckpointRestored,
@@ -44,7 +43,6 @@ class CountingRule:
         self._closed_steps: set[int | None] = set()
         self._steps_done: int | None = None
 
-    @repeatable
     def note(self, event: Event) -> None:
         """Take in an event other than values."""
         match event:

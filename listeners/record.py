@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 from ..common.errors import ConfigError
 from ..trackers.base import ResultTracker
-from ..trackers.bus import repeatable
 from ..trackers.events import (
     CheckpointDeleted,
     CheckpointSaved,
@@ -124,7 +123,6 @@ class MetricRecord:
                 self._hear(event)
         self._is_blank = True  # Whoever joins before the next event would hear just the same.
 
-    @repeatable
     def _hear(self, event: Event) -> None:
         self._is_blank = False
         self._rule.note(event)
@@ -149,7 +147,6 @@ class MetricRecord:
             case _:
                 pass
 
-    @repeatable
     def _hear_metrics(self, event: MetricsLogged) -> None:
         self._is_blank = False
         value = event.metrics.get(self._selection.key)

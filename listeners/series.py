@@ -66,24 +66,20 @@ class Series:
 
     def add(self, step: int, value: float) -> None:
         """Add a value. One at or before the last step replaces the values from that step on."""
-        try:
-            if self.last is not None and step <= self.last[0]:
-                if self.keeps_worst and step == self.last[0] and not self._is_worse(value, self._raw[-1]):
-                    return
-                self._keep_first(points_kept(self.steps, step))
-            warmup, smoothing = self._selection.warmup_steps, self._selection.smoothing
-            if warmup is None or step > warmup:
-                smoothed = smoothing.apply(value, reversed(self._raw), reversed(self.values)) if smoothing else value
-                self._raw.append(value)
-                self.values.append(smoothed)
-                self.steps.append(step)
-                self.last = (step, smoothed)
-                if self._to_beat < self._sign * smoothed < math.inf:
-                    self._leads.append(len(self.steps) - 1)
-                    self._find_best()
-        except BaseException:  # Such as Ctrl-C, which may leave a value without its step.
-            self._mend()
-            raise
+        if self.last is not None and step <= self.last[0]:
+            if self.keeps_worst and step == self.last[0] and not self._is_worse(value, self._raw[-1]):
+                return
+            self._keep_first(points_kept(self.steps, step))
+        warmup, smoothing = self._selection.warmup_steps, self._selection.smoothing
+        if warmup is None or step > warmup:
+            smoothed = smoothing.apply(value, reversed(self._raw), reversed(self.values)) if smoothing else value
+            self._raw.append(value)
+            self.values.append(smoothed)
+            self.steps.append(step)
+            self.last = (step, smoothed)
+            if self._to_beat < self._sign * smoothed < math.inf:
+                self._leads.append(len(self.steps) - 1)
+                self._find_best()
 
     def would_change_last(self, step: int, value: float) -> bool:
         """Whether the last value is that of `step`, and `value` is another finite number."""
@@ -107,18 +103,6 @@ class Series:
 
     def _is_worse(self, value: float, than: float) -> bool:
         return math.isfinite(than) and (not math.isfinite(value) or self._selection.gain(value, than) < 0)
-
-    def _mend(self) -> None:
-        """Drop a point that is only partly there, and work out the best again."""
-        count = min(len(self.steps), len(self.values), len(self._raw))
-        self._note_cut(max(count - 1, 0))
-        self._keep_first(count)
-        self._leads, to_beat = array("q"), -math.inf
-        for index, value in enumerate(self.values):
-            if to_beat < self._sign * value < math.inf:
-                self._leads.append(index)
-                to_beat = self._sign * value
-        self._find_best()
 
     def _note_cut(self, count: int) -> None:
         revision = next(_versions)
@@ -151,7 +135,6 @@ class Fold(Generic[S]):
     def __init__(self, initial: S, advance: Callable[[S, Point], S]) -> None:
         self._initial = initial
         self._advance = advance
-        # One tuple, so that Ctrl-C cannot leave half of it updated.
         self._remembered = (0, 0, 0, initial, initial)
         self._milestones: dict[int, S] = {}
         """The state after some numbers of points. It is empty until the steps go back for the first time."""
