@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 __all__ = ["KerasCallback", "LightningCallback", "TrainerCallback"]
 
 _MODULES = {
-    "KerasCallback": "keras_own_run",
+    "KerasCallback": "keras",
     "LightningCallback": "lightning.own_run",
     "TrainerCallback": "transformers.own_run",
 }
