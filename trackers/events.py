@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from time import time as now
 from typing import Any, Literal, NoReturn, TypeVar, cast
@@ -126,24 +126,15 @@ class MetricsLogged(Event):
     def __init__(
         self, metrics: Mapping[str, float], step: int, loop_step: int | None = None, *, time: float | None = None
     ) -> None:
-        # There is one per log call, and setting the slots directly takes half the time of the generated constructor.
-        _set_time(self, now() if time is None else time)
-        _set_metrics(self, metrics)
-        _set_step(self, step)
-        _set_loop_step(self, loop_step)
+        object.__setattr__(self, "time", now() if time is None else time)
+        object.__setattr__(self, "metrics", metrics)
+        object.__setattr__(self, "step", step)
+        object.__setattr__(self, "loop_step", loop_step)
 
     @property
     def counted_step(self) -> int:
         """The step at which policies count the values."""
         return self.step if self.loop_step is None else self.loop_step
-
-
-def _setters_of(event: type[Event]) -> list[Any]:
-    """For each field, what sets its slot. They fit that class alone: in Python 3.10, each has a `time` of its own."""
-    return [getattr(event, each.name).__set__ for each in fields(event)]
-
-
-_set_time, _set_metrics, _set_step, _set_loop_step = _setters_of(MetricsLogged)
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,7 +168,8 @@ class MediaLogged(Event):
         """Internal. Like :meth:`read`, but gives the path of a file, which may be too large to hold in memory."""
         if isinstance(self._source, bytes):
             return self._source
-        if not self._is_content_of(file := Path(self._source)):
+        file = Path(self._source)
+        if not self._is_content_of(file):
             what = f"the {self.kind} {self.key!r} of step {self.step}"
             raise JournalError(f"{self.path}, {what}, is missing or no longer has the checksum that was logged")
         return file
@@ -215,10 +207,7 @@ class LoopEnded(Event):
     step: int | None
 
 
-_NOW: Any = object()
-
-
-@dataclass(frozen=True, slots=True, init=False)
+@dataclass(frozen=True, slots=True)
 class MonitorUpdated(Event):
     """Where the run's monitored `metric` stands after a new value.
 
@@ -231,30 +220,6 @@ class MonitorUpdated(Event):
     best_step: int | None
     best_value: float | None
     patience_left: int | None
-
-    def __init__(
-        self,
-        metric: str,
-        step: int,
-        value: float,
-        best_step: int | None,
-        best_value: float | None,
-        patience_left: int | None,
-        *,
-        time: float = _NOW,
-    ) -> None:
-        # There may be one per log call too.
-        set_time, set_metric, set_step, set_value, set_best_step, set_best_value, set_patience_left = _MONITOR_SETTERS
-        set_time(self, now() if time is _NOW else time)
-        set_metric(self, metric)
-        set_step(self, step)
-        set_value(self, value)
-        set_best_step(self, best_step)
-        set_best_value(self, best_value)
-        set_patience_left(self, patience_left)
-
-
-_MONITOR_SETTERS = _setters_of(MonitorUpdated)
 
 
 @dataclass(frozen=True, slots=True)
@@ -361,7 +326,9 @@ class RunEnded(Event):
 
 def facts_of(job: JobDescribed) -> dict[str, str]:
     """The text of each fact that is known, by its name."""
-    commit = job.commit and job.commit + ", with changes that are not committed" * bool(job.is_dirty)
+    commit = job.commit
+    if commit and job.is_dirty:
+        commit += ", with changes that are not committed"
     facts = {
         "command": job.command,
         "host": job.host,

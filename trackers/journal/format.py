@@ -19,7 +19,7 @@ from ...common.errors import JournalError, NewerJournalError, report
 from ...common.files import read_first_line
 from ...common.plain import to_text
 from .. import events
-from ..events import Event, FrozenDict, MediaLogged, MetricsLogged, MonitorUpdated, frozen
+from ..events import Event, FrozenDict, MediaLogged, MetricsLogged, frozen
 from ..media import MEDIA_PATH
 from ..values import STEP_LIMIT
 
@@ -27,6 +27,7 @@ JOURNAL_NAME = "journal.jsonl"
 FORMAT = "resultbus-journal"
 VERSION = 1
 HEADER = to_json({"format": FORMAT, "version": VERSION}) + b"\n"
+LINE_START = b'{"event":"'
 
 # These names are stored. They never change, whatever the classes are called.
 _EVENT_TYPES: dict[str, type[Event]] = {
@@ -52,48 +53,37 @@ _EVENT_TYPES: dict[str, type[Event]] = {
     "stopped": events.RunStopped,
     "run_ended": events.RunEnded,
 }
-_LAYOUTS = {
-    cls: (name, [field.name for field in dataclasses.fields(cls) if field.compare])
-    for name, cls in _EVENT_TYPES.items()
+_NAMES = {event_type: name for name, event_type in _EVENT_TYPES.items()}
+_STORED_FIELDS = {
+    event_type: [field.name for field in dataclasses.fields(event_type) if field.compare] for event_type in _NAMES
 }
+_METRICS_START = b'{"event":"metrics",'
 _DAMAGE = (ValueError, TypeError, KeyError, AttributeError)
 _BLOCK = 65536
-LINE_START = b'{"event":"'
-_METRICS_START = b'{"event":"metrics",'
-_METRICS_LINE = _METRICS_START + b'"time":%b,"metrics":%b,"step":%d,"loop_step":%b}\n'
-_MONITOR_LINE = (
-    b'{"event":"monitor","time":%b,"metric":%b,"step":%d,"value":%b,'
-    b'"best_step":%b,"best_value":%b,"patience_left":%b}\n'
+
+_METRICS = core_schema.dict_schema(core_schema.str_schema(), core_schema.float_schema())
+# It writes any record. Knowing what `metrics` holds saves it looking up the type of each key and value.
+_SERIALIZER = SchemaSerializer(
+    core_schema.typed_dict_schema(
+        {"metrics": core_schema.typed_dict_field(_METRICS)}, total=False, extra_behavior="allow"
+    ),
+    core_schema.CoreConfig(ser_json_inf_nan="strings"),
 )
-_DICTS = (FrozenDict, dict)
-_NAN_AS_TEXT = core_schema.CoreConfig(ser_json_inf_nan="strings")
-_number = SchemaSerializer(core_schema.nullable_schema(core_schema.float_schema()), _NAN_AS_TEXT).to_json
-_text = SchemaSerializer(core_schema.str_schema()).to_json
-_numbers = SchemaSerializer(
-    core_schema.dict_schema(core_schema.str_schema(), core_schema.float_schema()), _NAN_AS_TEXT
-).to_json
 
 
 def encode(event: Event) -> bytes:
     """One line of the journal; nothing for an event of the user's own. NaN and infinity become JSON strings."""
-    # A loop may write these two after every batch. Filling in a template takes half the time of encoding a dict.
-    if type(event) is MetricsLogged:
-        loop_step = b"null" if event.loop_step is None else b"%d" % event.loop_step
-        metrics = event.metrics if type(event.metrics) in _DICTS else dict(event.metrics)
-        return _METRICS_LINE % (_number(event.time), _numbers(metrics), event.step, loop_step)
-    if type(event) is MonitorUpdated:
-        best_step = b"null" if event.best_step is None else b"%d" % event.best_step
-        patience = b"null" if event.patience_left is None else b"%d" % event.patience_left
-        value, best = _number(event.value), _number(event.best_value)
-        return _MONITOR_LINE % (_number(event.time), _text(event.metric), event.step, value, best_step, best, patience)
-    if (layout := _LAYOUTS.get(type(event))) is None:
+    event_type = type(event)
+    if event_type not in _NAMES:
         return b""
-    record: dict[str, object] = {"event": layout[0]}
-    for name in layout[1]:
+    record: dict[str, object] = {"event": _NAMES[event_type]}
+    for name in _STORED_FIELDS[event_type]:
         record[name] = getattr(event, name)
-    if type(event) is events.RunStarted and event.dir is not None:
+    if type(event) is MetricsLogged and not isinstance(event.metrics, dict):
+        record["metrics"] = dict(event.metrics)
+    elif type(event) is events.RunStarted and event.dir is not None:
         record["dir"] = to_text(event.dir)
-    return to_json(record, inf_nan_mode="strings") + b"\n"
+    return _SERIALIZER.to_json(record) + b"\n"
 
 
 def check_header(line: bytes, path: Path) -> None:
@@ -105,10 +95,10 @@ def check_header(line: bytes, path: Path) -> None:
         return
     try:
         header = from_json(line)
-        known, version = header["format"] == FORMAT, int(header["version"])
+        version = int(header["version"]) if header["format"] == FORMAT else None
     except (ValueError, TypeError, KeyError, OverflowError):
-        known, version = False, 0
-    if not known:
+        version = None
+    if version is None:
         raise JournalError(f"{path} is not a resultbus journal")
     if version > VERSION:
         raise NewerJournalError(
@@ -145,16 +135,19 @@ def end_of_whole_lines(path: Path, longest: int | None = None) -> int:
         start = size = file.seek(0, os.SEEK_END)
         while start > 0:
             start = file.seek(max(start - _BLOCK, 0))
-            if (index := file.read(_BLOCK).rfind(b"\n")) >= 0:
+            index = file.read(_BLOCK).rfind(b"\n")
+            if index >= 0:
                 start += index + 1
                 break
+    if start == size:
+        return size
     # An editor may have taken the line break from a last line that is whole.
-    return max((end for _, end in read_from(path, start, longest=longest)), default=start) if start < size else size
+    return max((end for _, end in read_from(path, start, longest=longest)), default=start)
 
 
 def mentions(path: Path, kind: type[Event], start: int, end: int) -> bool:
     """Whether the name of this kind of event stands between two positions. It only searches bytes, so it is quick."""
-    name = f'"{_LAYOUTS[kind][0]}"'.encode()
+    name = f'"{_NAMES[kind]}"'.encode()
     with path.open("rb", buffering=0) as file:
         for position in range(start, end, _BLOCK):
             file.seek(position)
@@ -170,7 +163,8 @@ def skim(path: Path, position: int = 0, longest: int | None = None) -> Iterator[
     last. The arguments are those of :func:`read_from`.
     """
     frequent = (_METRICS_START, start_of(events.StepEnded), start_of(MediaLogged))
-    monitor, last_update = start_of(events.MonitorUpdated), None
+    monitor = start_of(events.MonitorUpdated)
+    last_update = None
     with _opened(path, position) as (file, position):
         for line in file if longest is None else _lines_within(file, longest):
             position += len(line)
@@ -192,7 +186,8 @@ def media_in(path: Path, start: int = 0, end: int = sys.maxsize) -> Iterator[Med
     wanted = start_of(MediaLogged)
     with _opened(path, start) as (file, position):
         for line in file:
-            if (position := position + len(line)) > end:
+            position += len(line)
+            if position > end:
                 return
             if line.startswith(wanted):
                 with suppress(*_DAMAGE):  # Reading the whole journal reports it.
@@ -217,8 +212,9 @@ def read_from(
     Lines that are recognised as being of the kinds `without` are passed over unread, as are metrics without `only_key`.
     One of more than `longest` bytes is refused, unless it looks like ours. What follows byte `end` is left out.
     """
-    unwanted, folder = tuple(map(start_of, without)), path.absolute().parent
-    needed = only_key and _text(only_key)
+    unwanted = tuple(map(start_of, without))
+    needed = to_json(only_key) if only_key else None
+    folder = path.absolute().parent
     with _opened(path, position) as (file, position):
         unknown_kinds: set[str] = set()
         for line in file if longest is None else _lines_within(file, longest):
@@ -256,6 +252,16 @@ def damaged_lines(path: Path) -> Iterator[int]:
             position += len(line)
 
 
+def start_of(event_type: type[Event]) -> bytes:
+    """How :func:`encode` begins a line of this kind."""
+    return f'{{"event":"{_NAMES[event_type]}",'.encode()
+
+
+def event_in(line: bytes) -> Event | None:
+    """The event in a line, if it holds one."""
+    return next((event for event, _ in _if_readable(line, 0)), None)
+
+
 class _UnknownKindError(Exception):
     """Later versions may add kinds of event without a new format version."""
 
@@ -264,7 +270,8 @@ class _UnknownKindError(Exception):
 def _opened(path: Path, position: int) -> Generator[tuple[BinaryIO, int]]:
     """The journal at `position`, or after its header if that is further, and that place."""
     with path.open("rb") as file:
-        check_header(header := read_first_line(file), path)
+        header = read_first_line(file)
+        check_header(header, path)
         yield file, file.seek(position if b"\0" in header else max(position, file.tell()))
 
 
@@ -273,18 +280,9 @@ def _lines_within(file: BinaryIO, longest: int) -> Iterator[bytes]:
         if len(line) > longest:
             if not line.startswith(LINE_START) and b"\0" not in line:
                 raise JournalError(f"{file.name} has a line of more than {longest:,} bytes")
-            line += b"" if line.endswith(b"\n") else file.readline()
+            if not line.endswith(b"\n"):
+                line += file.readline()
         yield line
-
-
-def start_of(event_type: type[Event]) -> bytes:
-    """How :func:`encode` begins a line of this kind."""
-    return f'{{"event":"{_LAYOUTS[event_type][0]}",'.encode()
-
-
-def event_in(line: bytes) -> Event | None:
-    """The event in a line, if it holds one."""
-    return next((event for event, _ in _if_readable(line, 0)), None)
 
 
 def _if_readable(line: bytes, position: int) -> list[tuple[Event, int]]:
@@ -296,14 +294,13 @@ def _if_readable(line: bytes, position: int) -> list[tuple[Event, int]]:
 
 def _decode(line: bytes, folder: Path = Path()) -> Event:
     if line.startswith(_METRICS_START):
-        record = _metrics_validator()(line)
-        return MetricsLogged(FrozenDict(record["metrics"]), record["step"], record["loop_step"], time=record["time"])
+        return _metrics_decoder()(line)
     record: dict[str, Any] = from_json(line)
     event_type = _EVENT_TYPES.get(record["event"])
     if event_type is None:
         raise _UnknownKindError(repr(record["event"]))
     event = _validator(event_type).validate_python(record)
-    steps = [getattr(event, name) for name in _LAYOUTS[event_type][1] if name.endswith("step")]
+    steps = [getattr(event, name) for name in _STORED_FIELDS[event_type] if name.endswith("step")]
     if not math.isfinite(event.time) or any(abs(step or 0) >= STEP_LIMIT for step in steps):
         raise ValueError("no writer of ours would have put that")
     if type(event) is MediaLogged:
@@ -317,19 +314,23 @@ def _decode(line: bytes, folder: Path = Path()) -> Event:
 
 
 @functools.cache
-def _metrics_validator() -> Callable[[bytes], dict[str, Any]]:
+def _metrics_decoder() -> Callable[[bytes], MetricsLogged]:
     """Parses and checks a line of metrics in one pass, which takes a third of the time of the general way."""
     step = core_schema.int_schema(ge=-STEP_LIMIT, le=STEP_LIMIT - 1)
     fields = {
         "time": core_schema.with_default_schema(
             core_schema.float_schema(allow_inf_nan=False), default_factory=time.time
         ),
-        "metrics": core_schema.dict_schema(core_schema.str_schema(), core_schema.float_schema()),
+        "metrics": core_schema.no_info_after_validator_function(FrozenDict, _METRICS),
         "step": step,
         "loop_step": core_schema.with_default_schema(core_schema.nullable_schema(step), default=None),
     }
-    schema = core_schema.typed_dict_schema({name: core_schema.typed_dict_field(of) for name, of in fields.items()})
-    return SchemaValidator(schema).validate_json
+    arguments = core_schema.dataclass_args_schema(
+        "MetricsLogged", [core_schema.dataclass_field(name, schema) for name, schema in fields.items()]
+    )
+    return SchemaValidator(
+        core_schema.dataclass_schema(MetricsLogged, arguments, list(fields), slots=True)
+    ).validate_json
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 import json
 import math
 from pathlib import Path
+from types import MappingProxyType
 
 import pytest
 
@@ -57,6 +58,33 @@ def test_non_finite_values_are_strict_json_and_read_back():
     nan, up, down = (points[0][1] for points in readers.from_journal(JOURNAL).series.values())
     assert math.isnan(nan)
     assert (up, down) == (INF, -INF)
+
+
+@pytest.mark.parametrize(
+    ("event", "line"),
+    [
+        (
+            trackers.MetricsLogged(
+                MappingProxyType({'"\N{GREEK SMALL LETTER ALPHA}': 0.1 + 0.2, "n": 1}), 2**63 - 1, time=1.5
+            ),
+            '{"event":"metrics","time":1.5,"metrics":{"\\"\N{GREEK SMALL LETTER ALPHA}":0.30000000000000004,"n":1.0},'
+            '"step":9223372036854775807,"loop_step":null}',
+        ),
+        (
+            trackers.MonitorUpdated("loss", 3, NAN, 2, -INF, None, time=1.5),
+            '{"event":"monitor","time":1.5,"metric":"loss","step":3,"value":"NaN",'
+            '"best_step":2,"best_value":"-Infinity","patience_left":null}',
+        ),
+        (
+            trackers.ParamsLogged({"metrics": ("a", INF), "seed": 2**80}, time=1.5),
+            '{"event":"params","time":1.5,"params":{"metrics":["a","Infinity"],"seed":1208925819614629174706176}}',
+        ),
+    ],
+)
+def test_a_line_has_the_very_bytes_that_the_quick_readers_search_for(event, line):
+    with JournalTracker(JOURNAL) as tracker:
+        tracker.emit(event)
+    assert JOURNAL.read_bytes().splitlines()[2] == line.encode()
 
 
 def test_a_journal_cut_at_any_byte_gives_the_events_before_the_cut():
