@@ -1,4 +1,4 @@
-"""The tracker that writes a table: its rows, and readying a table that a power cut has damaged for more."""
+"""The tracker that writes a table, and splitting such a table into rows, also if a power cut has damaged it."""
 
 import csv
 import io
@@ -30,8 +30,17 @@ from ..events import (
 from ..file_tracker import FileTracker
 from ..journal.repair import events_since
 
+_COLUMNS: tuple[str, ...] = ("time", "kind", "step", "loop_step", "key", "value", "text")
+HEADER = ",".join(_COLUMNS).encode() + b"\r\n"
+
+_START = r"(?P<time>\d+\.\d+),(?P<kind>[a-z_]+),(?P<step>-?\d{1,19})?,(?P<loop_step>-?\d{1,19})?,"
+_CELL = r'"[^"]*(?:""[^"]*)*"|[^,"\r\n]*'
+_ROW_START = re.compile(_START, re.ASCII)
+ROW_PATTERN = re.compile(rf"{_START}(?P<key>{_CELL}),(?P<value>[-+.\w]*),(?P<text>{_CELL})\r?\n?", re.ASCII)
+
 # A spreadsheet runs a cell that starts with one of these. The apostrophe is there so that the guard can be undone.
 _GUARDED_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
+_CHUNK_BYTES = 1 << 20
 
 
 class CSVTracker(FileTracker):
@@ -61,19 +70,83 @@ class CSVTracker(FileTracker):
         file = AppendFile(self.path, HEADER, lines=True)
         with suppress(OSError):  # Appending reports it.
             # A table elsewhere may also hold other runs, whose rows this journal cannot give back.
-            repair(self.path, can_refill=run.dir is not None and self.path.is_relative_to(run.dir))
-            time, there = last_rows(self.path)
-            for event in events_since(time, run, self.thinning):
+            _mend(self.path, can_refill=run.dir is not None and self.path.is_relative_to(run.dir))
+            stored_until, last_rows = _last_rows(self.path)
+            for event in events_since(stored_until, run, self.thinning):
                 rows = self._encode(event)
-                file.append(rows if event.time != time else rows.removeprefix(there) * rows.startswith(there))
+                if event.time != stored_until:
+                    file.append(rows)
+                elif rows.startswith(last_rows):  # The table may end between two rows of one event.
+                    file.append(rows.removeprefix(last_rows))
         return file
 
     def _encode(self, event: Event) -> bytes:
         text = io.StringIO()
-        writer = csv.DictWriter(text, COLUMNS)
+        writer = csv.DictWriter(text, _COLUMNS)
         for row in _rows(event):
             writer.writerow({"time": event.time} | {column: _as_cell(cell) for column, cell in row.items()})
         return text.getvalue().encode()
+
+
+class Row(NamedTuple):
+    """A row with its line end, or else a stretch of the table that is damaged."""
+
+    text: str
+    is_whole: bool
+
+
+class RowSplitter:
+    """Splits a table that comes in pieces. A quoted cell may have line breaks, and be of any length."""
+
+    def __init__(self) -> None:
+        self._line: list[str] = []
+        self._row: list[str] = []
+        self._is_quoted = self._is_lost = False
+
+    def feed(self, text: str) -> Iterator[Row]:
+        """The rows that `text` completes."""
+        *lines, rest = text.split("\n")
+        for line in lines:
+            yield from self._add("".join([*self._line, line, "\n"]))
+            self._line = []
+        self._line.append(rest)
+
+    def finish(self) -> Iterator[Row]:
+        """What is left at the end of the table. A row without its line end is whole if it has all its cells."""
+        line = "".join(self._line)
+        self._line = []
+        if self._is_lost and self._begins_row(line):
+            yield self._take(is_whole=False)
+        self._row.append(line)
+        if text := "".join(self._row):
+            has_all_cells = sum(part.count(",") for part in text.split('"')[::2]) >= len(_COLUMNS) - 1
+            yield self._take(is_whole=has_all_cells and text.count('"') % 2 == 0 and "\0" not in text)
+        self._row = []
+
+    def _add(self, line: str) -> Iterator[Row]:
+        if self._is_lost and self._begins_row(line):
+            yield self._take(is_whole=False)
+        self._row.append(line)
+        # Zeros may have taken a quote with them, so nothing is known until a line begins like a row.
+        self._is_lost |= _is_zeroed(line)
+        self._is_quoted ^= line.count('"') % 2 == 1
+        if not self._is_lost and not self._is_quoted:
+            yield self._take(is_whole=True)
+
+    def _take(self, *, is_whole: bool) -> Row:
+        text = "".join(self._row)
+        self._row = []
+        self._is_quoted = self._is_lost = False
+        return Row(text, is_whole)
+
+    @staticmethod
+    def _begins_row(line: str) -> bool:
+        return _ROW_START.match(line) is not None and not _is_zeroed(line)
+
+
+def unquoted(cell: str) -> str:
+    """The text of a cell that :data:`ROW_PATTERN` has matched."""
+    return cell[1:-1].replace('""', '"') if cell.startswith('"') else cell
 
 
 def _require_own_table(path: Path) -> None:
@@ -121,88 +194,18 @@ def _as_cell(cell: object) -> object:
     return f"'{cell}" if cell.lstrip(" ").startswith(_GUARDED_STARTS) else cell
 
 
-COLUMNS: tuple[str, ...] = ("time", "kind", "step", "loop_step", "key", "value", "text")
-HEADER = ",".join(COLUMNS).encode() + b"\r\n"
-
-_START = r"(?P<time>\d+\.\d+),(?P<kind>[a-z_]+),(?P<step>-?\d{1,19})?,(?P<loop_step>-?\d{1,19})?,"
-_CELL = r'"[^"]*(?:""[^"]*)*"|[^,"\r\n]*'
-ROW_START = re.compile(_START, re.ASCII)
-ROW_PATTERN = re.compile(rf"{_START}(?P<key>{_CELL}),(?P<value>[-+.\w]*),(?P<text>{_CELL})\r?\n?", re.ASCII)
-
-
-class Row(NamedTuple):
-    """A row with its line end, or else a stretch of the table that is damaged."""
-
-    text: str
-    is_whole: bool
-
-
-class RowSplitter:
-    """Splits a table that comes in pieces. A quoted cell may have line breaks, and be of any length."""
-
-    def __init__(self) -> None:
-        self._line: list[str] = []
-        self._row: list[str] = []
-        self._is_quoted = self._is_lost = False
-
-    def feed(self, text: str) -> Iterator[Row]:
-        """The rows that `text` completes."""
-        *lines, rest = text.split("\n")
-        for line in lines:
-            yield from self._add("".join([*self._line, line, "\n"]))
-            self._line = []
-        self._line.append(rest)
-
-    def finish(self) -> Iterator[Row]:
-        """What is left at the end of the table. A row without its line end is whole if it has all its cells."""
-        line, self._line = "".join(self._line), []
-        if self._is_lost and self._begins_row(line):
-            yield self._take(is_whole=False)
-        self._row.append(line)
-        if text := "".join(self._row):
-            has_all_cells = sum(part.count(",") for part in text.split('"')[::2]) >= len(COLUMNS) - 1
-            yield self._take(is_whole=has_all_cells and text.count('"') % 2 == 0 and "\0" not in text)
-        self._row = []
-
-    def _add(self, line: str) -> Iterator[Row]:
-        if self._is_lost and self._begins_row(line):
-            yield self._take(is_whole=False)
-        self._row.append(line)
-        # Zeros may have taken a quote with them, so nothing is known until a line begins like a row.
-        self._is_lost |= _is_zeroed(line)
-        self._is_quoted ^= line.count('"') % 2 == 1
-        if not self._is_lost and not self._is_quoted:
-            yield self._take(is_whole=True)
-
-    def _take(self, *, is_whole: bool) -> Row:
-        text, self._row = "".join(self._row), []
-        self._is_quoted = self._is_lost = False
-        return Row(text, is_whole)
-
-    @staticmethod
-    def _begins_row(line: str) -> bool:
-        return ROW_START.match(line) is not None and not _is_zeroed(line)
-
-
-def unquoted(cell: str) -> str:
-    """The text of a cell that :data:`ROW_PATTERN` has matched."""
-    return cell[1:-1].replace('""', '"') if cell.startswith('"') else cell
-
-
 def _is_zeroed(line: str) -> bool:
     # Earlier versions wrote a NUL in a key or a text as it was.
     return "\0" in line and ("\0" * 4 in line or not ROW_PATTERN.fullmatch(line))
 
 
-_CHUNK_BYTES = 1 << 20
-
-
-def repair(table: Path, *, can_refill: bool) -> None:
+def _mend(table: Path, *, can_refill: bool) -> None:
     """Take out what is damaged. If the journal `can_refill` it, so are the rows after that, to keep them in order."""
     with content_of(table) as content:
         if _looks_whole(content):
             return
-        position, later = 0, list[Row]()
+        position = 0
+        later: list[Row] = []
         for row in _stored_rows(content):
             # A few zeros inside a key may be the key's own, as the first release wrote it. The journal knows.
             is_doubtful = not row.text.endswith("\n") or "\0" in row.text
@@ -216,15 +219,18 @@ def repair(table: Path, *, can_refill: bool) -> None:
     cut_off(table, position, keep_rest=bool(whole) or "\n" in later[0].text)
     if whole and not can_refill:
         with table.open("ab") as file:
-            file.write(HEADER * (position == 0) + "".join(whole).encode("latin-1"))
+            if position == 0:
+                file.write(HEADER)
+            file.write("".join(whole).encode("latin-1"))
 
 
-def last_rows(table: Path) -> tuple[float | None, bytes]:
+def _last_rows(table: Path) -> tuple[float | None, bytes]:
     """The time of the table's last event, if it has one, and those rows of that event which are there."""
     with content_of(table) as content:
-        time, start = None, len(content)
+        time = None
+        start = len(content)
         for position, line in lines_before(content, len(content)):
-            if row := ROW_START.match(line[:200].decode("latin-1")):
+            if row := _ROW_START.match(line[:200].decode("latin-1")):
                 if time not in (None, float(row["time"])):
                     break
                 time, start = float(row["time"]), position

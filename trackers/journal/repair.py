@@ -1,7 +1,8 @@
-"""Readying a journal for another job, and reading its end, from which a backend gets back what a power cut took.
+"""Readying a journal for another job, and reading its end, from which a backend gets what its files lack.
 
 The journal is synced with each checkpoint, and those files never are. Their rows and records have the time of their
-event, which says how far a file got.
+event, which says how far a file got. After a kill, a power cut or a resume from a mirror alike, the backend ends its
+file before any damage and appends :func:`events_since` that time.
 """
 
 import codecs
@@ -49,14 +50,44 @@ def drop_zeroed_lines(journal: Path) -> None:
     """Ready a journal that is no run's own. Nothing will be logged again, so the lines after the zeros stay."""
     with content_of(journal) as content:
         has_torn_header = 0 < len(content) < len(HEADER) - 1 and HEADER.startswith(content[:])
-        if (zero := 0 if has_torn_header else content.find(b"\0")) < 0:
+        zero = 0 if has_torn_header else content.find(b"\0")
+        if zero < 0:
             return
         start = content.rfind(b"\n", 0, zero) + 1
         *lines, _ = content[zero:].split(b"\n")
     cut_off(journal, start, keep_rest=bool(lines))
-    whole = [end + b"\n" for line in lines if (end := line.rpartition(b"\0")[2]).startswith(LINE_START)]
+    after_zeros = (line.rpartition(b"\0")[2] for line in lines)
     with journal.open("ab") as file:
-        file.writelines([HEADER] * (start == 0) + whole)
+        if start == 0:
+            file.write(HEADER)
+        file.writelines(line + b"\n" for line in after_zeros if line.startswith(LINE_START))
+
+
+def events_since(time: float | None, run: RunStarted, thinning: Thinning) -> Iterator[Event]:
+    """What the jobs before `run` logged, thinned, from the event of that `time` on. For None, all of it."""
+    if run.dir is None:
+        return
+    journal = run.dir / JOURNAL_NAME
+    with content_of(journal) as content:
+        end = content.rfind(start_of(RunStarted))
+        if end <= 0:
+            return
+        found = -1 if time is None else content.rfind(b'"time":%a,' % time, 0, end)
+        start = content.rfind(b"\n", 0, found) + 1 if found >= 0 else 0
+    thinner = Thinner(thinning)
+    for event, _ in read_from(journal, start, end=end):
+        # The place in the journal comes first, since a clock can step back. But the journal may have lost that event.
+        if event is not None and (found >= 0 or time is None or event.time > time):
+            yield from thinner.thin(event)
+
+
+def last_time_before(run: RunStarted) -> float:
+    """The time of the last event that the jobs before `run` have left in the journal, or 0."""
+    if run.dir is None:
+        return 0.0
+    with content_of(run.dir / JOURNAL_NAME) as content:
+        events = (event_in(line) for _, line in lines_before(content, content.rfind(start_of(RunStarted))))
+        return next((event.time for event in events if event is not None and event.time), 0.0)
 
 
 def _cut_at_zeros(journal: Path) -> None:
@@ -67,15 +98,18 @@ def _cut_at_zeros(journal: Path) -> None:
     searched = 0
     while True:
         with content_of(journal) as content:
-            if (zero := content.find(b"\0", searched)) < 0:
+            zero = content.find(b"\0", searched)
+            if zero < 0:
                 return
-            start, is_tail = content.rfind(b"\n", 0, zero) + 1, content.find(b"\n", zero) < 0
+            start = content.rfind(b"\n", 0, zero) + 1
+            is_tail = content.find(b"\n", zero) < 0
         if is_tail and start:
             return  # It is dropped like any last line without an end.
         later = list(skim(journal, start))
         # An earlier version may have resumed the run, and left the zeros among the lines that this made void.
         resumes = (end for event, end in later if type(event) is RunResumed and event.position <= start)
-        if (searched := next(resumes, 0)) == 0:
+        searched = next(resumes, 0)
+        if searched == 0:
             break
     # A background save syncs only what led to its snapshot. The loop has logged more by the time it is announced.
     snapshots = [event.step for event, end in skim(journal) if end <= start and type(event) is CheckpointStarted]
@@ -90,27 +124,3 @@ def _cut_at_zeros(journal: Path) -> None:
                 "Put the whole journal back, or start another run with `from_checkpoint`"
             )
     cut_off(journal, start, keep_rest=not is_tail)
-
-
-def events_since(time: float | None, run: RunStarted, thinning: Thinning) -> Iterator[Event]:
-    """What the jobs before `run` logged, thinned, from the event of that `time` on. For None, all of it."""
-    if run.dir is None:
-        return
-    with content_of(journal := run.dir / JOURNAL_NAME) as content:
-        end = content.rfind(start_of(RunStarted))
-        found = -1 if time is None or end < 0 else content.rfind(b'"time":%a,' % time, 0, end)
-        start = content.rfind(b"\n", 0, found) + 1 if found >= 0 else 0
-    thinner = Thinner(thinning)
-    for event, _ in read_from(journal, start, end=end) if end > 0 else ():
-        # The place in the journal comes first, since a clock can step back. But the journal may have lost that event.
-        if event is not None and (found >= 0 or time is None or event.time > time):
-            yield from thinner.thin(event)
-
-
-def last_time_before(run: RunStarted) -> float:
-    """The time of the last event that the jobs before `run` have left in the journal, or 0."""
-    if run.dir is None:
-        return 0.0
-    with content_of(run.dir / JOURNAL_NAME) as content:
-        events = (event_in(line) for _, line in lines_before(content, content.rfind(start_of(RunStarted))))
-        return next((event.time for event in events if event is not None and event.time), 0.0)

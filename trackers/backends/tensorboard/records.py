@@ -1,17 +1,34 @@
 """The records of a TensorBoard event file, built without TensorFlow or torch."""
 
 import functools
+import math
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 from ....common.append_file import Content
-from ....common.errors import needs_extra
+from ....common.errors import JournalError, needs_extra, report
 from ....common.plain import param_text
-from ...events import MediaLogged, MetricsLogged, RunEnded
+from ...events import (
+    CheckpointDeleted,
+    CheckpointSaved,
+    Event,
+    JobDescribed,
+    MediaLogged,
+    MetricsLogged,
+    RunEnded,
+    RunStopped,
+    facts_of,
+)
 from ...media import Histogram, Table
+
+_FLOAT32_RANGE = (1.4e-45, 3.4028235e38)
+_MOST_ROWS = 1000
+_LINE_BREAK = re.compile(r"\r\n|\r|\n")
+_PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 
 
 class Records:
@@ -26,12 +43,48 @@ class Records:
         self._tb: Any = SimpleNamespace(events=event_pb2, types=types_pb2, api=api_pb2, data=plugin_data_pb2)
         self._hparams: Any = metadata
         self._crc32c: Any = google_crc32c
-        # Filling in a message takes a fraction of the time of building one.
+        self.params: dict[str, Any] = {}
+        """All of the run's params so far."""
+        self.newest_checkpoint = 0
+        """The step at which the notes about checkpoints are charted."""
+        self._checkpoint_notes: list[str] = []
+        self._reported_range = False
         self._kinds: dict[str, str] = {}
+        # Filling in a message takes a fraction of the time of building one.
         self._scalars_message = functools.lru_cache(maxsize=64)(self._new_scalars_message)
+
+    def encode(self, event: Event) -> bytes:
+        """The record of `event`, if it has one."""
+        match event:
+            case MetricsLogged():
+                self._check_range(event)
+                return self._scalars(event)
+            case MediaLogged():
+                with suppress(JournalError):  # One of an earlier job may have been lost with it.
+                    return self._media(event)
+                return b""
+            case JobDescribed():
+                text = "\n".join(f"{name}: {fact}" for name, fact in facts_of(event).items())
+                return self._text("resultbus/job", text, 0, event.time)
+            case CheckpointSaved():
+                self.newest_checkpoint = event.step
+                self._checkpoint_notes = []
+                return self._checkpoint_note(f"saved {event.path}", event.time)
+            case CheckpointDeleted():
+                return self._checkpoint_note(f"deleted {event.path}", event.time)
+            case RunStopped():
+                return self._text("resultbus/stop", f"{event.reason}: {event.message}", event.step, event.time)
+            case RunEnded() if self.params:
+                return self._session_end(event)
+            case _:
+                return b""
 
     def header(self, time: float) -> bytes:
         return self._framed(self._tb.events.Event(wall_time=time, file_version="brain.Event:2"))
+
+    def params_file(self, time: float) -> bytes:
+        """A whole file that holds nothing but the `params`."""
+        return self.header(time) + self._session_start(time)
 
     def purge(self, step: int, time: float) -> bytes:
         """Makes a loader drop the points of every tag from `step` on."""
@@ -42,52 +95,70 @@ class Records:
     def read(self, content: Content) -> Iterator[tuple[Any, int]]:
         """The messages of a file up to its first damage, each with the position after it."""
         start = 0
-        while len(length := content[start : start + 8]) == 8 and content[start + 8 : start + 12] == self._checksum(
-            length
-        ):
+        while True:
+            length = content[start : start + 8]
+            if len(length) < 8 or content[start + 8 : start + 12] != self._checksum(length):
+                return
             end = start + 12 + struct.unpack("<Q", length)[0]
-            if content[end : end + 4] != self._checksum(data := content[start + 12 : end]):
+            data = content[start + 12 : end]
+            if content[end : end + 4] != self._checksum(data):
                 return
             start = end + 4
             yield self._tb.events.Event.FromString(data), start
 
-    def scalars(self, event: MetricsLogged) -> bytes:
+    def _scalars(self, event: MetricsLogged) -> bytes:
         message, entries = self._scalars_message(*event.metrics)
         message.wall_time, message.step = event.time, event.step
         for entry, value in zip(entries, event.metrics.values(), strict=True):
             entry.simple_value = value
         return self._framed(message)
 
-    def text(self, tag: str, text: str, step: int, time: float) -> bytes:
-        return self._markdown(tag, as_it_is(text), step, time)
+    def _check_range(self, event: MetricsLogged) -> None:
+        if self._reported_range:
+            return
+        smallest, largest = _FLOAT32_RANGE
+        for key, value in event.metrics.items():
+            if not smallest <= abs(value) <= largest and 0 < abs(value) < math.inf:
+                self._reported_range = True
+                report(f"TensorBoard stores float32, which cannot hold {key} = {value}; policies see the real value")
+                return
 
-    def media(self, event: MediaLogged) -> bytes:
+    def _checkpoint_note(self, note: str, time: float) -> bytes:
+        # A record replaces its tag's records from that step on. So a deletion joins the note of the newest save.
+        self._checkpoint_notes.append(note)
+        return self._text("resultbus/checkpoints", "\n".join(self._checkpoint_notes), self.newest_checkpoint, time)
+
+    def _text(self, tag: str, text: str, step: int, time: float) -> bytes:
+        return self._markdown(tag, _as_code_block(text), step, time)
+
+    def _media(self, event: MediaLogged) -> bytes:
         """Raises `JournalError` if its content is lost."""
         tag = self._tag(event.key, event.kind)
         if event.kind == "file":
-            return self.text(tag, f"{event.path}, {event.size:,} bytes", event.step, event.time)
+            return self._text(tag, f"{event.path}, {event.size:,} bytes", event.step, event.time)
         content = event.read()
         if event.kind == "text":
-            return self.text(tag, content.decode(errors="replace"), event.step, event.time)
+            return self._text(tag, content.decode(errors="replace"), event.step, event.time)
         if event.kind == "table":
-            return self._markdown(tag, table(Table.model_validate_json(content)), event.step, event.time)
+            return self._markdown(tag, _as_markdown_table(Table.model_validate_json(content)), event.step, event.time)
         message = self._tb.events.Event(wall_time=event.time, step=event.step)
         value = message.summary.value.add(tag=tag)
         if event.kind == "image":
             value.image.width, value.image.height = struct.unpack(">II", content[16:24])  # As in each PNG.
             value.image.encoded_image_string = content
         else:
-            given, stored = Histogram.model_validate_json(content), value.histo
+            given = Histogram.model_validate_json(content)
+            stored = value.histo
             stored.min, stored.max, stored.num = given.min, given.max, sum(given.counts)
             stored.sum, stored.sum_squares = given.sum, given.sum_of_squares
             stored.bucket_limit.extend(given.edges)  # Each is the upper one of its bucket.
             stored.bucket.extend([0, *given.counts])
         return self._framed(message)
 
-    def params(self, params: dict[str, Any], time: float) -> bytes:
+    def _session_start(self, time: float) -> bytes:
         data = self._tb.data.HParamsPluginData()
         data.session_start_info.start_time_secs = time
-        for key, value in params.items():
+        for key, value in self.params.items():
             entry = data.session_start_info.hparams[key]
             if isinstance(value, bool):
                 entry.bool_value = value
@@ -97,7 +168,7 @@ class Records:
                 entry.string_value = param_text(value)
         return self._hparams_record(self._hparams.SESSION_START_INFO_TAG, data, time)
 
-    def session_end(self, event: RunEnded) -> bytes:
+    def _session_end(self, event: RunEnded) -> bytes:
         data = self._tb.data.HParamsPluginData()
         data.session_end_info.end_time_secs = event.time
         api = self._tb.api
@@ -141,20 +212,15 @@ def masked(crc: int) -> int:
 
 
 def _is_finite_float(value: float) -> bool:
-    return isinstance(value, float) and abs(value) < float("inf")
+    return isinstance(value, float) and math.isfinite(value)
 
 
-_MOST_ROWS = 1000
-_LINE_BREAK = re.compile(r"\r\n|\r|\n")
-_PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
-
-
-def as_it_is(text: str) -> str:
-    """An indented block."""
+def _as_code_block(text: str) -> str:
+    """Markdown that shows `text` as it is."""
     return "\n".join(f"    {line}" for line in _LINE_BREAK.split(text))
 
 
-def table(given: Table) -> str:
+def _as_markdown_table(given: Table) -> str:
     """Its first rows, with a note if there are more."""
     rows, note = given.shown(_MOST_ROWS)
     header, *lines = (f"| {' | '.join(map(_cell, row))} |" for row in [given.columns, *rows])

@@ -1,31 +1,162 @@
-"""Readying a run's event files for another job: mending what a power cut has left, and purging the void points.
+"""Readying a run's event files for another job: giving back what they lack, and purging the void points.
 
 A `SessionLog.START` record at a step makes TensorBoard's Python loaders drop every tag's points from that step on. But
 keys have different step axes: after epoch 2, the purge from step 3 also takes a loss that is charted at the batches 3
-to 2,000.
+to 2,000. So a purge is followed by copies of the valid points that it takes.
 """
 
 import re
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from ....common.append_file import content_of, cut_off
 from ....common.files import sync_file
-from ...events import CheckpointRestored, Event, LoopStarted, MediaLogged, MetricsLogged, RunStarted, RunStopped
+from ...events import (
+    CheckpointDeleted,
+    CheckpointRestored,
+    CheckpointSaved,
+    Event,
+    LoopStarted,
+    MediaLogged,
+    MetricsLogged,
+    ParamsLogged,
+    RunResumed,
+    RunStarted,
+    RunStopped,
+)
 from ...journal.format import read_from, skim
-from ...journal.repair import last_time_before
+from ...journal.repair import events_since, last_time_before
 from ...journal.state import RunState, Voided, valid_events
+from ...thinning import Thinner, Thinning
+from ...values import STEP_LIMIT
 from .records import Records
 
+OWN_NAME = re.compile(r"events\.out\.tfevents\.[\d.]+\.(?P<run>[0-9a-f]{32})(?P<params>\.params)?")
+"""The name of an event file that we have written."""
 
-class Purge:
+# Each resume would add them to the files again. A point has about 50 bytes.
+_MOST_COPIES = 100_000
+_MOST_COPIED_BYTES = 64 << 20
+
+
+class EarlierJobs:
+    """What the jobs before `run` have left in `log_dir`, held against the run's `journal`."""
+
+    def __init__(self, log_dir: Path, run: RunStarted, journal: Path, records: Records) -> None:
+        self._log_dir = log_dir
+        self._run = run
+        self._journal = journal
+        self._records = records
+        self._steps_ahead: set[int] = set()
+        """The steps of the points that the files have and the journal has lost."""
+        self._unpurged_from = sys.maxsize
+        """The position in the journal from which the files may have the void points of an earlier resume."""
+
+    def catch_up(self, thinning: Thinning) -> Iterator[bytes]:
+        """Mend the files, and yield the records that they lack: all of them if there are no files."""
+        stored_until = self._mend_files()
+        for event, _ in skim(self._journal):
+            if type(event) is ParamsLogged:
+                self._records.params.update(event.params)
+            elif isinstance(event, CheckpointSaved | CheckpointDeleted) and event.time <= (stored_until or 0):
+                self._records.encode(event)  # A deletion that comes next joins the note of the last save.
+        for event in events_since(stored_until, self._run, thinning):
+            if type(event) is RunResumed:  # What it made void is written too, or is there already.
+                self._unpurged_from = min(self._unpurged_from, event.position)
+            elif event.time != stored_until:
+                yield self._records.encode(event)
+
+    def purge(self, resumed: RunResumed, thinning: Thinning) -> bytes:
+        """The records that take the stale points off the charts, and put back the others that go with them."""
+        if any(self._run.id not in path.name for path in self._log_dir.glob("*tfevents*")):
+            return b""  # It would also take another writer's points, which the journal cannot put back.
+        history = _History(self._journal)
+        stale_steps = history.stale_steps(min(resumed.position, self._unpurged_from))
+        lowest = min(chain(self._steps_ahead, stale_steps), default=None)
+        if lowest is None:
+            return b""
+        first = highest = max(lowest, 1)  # The params are at step 0.
+        copies: list[bytes] = []
+        size = 0
+        is_too_much = False
+        for event in history.events_to_keep(thinning):
+            if isinstance(event, CheckpointSaved | CheckpointDeleted):
+                record = self._records.encode(event)
+                step = self._records.newest_checkpoint
+            elif isinstance(event, MetricsLogged | MediaLogged | RunStopped) and event.step >= first:
+                record = b"" if is_too_much else self._records.encode(event)
+                step = event.step
+            else:
+                continue
+            if step >= first:
+                copies.append(record)
+                highest = max(highest, step)
+                size += len(record)
+                is_too_much = len(copies) > _MOST_COPIES or size > _MOST_COPIED_BYTES
+        if is_too_much:
+            return self._records.purge(min(highest + 1, STEP_LIMIT - 1), resumed.time)
+        return self._records.purge(first, resumed.time) + b"".join(copies)
+
+    def _mend_files(self) -> float | None:
+        """Mend the newest files, back to one that holds an event of this run, and return that event's time.
+
+        Those before it were mended and synced by an earlier job.
+        """
+        run = self._run
+        is_own_folder = run.dir is not None and self._log_dir.is_relative_to(run.dir)
+        journal_time = last_time_before(run)
+        stored_until = None
+        for path in sorted(self._log_dir.glob("*tfevents*"), reverse=True):
+            name = OWN_NAME.fullmatch(path.name)
+            if name is None or not (name["run"] == run.id or is_own_folder):
+                continue
+            if name["params"]:
+                self._mend(path, journal_time)
+            elif stored_until is None:
+                last_time, steps_ahead = self._mend(path, journal_time)
+                if name["run"] == run.id:
+                    stored_until, self._steps_ahead = last_time, steps_ahead
+        return stored_until
+
+    def _mend(self, path: Path, journal_time: float) -> tuple[float | None, set[int]]:
+        """End a file before its damage, since TensorBoard would pass over the rest in silence.
+
+        Returns the time of its last event, and the steps of its points that came after `journal_time`.
+        """
+        last_time = None
+        steps_ahead: set[int] = set()
+        whole = 0
+        began = copies_before = 0.0
+        with content_of(path) as content:
+            for message, end in self._records.read(content):
+                whole = end
+                if message.file_version:
+                    began = message.wall_time
+                elif message.HasField("session_log"):
+                    copies_before = began  # A purge is followed by copies of older records.
+                elif message.wall_time >= copies_before:
+                    last_time = message.wall_time
+                    if last_time > journal_time and any(v.HasField("simple_value") for v in message.summary.value):
+                        steps_ahead.add(message.step)
+            rest = content[whole:]
+        if rest:
+            cut_off(path, whole, keep_rest=b"\0" * 16 in rest.rstrip(b"\0"))
+        if whole:
+            sync_file(path)
+        else:
+            path.unlink()
+        return last_time, steps_ahead
+
+
+class _History:
     """Reads a journal that ends with a resume. A point is stale if it describes training that will be done again."""
 
     def __init__(self, journal: Path) -> None:
         self._journal = journal
-        state, self._has_loop = RunState(), False
+        self._has_loop = False
+        state = RunState()
         for event, position in skim(journal):
             state.note(event, position)
             self._has_loop |= type(event) is LoopStarted
@@ -37,9 +168,12 @@ class Purge:
             if is_stale and isinstance(event, MetricsLogged | MediaLogged | RunStopped):
                 yield event.step
 
-    def events_to_keep(self) -> Iterator[Event]:
-        """All of the run's events that are not stale."""
-        return (event for event, is_stale in self._events(0) if not is_stale)
+    def events_to_keep(self, thinning: Thinning) -> Iterator[Event]:
+        """All of the run's events that are not stale, thinned."""
+        thinner = Thinner(thinning)
+        for event, is_stale in self._events(0):
+            if not is_stale:
+                yield from thinner.thin(event)
 
     def _events(self, position: int) -> Iterator[tuple[Event, bool]]:
         was_restored = False
@@ -51,56 +185,3 @@ class Purge:
             is_outside = isinstance(event, MetricsLogged | MediaLogged) and event.loop_step is None
             is_result = is_outside and (self._has_loop or was_restored)
             yield event, is_void and not is_result
-
-
-OWN_NAME = re.compile(r"events\.out\.tfevents\.[\d.]+\.(?P<run>[0-9a-f]{32})(?P<params>\.params)?")
-
-
-@dataclass
-class Stored:
-    """How far the event files got: the `time` of their last event, and the lowest step that the journal has lost."""
-
-    time: float | None = None
-    step_ahead: int | None = None
-
-
-def repair(log_dir: Path, run: RunStarted, records: Records) -> Stored:
-    """End each file before its damage, since TensorBoard would pass over the rest in silence.
-
-    What is checked is synced, so that the next job need not go through those files again.
-    """
-    stored, journal_time = Stored(), last_time_before(run)
-    is_own_folder = run.dir is not None and log_dir.is_relative_to(run.dir)
-    for path in sorted(log_dir.glob("*tfevents*"), reverse=True):
-        name = OWN_NAME.fullmatch(path.name)
-        if name and (name["run"] == run.id or is_own_folder) and (name["params"] or stored.time is None):
-            found = _repair_file(path, records, journal_time)
-            stored = found if name["run"] == run.id and not name["params"] else stored
-    return stored
-
-
-def _repair_file(path: Path, records: Records, journal_time: float) -> Stored:
-    stored, whole, began, copies_before = Stored(), 0, 0.0, 0.0
-    with content_of(path) as content:
-        for message, whole in records.read(content):  # noqa: B007 - the last is needed
-            if message.file_version:
-                began = message.wall_time
-            elif message.HasField("session_log"):
-                copies_before = began  # A purge is followed by copies of older records.
-            elif message.wall_time >= copies_before:
-                stored.time = message.wall_time
-                if message.wall_time > journal_time and _has_scalar(message):
-                    is_lowest = stored.step_ahead is None or message.step < stored.step_ahead
-                    stored.step_ahead = message.step if is_lowest else stored.step_ahead
-        size, rest = len(content), content[whole:]
-    if whole < size:
-        cut_off(path, whole, keep_rest=b"\0" * 16 in rest.rstrip(b"\0"))
-    if whole:
-        sync_file(path)
-    else:
-        path.unlink()
-    return stored
-
-
-def _has_scalar(message: Any) -> bool:
-    return any(value.HasField("simple_value") for value in message.summary.value)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from resultbus.trackers import TensorBoardTracker
-from resultbus.trackers.backends.tensorboard import tracker as backend
+from resultbus.trackers.backends.tensorboard import resuming
 from support import quiet_run, readers, wait_for
 from support.servers import running_tensorboard
 
@@ -93,7 +93,7 @@ def test_another_writers_points_in_the_folder_stay():
 
 
 def test_where_too_many_points_would_have_to_be_copied_none_is_purged_that_is_valid(monkeypatch):
-    monkeypatch.setattr(backend, "_MOST_COPIES", 5)
+    monkeypatch.setattr(resuming, "_MOST_COPIES", 5)
     job(1, leaves_in=5)
     job(2)
     loaded = in_both_loaders()
