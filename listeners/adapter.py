@@ -1,15 +1,11 @@
 """Listening to one metric on a tracker, or on a foreign logger."""
 
-# The adapter owns its view, and alone decides which record that reads.
-# pyright: reportPrivateUsage=false
-
 from collections.abc import Mapping
 from typing import Any
 
 from ..trackers.base import ResultTracker
 from .loggers.attach import tracker_for
 from .loggers.tracker import AttachedTracker
-from .record import MetricRecord
 from .selection import MetricSelection
 from .view import MetricView
 
@@ -31,7 +27,7 @@ class ResultListenerAdapter:
         self.selection = MetricSelection.of(metric_selection, mode)
         tracker = tracker if isinstance(tracker, ResultTracker) else tracker_for(tracker, {})
         self._let_go = tracker.attachment.hold() if isinstance(tracker, AttachedTracker) else None
-        self.view = MetricView(tracker, self.selection, MetricRecord.join(tracker, self.selection, _keeps_worst))
+        self.view = MetricView(tracker, self.selection, keeps_worst=_keeps_worst)
         """The whole series, for a policy that needs more than the best."""
 
     @classmethod
@@ -49,17 +45,20 @@ class ResultListenerAdapter:
     @property
     def best(self) -> float | None:
         """The best value so far, or None before the first finite one."""
-        return None if (point := self.view.best) is None else point.value
+        point = self.view.best
+        return None if point is None else point.value
 
     @property
     def best_step(self) -> int | None:
         """The step of `best`, or None."""
-        return None if (point := self.view.best) is None else point.step
+        point = self.view.best
+        return None if point is None else point.step
 
     @property
     def last_step(self) -> int | None:
         """The step of the latest value that counts."""
-        return None if (point := self.view.last) is None else point.step
+        point = self.view.last
+        return None if point is None else point.step
 
     def is_best(self, step: int | None = None) -> bool:
         """Whether the best value so far is that of `step`, which defaults to that of the latest value."""
@@ -68,14 +67,14 @@ class ResultListenerAdapter:
 
     def detach(self) -> None:
         """Stop listening, and keep what was heard. A logger that nobody else has attached is put back as it was."""
-        self.view._record = self.view._record.leave()
+        self.view.stop_listening()
         if self._let_go:
             self._let_go()
 
     def state_dict(self) -> dict[str, Any]:
         """The values that were heard, as plain data."""
-        return self.view._record.state()
+        return self.view.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace what was heard, and listen on from there."""
-        self.view._record = self.view._record.replaced(state)
+        self.view.load_state(state)

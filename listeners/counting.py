@@ -46,9 +46,11 @@ class CountingRule:
     def note(self, event: Event) -> None:
         """Take in an event other than values."""
         match event:
-            case LoopStarted() | LoopEnded():
-                self._loop_ended = isinstance(event, LoopEnded)
-                self._has_loop |= not self._loop_ended
+            case LoopStarted():
+                self._has_loop = True
+                self._loop_ended = False
+            case LoopEnded():
+                self._loop_ended = True
             case CheckpointStarted() | CheckpointSaved():
                 self.saved_steps.add(event.step)
             case CheckpointDeleted():
@@ -56,7 +58,8 @@ class CountingRule:
             case CheckpointRestored():
                 self._closed_steps = {*self.saved_steps, self.latest_step}
             case RunResumed(step=int(step)):
-                self._loop_ended |= self._has_loop
+                if self._has_loop:
+                    self._loop_ended = True
                 self._steps_done = None if self.latest_step is None else min(step, self.latest_step)
             case _:
                 pass
@@ -65,7 +68,8 @@ class CountingRule:
         """The step at which the values of `event` count, or None if they do not."""
         if self._loop_ended:
             return None
-        if (step := event.loop_step) is None:
+        step = event.loop_step
+        if step is None:
             step = event.step
             if step in self._closed_steps or (self._steps_done is not None and step <= self._steps_done):
                 return None

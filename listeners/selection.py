@@ -20,54 +20,12 @@ from ..trackers.base import ResultTracker
 from ..trackers.events import MetricsLogged
 from ..trackers.values import join_key
 
-
-@dataclass(frozen=True)
-class Smoothing:
-    """`kind` is ``median`` or ``mean`` over `amount` values, or ``ema`` with `amount` as the weight of the past."""
-
-    kind: str
-    amount: float
-
-    @classmethod
-    def parse(cls, setting: object) -> "Smoothing":
-        """Read ``{median: N}``, ``{mean: N}`` or ``{ema: weight}``."""
-        given = dict(cast("Mapping[str, Any]", setting)) if isinstance(setting, Mapping) else {}
-        if len(given) != 1:
-            raise ConfigError(f"expected one of {{median: N}}, {{mean: N}} or {{ema: weight}}, got {setting!r}")
-        check_names(given, ["median", "mean", "ema"])
-        return cls(next(iter(given)), _checked_amount(**given))
-
-    def apply(self, value: float, earlier_raw: Iterable[float], earlier_smoothed: Iterable[float]) -> float:
-        """Smooth `value`, given the earlier values with the newest first. Non-finite values stay out of it."""
-        if not math.isfinite(value):
-            return value
-        if self.kind == "ema":
-            past = next(filter(math.isfinite, earlier_smoothed), value)
-            window, result = [past, value], self.amount * past + (1 - self.amount) * value
-        else:
-            window = [value, *islice(filter(math.isfinite, earlier_raw), int(self.amount) - 1)]
-            result = statistics.median(window) if self.kind == "median" else _mean(window)
-        # Rounding must not move a flat series, or a plateau would look like a gain.
-        return min(max(result, min(window)), max(window))
-
-
-def _mean(values: list[float]) -> float:
-    try:
-        return statistics.fmean(values)
-    except OverflowError:
-        return sum(value / len(values) for value in values)
-
-
-@checked
-def _checked_amount(
-    median: PositiveCount = 0, mean: PositiveCount = 0, ema: Annotated[Amount, Field(lt=1)] = 0
-) -> float:
-    return median or mean or ema
-
-
 Mode = Literal["min", "max"]
 
 _MODES: dict[str, Mode] = {"min": "min", "max": "max", "decrease": "min", "increase": "max"}
+_TRAINING = ("train", "training")
+_SPLIT_PREFIX = re.compile(r"(train|training|val|valid|validation|eval|evaluation|dev|test|testing)[\W_]+(.+)")
+_MOST_KEYS_LISTED = 10
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -83,7 +41,7 @@ class MetricSelection(ConfigTracker):
     key: str
     mode: Mode
     warmup_steps: int | None
-    smoothing: Smoothing | None
+    smoothing: "Smoothing | None"
     """`smooth` once it is read, with its `kind` and its `amount`."""
     expect_within: int | None
 
@@ -131,7 +89,7 @@ class MetricSelection(ConfigTracker):
 
     def settings(self) -> dict[str, Any]:
         """The mapping that :meth:`of` turns into an equal selection."""
-        smooth = self.smoothing and {self.smoothing.kind: self.smoothing.amount}
+        smooth = None if self.smoothing is None else {self.smoothing.kind: self.smoothing.amount}
         optional = {"warmup_steps": self.warmup_steps, "smooth": smooth, "expect_within": self.expect_within}
         return {"metric": self.key, "mode": self.mode} | {k: v for k, v in optional.items() if v is not None}
 
@@ -140,7 +98,9 @@ class MetricSelection(ConfigTracker):
 
 
 def _read_mode(key: str, mode: str | None, maximize: bool | None) -> Mode:
-    by_flag = None if maximize is None else "max" if maximize else "min"
+    by_flag: Mode | None = None
+    if maximize is not None:
+        by_flag = "max" if maximize else "min"
     if mode is None:
         if by_flag is None:
             raise ConfigError(f"missing; say 'min' if a lower {key!r} is better, or 'max' if a higher one is", "mode")
@@ -153,9 +113,49 @@ def _read_mode(key: str, mode: str | None, maximize: bool | None) -> Mode:
     return by_name
 
 
-_TRAINING = ("train", "training")
-_SPLIT_PREFIX = re.compile(r"(train|training|val|valid|validation|eval|evaluation|dev|test|testing)[\W_]+(.+)")
-_MOST_KEYS_LISTED = 10
+@dataclass(frozen=True)
+class Smoothing:
+    """`kind` is ``median`` or ``mean`` over `amount` values, or ``ema`` with `amount` as the weight of the past."""
+
+    kind: str
+    amount: float
+
+    @classmethod
+    def parse(cls, setting: object) -> "Smoothing":
+        """Read ``{median: N}``, ``{mean: N}`` or ``{ema: weight}``."""
+        given = dict(cast("Mapping[str, Any]", setting)) if isinstance(setting, Mapping) else {}
+        if len(given) != 1:
+            raise ConfigError(f"expected one of {{median: N}}, {{mean: N}} or {{ema: weight}}, got {setting!r}")
+        check_names(given, ["median", "mean", "ema"])
+        return cls(next(iter(given)), _checked_amount(**given))
+
+    def apply(self, value: float, earlier_raw: Iterable[float], earlier_smoothed: Iterable[float]) -> float:
+        """Smooth `value`, given the earlier values with the newest first. Non-finite values stay out of it."""
+        if not math.isfinite(value):
+            return value
+        if self.kind == "ema":
+            past = next(filter(math.isfinite, earlier_smoothed), value)
+            window = [past, value]
+            result = self.amount * past + (1 - self.amount) * value
+        else:
+            window = [value, *islice(filter(math.isfinite, earlier_raw), int(self.amount) - 1)]
+            result = statistics.median(window) if self.kind == "median" else _mean(window)
+        # Rounding must not move a flat series, or a plateau would look like a gain.
+        return min(max(result, min(window)), max(window))
+
+
+def _mean(values: list[float]) -> float:
+    try:
+        return statistics.fmean(values)
+    except OverflowError:
+        return sum(value / len(values) for value in values)
+
+
+@checked
+def _checked_amount(
+    median: PositiveCount = 0, mean: PositiveCount = 0, ema: Annotated[Amount, Field(lt=1)] = 0
+) -> float:
+    return median or mean or ema
 
 
 class MissingMetricError(ResultbusError, LookupError):

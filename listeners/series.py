@@ -1,17 +1,19 @@
 """One metric's values in step order, and running results over them."""
 
-import itertools
 import math
 from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from operator import itemgetter
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from .selection import MetricSelection
 
 S = TypeVar("S")
+
+# How many points a fold can take back without starting again. A late evaluator's scores go back by a few, and often.
+_RECENT_STATES = 256
 
 
 class Point(NamedTuple):
@@ -23,10 +25,6 @@ class Point(NamedTuple):
 
 # A third of the cost of the constructor, which is written in Python.
 as_point: Callable[[tuple[int, float]], Point] = partial(tuple.__new__, Point)  # pyright: ignore[reportUnknownMemberType, reportUnknownArgumentType]
-
-# Shared, so that a fold also notices when it is given another series.
-_versions = itertools.count(1)
-_SHORTEST_STRETCH = 16
 
 
 def points_kept(steps: Sequence[int], step: int) -> int:
@@ -48,12 +46,8 @@ class Series:
         self.last: tuple[int, float] | None = None
         """The last step and value. It is a new tuple after any change, so it also tells whether there was one."""
         self.best: Point | None = None
-        self.removals = next(_versions)
-        """Changes whenever a point is removed."""
-        self.revision = next(_versions)
-        """Changes whenever a point other than the last one is removed."""
-        self._cuts = [(self.revision, 0)]
-        """Each `revision` with the number of points that it left, unless a later one left as few."""
+        self.cuts = array("q")
+        """For each time that points were removed, how many stayed."""
         self._selection = selection
         self._sign = selection.gain(1.0, 0.0)
         self._raw = array("d")
@@ -85,11 +79,6 @@ class Series:
         """Whether the last value is that of `step`, and `value` is another finite number."""
         return bool(self._raw) and self.steps[-1] == step and math.isfinite(value) and value != self._raw[-1]
 
-    def points_kept_since(self, revision: int) -> int:
-        """How many of the first points are still those of an earlier `revision`, but for the one that was the last."""
-        later = bisect_right(self._cuts, (revision, math.inf))
-        return self._cuts[later][1] if later < len(self._cuts) else 0
-
     def value_at(self, step: int) -> float | None:
         index = bisect_left(self.steps, step)
         return self.values[index] if index < len(self) and self.steps[index] == step else None
@@ -104,15 +93,8 @@ class Series:
     def _is_worse(self, value: float, than: float) -> bool:
         return math.isfinite(than) and (not math.isfinite(value) or self._selection.gain(value, than) < 0)
 
-    def _note_cut(self, count: int) -> None:
-        revision = next(_versions)
-        self._cuts[bisect_left(self._cuts, count, key=itemgetter(1)) :] = [(revision, count)]
-        self.revision = revision
-
     def _keep_first(self, count: int) -> None:
-        if count < len(self) - 1:
-            self._note_cut(count)
-        self.removals = next(_versions)
+        self.cuts.append(count)
         del self.steps[count:], self._raw[count:], self.values[count:]
         self.last = (self.steps[-1], self.values[-1]) if count else None
         if self._leads and self._leads[-1] >= count:
@@ -120,66 +102,53 @@ class Series:
             self._find_best()
 
     def _find_best(self) -> None:
-        self.best = as_point((self.steps[self._leads[-1]], self.values[self._leads[-1]])) if self._leads else None
-        self._to_beat = -math.inf if self.best is None else self._sign * self.best.value
+        if self._leads:
+            index = self._leads[-1]
+            self.best = as_point((self.steps[index], self.values[index]))
+            self._to_beat = self._sign * self.values[index]
+        else:
+            self.best = None
+            self._to_beat = -math.inf
 
 
 class Fold(Generic[S]):
     """The result of applying a pure function `advance` to each point of a series in turn, starting from `initial`.
 
-    Each point is folded in once, so asking after every step costs the same at step one million as at step one. The
-    state before the last point is remembered too, because another value at the same step may replace that point.
-    Once the steps have gone back, so are a few earlier states. Then going back a little costs only a little.
+    Each point is folded in once, so asking after every step costs the same at step one million as at step one. If
+    points are replaced, it goes on from the state before them. If that is not among the recent ones, it starts again.
     """
 
     def __init__(self, initial: S, advance: Callable[[S, Point], S]) -> None:
         self._initial = initial
         self._advance = advance
-        self._remembered = (0, 0, 0, initial, initial)
-        self._milestones: dict[int, S] = {}
-        """The state after some numbers of points. It is empty until the steps go back for the first time."""
+        self._series: Series | None = None
+        self._cuts_seen = 0
+        self._count = 0
+        """How many points are folded in."""
+        self._states = deque([initial], maxlen=_RECENT_STATES)
         self.latest: tuple[object, S] = (None, initial)
         """The series' `last` at the latest call, and the result then."""
 
     def result(self, series: Series) -> S:
         """The state after the last point of `series`."""
-        revision, removals, count, state, state_before = self._remembered
-        steps, values = series.steps, series.values
-        size = len(steps)
-        if removals != series.removals and count:
-            if revision == series.revision and count <= size:  # Only the last point was replaced.
-                count, state = count - 1, state_before
-            else:
-                count, state = self._last_milestone(min(series.points_kept_since(revision), count - 1, size - 1))
-        if self._milestones and count < size:
-            count, state = self._pass_milestones(series, count, state)
-        if count < size - 1:
-            state = self._fold(series, count, size - 1, state)
-        if count < size:
-            state_before, state = state, self._advance(state, as_point((steps[-1], values[-1])))
-        self._remembered = (series.revision, series.removals, size, state, state_before)
-        self.latest = (series.last, state)
-        return state
+        if series is not self._series:
+            self._series = series
+            self._go_back_to(0)
+        elif self._cuts_seen < len(series.cuts):
+            self._go_back_to(min(series.cuts[self._cuts_seen :]))
+        self._cuts_seen = len(series.cuts)
+        states, steps = self._states, series.steps
+        while self._count < len(steps):
+            point = as_point((steps[self._count], series.values[self._count]))
+            states.append(self._advance(states[-1], point))
+            self._count += 1
+        self.latest = (series.last, states[-1])
+        return states[-1]
 
-    def _fold(self, series: Series, start: int, end: int, state: S) -> S:
-        points = map(as_point, zip(series.steps[start:end], series.values[start:end], strict=True))
-        return reduce(self._advance, points, state)
-
-    def _last_milestone(self, most: int) -> tuple[int, S]:
-        """Forget the states after more than `most` points, and return the latest of the others."""
-        self._milestones = {0: self._initial} | {count: s for count, s in self._milestones.items() if count <= most}
-        return max(self._milestones.items(), key=itemgetter(0))
-
-    def _pass_milestones(self, series: Series, count: int, state: S) -> tuple[int, S]:
-        """Fold up to the last milestone before the last point. The further back they lie, the fewer are kept."""
-        end = len(series) - 1
-        if end - end % _SHORTEST_STRETCH < count:
-            return count, state
-        stretches = (_SHORTEST_STRETCH << doublings for doublings in range(end.bit_length()))
-        wanted = {0, *(end - end % stretch - back for stretch in stretches for back in (0, stretch))}
-        milestones = {at: kept for at, kept in self._milestones.items() if at in wanted}
-        for at in sorted(at for at in wanted if at >= count):
-            count, state = at, self._fold(series, count, at, state)
-            milestones[at] = state
-        self._milestones = milestones
-        return count, state
+    def _go_back_to(self, count: int) -> None:
+        while self._count > count and self._states:
+            self._states.pop()
+            self._count -= 1
+        if not self._states:
+            self._states.append(self._initial)
+            self._count = 0

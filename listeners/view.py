@@ -1,20 +1,36 @@
-"""The questions that a policy can ask about one metric."""
+"""What a tracker's bus has said about one metric, and the questions that a policy can ask about it."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
+from ..common.errors import ConfigError
 from ..trackers.base import ResultTracker
+from ..trackers.bus import Subscription
+from ..trackers.events import (
+    CheckpointDeleted,
+    CheckpointSaved,
+    CheckpointStarted,
+    Event,
+    LoopStarted,
+    MetricsLogged,
+    RunEnded,
+    RunResumed,
+    RunStarted,
+)
 from ..trackers.values import to_step
+from .counting import CountingRule
 from .loggers.tracker import AttachedTracker
-from .record import MetricRecord
-from .selection import MetricSelection
+from .selection import MetricSelection, MissingMetric
 from .series import Fold, Point, Series, as_point
 
 S = TypeVar("S")
 
 # Once may be a question about the past. This often in a row, the caller counts steps in another way than the log does.
 _MISMATCHES_IN_A_ROW = 3
+
+_record_numbers = itertools.count()
 
 
 class MetricView:
@@ -24,14 +40,16 @@ class MetricView:
     Any thread may ask.
     """
 
-    def __init__(self, tracker: ResultTracker, selection: MetricSelection, record: MetricRecord) -> None:
+    def __init__(self, tracker: ResultTracker, selection: MetricSelection, *, keeps_worst: bool = False) -> None:
         self.selection = selection
         """The metric's key, and how it is read."""
-        self._record = record
         self._tracker = tracker
         self._lock = tracker.bus.lock
         self._attached = tracker if isinstance(tracker, AttachedTracker) else None
         self._values_checked = self._lag = self._mismatches = 0
+        self._record = _Record(tracker, selection, keeps_worst)
+        with self._lock:
+            self._record.listen(tracker.past_events())
 
     @property
     def best(self) -> Point | None:
@@ -70,7 +88,8 @@ class MetricView:
 
     def ranked(self, steps: Iterable[int]) -> list[int]:
         """Those of `steps` with a finite :meth:`score`, the best first. A tie goes to the earlier step."""
-        scores = {step: score for step in steps if (score := self.score(step)) is not None and math.isfinite(score)}
+        scored = ((step, self.score(step)) for step in steps)
+        scores = {step: score for step, score in scored if score is not None and math.isfinite(score)}
         return sorted(scores, key=lambda step: (-self.selection.gain(scores[step], 0), step))
 
     def fold(self, initial: S, advance: Callable[[S, Point], S]) -> Callable[[], S]:
@@ -114,7 +133,8 @@ class MetricView:
         """
         if self._attached is not None:
             self._warn_if_deaf(self._attached, step)
-        if (missing := self._record.missing) is not None:
+        missing = self._record.missing
+        if missing is not None:
             with self._lock:
                 missing.asked(step)
 
@@ -127,7 +147,8 @@ class MetricView:
         asked = None if step is None else to_step(step)
         self.expect_metric(asked)
         if asked is None:
-            return None if (last := self.last) is None else last.step
+            last = self.last
+            return None if last is None else last.step
         self._check_step_axis(asked)
         return asked
 
@@ -140,13 +161,55 @@ class MetricView:
                 "for their mean, give each batch's value to run.average in place of run.log_metrics",
             )
 
+    def stop_listening(self) -> None:
+        """Internal. Keep what was heard, and hear no more."""
+        with self._lock:
+            record = self._record
+            if record.is_shared:  # The others listen on.
+                self._record = record.with_state(record.state())
+                self._record.values_heard = record.values_heard
+                self._record.missing = record.missing
+            else:
+                record.stop_listening()
+
+    def state(self) -> dict[str, Any]:
+        """Internal. The series and the scores, as plain data."""
+        with self._lock:
+            return self._record.state()
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Internal. Replace what was heard, and listen on from there."""
+        if state["metric"] != self.selection.key:
+            raise ConfigError(f"the state is of the metric {state['metric']!r}, not of {self.selection.key!r}")
+        with self._lock:
+            loaded = self._record.with_state(state)
+            if not self._record.is_shared:
+                self._record.stop_listening()
+            self._record = loaded
+            loaded.listen()
+
+    def share_records(self, others: Iterable["MetricView"]) -> None:
+        """Internal. Have the views of this tracker that are equal and have heard nothing yet read one record.
+
+        A run has several policies on one metric, and then a log call pays for only one.
+        """
+        blank = [view for view in (self, *others) if view._tracker is self._tracker and view._record.is_blank]
+        firsts: dict[tuple[MetricSelection, bool], _Record] = {}
+        # The oldest record stays, so that each policy's own receivers still hear a value after its listener.
+        for view in sorted(blank, key=lambda view: view._record.number):
+            first = firsts.setdefault((view.selection, view.series.keeps_worst), view._record)
+            if view._record is not first:
+                view._record.stop_listening()
+                view._record = first
+                first.is_shared = True
+
     def _warn_if_deaf(self, attached: AttachedTracker, step: int | None) -> None:
         if cause := attached.attachment.why_deaf():
             attached.warn_once("deaf", cause)
-        elif (
-            attached.attachment.is_orphaned and step is not None and ((last := self.last) is None or step != last.step)
-        ):
-            attached.warn_once("deaf", "this policy's logger no longer exists; build the policy on the new one")
+        elif attached.attachment.is_orphaned and step is not None:
+            last = self.last
+            if last is None or step != last.step:
+                attached.warn_once("deaf", "this policy's logger no longer exists; build the policy on the new one")
 
     def _check_step_axis(self, step: int) -> None:
         logged_at = self._record.latest_step
@@ -154,13 +217,136 @@ class MetricView:
             return
         self._values_checked = self._record.values_heard
         # A run's constant lag is an evaluator's. Any other is another way of counting, or a question before its value.
-        lag, self._lag = self._lag, step - logged_at
-        is_mismatch = self._lag < 0 or self._lag > (0 if self._attached else max(lag, 0))
+        allowed_lag = 0 if self._attached else max(self._lag, 0)
+        self._lag = step - logged_at
+        is_mismatch = not 0 <= self._lag <= allowed_lag
         self._mismatches = self._mismatches + 1 if is_mismatch else 0
-        counts_from_zero = (self._values_checked, logged_at, step) == (1, 1, 0)
+        counts_from_zero = self._values_checked == 1 and logged_at == 1 and step == 0
         if self._mismatches >= _MISMATCHES_IN_A_ROW or (counts_from_zero and self._attached):
             self._record.warn_once(
                 "other axis",
                 f"was just logged at step {logged_at}, but the question is about step {step}, so the best is missed; "
                 "log it first, with the same step that you ask about (an omitted one counts from 1)",
             )
+
+
+class _Record:
+    """One selection's series and the scores of its checkpoints, kept up to date from the bus.
+
+    Call its methods with the bus's lock held.
+    """
+
+    def __init__(self, tracker: ResultTracker, selection: MetricSelection, keeps_worst: bool) -> None:
+        self.number = next(_record_numbers)
+        self.is_shared = False
+        """Whether several views have read it. Then it listens for as long as the tracker lives."""
+        self.series = Series(selection, keeps_worst=keeps_worst)
+        self.values_heard = 0
+        self.repeated_step: int | None = None
+        """The latest step that has got more than one value."""
+        self._step_before_loop: int | None = None
+        """A loop that begins may train this step again, and then its new value replaces the old."""
+        self._tracker = tracker
+        self._selection = selection
+        self._subscriptions: list[Subscription] = []
+        self._begin_run()
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it is listening, and has no value yet."""
+        return bool(self._subscriptions) and not self.values_heard and not self.series
+
+    @property
+    def latest_step(self) -> int | None:
+        """The step of the last value that counted, even if that was during the warm-up."""
+        return self._rule.latest_step
+
+    def listen(self, past: Iterable[Event] = ()) -> None:
+        """Hear the `past` events, and then those of the bus."""
+        self._tracker.never_thin([self._selection.key])
+        for event in past:
+            if type(event) is MetricsLogged:
+                self._hear_metrics(event)
+            else:
+                self._hear(event)
+        bus = self._tracker.bus
+        self._subscriptions.append(bus.subscribe(self._hear_metrics, MetricsLogged))
+        for kind in (RunStarted, RunEnded, *CountingRule.EVENT_TYPES):
+            self._subscriptions.append(bus.subscribe(self._hear, kind))
+
+    def stop_listening(self) -> None:
+        while self._subscriptions:
+            self._subscriptions.pop().unsubscribe()
+
+    def state(self) -> dict[str, Any]:
+        steps, values = self.series.raw_points()
+        scores = [[step, score] for step, score in self.checkpoint_scores.items()]
+        return {"metric": self._selection.key, "steps": steps, "values": values, "checkpoint_scores": scores}
+
+    def with_state(self, state: Mapping[str, Any]) -> "_Record":
+        """Another record of the same metric, which holds `state` and is not listening."""
+        record = _Record(self._tracker, self._selection, self.series.keeps_worst)
+        for step, value in zip(state["steps"], state["values"], strict=True):
+            record.series.add(step, value)
+        if len(state["steps"]):
+            record.missing = None
+            record._rule.latest_step = state["steps"][-1]
+        record.checkpoint_scores = dict(state["checkpoint_scores"])
+        return record
+
+    def warn_once(self, topic: str, what_it_did: str) -> None:
+        key = self._selection.key
+        self._tracker.warn_once((topic, key), f"the monitored metric {key!r} {what_it_did}")
+
+    def _begin_run(self) -> None:
+        self.series.clear()
+        self.missing: MissingMetric | None = MissingMetric(self._tracker, self._selection)
+        self.checkpoint_scores: dict[int, float | None] = {}
+        self._step_of_snapshot: int | None = None
+        self._rule = CountingRule()
+        self._run_ended = False
+
+    def _hear(self, event: Event) -> None:
+        self._rule.note(event)
+        match event:
+            case CheckpointStarted():
+                self.checkpoint_scores[event.step] = self.series.value_at(event.step)
+                self._step_of_snapshot = event.step
+            case CheckpointSaved() if event.step != self._step_of_snapshot:
+                self.checkpoint_scores[event.step] = self.series.value_at(event.step)
+            case CheckpointDeleted():
+                self.checkpoint_scores.pop(event.step, None)
+            case LoopStarted() | RunResumed():
+                self._step_before_loop = self._rule.latest_step
+                self.repeated_step = None
+            case RunStarted() if self._run_ended:
+                self._begin_run()
+            case RunEnded():
+                self._run_ended = True
+                if self.missing is not None:
+                    self.missing.run_ended()
+                elif not self.series:
+                    self.warn_once("warm-up", f"never got past warmup_steps={self._selection.warmup_steps}")
+            case _:
+                pass
+
+    def _hear_metrics(self, event: MetricsLogged) -> None:
+        value = event.metrics.get(self._selection.key)
+        if value is None:
+            if self.missing is not None:
+                self.missing.saw(event)
+            return
+        previous = self._rule.latest_step
+        step = self._rule.admit(event)
+        if step is None:
+            return
+        self.missing = None
+        self.values_heard += 1
+        # A framework may log a value again, or take it back with a NaN. Neither is another batch's.
+        if step == previous and step != self._step_before_loop and self.series.would_change_last(step, value):
+            self.repeated_step = step
+        self.series.add(step, value)
+        if step in self.checkpoint_scores and self.checkpoint_scores[step] is None:
+            self.checkpoint_scores[step] = self.series.value_at(step)
+        if previous is not None and step < previous:
+            self.warn_once("went back", f"went back from step {previous} to step {step}, replacing later values")

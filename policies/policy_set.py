@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..listeners.selection import MetricSelection
 from ..listeners.view import MetricView
-from .base import CheckpointKeeper, Stop, due_steps_of, has_own_metric, with_named_members
+from .base import CheckpointKeeper, Stop, due_steps_of, has_own_metric, listeners_of, with_named_members
 from .keepers import UnionCheckpointKeeper
 from .schedules import (
     UnionCheckpointSchedule,
@@ -113,9 +113,14 @@ class PolicySet:
     ranking_views: Sequence[MetricView] = ()
     """The metrics by which checkpoints are saved or kept."""
 
+    def __post_init__(self) -> None:
+        if self.monitor_view is not None:
+            rules = [self.checkpoints.schedule, self.checkpoints.keeper] if self.checkpoints else []
+            self.monitor_view.share_records(listener.view for listener in listeners_of([*self.stoppers, *rules]))
+
     @property
     def monitor(self) -> MetricSelection | None:
-        return self.monitor_view and self.monitor_view.selection
+        return self.monitor_view.selection if self.monitor_view else None
 
     @cached_property
     def stoppers_with_metric(self) -> list[tuple[Callable[[Any], Stop | None], bool]]:

@@ -3,6 +3,7 @@ import math
 import pytest
 
 from resultbus.listeners import MetricSelection, MissingMetricError, ResultListenerAdapter
+from resultbus.policies.offline.build import policies_outside_a_run
 from resultbus.trackers import MemoryTracker, ResultbusWarning
 from support import INF, LOSS, NAN
 
@@ -159,3 +160,26 @@ def test_listeners_of_one_metric_detach_and_begin_each_on_their_own():
     second.detach()
     tracker.log_metrics({"loss": 1})
     assert [each.best for each in (first, second, late)] == [2, 2, 1]
+
+
+def test_a_runs_policies_share_one_series_and_still_detach_and_load_each_on_their_own():
+    stop = [{"type": "early_stopping", "patience": 9}] * 2
+    tracker, policies = policies_outside_a_run({"monitor": LOSS, "stop": stop})
+    detached, loaded = (stopper.listener for stopper in policies.stoppers)
+    assert detached.view.series is loaded.view.series is policies.monitor_view.series
+    tracker.log_metrics({"loss": 2})
+    detached.detach()
+    loaded.load_state_dict(listening([0])[1].state_dict())
+    tracker.log_metrics({"loss": 1})
+    assert [(each.best, each.last_step) for each in (detached, loaded)] == [(2, 1), (0, 2)]
+    assert (policies.monitor_view.best, detached.view.values_heard) == ((2, 1), 1)
+
+
+@pytest.mark.filterwarnings("ignore:the monitored metric .loss. went back")
+@pytest.mark.parametrize("back", [0, 1, 254, 255, 256, 257, 599])
+def test_a_fold_is_right_however_far_the_steps_go_back(back):
+    tracker, listener = listening(range(1, 601))
+    total = listener.view.fold(0, lambda so_far, point: so_far + point.value)
+    assert total() == sum(range(601))
+    tracker.log_metrics({"loss": 0.5}, 600 - back)
+    assert total() == sum(range(600 - back)) + 0.5
