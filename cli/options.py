@@ -110,6 +110,19 @@ def seconds_in(text: str, flag: str, *, may_be_zero: bool = False) -> float:
         return to_seconds(float(text) if re.fullmatch(r"(\d*\.)?\d+", text) else text, may_be_zero=may_be_zero)
 
 
+def require_page_or_nothing(path: Path) -> None:
+    """Refuse to replace anything but a page: `-o *.csv` must not cost a log."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(100).lstrip().lower()
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}", "--output") from None
+    if start and not start.startswith((b"<!doctype html", b"<html")):
+        raise ConfigError(f"{path} exists and is no HTML page; choose another name", "--output")
+
+
 def import_from(folders: Iterable[Path]) -> None:
     """Let a config name the user's modules as it does under their script: those in `folders` and in the working one."""
     sys.path += [str(folder.absolute()) for folder in (Path(), *folders)]

@@ -9,7 +9,6 @@ from ..common.errors import ResultbusError
 from ..listeners.logs.reading import each_run
 from . import options
 from .output import complain, reading_lines, say
-from .pages.page import require_page_or_nothing
 from .pages.shown_run import ShownRun, read_run, without_values
 
 
@@ -35,11 +34,11 @@ def report(
 
     With policies those are what `replay` finds. Without, they are what a run folder of resultbus has recorded.
     """
-    from .pages.runs import write_runs_page  # It imports plotly, which is an extra.
+    from .pages.runs import write_runs_page  # Imported late, since it needs the extra `report`.
 
     policies = options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta).resolved()
     hints = options.hints(step_column, pattern)
-    require_page_or_nothing(output)
+    options.require_page_or_nothing(output)
     runs, errors = list[ShownRun](), list[ResultbusError]()
     for log in each_run(logs):
         try:

@@ -180,6 +180,11 @@ def cells_of(rows: list[RunRow]) -> list[list[str]]:
     return lines
 
 
+def best_cell(value: float, metric: str | None, *, names_metric: bool) -> str:
+    """A run's best. Where the runs monitor different metrics, the heading cannot name it, so the cell has to."""
+    return f"{figure(value)} {metric}" if names_metric else figure(value)
+
+
 def status_cell(status: str, reason: str | None) -> str:
     """A status with the start of its reason."""
     return _cut(f"{status}: {reason.splitlines()[0]}") if reason else status

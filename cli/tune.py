@@ -1,6 +1,7 @@
 """`resultbus tune`: choose the stopping rule from past runs."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -9,12 +10,13 @@ import typer
 from ..common.errors import ConfigError
 from ..listeners.logs.reading import each_run
 from ..listeners.selection import MetricSelection
-from ..policies.tuning.inputs import Tuning, read_curves
+from ..policies.tuning.inputs import ENOUGH_RUNS, Curve, Tuning, read_curves
 from ..policies.tuning.tune import tune_on
+from ..training.config.files import to_yaml_line
 from . import options
 from .output import progress_bar, say, say_json, table
-from .pages.page import require_page_or_nothing
-from .tuning_text import as_config, expectation_rows, trade_off_rows
+
+_MOST_RUNS_DRAWN = 60
 
 
 def tune(
@@ -43,22 +45,98 @@ def tune(
         raise options.no_monitor()
     selection = MetricSelection.of(given)
     if output is not None:
-        require_page_or_nothing(output)
-    logs, hints = each_run(logs), options.hints(step_column, pattern)
+        options.require_page_or_nothing(output)
+    logs = each_run(logs)
+    hints = options.hints(step_column, pattern)
     with progress_bar("Reading the runs") as progress:
         curves = read_curves(enumerate(logs), selection.key, hints, lambda done: progress(done / len(logs)))
         tuning, stopped = tune_on(curves, selection, max_regret)
     if as_json:
         say_json(dataclasses.asdict(tuning))
     else:
-        say(*as_config(tuning), "", *(f"# {line}".rstrip() for line in _remarks(tuning)))
+        say(*_as_config(tuning), "", *(f"# {line}".rstrip() for line in _remarks(tuning)))
     if output is not None:
-        from .pages.tuning import write_tuning_page  # It imports plotly, which is an extra.
-
-        write_tuning_page(output, tuning, stopped)
+        _write_page(output, tuning, stopped)
 
 
 def _remarks(tuning: Tuning) -> list[str]:
     """The notes come first, since they may say not to paste the rule."""
     notes = [*(f"  {note}." for note in tuning.notes), ""] if tuning.notes else []
-    return [*notes, *table(expectation_rows(tuning)), "", *table(trade_off_rows(tuning))]
+    return [*notes, *table(_expectation_rows(tuning)), "", *table(_trade_off_rows(tuning))]
+
+
+def _as_config(tuning: Tuning) -> list[str]:
+    """The rule as lines to paste into a config."""
+    stop = ["stop:", *(f"  - {to_yaml_line(entry)}" for entry in tuning.stop)]
+    return [f"monitor: {to_yaml_line(tuning.monitor)}", *(stop if tuning.stop else ["stop: []  # Do not stop early."])]
+
+
+def _expectation_rows(tuning: Tuning) -> list[tuple[str, str]]:
+    """What to expect of the rule, and how sure that is."""
+    if not tuning.stop:
+        return [
+            ("Why", f"no rule saves training within a regret of {_percent(tuning.max_regret)} on {tuning.runs} runs")
+        ]
+    least, most = tuning.training_saved_interval
+    lowest, highest = tuning.mean_regret_interval
+    sure = "90% sure: " if tuning.runs >= ENOUGH_RUNS else ""
+    return [
+        ("Judged on", f"{tuning.runs} runs, each held out of the search in turn"),
+        ("Training saved", f"{tuning.training_saved:.1%} ({sure}{least:.1%} to {most:.1%})"),
+        ("Mean regret", f"{_percent(tuning.mean_regret)} ({sure}{_percent(lowest)} to {_percent(highest)})"),
+        ("Worst regret", _percent(tuning.worst_regret)),
+    ]
+
+
+def _trade_off_rows(tuning: Tuning) -> list[tuple[str, ...]]:
+    """A header, and a row for each regret around the one that was asked for."""
+    rows = [
+        (
+            f"{other.max_regret:g} (chosen)" if other.max_regret == tuning.max_regret else f"{other.max_regret:g}",
+            f"{other.training_saved:.1%}",
+            _percent(other.mean_regret),
+            _percent(other.worst_regret),
+        )
+        for other in tuning.trade_off
+    ]
+    return [("--max-regret", "Training saved", "Mean regret", "Worst regret"), *rows]
+
+
+def _percent(regret: float) -> str:
+    return f"{regret:.2%}" if regret >= 1e-4 or not regret else f"{100 * regret:.1g}%"
+
+
+def _write_page(path: Path, tuning: Tuning, stopped: list[tuple[Curve, int]]) -> None:
+    """The rule, its trade-off, and where it stops. `stopped` has each run with the evaluation at which it does."""
+    # Imported late, since it needs the extra `report`.
+    from .pages.page import COLOURS, Chart, PageTable, write_page
+
+    trade_off_chart = Chart("mean regret, %", "training saved, %", height=360, legend=False)
+    regrets = [100 * other.mean_regret for other in tuning.trade_off]
+    savings = [100 * other.training_saved for other in tuning.trade_off]
+    chosen = (100 * tuning.mean_regret, 100 * tuning.training_saved, "chosen")
+    trade_off_chart.line("held out", COLOURS[0], regrets, savings)
+    trade_off_chart.markers("held out", COLOURS[1], "star", [chosen])
+
+    metric = str(tuning.monitor["metric"])
+    runs_chart = Chart("step", metric, height=480, legend=False)
+    drawn = stopped[:: math.ceil(len(stopped) / _MOST_RUNS_DRAWN)]
+    for run, stop in drawn:
+        if stop < len(run.steps) - 1:
+            runs_chart.line(run.name, "#cccccc", run.steps[stop:], run.values[stop:])
+    for run, stop in drawn:
+        runs_chart.line(run.name, COLOURS[0], run.steps[: stop + 1], run.values[: stop + 1])
+
+    header, *rows = _trade_off_rows(tuning)
+    write_page(
+        path,
+        "tuning",
+        f"A stopping rule for {metric}",
+        tuning=tuning,
+        config="\n".join(_as_config(tuning)),
+        expectations=_expectation_rows(tuning),
+        trade_off=PageTable(header, rows),
+        trade_off_chart=trade_off_chart,
+        runs_drawn=len(drawn),
+        runs_chart=runs_chart,
+    )

@@ -1,94 +1,183 @@
-"""The HTML around the charts: one file that needs nothing else, and in which every name is text."""
+"""Writing a page from ``page.html``: one file that needs nothing else, and in which every name is text.
 
-from collections.abc import Iterable, Sequence
-from html import escape
+This module needs the extra `report`, so the commands import it only when they write a page.
+"""
+
+import html
+import importlib
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-from ...common.errors import ConfigError
+from ...common.errors import ConfigError, needs_extra
 from ...common.files import replace_file
 
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; }
-body { max-width: 1180px; margin: 2rem auto; padding: 0 1rem; }
-h1 { font-size: 1.5rem; } h2 { font-size: 1.1rem; margin: 2rem 0 .25rem; } h3 { font-size: .95rem; margin: 1rem 0 0; }
-h1, h2, h3 { overflow-wrap: anywhere; }
-td { overflow-wrap: break-word; max-width: 60rem; } .sortable td, .sortable th { white-space: nowrap; min-width: 0; }
-.sortable th { cursor: pointer; user-select: none; position: sticky; top: 0; background: #fff; }
-.sortable th::after { content: " \\2195"; color: #bbb; }
-th[aria-sort=ascending]::after { content: " \\2191"; color: #222; }
-th[aria-sort=descending]::after { content: " \\2193"; color: #222; }
-.scrolls:has(.sortable) { max-height: 34rem; overflow-y: auto; }
-p { color: #555; margin: .25rem 0; }
-.scrolls { overflow-x: auto; }
-table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
-th, td { text-align: left; vertical-align: top; padding: .35rem .75rem .35rem 0; }
-th, td { border-bottom: 1px solid #e8e8e8; min-width: 5rem; }
-.swatch { display: inline-block; width: .75em; height: .75em; border-radius: 2px; margin-right: .4em; }
-.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)); gap: 0 1.5rem; }
-.grid > * { min-width: 0; }
-figure { margin: .25rem 0; } figcaption { color: #555; font-size: .85rem; }
-figure img { width: 100%; max-height: 420px; object-fit: contain; object-position: left; image-rendering: pixelated; }
-figure pre { margin: 0; max-height: 20rem; overflow-y: auto; white-space: pre-wrap; }
-figure th, figure td { min-width: 1.5rem; } figure .scrolls { max-height: 28rem; overflow-y: auto; }
-figure.table, figure.text { grid-column: 1 / -1; } figure table { width: auto; }
-pre { background: #f5f5f5; padding: .75rem; overflow-x: auto; }
-"""
-# Numbers sort as numbers and before texts, and empty cells stay last.
-_SORTING = """
-document.addEventListener("click", ({target}) => {
-  if (!target.matches(".sortable th")) return;
-  const [header, ...rows] = target.closest("table").rows, sign = target.ariaSort === "ascending" ? -1 : 1;
-  for (const cell of header.cells) cell.ariaSort = cell !== target ? null : sign > 0 ? "ascending" : "descending";
-  const text = row => row.cells[target.cellIndex].textContent, number = row => Number(text(row).split(" ")[0] || NaN);
-  rows.sort((a, b) => !text(a) - !text(b) || isNaN(number(a)) - isNaN(number(b))
-    || sign * (number(a) - number(b) || text(a).localeCompare(text(b), "en", {numeric: true})));
-  header.after(...rows);
-});
-"""
-# Whatever a log holds, the page can load nothing and send nothing.
-_POLICY = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:"
+with needs_extra("report"):
+    import jinja2
+
+    _plotly: Any = importlib.import_module("plotly.offline")
+
+# Paul Tol's colours, which people with colour blindness can tell apart.
+COLOURS = ("#0077bb", "#ee7733", "#009988", "#cc3311", "#aa3377", "#33bbee", "#999933", "#555555")
+_MOST_POINTS = 2000
 
 
-def element(tag: str, text: str) -> str:
-    """`text` inside `tag`."""
-    return f"<{tag}>{escape(text)}</{tag}>"
-
-
-def html_table(
-    header: Sequence[str], rows: Iterable[tuple[str | None, Sequence[str]]], *, sortable: bool = False
-) -> str:
-    """An HTML table. Each row has a colour, or None, and its cells. If it is `sortable`, a click on a heading sorts."""
-    lines = ["<tr>" + "".join(element("th", name) for name in header) + "</tr>"] * bool(header)
-    for colour, (first, *cells) in rows:
-        swatch = f'<span class="swatch" style="background: {colour}"></span>' if colour else ""
-        lines.append(f"<tr><td>{swatch}{escape(first)}</td>{''.join(element('td', cell) for cell in cells)}</tr>")
-    opening = '<table class="sortable">' if sortable else "<table>"
-    return f'<div class="scrolls">{opening}{"".join(lines)}</table></div>'
-
-
-def require_page_or_nothing(path: Path) -> None:
-    """Refuse to replace anything but a page: `-o *.csv` must not cost a log."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(100).lstrip().lower()
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}", "--output") from None
-    if start and not start.startswith((b"<!doctype html", b"<html")):
-        raise ConfigError(f"{path} exists and is no HTML page; choose another name", "--output")
-
-
-def write_page(path: Path, title: str, script: str, parts: Iterable[str]) -> None:
-    """Write a whole page. `parts` are HTML already, and are not escaped."""
-    head = (
-        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f"{element('title', title)}<style>{_STYLE}</style><script>{script}</script><script>{_SORTING}</script>"
+def write_page(path: Path, kind: Literal["runs", "tuning"], title: str, **content: object) -> None:
+    """Fill the template with `content`, and write it with plotly's script, so that it works without a network."""
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    body = "\n".join([element("h1", title), *parts])
-    page = f'<!doctype html>\n<html lang="en"><head>{head}</head>\n<body>\n{body}\n</body></html>\n'
+    template = environment.from_string(resources.files(__package__ or "").joinpath("page.html").read_text("utf-8"))
+    page = template.render(content, kind=kind, title=title, plotly_script=_plotly.get_plotlyjs())
     try:
-        replace_file(path, page.encode(errors="backslashreplace"))
+        replace_file(path, page.lstrip().encode(errors="backslashreplace"))
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}", "--output") from None
+
+
+@dataclass(frozen=True)
+class PageTable:
+    """Rows of text. With `colours`, each row begins with a swatch. If it is sortable, a click on a heading sorts."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    colours: Sequence[str] = ()
+    is_sortable: bool = False
+
+
+class Dot(NamedTuple):
+    """One point of :meth:`Chart.dots`."""
+
+    x: float | str
+    y: float
+    colour: str
+    name: str
+
+
+class Chart:
+    """Lines and markers, as the `traces` and the `layout` that plotly.js takes. All names are shown as text."""
+
+    def __init__(self, x_title: str, y_title: str, height: int, *, legend: bool) -> None:
+        axis = {"gridcolor": "#e8e8e8", "zeroline": False, "automargin": True}
+        self.traces: list[dict[str, Any]] = []
+        self.layout: dict[str, Any] = {
+            "height": height,
+            "margin": {"l": 10, "r": 10, "t": 30, "b": 10},
+            "font": {"family": "system-ui, sans-serif", "size": 13},
+            "xaxis": axis | {"title": {"text": _as_text(x_title)}},
+            "yaxis": axis | {"title": {"text": _as_text(y_title)}},
+            "showlegend": legend,
+            # Beside the chart, since the toolbar is above it.
+            "legend": {"x": 1.01, "y": 1, "yanchor": "top"},
+            "hoverlabel": {"namelength": -1},
+        }
+
+    def line(
+        self, name: str, colour: str, xs: Sequence[float], ys: Sequence[float], *, is_in_legend: bool = True
+    ) -> None:
+        """Add a line, with a gap for each value that is not finite. A long one is drawn by its extremes."""
+        shown = _peaks(ys)
+        self._add(
+            "scatter",
+            x=[xs[index] for index in shown],
+            y=[ys[index] if math.isfinite(ys[index]) else None for index in shown],
+            mode="lines" if len(shown) > 30 else "lines+markers",
+            name=_as_text(name),
+            legendgroup=_as_text(name),
+            line={"color": colour, "width": 1.5},
+            showlegend=is_in_legend,
+            opacity=0.75,
+            marker={"size": 4},
+        )
+
+    def bars(self, colour: str, edges: Sequence[float], counts: Sequence[int]) -> None:
+        """Add a bar between each two `edges`."""
+        middles = [(left + right) / 2 for left, right in itertools.pairwise(edges)]
+        self._add("bar", x=middles, y=list(counts), marker={"color": colour}, name="")
+
+    def dots(self, dots: Sequence[Dot], *, is_logarithmic: bool) -> None:
+        """Add the `dots`. An x that is text gets an axis of categories."""
+        self._add(
+            "scatter",
+            x=[_as_text(dot.x) if isinstance(dot.x, str) else dot.x for dot in dots],
+            y=[dot.y for dot in dots],
+            hovertext=[_as_text(dot.name) for dot in dots],
+            mode="markers",
+            name="",
+            cliponaxis=False,
+            marker={"size": 9, "color": [dot.colour for dot in dots]},
+        )
+        if isinstance(dots[0].x, str):
+            self.layout["xaxis"].update(type="category", categoryorder="category ascending")
+        elif is_logarithmic:
+            self.layout["xaxis"].update(type="log", dtick=1)
+        else:
+            self.layout["xaxis"].update(type="linear")
+
+    def markers(
+        self, of: str, colour: str, symbol: str, points: Sequence[tuple[float, float, str]], *, is_small: bool = False
+    ) -> None:
+        """Add markers, each with a label. They are shown and hidden together with the line `of`."""
+        if not points:
+            return
+        if "open" in symbol:
+            style = {"size": 22, "line": {"width": 2, "color": colour}}
+        else:
+            style = {"size": 9 if is_small else 15, "line": {"width": 1.2, "color": "#111"}}
+        xs, ys, labels = zip(*points, strict=True)
+        self._add(
+            "scatter",
+            x=xs,
+            y=ys,
+            hovertext=[_as_text(label) for label in labels],
+            mode="markers",
+            name=_as_text(of),
+            legendgroup=_as_text(of),
+            showlegend=False,
+            marker={"symbol": symbol, "color": colour, **style},
+        )
+
+    def offer_scales(self, focus: tuple[float, float] | None, *, may_be_logarithmic: bool) -> None:
+        """Begin with the y axis on `focus`, and add buttons for the whole range and for a log scale."""
+        views: dict[str, dict[str, Any]] = {}
+        if focus is not None:
+            self.layout["yaxis"]["range"] = focus
+            views["Detail"] = {"yaxis.type": "linear", "yaxis.range": focus}
+        views["All"] = {"yaxis.type": "linear", "yaxis.autorange": True}
+        if may_be_logarithmic:
+            views["Log"] = {"yaxis.type": "log", "yaxis.autorange": True}
+        if len(views) > 1:
+            buttons = [{"label": label, "method": "relayout", "args": [view]} for label, view in views.items()]
+            place = {"x": 0, "xanchor": "left", "y": 1, "yanchor": "bottom", "pad": {"b": 4}}
+            menu = {"type": "buttons", "direction": "right", "buttons": buttons, "font": {"size": 11}, **place}
+            self.layout["updatemenus"] = [menu]
+            self.layout["margin"]["t"] = 42
+
+    def _add(self, kind: str, **settings: object) -> None:
+        self.traces.append({"type": kind, **settings})
+
+
+def _as_text(name: str) -> str:
+    """Plotly would read tags and entities in a name."""
+    return html.escape(name, quote=False)
+
+
+def _peaks(values: Sequence[float]) -> Sequence[int]:
+    """The places to draw: all, or of each stretch its ends, its extremes and a gap, so that no spike is lost."""
+    if len(values) <= _MOST_POINTS:
+        return range(len(values))
+    length = math.ceil(len(values) / (_MOST_POINTS // 2))
+    chosen = {0, len(values) - 1}
+    for start in range(0, len(values), length):
+        stretch = range(start, min(start + length, len(values)))
+        finite = [index for index in stretch if math.isfinite(values[index])]
+        if finite:
+            chosen.add(min(finite, key=values.__getitem__))
+            chosen.add(max(finite, key=values.__getitem__))
+        if gaps := set(stretch).difference(finite):
+            chosen.add(min(gaps))
+    return sorted(chosen)
