@@ -16,7 +16,7 @@ from ..training.config.layers import Layers
 from ..training.config.params import require_settings_class
 from ..training.config.schema import json_schema
 from ..training.preflight import preflight
-from .options import import_from
+from . import options
 from .output import complain, listed
 
 
@@ -28,9 +28,7 @@ def check(
     params: Annotated[
         str | None, typer.Option(help="The model or dataclass that validates `params`.", metavar="MODULE.CLASS")
     ] = None,
-    steps: Annotated[
-        int | None, typer.Option(min=1, help="Also show the checkpoints of a run of N steps.", metavar="N")
-    ] = None,
+    steps: Annotated[int | None, options.positive_option("Also show the checkpoints of a run of N steps.")] = None,
     schema: Annotated[bool, typer.Option("--schema", help="Print the JSON Schema for editors instead.")] = False,
 ) -> None:
     """Validate a config, and print it resolved: with its defaults, RESULTBUS_ variables and overrides.
@@ -39,7 +37,7 @@ def check(
     """
     words = [layer for layer in layers or () if "=" in layer and not os.path.exists(layer)]  # noqa: PTH110 - never raises
     files = [layer for layer in layers or () if layer not in words]
-    import_from([Path(file).parent for file in files])
+    options.import_from([Path(file).parent for file in files])
     with located("--params"):
         model = None if params is None else require_settings_class(class_named(params))
     if schema:

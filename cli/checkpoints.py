@@ -23,9 +23,7 @@ from .output import complain, figure, listed, progress_bar, say, table
 
 def clean(
     folders: options.Folders,
-    keep: Annotated[
-        int | None, typer.Option(help="Keep the checkpoints of only the best N runs.", metavar="N", min=1)
-    ] = None,
+    keep: Annotated[int | None, options.positive_option("Keep the checkpoints of only the best N runs.")] = None,
     best_only: Annotated[bool, typer.Option("--best-only", help="Of a run's checkpoints, keep only the best.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be deleted.")] = False,
@@ -127,7 +125,7 @@ def weights(
     ],
     which: Annotated[str, typer.Option(help="The checkpoint.", metavar="best|last|STEP")] = "best",
     item: Annotated[str, typer.Option(help="The name under which it was registered.", metavar="NAME")] = MODEL,
-    average: Annotated[int, typer.Option(min=1, help="Write the mean of the best N checkpoints.", metavar="N")] = 1,
+    average: Annotated[int, options.positive_option("Write the mean of the best N checkpoints.")] = 1,
 ) -> None:
     """Write the best checkpoint's model alone, as safetensors.
 

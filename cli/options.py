@@ -25,6 +25,17 @@ def _policy_option(text: str, metavar: str) -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel="Policies", show_default=False)
 
 
+def positive_option(text: str) -> Any:
+    """An option for a whole number from 1 up. Typer's own bound is `min` in older versions and `ge` in newer ones."""
+    return typer.Option(help=text, metavar="N", callback=_require_positive)
+
+
+def _require_positive(number: int | None) -> int | None:
+    if number is not None and number < 1:
+        raise typer.BadParameter(f"expected at least 1, got {number}")
+    return number
+
+
 Logs = Annotated[
     list[str], typer.Argument(help="Files, folders, mirrors or MLflow runs.", metavar="LOG...", show_default=False)
 ]

@@ -30,7 +30,7 @@ def replay(
     step_column: options.StepColumn = None,
     pattern: options.Pattern = None,
     workers: Annotated[
-        int | None, typer.Option(help="Play the logs as one sweep, with so many runs at a time.", metavar="N", min=1)
+        int | None, options.positive_option("Play the logs as one sweep, with so many runs at a time.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line, one per log.")] = False,
 ) -> None:

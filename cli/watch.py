@@ -38,7 +38,7 @@ def watch(
     command: Annotated[
         list[str] | None, typer.Argument(help="The job to start.", metavar="[-- COMMAND...]", show_default=False)
     ] = None,
-    pid: Annotated[int | None, typer.Option(min=1, help="The job, if it runs already.", metavar="N")] = None,
+    pid: Annotated[int | None, options.positive_option("The job, if it runs already.")] = None,
     config: options.Config = None,
     monitor: options.Monitor = None,
     mode: options.Mode = None,

@@ -135,3 +135,11 @@ def test_the_schema_covers_the_users_params():
 
 def test_the_reference_is_what_the_models_give():
     assert reference.PAGE.read_text() == reference.render(), "run `make reference`"
+
+
+@pytest.mark.parametrize("number", [0, -1])
+@pytest.mark.parametrize(
+    "words", ["check a --steps", "clean a --keep", "weights a -o b --average", "replay a --workers", "watch a --pid"]
+)
+def test_a_count_below_one_is_refused(words, number):
+    assert f"expected at least 1, got {number}" in resultbus(*words.split(), number, status=2).err
