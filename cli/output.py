@@ -81,7 +81,8 @@ def listed(steps: Iterable[int]) -> str:
 def progress_bar(label: str) -> Generator[Callable[[float], None]]:
     """Yields a function of the share that is done. The bar shows on a terminal only, and goes when it ends."""
     console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    # Standard output may be a file or a pipe. Rich would send it to the bar's terminal, as it does with messages.
+    with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as progress:
         task = progress.add_task(escape(printable(label)), total=1)
         yield lambda share: progress.update(task, completed=share)
 

@@ -66,7 +66,7 @@ def ls(
 def _watch(chosen: Callable[[], list[RunRow]]) -> None:
     """On a terminal the table is redrawn. Anywhere else it is printed again when a status or a step has changed."""
     console, last = Console(), None
-    with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
+    with Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as live:
         while True:
             began, rows = time.monotonic(), chosen()
             if console.is_terminal:

@@ -77,3 +77,12 @@ def test_bad_input_exits_2_and_writes_nothing(arguments, message):
     losses_csv([1], "logs/log.csv")
     assert resultbus("export", *arguments, status=2).err.startswith(f"resultbus: {message}")
     assert list(contents(".")) == [Path("logs/log.csv")]
+
+
+def test_a_progress_bar_on_the_terminal_leaves_standard_output_where_it_is(monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    printed = resultbus("export", losses_csv([0.625]), "--to", "console")
+    assert "Exporting" in printed.err
+    assert "0.625" in printed.out
+    assert "0.625" not in printed.err
