@@ -1,10 +1,12 @@
 # Each target installs what it needs into .venv, so Python and make are enough.
 PYTHON ?= python3
 BIN := .venv/bin
+LOCK := constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --constraint $(LOCK)
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test test-core test-long lint benchmark crash-test install-check compat reference browser object-store
+.PHONY: demo test test-core test-long lint benchmark crash-test install-check compat reference lock browser object-store
 
 # One thread is quicker than many for a model this small.
 demo: .venv/demo.installed
@@ -41,6 +43,12 @@ lint: .venv/dev.installed
 	$(BIN)/pyright
 	$(BIN)/lint-imports --no-logo
 
+# Keeps each version that still fits pyproject.toml. ARGS="--upgrade" renews all, and ARGS="--upgrade-package NAME" one.
+lock: | $(BIN)/python
+	$(INSTALL) uv
+	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --group tools --universal --python-version 3.10 \
+		--quiet --no-annotate --custom-compile-command "make lock" --output-file $(LOCK) $(ARGS)
+
 # The report is tested in a real browser. Where there is none, root can install Debian's, as in CI.
 browser:
 	@(command -v "$${CHROMIUM:-chromium}" || command -v chromium-browser || command -v google-chrome \
@@ -53,11 +61,12 @@ object-store: | $(BIN)/python
 		|| micromamba create --quiet --yes --prefix $(CURDIR)/.venv/seaweedfs --channel conda-forge "seaweedfs>=4.18" \
 		|| echo "The tests of the mirror need SeaweedFS. Install micromamba, or put weed on the PATH."
 
-# The stem names a dependency group of pyproject.toml; pip reads those from 25.1 on.
-.venv/%.installed: pyproject.toml | $(BIN)/python
+# The stem names a dependency group of pyproject.toml. The pip of a new environment may be too old to read those.
+# The lock only constrains: what a group does not need is not installed, nor are CUDA's packages beside a CPU build of torch.
+.venv/%.installed: pyproject.toml setup.py $(LOCK) | $(BIN)/python
 	@echo "Installing into .venv; the first time, this takes a few minutes."
-	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(BIN)/python -m pip install --quiet --editable ".[all]" --group $*
+	$(INSTALL) pip
+	$(INSTALL) --build-constraint $(LOCK) --editable ".[all]" --group $*
 	@touch $@
 
 $(BIN)/python:
