@@ -12,8 +12,7 @@ from numbers import Real
 from typing import Any, cast
 
 from ..common.errors import InvalidValueError
-from ..common.plain import as_mapping, to_plain, to_text
-from ..common.settings.nesting import CYCLE, MAX_DEPTH, TOO_DEEP, Walk
+from ..common.plain import CYCLE, MAX_DEPTH, Walker, as_mapping, to_plain, to_text
 from .events import FrozenDict
 
 # Every backend stores a step as a signed 64-bit integer.
@@ -47,7 +46,7 @@ def to_metrics(
     entries = _as_mapping(entries, "metrics")
     values: dict[str, float] = {}
     refused: dict[str, str] = {}
-    leaves = list(_leaves(entries, prefix, refused))
+    leaves = _leaves(entries, prefix, refused)
     if unread is not None:
         unread.update((key, value) for key, value in leaves if key and is_on_accelerator(value))
         leaves = [leaf for leaf in leaves if leaf[0] not in unread]
@@ -117,27 +116,49 @@ def _as_mapping(value: Any, name: str) -> Mapping[Any, Any]:
     return value
 
 
-def _leaves(
-    mapping: Mapping[Any, Any], prefix: str | None, refused: dict[str, str], walk: Walk | None = None, depth: int = 0
-) -> Iterator[tuple[str, Any]]:
+def _leaves(metrics: Mapping[Any, Any], prefix: str | None, refused: dict[str, str]) -> list[tuple[str, Any]]:
     """The values of nested metrics by full key. A mapping that would never end is added to `refused`."""
-    for name, value in mapping.items():
-        key = join_key(prefix, name)
-        if type(value) in (list, tuple) and len(value) == 1:  # A scheduler gives a learning rate for each group.
-            yield key, value[0]
-            continue
-        if type(value) is float or not isinstance(value, Mapping):
-            yield key, value
-            continue
-        if walk is None:  # Most calls nest nothing, and need none.
-            walk = Walk()
-            walk.obstacle(mapping, 0, depth)
-        inner = cast("Mapping[Any, Any]", value)
-        if obstacle := TOO_DEEP if depth >= MAX_DEPTH else walk.obstacle(inner, len(inner), depth + 1):
-            endless = f", as in {join_key(key, name)}/..." * (obstacle == CYCLE)
-            refused[key] = f"{key!r} is a mapping without an end: {obstacle.strip('<>')}{endless}"
+    leaves: list[tuple[str, Any]] = []
+    for name, value in metrics.items():
+        if type(value) is not float and isinstance(value, Mapping):  # Most calls nest nothing, and need no walker.
+            return _NestedMetrics(prefix, refused).leaves_of(metrics)
+        leaves.append((join_key(prefix, name), _unwrapped(value)))
+    return leaves
+
+
+def _unwrapped(value: Any) -> Any:
+    """A scheduler gives a learning rate for each group, and most optimizers have one group."""
+    return value[0] if type(value) in (list, tuple) and len(value) == 1 else value
+
+
+class _NestedMetrics(Walker):
+    deepest = MAX_DEPTH + 1
+
+    def __init__(self, prefix: str | None, refused: dict[str, str]) -> None:
+        super().__init__()
+        self._prefix: Any = prefix
+        self._refused = refused
+        self._leaves: list[tuple[str, Any]] = []
+
+    def leaves_of(self, metrics: Mapping[Any, Any]) -> list[tuple[str, Any]]:
+        self.copy(metrics, dict(metrics.items()))
+        return self._leaves
+
+    def convert(self, value: Any) -> None:
+        key = join_key(self._prefix, self.path[-1])
+        if type(value) is float:
+            self._leaves.append((key, value))
+        elif isinstance(value, Mapping):
+            outer_prefix = self._prefix
+            self._prefix = key
+            self.copy(value, value)
+            self._prefix = outer_prefix
         else:
-            yield from _leaves(inner, key, refused, walk, depth + 1)
+            self._leaves.append((key, _unwrapped(value)))
+
+    def turn_back(self, parts: Any, note: str) -> None:
+        example = f", as in {join_key(self._prefix, self.path[-1])}/..." if note == CYCLE else ""
+        self._refused[self._prefix] = f"{self._prefix!r} is a mapping without an end: {note.strip('<>')}{example}"
 
 
 def _flattened(plain: dict[str, Any], prefix: str | None) -> Iterator[tuple[str, Any]]:

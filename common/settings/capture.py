@@ -1,88 +1,29 @@
 """Objects that remember the arguments they were built with, as plain data, and building them again from that."""
 
-import dataclasses
-import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from pathlib import Path, PurePath
-from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar, cast
 
-from pydantic import BaseModel
-
 from ..errors import ConfigError, located, unknown
-from .classpaths import classpath_of, import_named, importable_name
-from .nesting import MAX_DEPTH as MAX_DEPTH
-from .nesting import Walk, plain_parts
+from ..plain import (
+    CONFIG_ATTRIBUTE,
+    MAX_DEPTH,
+    SCALARS,
+    Walker,
+    fields_of,
+    is_endless,
+    parts_of,
+    plain_parts,
+    recorded_config,
+)
+from .classpaths import ARGTYPES, CLASSPATH, classpath_of, import_named, importable_name
 from .recipe import Recipe, by_name, signature_of
 
-
-@dataclass(frozen=True)
-class _Kind:
-    cls: type
-    simplify: Callable[[Any], object]
-    restore: Callable[[Any], object]
-
-
-def _in_order(items: Any) -> list[object]:
-    return sorted(items, key=repr)
-
-
-def _refuse_iterator(_: object) -> object:
-    raise ConfigError("was an iterator, which cannot be recorded; pass it to from_config by name")
-
-
-# These names are stored in configs.
-_KINDS = {
-    "tuple": _Kind(tuple, list, tuple),
-    "set": _Kind(set, _in_order, set),
-    "frozenset": _Kind(frozenset, _in_order, frozenset),
-    "range": _Kind(range, lambda steps: [steps.start, steps.stop, steps.step], lambda ends: range(*ends)),
-    "dict": _Kind(Mapping, lambda mapping: [list(pair) for pair in mapping.items()], dict),
-    "path": _Kind(PurePath, str, Path),
-    "timedelta": _Kind(timedelta, timedelta.total_seconds, lambda seconds: timedelta(seconds=seconds)),
-    "datetime": _Kind(datetime, datetime.isoformat, datetime.fromisoformat),
-    "date": _Kind(date, date.isoformat, date.fromisoformat),
-    "iterator": _Kind(Iterator, lambda _: None, _refuse_iterator),
-}
-_BY_NAME = "import"
-
-
-def is_named_tuple(value: object) -> bool:
-    """Whether `value` is a tuple with a class of its own, which is built from its fields."""
-    return hasattr(value, "_fields") and isinstance(value, tuple)
-
-
-def stand_in(value: object) -> tuple[str, object] | None:
-    """The name of the kind of `value` and its simpler form, if it has one."""
-    if (path := importable_name(value)) is not None:
-        return _BY_NAME, path
-    return next(((name, kind.simplify(value)) for name, kind in _KINDS.items() if isinstance(value, kind.cls)), None)
-
-
-def restored(kind: str, simple: object) -> object:
-    """The value that :func:`stand_in` was given. Raises :class:`ConfigError`."""
-    if kind == _BY_NAME:
-        return import_named(simple)
-    if kind not in _KINDS:
-        raise ConfigError(unknown("kind of argument", kind, [*_KINDS, _BY_NAME]))
-    try:
-        return _KINDS[kind].restore(simple)
-    except ConfigError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"cannot make a {kind} of {simple!r}: {error}") from None
-
-
 T = TypeVar("T", bound="ConfigTracker")
-
-CLASSPATH = "classpath"
-ARGTYPES = "argtypes"
-_RECORD = "_resultbus_config"
-_SCALARS = (type(None), bool, int, float, str)
 
 # A class that is defined inside a function cannot be imported.
 _local_classes: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
@@ -120,7 +61,7 @@ class ConfigTracker:
         self: T = create(cls) if create is object.__new__ else create(cls, *args, **kwargs)
         # Arguments that do not fit are for `__init__` to refuse. Unpickling gives none, and brings the record along.
         with suppress(TypeError):
-            vars(self)[_RECORD] = _describe(cls, by_name(cls, args, kwargs), depth=0)
+            vars(self)[CONFIG_ATTRIBUTE] = _Writer().describe(self, by_name(cls, args, kwargs))
         return self
 
     @classmethod
@@ -144,13 +85,13 @@ def from_config(config: Mapping[str, Any], /, **arguments: Any) -> Any:
 
 
 def config_of(value: object, *, typed: bool = True) -> dict[str, Any]:
-    """A copy of a :class:`ConfigTracker`'s config. Unless `typed`, it is for reading, and has no ``argtypes``."""
-    record = getattr(value, "__dict__", {}).get(_RECORD)
-    if record is None:
+    """Like :func:`recorded_config`, but raises :class:`ConfigError` if `value` has none."""
+    config = recorded_config(value, typed=typed)
+    if config is None:
         raise ConfigError(
             f"this {type(value).__name__} has no config: its class was not called, or has an argument {CLASSPATH!r}"
         )
-    return _copy(record, typed, Walk(), 0)
+    return config
 
 
 def arguments_in(config: Mapping[str, Any], *, builds_nested: bool) -> dict[str, Any]:
@@ -166,69 +107,88 @@ def class_named(path: object) -> type[Any]:
     return found
 
 
-def fields_of(value: Any) -> dict[str, Any] | None:
-    """The arguments that build an equal dataclass, pydantic model, namespace or named tuple."""
-    if isinstance(value, BaseModel):
-        aliases = {name: field.validation_alias for name, field in type(value).model_fields.items()}
-        return {alias if isinstance(alias := aliases.get(name), str) else name: item for name, item in value}
-    if is_namespace(value):
-        return dict(value.__dict__)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
-    return cast("Any", value)._asdict() if is_named_tuple(value) else None
+@dataclass(frozen=True)
+class _Kind:
+    """A type that JSON lacks, with the ways to its stand-in and back."""
+
+    cls: type
+    simplify: Callable[[Any], object]
+    restore: Callable[[Any], object]
 
 
-def is_namespace(value: object) -> bool:
-    """Whether `value` is a namespace of `argparse` or of `types`."""
-    return isinstance(value, SimpleNamespace | getattr(sys.modules.get("argparse"), "Namespace", SimpleNamespace))
+def _in_order(items: Any) -> list[object]:
+    return sorted(items, key=repr)
 
 
-def parts_of(value: Any) -> Collection[Any] | None:
-    """What a collection, a dataclass, a pydantic model or a namespace holds. None for anything else."""
-    if type(value) in _SCALARS:
-        return None
-    if isinstance(value, Mapping):
-        return list(cast("Mapping[Any, Any]", value).values())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return plain_parts(fields_of(value) if isinstance(value, BaseModel) or is_namespace(value) else value)
+def _refuse_iterator(_: object) -> object:
+    raise ConfigError("was an iterator, which cannot be recorded; pass it to from_config by name")
 
 
-def _describe(cls: type, arguments: Mapping[str, Any], depth: int) -> dict[str, Any]:
-    excluded, writer = _excluded_by(cls), _Writer()
-    config = {
-        # An argument that cannot be written out stays as it is.
-        name: value if depth == 0 and Walk().is_endless(value, parts_of) else writer.write(value, name, depth)
-        for name, value in arguments.items()
-        if name not in excluded
-    }
-    # An argument that is itself called `classpath` cannot be told from the key.
-    if CLASSPATH in config or ARGTYPES in config:
-        raise TypeError(cls)
-    return {CLASSPATH: classpath_of(cls), **config, **({ARGTYPES: writer.kinds} if writer.kinds else {})}
+# These names are stored in configs.
+_KINDS = {
+    "tuple": _Kind(tuple, list, tuple),
+    "set": _Kind(set, _in_order, set),
+    "frozenset": _Kind(frozenset, _in_order, frozenset),
+    "range": _Kind(range, lambda steps: [steps.start, steps.stop, steps.step], lambda ends: range(*ends)),
+    "dict": _Kind(Mapping, lambda mapping: [list(pair) for pair in mapping.items()], dict),
+    "path": _Kind(PurePath, str, Path),
+    "timedelta": _Kind(timedelta, timedelta.total_seconds, lambda seconds: timedelta(seconds=seconds)),
+    "datetime": _Kind(datetime, datetime.isoformat, datetime.fromisoformat),
+    "date": _Kind(date, date.isoformat, date.fromisoformat),
+    "iterator": _Kind(Iterator, lambda _: None, _refuse_iterator),
+}
+_BY_NAME = "import"
 
 
-class _Writer:
-    """Turns arguments into plain data. `kinds` gets the path and the kind of each stand-in."""
+class _Writer(Walker):
+    """Turns arguments into plain data from which they can be made again."""
 
     def __init__(self) -> None:
-        self.kinds: dict[str, str] = {}
+        super().__init__()
+        # By path, the kind of each stand-in that no config has listed yet.
+        self._kinds: list[tuple[tuple[Any, ...], str]] = []
 
-    def write(self, value: Any, path: str, depth: int) -> Any:
+    def describe(self, instance: object, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The config of `instance`. Raises `TypeError` if an argument has the name of one of a config's own keys."""
+        excluded = _excluded_by(instance.__class__)
+        recorded = {name: value for name, value in arguments.items() if name not in excluded}
+        if CLASSPATH in recorded or ARGTYPES in recorded:
+            raise TypeError(instance.__class__)
+        outer_kinds = self._kinds
+        self._kinds = []
+        config = {CLASSPATH: classpath_of(instance.__class__), **self.copy(instance, recorded)}
+        if self._kinds:
+            config[ARGTYPES] = {_dotted(path[len(self.path) :]): kind for path, kind in self._kinds}
+        self._kinds = outer_kinds
+        return config
+
+    def convert(self, value: Any) -> Any:
         if value.__class__.__module__ == "numpy" and getattr(value, "shape", None) == ():
             value = value.item()
-        if type(value) in _SCALARS or depth > MAX_DEPTH:
+        if type(value) in SCALARS or len(self.path) > MAX_DEPTH + 1:
             return value
-        if _RECORD in getattr(value, "__dict__", ()):
-            return config_of(value)
+        if len(self.path) == 1 and is_endless(value, parts_of):  # Such an argument stays whole, as it is.
+            return value
+        if (config := recorded_config(value)) is not None:
+            return config
         if (fields := fields_of(value)) is not None:
-            return _describe(value.__class__, fields, depth + 1)
+            return self.describe(value, fields)
         if _is_plain_mapping(value):
-            return {key: self.write(item, f"{path}.{key}", depth + 1) for key, item in value.items()}
-        if (found := stand_in(value)) is not None:
-            self.kinds[path], value = found
-        if isinstance(value, list):
-            return [self.write(item, f"{path}.{n}", depth + 1) for n, item in enumerate(cast("list[Any]", value))]
+            return self.copy(value, value)
+        simple = self._stand_in(value)
+        return self.copy(value, simple) if isinstance(simple, list) else simple
+
+    def turn_back(self, parts: Any, note: str) -> Any:
+        return parts
+
+    def _stand_in(self, value: object) -> object:
+        if (name := importable_name(value)) is not None:
+            self._kinds.append((tuple(self.path), _BY_NAME))
+            return name
+        for name, kind in _KINDS.items():
+            if isinstance(value, kind.cls):
+                self._kinds.append((tuple(self.path), name))
+                return kind.simplify(value)
         return value
 
 
@@ -251,11 +211,12 @@ class _Reader:
         if not isinstance(kinds, Mapping):
             raise ConfigError(f"expected a kind, such as 'tuple', by each argument's path, got {kinds!r}", ARGTYPES)
         given = {name: value for name, value in config.items() if name not in (CLASSPATH, ARGTYPES)}
-        endless = {name: value for name, value in given.items() if Walk().is_endless(value, plain_parts)}
+        endless = {name: value for name, value in given.items() if is_endless(value, plain_parts)}
         return self._read(given | dict.fromkeys(endless), (), cast("Mapping[str, str]", kinds)) | endless
 
     def _recipe(self, cls: type[Any], config: Mapping[str, Any]) -> Recipe[Any]:
-        recipe, parameters = Recipe(cls, self.arguments(config)), signature_of(cls).parameters
+        recipe = Recipe(cls, self.arguments(config))
+        parameters = signature_of(cls).parameters
         for name in sorted(_excluded_by(cls) & parameters.keys()):
             if name in self._supplied:
                 recipe.settings[name] = self._supplied[name]
@@ -273,8 +234,26 @@ class _Reader:
                 value = {key: self._read(item, (*path, key), kinds) for key, item in mapping.items()}
             elif isinstance(value, list):
                 value = [self._read(item, (*path, n), kinds) for n, item in enumerate(cast("list[Any]", value))]
-            kind = kinds.get(".".join(map(str, path)))
-            return value if kind is None else restored(kind, value)
+            kind = kinds.get(_dotted(path))
+            return value if kind is None else _restored(kind, value)
+
+
+def _restored(kind: str, simple: object) -> object:
+    """The value that the stand-in `simple` was made from. Raises :class:`ConfigError`."""
+    if kind == _BY_NAME:
+        return import_named(simple)
+    if kind not in _KINDS:
+        raise ConfigError(unknown("kind of argument", kind, [*_KINDS, _BY_NAME]))
+    try:
+        return _KINDS[kind].restore(simple)
+    except ConfigError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"cannot make a {kind} of {simple!r}: {error}") from None
+
+
+def _dotted(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
 
 
 def _class_of(config: Mapping[str, Any]) -> type[Any]:
@@ -289,13 +268,3 @@ def _excluded_by(cls: type) -> set[str]:
 
 def _is_plain_mapping(value: Any) -> bool:
     return isinstance(value, dict) and all(type(key) is str and key != CLASSPATH for key in cast("Any", value))
-
-
-def _copy(data: Any, typed: bool, walk: Walk, depth: int) -> Any:
-    """Copy a config's lists and dicts. Its other objects may be large, and are shared."""
-    if type(data) not in (dict, list) or walk.obstacle(data, len(data), depth):
-        return data
-    if type(data) is list:
-        return [_copy(item, typed, walk, depth + 1) for item in cast("list[Any]", data)]
-    wanted = (key for key in data if typed or key != ARGTYPES or CLASSPATH not in data)
-    return {key: _copy(data[key], typed, walk, depth + 1) for key in wanted}

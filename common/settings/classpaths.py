@@ -7,6 +7,11 @@ from typing import Any
 
 from ..errors import ConfigError
 
+CLASSPATH = "classpath"
+"""The key under which a config names its class."""
+ARGTYPES = "argtypes"
+"""The key under which it says what each stand-in among its arguments was."""
+
 
 def classpath_of(named: Any) -> str:
     """The dotted path of a class or function, through the outermost package that lists it in its ``__all__``.

@@ -117,3 +117,13 @@ def test_what_has_to_be_validated_is_refused_by_its_place(shape):
         start({"params": {"left": shape(dict)}}, params=Pair)
     with pytest.raises(ConfigError, match=r"^stop: has a part without an end"):
         start({"stop": shape(dict)})
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("shape", [pointing_back, deep, doubling])
+def test_params_that_nothing_validates_are_stored_with_a_note_beside_those_of_other_layers(shape):
+    layers = [{"trackers": [], "params": {"lr": 0.1, "odd": shape(dict)}}, {"params": {"odd": shape(dict)}}]
+    with start(layers) as run:
+        stored = " ".join((run.dir / "config.yaml").read_text().split())
+    assert "lr: 0.1" in stored
+    assert any(note in stored for note in ("<contains itself>", "<nested too deeply>", "<repeated too often>"))

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from ...common.errors import ConfigError, did_you_mean
-from ...common.settings.nesting import Walk, plain_parts
+from ...common.plain import Walker, plain_parts
 from ...common.text import NUL_PROBLEM, decoder_for
 
 MAX_BYTES = 1_000_000
@@ -91,7 +91,7 @@ def check_depth(data: object) -> None:
 
 def check_finite(data: object) -> None:
     """Refuse dicts and lists from Python that could never be written out, and so never be validated."""
-    if obstacle := Walk().obstacle_within(data, plain_parts):
+    if obstacle := Walker().obstacle_in(data, plain_parts):
         raise ConfigError(f"has a part without an end ({obstacle.strip('<>')}); leave that part out")
 
 

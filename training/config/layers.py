@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from ...common.errors import ConfigError, closest, did_you_mean, located, unknown, warn
-from ...common.plain import as_mapping
+from ...common.plain import Walker, as_mapping
 from ...common.settings.checks import as_list
-from ...common.settings.nesting import Walk
 from .files import MAX_DEPTH, check_finite, parse_yaml, read_config
 from .models import RunConfig, as_settings, validate
 
@@ -194,25 +193,36 @@ Keys = tuple[str, ...]
 
 def merged(old: object, new: object, path: Keys = ()) -> object:
     """Mappings merge key by key, unless they describe different things. Anything else, a list too, is replaced."""
-    return _merged(old, new, path, Walk(), 0)
+    return _Merger(old, path).convert(new)
 
 
-def _merged(old: object, new: object, path: Keys, walk: Walk, depth: int) -> object:
-    if path and path[0] != "params" and (depth == 0 or len(path) == 1):  # Params may hold anything.
-        with located(*path):
-            check_finite(new)
-    before, after = as_settings(old), as_settings(new)
-    if after is None and path in (("params",), ("tags",)):  # In YAML, a heading with nothing under it.
-        return old
-    if not isinstance(before, Mapping) or not isinstance(after, Mapping):
-        return new
-    before, after = cast("Mapping[Any, Any]", before), cast("Mapping[Any, Any]", after)
-    if _describe_different_things(before, after, path):
-        return after
-    if walk.obstacle(new, len(after), depth):
-        return new
-    over = {key: _merged(before.get(key), value, (*path, str(key)), walk, depth + 1) for key, value in after.items()}
-    return {**before, **over}
+class _Merger(Walker):
+    """Goes through a layer, and lays each of its values over the one that `old` has in that place."""
+
+    def __init__(self, old: object, above: Keys) -> None:
+        super().__init__()
+        self._old: Any = old
+        self._above = above
+
+    def convert(self, value: Any) -> Any:
+        path = (*self._above, *map(str, self.path))
+        old = self._old.get(self.path[-1]) if self.path else self._old
+        if path and path[0] != "params" and (not self.path or len(path) == 1):  # Params may hold anything.
+            with located(*path):
+                check_finite(value)
+        before, after = as_settings(old), as_settings(value)
+        if after is None and path in (("params",), ("tags",)):  # In YAML, a heading with nothing under it.
+            return old
+        if not isinstance(before, Mapping) or not isinstance(after, Mapping):
+            return value
+        before, after = cast("Mapping[Any, Any]", before), cast("Mapping[Any, Any]", after)
+        if _describe_different_things(before, after, path):
+            return after
+        outer = self._old
+        self._old = before
+        over = self.copy(value, after)
+        self._old = outer
+        return value if isinstance(over, str) else {**before, **over}
 
 
 def with_value(node: object, path: Sequence[str], value: object, above: Keys = ()) -> object:

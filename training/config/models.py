@@ -16,8 +16,8 @@ from pydantic import (
 )
 
 from ...common.errors import ConfigError, located
-from ...common.plain import as_mapping
-from ...common.settings.capture import ConfigTracker, fields_of
+from ...common.plain import as_mapping, fields_of
+from ...common.settings.capture import ConfigTracker
 from ...common.settings.checks import (
     AUTOINDEX,
     Count,

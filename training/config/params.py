@@ -24,7 +24,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails, PydanticUndefined
 
 from ...common.errors import ConfigError, closest, did_you_mean, located
-from ...common.settings.capture import fields_of
+from ...common.plain import fields_of
 from ...common.settings.checks import as_list, check_names, config_error
 from .files import check_finite
 

@@ -1,18 +1,18 @@
 """The resolved config as plain data: for the run folder, for the trackers, and for showing."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from datetime import date, timedelta
 from pathlib import Path
 from typing import Any, cast
 
 from ...common.errors import ConfigError, warn
 from ...common.files import replace_durably
-from ...common.plain import as_mapping, to_plain, to_text
+from ...common.plain import Walker, as_mapping, fields_of, recorded_config, to_plain, to_text
 from ...common.secrets import HIDDEN
-from ...common.settings.capture import CLASSPATH, MAX_DEPTH, ConfigTracker, config_of, fields_of
-from ...common.settings.classpaths import classpath_of
+from ...common.settings.capture import ConfigTracker
+from ...common.settings.classpaths import CLASSPATH, classpath_of
 from ...listeners.selection import MetricSelection
 from ...policies.policy_set import PolicySet
 from ...trackers.bus import Bus
@@ -30,7 +30,7 @@ def as_record(config: RunConfig, params: object, policies: PolicySet) -> dict[st
     if policies.checkpoints is not None:
         settings["checkpoints"] = policies.checkpoints.entries._asdict()
     given = settings.pop("params")
-    described = _described(settings)
+    described = _Described().convert(settings)
     described["trackers"] = _without_secrets(described["trackers"])
     return to_plain(described) | {"params": _repeatable(given, params)}
 
@@ -66,44 +66,74 @@ def _repeatable(given: dict[Any, Any], params: Any) -> dict[Any, Any]:
     A validator may scale a value, and a field may be derived, or be written under another name than it is read.
     """
     if isinstance(params, dict):
-        return _storable(given, set())
-    shown, secrets = to_plain(params), set(_secrets_in(params))
-    for candidate in (params, given):
-        with suppress(ConfigError):
-            if to_plain(validated(params.__class__, _storable(candidate, None))) == shown:
-                return _storable(candidate, secrets if candidate is given else set())
-    return _storable(params, set())
+        return _Storable().convert(given)
+    shown = to_plain(params)
+
+    def validates_alike(candidate: object) -> bool:
+        try:
+            return to_plain(validated(params.__class__, _Storable(hides_secrets=False).convert(candidate))) == shown
+        except ConfigError:
+            return False
+
+    if validates_alike(params) or not validates_alike(given):
+        return _Storable().convert(params)
+    finder = _SecretFinder()
+    finder.convert(params)
+    return _Storable(secret_texts=finder.texts).convert(given)
 
 
-def _storable(value: Any, secrets: set[str] | None, depth: int = 0) -> Any:
-    """Like `to_plain`, but with the keys and dates that YAML can hold, and without `secrets`, unless that is None."""
-    value = as_mapping(value) if depth < MAX_DEPTH else to_plain(value)
-    if isinstance(value, Mapping):
-        items = cast("Mapping[Any, Any]", value).items()
-        return {
-            key if type(key) in (int, float, bool) else to_text(key): _storable(item, secrets, depth + 1)
-            for key, item in items
-            if secrets is None or not (_is_secret(item) or (type(item) in (str, int) and str(item) in secrets))
-        }
-    if isinstance(value, list | tuple):
-        return [_storable(item, secrets, depth + 1) for item in cast("list[Any]", value)]
-    if secrets and type(value) is str and value in secrets:
-        return None
-    return value if type(value) is date or (secrets is None and _is_secret(value)) else to_plain(value)
+class _Storable(Walker):
+    """Like `to_plain`, but with the keys and dates that YAML can hold.
+
+    It leaves out each `SecretStr` if it `hides_secrets`, and each value that is one of the `secret_texts`.
+    """
+
+    def __init__(self, *, hides_secrets: bool = True, secret_texts: Collection[str] = ()) -> None:
+        super().__init__()
+        self._hides_secrets = hides_secrets
+        self._secret_texts = secret_texts
+
+    def convert(self, value: Any) -> Any:
+        container = value
+        value = as_mapping(value, self)
+        if isinstance(value, Mapping):
+            items = cast("Mapping[Any, Any]", value).items()
+            return self.copy(container, {_storable_key(key): item for key, item in items if not self._hides(item)})
+        if isinstance(value, list | tuple):
+            return self.copy(container, value)
+        if type(value) is str and value in self._secret_texts:
+            return None
+        if type(value) is date or (_is_secret(value) and not self._hides_secrets):
+            return value
+        return to_plain(value)
+
+    def _hides(self, value: object) -> bool:
+        if type(value) in (str, int):
+            return bool(self._secret_texts) and str(value) in self._secret_texts
+        return self._hides_secrets and _is_secret(value)
 
 
-def _secrets_in(value: Any, depth: int = 0) -> Iterator[str]:
-    """The text of each `SecretStr`, and of each field that a model excludes from its dumps."""
-    if _is_secret(value):
-        secret = value.get_secret_value()
-        yield secret.decode(errors="replace") if isinstance(secret, bytes) else str(secret)
-    elif depth < MAX_DEPTH:
+def _storable_key(key: object) -> object:
+    return key if type(key) in (int, float, bool) else to_text(key)
+
+
+class _SecretFinder(Walker):
+    """Collects the text of each `SecretStr`, and of each field that a model excludes from its dumps."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.texts: set[str] = set()
+
+    def convert(self, value: Any) -> None:
+        if _is_secret(value):
+            secret = value.get_secret_value()
+            self.texts.add(secret.decode(errors="replace") if isinstance(secret, bytes) else str(secret))
+            return
         fields: dict[str, Any] = getattr(value.__class__, "model_fields", {})
-        yield from (str(getattr(value, name)) for name, field in fields.items() if field.exclude)
-        inner: Any = fields_of(value) or value
-        inner = list(inner.values()) if hasattr(inner, "values") and hasattr(inner, "items") else inner
-        for item in inner if type(inner) in (list, tuple) else ():
-            yield from _secrets_in(item, depth + 1)
+        self.texts.update(str(getattr(value, name)) for name, field in fields.items() if field.exclude)
+        parts = fields_of(value) or value
+        if isinstance(parts, Mapping | list | tuple):
+            self.copy(value, parts)
 
 
 def _is_secret(value: object) -> bool:
@@ -118,23 +148,28 @@ def _numbered(value: Any) -> Any:
     return cast("Any", value)
 
 
-def _described(value: Any) -> Any:
-    if isinstance(value, ConfigTracker) and not isinstance(value, MetricSelection):
-        with suppress(ConfigError):
-            return config_of(value)
-    value = as_settings(value)
-    if isinstance(value, Mapping):
-        settings = {key: _described(item) for key, item in cast("Mapping[Any, Any]", value).items()}
-        is_class = isinstance(cast("Mapping[Any, Any]", value).get("type"), type)
-        return settings.pop("type") | settings if is_class else settings
-    if isinstance(value, list | tuple | range):
-        return [_described(item) for item in cast("list[Any]", value)]
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    if callable(value) or isinstance(value, ConfigTracker):
-        named = value if hasattr(value, "__qualname__") and hasattr(value, "__module__") else type(value)
-        return {CLASSPATH: classpath_of(named)}
-    return value
+class _Described(Walker):
+    """Settings as a file would give them: a ready-made object by its config, and a class or function by its path."""
+
+    def convert(self, value: Any) -> Any:
+        config = None if isinstance(value, MetricSelection) else recorded_config(value)
+        if config is not None:
+            return config
+        container = value
+        value = as_settings(value)
+        if isinstance(value, Mapping):
+            settings = dict(cast("Mapping[Any, Any]", value))
+            if isinstance(settings.get("type"), type):
+                settings = {CLASSPATH: classpath_of(settings.pop("type"))} | settings
+            return self.copy(container, settings)
+        if isinstance(value, list | tuple | range):
+            return self.copy(container, value)
+        if isinstance(value, timedelta):
+            return value.total_seconds()
+        if callable(value) or isinstance(value, ConfigTracker):
+            named = value if hasattr(value, "__qualname__") and hasattr(value, "__module__") else type(value)
+            return {CLASSPATH: classpath_of(named)}
+        return value
 
 
 CONFIG_NAME = "config.yaml"
