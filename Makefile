@@ -30,7 +30,7 @@ crash-test: .venv/dev.installed | object-store
 install-check: .venv/dev.installed
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m installs $(ARGS)
 
-compat: .venv/dev.installed
+compat: .venv/dev.installed | browser object-store
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m compat $(ARGS)
 
 reference: .venv/dev.installed

@@ -1,1 +1,1 @@
-"""`make compat`: the tests at the oldest supported versions, and against other MLflow servers."""
+"""`make compat`: the tests at the newest and the oldest supported versions, and against other MLflow servers."""
