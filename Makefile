@@ -2,7 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOCK := constraints.txt
-INSTALL := $(BIN)/python -m pip install --quiet --constraint $(LOCK)
+# On each editable install, setuptools prints a box of general advice.
+INSTALL := $(BIN)/python -W "ignore:Editable installation" -m pip install --quiet --constraint $(LOCK)
 
 export MLFLOW_DISABLE_TELEMETRY := true
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import tomli
@@ -24,10 +25,31 @@ def call(*command, **options):
 
 def wheel_from_sdist(folder):
     """From a copy, since the checkout's own build files would fill in for what the sdist lacks."""
-    shutil.copytree(ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "runs"))
+    left_out = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs")
+    shutil.copytree(ROOT, folder / "source", ignore=left_out)
     call(sys.executable, "-m", "build", "--outdir", folder / "dist", folder / "source")
     (wheel,) = (folder / "dist").glob("*.whl")
+    check_contents(wheel, folder / "source")
     return wheel.as_uri()
+
+
+def check_contents(wheel, source):
+    """The wheel has each file of the source's folders, whatever its kind, and nothing else of the repository."""
+    folders = [path.parent for path in source.glob("*/__init__.py")]
+    paths = [*source.glob("*.py"), source / "py.typed", *(path for folder in folders for path in folder.rglob("*"))]
+    expected = {f"resultbus/{path.relative_to(source).as_posix()}" for path in paths if path.is_file()}
+    expected.remove("resultbus/setup.py")
+    with zipfile.ZipFile(wheel) as archive:
+        found = {name for name in archive.namelist() if ".dist-info/" not in name}
+    if expected - found:
+        sys.exit(f"The wheel lacks {sorted(expected - found)}. See package-data in pyproject.toml.")
+    if found - expected:
+        sys.exit(f"The wheel should not have {sorted(found - expected)}.")
+
+
+def last_commit():
+    # Older versions of pip refuse a URL without a host.
+    return f"git+{ROOT.as_uri()}".replace("://", "://localhost", 1)
 
 
 def lowest_versions():
@@ -41,7 +63,7 @@ def check(python, url, extras, *, lowest):
         call(python, "-m", "venv", "environment", cwd=folder)
         scripts = Path(folder, "environment", "Scripts" if os.name == "nt" else "bin")
         Path(folder, "versions.txt").write_text(lowest_versions() if lowest else "")
-        requirement = f"resultbus{'[all]' * (extras == 'all')} @ {url}"
+        requirement = f"resultbus[all] @ {url}" if extras == "all" else f"resultbus @ {url}"
         call(scripts / "python", "-m", "pip", "install", "--constraint", "versions.txt", requirement, cwd=folder)
         call(scripts / "resultbus", "--version")
         call(scripts / "python", shutil.copy(Path(__file__).with_name("job.py"), folder), extras, cwd=folder)
@@ -58,12 +80,8 @@ parser.add_argument("--lowest", action="store_true", help="the lowest versions t
 options = parser.parse_args()
 with tempfile.TemporaryDirectory() as built:
     for source in options.source:
-        # Older versions of pip refuse a URL without a host.
-        url = (
-            wheel_from_sdist(Path(built))
-            if source == "wheel"
-            else f"git+{ROOT.as_uri()}".replace("://", "://localhost", 1)
-        )
+        url = wheel_from_sdist(Path(built)) if source == "wheel" else last_commit()
         for python, extras in itertools.product(options.python, options.extras):
             version = check(python, url, extras, lowest=options.lowest)
-            print(f"ok: {version}, from {source}, extras: {extras}{', lowest versions' * options.lowest}", flush=True)
+            versions = "lowest" if options.lowest else "newest"
+            print(f"ok: {version}, from {source}, extras: {extras}, {versions} versions", flush=True)
