@@ -64,6 +64,6 @@ def _checkpoint_lines(policies: PolicySet, steps: int) -> list[str]:
         f"  written: {listed(plan.written)}",
         f"  kept:    {listed(plan.kept)}",
     ]
-    for what, more in (("written", plan.also_written), ("kept", plan.also_kept)):
-        lines += [f"  also {what}: {rule}" for rule in more]
+    lines += [f"  also written: {rule}" for rule in plan.also_written]
+    lines += [f"  also kept: {rule}" for rule in plan.also_kept]
     return lines

@@ -18,7 +18,7 @@ from ..training.checkpoints.cleaning import Cleaning, carry_out, plan_cleaning
 from ..training.verifying import Finding, Verdict
 from ..training.weights.export import export_weights
 from . import options
-from .output import complain, figure, listed, progress_bar, say, table
+from .output import complain, counted, figure, listed, progress_bar, say, table
 
 
 def clean(
@@ -39,10 +39,11 @@ def clean(
         plans = plan_cleaning(rows, keep, best_only=best_only, progress=progress)
     sizes = [plan.bytes_freed for plan in plans]
     say(*table([("Run", "Status", "Best saved", "Keeps", "Deletes", "Frees"), *map(_cells, plans, sizes)], indent=""))
-    if not (count := sum(len(plan.doomed) for plan in plans)):
+    count = sum(len(plan.doomed) for plan in plans)
+    if not count:
         say("There is nothing to delete.")
         return
-    what = f"{count} checkpoint{'s' * (count != 1)}, {decimal(sum(sizes))}"
+    what = f"{counted(count, 'checkpoint')}, {decimal(sum(sizes))}"
     if dry_run:
         say(f"This would delete {what}.")
         return
@@ -50,12 +51,16 @@ def clean(
         say("Nothing was deleted. To delete without being asked, add --yes.")
         raise typer.Exit(1)
     failed = [plan for plan in plans if plan.doomed and not _succeeds(plan)]
-    say(f"Deleted {what}." if not failed else f"Deleted all but those of {len(failed)} runs.")
-    raise typer.Exit(bool(failed))
+    if failed:
+        say(f"Deleted all but those of {len(failed)} runs.")
+        raise typer.Exit(1)
+    say(f"Deleted {what}.")
 
 
 def _cells(plan: Cleaning, size: int) -> tuple[str, ...]:
-    row, kept, doomed = plan.row, *(listed(each.step for each in some) for some in (plan.kept, plan.doomed))
+    row = plan.row
+    kept = listed(checkpoint.step for checkpoint in plan.kept)
+    doomed = listed(checkpoint.step for checkpoint in plan.doomed)
     fate = ("all", "none", f"left alone: {plan.left_alone}") if plan.left_alone else (kept, doomed, decimal(size))
     best = row["best_value"] if plan.kept or plan.doomed or plan.left_alone else None
     return row["run"], row["status"], figure(best), *fate
@@ -110,8 +115,9 @@ def _verify_run(run: str) -> int:
 def _in_words(findings: list[Finding]) -> Iterator[str]:
     for verdict in get_args(Verdict):
         names = [finding.path.name for finding in findings if finding.verdict == verdict]
-        count = len(names) - names.count(JOURNAL_NAME)
-        parts = ["the journal"] * (JOURNAL_NAME in names) + [f"{count} checkpoint{'s' * (count > 1)}"] * (count > 0)
+        parts = ["the journal"] if JOURNAL_NAME in names else []
+        if count := len(names) - names.count(JOURNAL_NAME):
+            parts.append(counted(count, "checkpoint"))
         if parts:
             yield f"{' and '.join(parts)} {'are' if len(names) > 1 else 'is'} {verdict}"
 
@@ -139,12 +145,10 @@ def weights(
             raise ConfigError(error.problem, f"--{error.place[0]}") from None
         raise
     steps = ", ".join(str(checkpoint.step) for checkpoint in used)
-    say(
-        f"Wrote {output}: {item} of step {steps}"
-        if average == 1
-        else f"Wrote {output}: the mean {item} of steps {steps}"
-    )
-    if which == "best" and has_journal(folder := Path(run).expanduser()):
+    what = f"{item} of step" if average == 1 else f"the mean {item} of steps"
+    say(f"Wrote {output}: {what} {steps}")
+    folder = Path(run).expanduser()
+    if which == "best" and has_journal(folder):
         row = row_of(folder)
         if row["best_step"] not in (None, used[0].step):
             complain(f"the run's best, {figure(row['best_value'])} at step {row['best_step']}, has no checkpoint")

@@ -23,47 +23,6 @@ from ..training.config.layers import read_overrides
 from . import options
 from .output import complain, progress_bar, reading_lines, say, table
 
-
-def export_events(events: Iterable[Event], tracker: ResultTracker, name: str | None, *, fallback_name: str) -> int:
-    """Make one new run of `events`, with their own steps and times. Returns the number of values.
-
-    A journal's run keeps its tags and its last status. Nothing is started if the first event cannot be read.
-    """
-    rest = iter(events)
-    if (first := next(rest, None)) is None:
-        return 0
-    # Not the source's folder, into which the backends would write, nor its id, whose MLflow run they would continue.
-    started = first if isinstance(first, RunStarted) else RunStarted("", time=first.time)
-    tracker.emit(
-        dataclasses.replace(started, id=uuid.uuid4().hex, name=name or started.name or fallback_name, dir=None)
-    )
-    values, latest, ended = 0, first.time, RunEnded("finished")
-    try:
-        for event in itertools.chain([first], rest):
-            latest = max(latest, event.time)
-            values += len(event.metrics) if type(event) is MetricsLogged else type(event) is MediaLogged
-            if isinstance(event, RunEnded):
-                ended = event
-            elif not isinstance(event, RunStarted) and _is_intact(event):
-                tracker.emit(event)
-    except BaseException as error:
-        ended = RunEnded("failed", f"the export was cut short: {error}")
-        raise
-    finally:
-        tracker.emit(RunEnded(ended.status, ended.error, views=tuple(tracker.views()), time=latest))
-    return values
-
-
-def _is_intact(event: Event) -> bool:
-    if type(event) is MediaLogged:
-        try:
-            event.content_or_file()
-        except JournalError as error:
-            report(f"{error}, so it is left out")
-            return False
-    return True
-
-
 _PLACE_SETTINGS = {"csv": "path", "journal": "path", "mlflow": "tracking_uri", "tensorboard": "log_dir", "wandb": "dir"}
 
 
@@ -96,7 +55,7 @@ def export(
         _require_outside(Path(log), tracker)
     with progress_bar(f"Exporting {log}") as progress:
         source = Log(log, Request(progress=progress, **hints))
-        values = export_events(_dated(source.read(), Path(log)), tracker, name, fallback_name=source.name)
+        values = _export_events(_dated(source.read(), Path(log)), tracker, name, fallback_name=source.name)
     if not tracker.has_started:
         raise LogError(f"{source.name}: holds no metric")
     if not tracker.flush(0):
@@ -110,7 +69,8 @@ def _entry(to: str, output: str | None, words: list[str]) -> dict[str, Any]:
     entry: Any = parse_yaml(to) if to.lstrip().startswith("{") else {"type": to}
     entry |= {".".join(word.path): word.value for word in read_overrides(words)}
     if output is not None:
-        if (setting := _PLACE_SETTINGS.get(str(entry.get("type")).lower())) is None:
+        setting = _PLACE_SETTINGS.get(str(entry.get("type")).lower())
+        if setting is None:
             raise ConfigError(f"--output is for {', '.join(_PLACE_SETTINGS)}; use --set for another tracker")
         is_file = setting == "tracking_uri" and ":/" not in output and output != "databricks"
         entry[setting] = f"sqlite:///{output}" if is_file else output
@@ -135,3 +95,49 @@ def _dated(events: Iterable[Event], source: Path) -> Iterator[Event]:
         date = source.stat().st_mtime
     for event in events:
         yield event if event.time >= FIRST_DATE else dataclasses.replace(event, time=date + event.time)
+
+
+def _export_events(events: Iterable[Event], tracker: ResultTracker, name: str | None, *, fallback_name: str) -> int:
+    """Make one new run of `events`, with their own steps and times. Returns the number of values.
+
+    A journal's run keeps its tags and its last status. Nothing is started if the first event cannot be read.
+    """
+    rest = iter(events)
+    first = next(rest, None)
+    if first is None:
+        return 0
+    # Not the source's folder, into which the backends would write, nor its id, whose MLflow run they would continue.
+    started = first if isinstance(first, RunStarted) else RunStarted("", time=first.time)
+    tracker.emit(
+        dataclasses.replace(started, id=uuid.uuid4().hex, name=name or started.name or fallback_name, dir=None)
+    )
+    values = 0
+    latest = first.time
+    ended = RunEnded("finished")
+    try:
+        for event in itertools.chain([first], rest):
+            latest = max(latest, event.time)
+            if type(event) is MetricsLogged:
+                values += len(event.metrics)
+            elif type(event) is MediaLogged:
+                values += 1
+            if isinstance(event, RunEnded):
+                ended = event
+            elif not isinstance(event, RunStarted) and _is_intact(event):
+                tracker.emit(event)
+    except BaseException as error:
+        ended = RunEnded("failed", f"the export was cut short: {error}")
+        raise
+    finally:
+        tracker.emit(RunEnded(ended.status, ended.error, views=tuple(tracker.views()), time=latest))
+    return values
+
+
+def _is_intact(event: Event) -> bool:
+    if type(event) is MediaLogged:
+        try:
+            event.content_or_file()
+        except JournalError as error:
+            report(f"{error}, so it is left out")
+            return False
+    return True

@@ -85,7 +85,8 @@ class PolicyFlags:
 
     def _with_early_stopping(self, stop: list[Any]) -> list[Any]:
         flags = {"patience": self.patience, "patience_steps": self.patience_steps, "min_delta": self.min_delta}
-        if not (given := {name: value for name, value in flags.items() if value is not None}):
+        given = {name: value for name, value in flags.items() if value is not None}
+        if not given:
             return stop
         entries: list[Any] = [{"type": entry} if isinstance(entry, str) else entry for entry in stop]
         is_early = [all(map(stopper_resolver.recipe(entry).takes, flags)) for entry in entries]
@@ -97,9 +98,10 @@ class PolicyFlags:
 
 def local_runs(folders: list[str]) -> list[RunRow]:
     """The runs for a command that changes their folders, the best first. Raises if there are none."""
-    for url in filter(is_bucket_url, folders):
-        raise ConfigError(f"{url} is a mirror, which only its run changes; name the run's folder")
-    if not (rows := read_runs(*folders)):
+    if urls := list(filter(is_bucket_url, folders)):
+        raise ConfigError(f"{urls[0]} is a mirror, which only its run changes; name the run's folder")
+    rows = read_runs(*folders)
+    if not rows:
         raise ConfigError(f"there is no run in {', '.join(folders)}")
     return rows
 

@@ -46,9 +46,12 @@ def say_json(data: object) -> None:
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
-    """The rows with their columns aligned. No cell is cut or wrapped, so that a key can be copied."""
+    """The rows with their columns aligned. No cell is cut or wrapped, so that a key can be copied.
+
+    Rich's `Table` takes a hundred times as long, which would show in a list of a thousand runs.
+    """
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(cell_len(row[column]) for row in cells) for column in range(len(cells[0]))] if cells else []
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     padded = ([cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)] for row in cells)
     return [(indent + "  ".join(row)).rstrip() for row in padded]
 
@@ -67,6 +70,11 @@ def figure(value: float | None) -> str:
 def at_step(point: Point | None) -> str:
     """A value and its step."""
     return "none" if point is None else f"{figure(point.value)} at step {point.step}"
+
+
+def counted(count: int, noun: str) -> str:
+    """A number with its noun, as in ``1 run`` and ``2 runs``."""
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def listed(steps: Iterable[int]) -> str:

@@ -1,21 +1,29 @@
-"""`resultbus replay`: what the policies would have decided on stored logs."""
+"""`resultbus replay`: what the policies would have decided on stored logs. `report` reads its logs here too."""
 
-from collections.abc import Mapping
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from operator import itemgetter
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ..common.errors import ResultbusError
-from ..listeners.logs.base import Hints
-from ..listeners.logs.reading import Summary, each_run
+from ..listeners.logs.base import Hints, LogError, Reading, Request
+from ..listeners.logs.detect import as_path
+from ..listeners.logs.reading import Log, Summary, each_run
 from ..listeners.series import Point
 from ..policies.abilities import ComparesWithSiblings
 from ..policies.offline.build import policies_outside_a_run
 from ..policies.offline.replay import Outcome, Replay, Replayer
 from ..policies.offline.sweep import Sweep
+from ..policies.offline.tracks import Track
+from ..trackers.events import Event
+from ..trackers.journal.format import JOURNAL_NAME
+from ..trackers.journal.state import RunState
 from . import options
-from .log_summary import Examined, examine, run_folder
 from .output import at_step, complain, figure, listed, progress_bar, reading_lines, say, say_json, table
 
 
@@ -41,11 +49,14 @@ def replay(
     policies = options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta).resolved()
     hints = options.hints(step_column, pattern)
     if workers is not None:
-        played, status = play_sweep(each_run(logs), policies, hints, workers)
-        for log in played if as_json else ():
-            say_json(_as_json(log))
-        say(*([] if as_json else sweep_lines(played, policies)))
-        raise typer.Exit(status)
+        sources = each_run(logs)
+        played = _play_sweep(sources, policies, hints, workers)
+        if as_json:
+            for log in played:
+                say_json(_as_json(log))
+        else:
+            say(*_sweep_lines(played, policies))
+        raise typer.Exit(2 if len(played) < len(sources) else 0)
     status = 0
     for source in each_run(logs):
         try:
@@ -56,9 +67,73 @@ def replay(
             continue
         if as_json:
             say_json(_as_json(log))
+        elif log.replay:
+            say(log.name, *_replay_lines(log, log.replay, policies["stop"]))
         else:
-            say(log.name, *(_replay_lines(log, log.replay, policies["stop"]) if log.replay else _summary_lines(log)))
+            say(log.name, *_summary_lines(log))
     raise typer.Exit(status)
+
+
+@dataclass(frozen=True)
+class Examined:
+    """What was found in one log. Without a policy there is no `replay`. `monitored` is the track of its metric.
+
+    `recorded` is what a run of resultbus really did, and `folder` is its run folder, if the log is in one.
+    """
+
+    name: str
+    summary: Summary
+    replay: Replay | None
+    monitored: Track | None
+    recorded: RunState
+    folder: Path | None
+    readings: dict[str, Reading]
+    """Only a printed log has any."""
+
+    @property
+    def on_disk(self) -> list[int] | None:
+        """The steps of the run's checkpoints that are in its folder now. None for a log without a folder."""
+        if self.folder is None:
+            return None
+        return sorted(step for step, path in self.recorded.checkpoints.items() if (self.folder / path).is_dir())
+
+
+def examine(
+    source: str,
+    config: Mapping[str, Any],
+    hints: Hints,
+    observe: Callable[[Iterable[Event]], Iterable[Event]] | None = None,
+) -> Examined:
+    """`observe` sees every event on its way. Without it, only what the policies need is read, and summarised."""
+    replayer = Replayer(config)
+    summary = Summary()
+    has_policy = bool(replayer.keys or replayer.policies.stoppers or _has_checkpoint_rules(config.get("checkpoints")))
+    with progress_bar(f"Reading {source}") as progress:
+        only_monitored = bool(replayer.keys) and observe is None
+        request = Request(replayer.keys, only_monitored, progress=progress, marks_void=True, **hints)
+        log = Log(source, request)
+        events = log.read() if request.only else summary.noting(log.read())
+        events = observe(events) if observe else events
+        if not has_policy:
+            deque(events, maxlen=0)
+            if not summary.keys and not summary.has_media:
+                raise LogError(f"{log.name}: holds no metric")
+            return Examined(log.name, summary, None, None, summary.state, run_folder(source), request.readings)
+        replay = replayer.run(log, events, progress)
+    monitored = replayer.tracks.by_key.get(replay.metric or "")
+    return Examined(log.name, summary, replay, monitored, replayer.tracks.state, run_folder(source), request.readings)
+
+
+def run_folder(source: str) -> Path | None:
+    """The run folder that `source` names, or whose journal it names."""
+    path = as_path(source)
+    folder = path.parent if path.name == JOURNAL_NAME else path
+    return folder if os.path.isfile(folder / JOURNAL_NAME) else None  # noqa: PTH113 - it never raises
+
+
+def _has_checkpoint_rules(section: Any) -> bool:
+    """Whether a config says what to save or keep. How that is written decides nothing."""
+    return bool(section) and bool("save" in section or "keep" in section or section.get("pending"))
 
 
 def _replay_lines(log: Examined, replayed: Replay, entries: list[Any]) -> list[str]:
@@ -70,13 +145,11 @@ def _replay_lines(log: Examined, replayed: Replay, entries: list[Any]) -> list[s
         rows.append(("Best", f"{replayed.metric} {at_step(replayed.best)}, of {replayed.evaluations} evaluations"))
     if (stop := replayed.stop) is not None:
         rows += [(stops, f"at step {stop.step} of {replayed.last_step}"), ("Why", f"{stop.reason}: {stop.message}")]
-        rows.append(
-            ("Steps saved", f"{replayed.steps_saved} ({replayed.steps_saved / max(replayed.last_step, 1):.0%})")
-        )
+        share = replayed.steps_saved / max(replayed.last_step, 1)
+        rows.append(("Steps saved", f"{replayed.steps_saved} ({share:.0%})"))
         if replayed.metric is not None:
-            rows.append(
-                ("Gives up", f"{figure(replayed.given_up)}; the best by then is {at_step(replayed.best_at_stop)}")
-            )
+            best_by_then = at_step(replayed.best_at_stop)
+            rows.append(("Gives up", f"{figure(replayed.given_up)}; the best by then is {best_by_then}"))
     elif entries:
         rows.append((stops, f"never, in {replayed.last_step} steps"))
     rows.append((keeps, listed(replayed.kept_checkpoints)))
@@ -92,10 +165,12 @@ def _recorded_rows(log: Examined) -> list[tuple[str, str]]:
     rows: list[tuple[str, str]] = []
     if (stop := log.recorded.stop) is not None:
         rows.append(("It stopped", f"at step {stop.step}; {stop.reason}: {stop.message}"))
-    kept, on_disk = log.recorded.checkpoints, log.on_disk
+    kept = log.recorded.checkpoints
+    on_disk = log.on_disk
     if kept or (log.replay and on_disk is not None):
         gone = () if on_disk is None else kept.keys() - on_disk
-        rows.append(("It kept", listed(kept) + f"; no longer on disk: {listed(gone)}" * bool(gone)))
+        remark = f"; no longer on disk: {listed(gone)}" if gone else ""
+        rows.append(("It kept", listed(kept) + remark))
     return rows
 
 
@@ -109,13 +184,13 @@ def _in_a_line(outcome: Outcome) -> str:
 def _summary_lines(log: Examined) -> list[str]:
     summary = log.summary
     rows: list[tuple[str, ...]] = [("Key", "Values", "Steps", "Lowest", "Highest", "Last")]
-    for key, of in summary.keys.items():
-        rows.append(
-            (key, str(of.count), f"{of.first_step} to {of.last_step}", *map(figure, (of.lowest, of.highest, of.last)))
-        )
+    for key, values in summary.keys.items():
+        figures = map(figure, (values.lowest, values.highest, values.last))
+        rows.append((key, str(values.count), f"{values.first_step} to {values.last_step}", *figures))
     decided: list[tuple[str, str]] = []
-    if (standing := summary.state.standing) and (best := summary.state.best):
-        decided.append(("Its best", f"{standing.metric} {at_step(Point(*best))}"))
+    state = summary.state
+    if state.standing and state.best:
+        decided.append(("Its best", f"{state.standing.metric} {at_step(Point(*state.best))}"))
     return [*table(rows), *table(decided + _recorded_rows(log)), *reading_lines(log.readings)]
 
 
@@ -140,11 +215,12 @@ def _as_json(log: Examined) -> dict[str, Any]:
 
 
 def _outcome_as_json(outcome: Outcome) -> dict[str, Any]:
-    stop, (best_step, best_value) = outcome.stop, outcome.best_at_stop or (None, None)
+    stop = outcome.stop
+    best_step, best_value = outcome.best_at_stop or (None, None)
     return {
-        "stop_step": stop and stop.step,
-        "reason": stop and stop.reason,
-        "message": stop and stop.message,
+        "stop_step": stop.step if stop else None,
+        "reason": stop.reason if stop else None,
+        "message": stop.message if stop else None,
         "best_step_at_stop": best_step,
         "best_value_at_stop": best_value,
         "steps_saved": outcome.steps_saved,
@@ -152,11 +228,12 @@ def _outcome_as_json(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def play_sweep(sources: list[str], config: Mapping[str, Any], hints: Hints, workers: int) -> tuple[list[Examined], int]:
-    """The runs that could be read, and the exit status."""
+def _play_sweep(sources: list[str], config: Mapping[str, Any], hints: Hints, workers: int) -> list[Examined]:
+    """The runs that could be read. Each of the others gets a message."""
     if policies_outside_a_run(config)[1].monitor is None:
         raise options.no_monitor()
-    sweep, read = Sweep(config, workers), list[tuple[str, Replayer]]()
+    sweep = Sweep(config, workers)
+    read: list[tuple[str, Replayer]] = []
     with progress_bar("Reading the runs") as progress:
         for done, source in enumerate(sources, 1):
             try:
@@ -164,14 +241,13 @@ def play_sweep(sources: list[str], config: Mapping[str, Any], hints: Hints, work
             except ResultbusError as error:
                 complain(error)
             progress(done / len(sources))
-    played = [
+    return [
         Examined(source, Summary(), replayed, None, replayer.tracks.state, run_folder(source), replayer.readings)
         for (source, replayer), replayed in zip(read, sweep.play(), strict=True)
     ]
-    return played, 2 * (len(read) < len(sources))
 
 
-def sweep_lines(played: list[Examined], config: Mapping[str, Any]) -> list[str]:
+def _sweep_lines(played: list[Examined], config: Mapping[str, Any]) -> list[str]:
     """A line for each run, and the outcome."""
     policies = policies_outside_a_run(config)[1]
     monitor = policies.monitor
@@ -182,22 +258,22 @@ def sweep_lines(played: list[Examined], config: Mapping[str, Any]) -> list[str]:
     for name, run in runs:
         stop = f"at step {run.stop.step} of {run.last_step}, by {run.stop.reason}" if run.stop else "never"
         rows.append((name, stop, at_step(run.best_at_stop), at_step(run.best)))
-    total, saved = sum(run.last_step for _, run in runs), sum(run.steps_saved for _, run in runs)
+    total = sum(run.last_step for _, run in runs)
+    saved = sum(run.steps_saved for _, run in runs)
     outcome = [("Steps saved", f"{saved} of {total} ({saved / max(total, 1):.0%})")]
     whole = [(name, run.best.value) for name, run in runs if run.best]
     found = [(name, run.best_at_stop.value) for name, run in runs if run.best_at_stop]
     if whole and found:
         choose = max if monitor.mode == "max" else min
-        (winner, best), (instead, reached) = choose(whole, key=itemgetter(1)), choose(found, key=itemgetter(1))
+        winner, best = choose(whole, key=itemgetter(1))
+        instead, reached = choose(found, key=itemgetter(1))
         if reached == best:
             outcome.append(("Winner", f"survives: {instead}, with {monitor.key} {figure(best)}"))
         else:
-            outcome.append(
-                ("Winner", f"is stopped too early: {winner} would have reached {monitor.key} {figure(best)}")
-            )
-            outcome.append(
-                ("Gives up", f"{figure(monitor.gain(best, reached))}; the best is {figure(reached)}, of {instead}")
-            )
+            outcome += [
+                ("Winner", f"is stopped too early: {winner} would have reached {monitor.key} {figure(best)}"),
+                ("Gives up", f"{figure(monitor.gain(best, reached))}; the best is {figure(reached)}, of {instead}"),
+            ]
     if not saved and policies.stoppers_that(ComparesWithSiblings):
         outcome.append(("Note", "a run can only trail those that came before it or with it, so shuffle a sorted grid"))
     if cut := sum(log.recorded.stop is not None and log.recorded.stop.reason != "max_steps" for log in played):

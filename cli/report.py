@@ -39,7 +39,8 @@ def report(
     policies = options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta).resolved()
     hints = options.hints(step_column, pattern)
     options.require_page_or_nothing(output)
-    runs, errors = list[ShownRun](), list[ResultbusError]()
+    runs: list[ShownRun] = []
+    errors: list[ResultbusError] = []
     for log in each_run(logs):
         try:
             runs.append(read_run(log, policies, hints, metrics))

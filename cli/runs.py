@@ -1,5 +1,6 @@
 """`resultbus ls` and `resultbus stop`: listing the runs of a sweep, and ending live ones cleanly."""
 
+import math
 import operator
 import re
 import time
@@ -20,10 +21,26 @@ from ..listeners.logs.runs import RunRow, differing_params, monitor_of, read_run
 from ..trackers.journal.state import Outcome
 from ..training.stopping import STOP_NAME
 from . import options
-from .output import complain, figure, say, say_json, table
+from .output import complain, counted, figure, say, say_json, table
 
 _REFRESH_SECONDS = 1.0
+_POLL_SECONDS = 0.2
+_LONGEST_CELL = 44
+# Run, Status, Step, Best, At and Age. They stay however narrow the terminal is.
+_COLUMNS_BEFORE_PARAMS = 6
 _COLOURS = {"running": "green", "paused": "yellow", "failed": "red", "killed": "red", "unreadable": "red"}
+_STATUSES = ("running", *get_args(Outcome), "unreadable")
+_COLUMNS = {name: name for name in RunRow.__annotations__ if name != "params"} | {"best": "best_value"}
+_CONDITION = re.compile(r"\s*(?P<name>.+?)\s*(?P<sign><=|>=|!=|==|=|<|>)\s*(?P<value>.*?)\s*")
+_SIGNS: dict[str, Callable[[Any, Any], bool]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "=": operator.eq,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
 
 
 def ls(
@@ -44,96 +61,132 @@ def ls(
 
     def chosen() -> list[RunRow]:
         found = read_runs(*folders)
-        rows = meeting(with_status(found, status or ()), where or (), found)
-        return sorted_by(rows, sort, found) if sort else rows
+        rows = _meeting(_with_status(found, status or ()), where or (), found)
+        return _sorted_by(rows, sort, found) if sort else rows
 
     if watch and as_json:
         raise ConfigError("is for the table; for JSON, call it again", "--watch")
+    console = Console()
     if watch:
         with suppress(KeyboardInterrupt):
-            _watch(chosen)
+            _watch(console, chosen)
     elif as_json:
         for row in chosen():
             say_json(row)
-    elif (console := Console()).is_terminal:
+    elif console.is_terminal:
         console.print(_for_terminal(chosen(), console.width), soft_wrap=True)
     elif rows := chosen():
-        say(*table(cells_of(rows), indent=""))
+        say(*table(_cells_of(rows), indent=""))
     else:
         complain("no run matches" if status or where else "no runs")
 
 
-def _watch(chosen: Callable[[], list[RunRow]]) -> None:
+def stop(
+    runs: Annotated[list[str], typer.Argument(help="Run folders, or folders of runs.", metavar="RUN...")],
+    wait: Annotated[bool, typer.Option("--wait", help="Return only when they have ended.")] = False,
+) -> None:
+    """Have each live run finish its step, save it and end, by putting a file named STOP into its folder.
+
+    Remove that file before you resume such a run. Exits 1 if a run could not be asked.
+    """
+    rows = options.local_runs(runs)
+    asked: list[Path] = []
+    status = 0
+    for row in rows:
+        folder = Path(row["run"])
+        if row["status"] == "running":
+            try:
+                (folder / STOP_NAME).touch()
+            except OSError as error:
+                complain(f"{folder}: cannot be asked to stop: {error.strerror}")
+                status = 1
+            else:
+                asked.append(folder)
+                say(f"{folder}: stops after its current step")
+        elif len(rows) <= len(runs):  # It was named itself.
+            say(f"{folder}: is not running; it is {row['status']}")
+    if not asked and not status and len(rows) > len(runs):
+        say(f"None of the {len(rows)} runs is running.")
+    if wait:
+        for folder in asked:
+            row = _wait_for_end(folder)
+            say(f"{folder}: {row['status']} at step {row['step']}")
+    raise typer.Exit(status)
+
+
+def _wait_for_end(folder: Path) -> RunRow:
+    while True:
+        row = row_of(folder)
+        if row["status"] != "running":
+            return row
+        time.sleep(_POLL_SECONDS)
+
+
+def _watch(console: Console, chosen: Callable[[], list[RunRow]]) -> None:
     """On a terminal the table is redrawn. Anywhere else it is printed again when a status or a step has changed."""
-    console, last = Console(), None
+    printed = None
     with Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as live:
         while True:
-            began, rows = time.monotonic(), chosen()
+            began = time.monotonic()
+            rows = chosen()
+            progress = [(row["run"], row["status"], row["step"]) for row in rows]
             if console.is_terminal:
                 live.update(_for_terminal(rows, console.width, console.height - 1), refresh=True)
-            elif last != (last := [(row["run"], row["status"], row["step"]) for row in rows]):
-                say(*table(cells_of(rows), indent=""), tally(rows), "")
+            elif progress != printed:
+                printed = progress
+                say(*table(_cells_of(rows), indent=""), _tally(rows), "")
             time.sleep(max(_REFRESH_SECONDS, 4 * (time.monotonic() - began)))
 
 
 def _for_terminal(rows: list[RunRow], width: int, height: int | None = None) -> Text:
     """The table in colour, without the params and the runs that do not fit."""
     shown = rows if height is None else rows[: max(height - 2, 1)]
-    cells = cells_of(rows)[: len(shown) + 1]
+    cells = _cells_of(rows)[: len(shown) + 1]
     fitting = all_columns = len(cells[0])
-    # At least the columns before the params stay.
-    while fitting > 6 and max(map(len, table([line[:fitting] for line in cells], indent=""))) > width:
+    aligned = table(cells, indent="")
+    while fitting > _COLUMNS_BEFORE_PARAMS and max(map(len, aligned)) > width:
         fitting -= 1
-    header, *lines = table([line[:fitting] for line in cells], indent="")
-    text = Text(f"{header}\n" * bool(rows), no_wrap=True, overflow="ellipsis")
+        aligned = table([line[:fitting] for line in cells], indent="")
+    header, *lines = aligned
+    text = Text(f"{header}\n" if rows else "", no_wrap=True, overflow="ellipsis")
     text.stylize("bold")
     for row, line, (_, status, *_) in zip(shown, lines, cells[1:], strict=True):
         start = len(text) + max(line.find(f"  {row['status']}", len(row["run"])) + 2, 0)
         text.append(f"{line}\n").stylize(_COLOURS.get(row["status"], ""), start, start + len(status))
-    hidden = f"; {all_columns - fitting} more params differ, see --json" * (fitting < all_columns)
-    return text.append(tally(rows) + f"; the first {len(shown)} are shown" * (len(shown) < len(rows)) + hidden, "dim")
+    remarks = [_tally(rows)]
+    if len(shown) < len(rows):
+        remarks.append(f"the first {len(shown)} are shown")
+    if fitting < all_columns:
+        remarks.append(f"{all_columns - fitting} more params differ, see --json")
+    return text.append("; ".join(remarks), "dim")
 
 
-STATUSES = ("running", *get_args(Outcome), "unreadable")
-_COLUMNS = {name: name for name in RunRow.__annotations__ if name != "params"} | {"best": "best_value"}
-_CONDITION = re.compile(r"\s*(?P<name>.+?)\s*(?P<sign><=|>=|!=|==|=|<|>)\s*(?P<value>.*?)\s*")
-_SIGNS: dict[str, Callable[[Any, Any], bool]] = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "=": operator.eq,
-    "==": operator.eq,
-    "!=": operator.ne,
-}
-
-
-def with_status(rows: list[RunRow], given: Iterable[str]) -> list[RunRow]:
+def _with_status(rows: list[RunRow], given: Iterable[str]) -> list[RunRow]:
     """Each of `given` may name several, with commas between them."""
     wanted = {word.strip().lower() for words in given for word in words.split(",")}
-    for word in wanted.difference(STATUSES):
-        raise ConfigError(unknown("status", word, STATUSES), "--status")
+    if unknown_words := wanted.difference(_STATUSES):
+        raise ConfigError(unknown("status", min(unknown_words), _STATUSES), "--status")
     return [row for row in rows if row["status"] in wanted or not wanted]
 
 
-def meeting(rows: list[RunRow], conditions: Iterable[str], all_rows: list[RunRow]) -> list[RunRow]:
+def _meeting(rows: list[RunRow], conditions: Iterable[str], all_rows: list[RunRow]) -> list[RunRow]:
     """Those that meet each condition, such as ``lr<0.01``. A run without that value meets none."""
     for condition in conditions:
-        if (parts := _CONDITION.fullmatch(condition)) is None:
+        parts = _CONDITION.fullmatch(condition)
+        if parts is None:
             raise ConfigError(
                 f"expected a condition such as 'lr<0.01' or 'optimizer=adam', got {condition!r}", "--where"
             )
-        read, holds, limit = (
-            _reader(parts["name"], all_rows, "--where"),
-            _SIGNS[parts["sign"]],
-            _comparable(parts["value"]),
-        )
+        read = _reader(parts["name"], all_rows, "--where")
+        holds = _SIGNS[parts["sign"]]
+        limit = _comparable(parts["value"])
         values = ((row, _comparable(value)) for row in rows if (value := read(row)) is not None)
+        # A number and a text are unequal, but neither is less than the other.
         rows = [row for row, value in values if (value[0] == limit[0] or holds is operator.ne) and holds(value, limit)]
     return rows
 
 
-def sorted_by(rows: list[RunRow], name: str, all_rows: list[RunRow]) -> list[RunRow]:
+def _sorted_by(rows: list[RunRow], name: str, all_rows: list[RunRow]) -> list[RunRow]:
     """Ascending, or descending for a `name` that starts with a minus. Runs without the value come last."""
     read = _reader(name.removeprefix("-"), all_rows, "--sort")
     having = [row for row in rows if read(row) is not None]
@@ -145,38 +198,37 @@ def _reader(name: str, rows: list[RunRow], flag: str) -> Callable[[RunRow], Any]
     """A column comes before a param of the same name, which ``params.`` before it chooses."""
     if name in _COLUMNS:
         return lambda row: row.get(_COLUMNS[name])
-    keys, given = {key for row in rows for key in row["params"]}, name.removeprefix("params.")
-    if (key := next((key for key in (given, given.replace(".", "/")) if key in keys), None)) is None and keys:
+    keys = {key for row in rows for key in row["params"]}
+    given = name.removeprefix("params.")
+    key = given if given in keys else given.replace(".", "/")
+    if keys and key not in keys:
         raise ConfigError(unknown("column or param", name, [*_COLUMNS, *sorted(keys)[:40]]), flag)
-    return lambda row: row["params"].get(key or given)
+    return lambda row: row["params"].get(key)
 
 
 def _comparable(value: Any) -> tuple[int, float | str]:
     """Numbers come before texts. A text that spells a number is one, as `1e-3` on a command line."""
     with suppress(ValueError, TypeError, OverflowError):
-        if not isinstance(value, bool) and (number := float(value)) == number:
+        number = float(value)
+        if not isinstance(value, bool) and not math.isnan(number):
             return 0, number
     return 1, param_text(value).casefold()
 
 
-_LONGEST_CELL = 44
-
-
-def cells_of(rows: list[RunRow]) -> list[list[str]]:
+def _cells_of(rows: list[RunRow]) -> list[list[str]]:
     """The header, and a line for each run. Its last columns are the params that differ."""
     monitors = {monitor_of(row)[0] for row in rows} - {None}
     keys = differing_params([(row["params"], bool(row["step"])) for row in rows])
-    lines = [
-        ["Run", "Status", "Step", f"Best {next(iter(monitors))}" if len(monitors) == 1 else "Best", "At", "Age", *keys]
-    ]
+    best_heading = f"Best {next(iter(monitors))}" if len(monitors) == 1 else "Best"
+    lines = [["Run", "Status", "Step", best_heading, "At", "Age", *keys]]
     for row in rows:
-        best = (
-            "" if row["best_value"] is None else figure(row["best_value"]) + f" {row['monitor']}" * (len(monitors) > 1)
-        )
-        steps = ["" if step is None else str(step) for step in (row["step"], row["best_step"])]
+        value = row["best_value"]
+        best = "" if value is None else best_cell(value, row["monitor"], names_metric=len(monitors) > 1)
+        step = "" if row["step"] is None else str(row["step"])
+        best_step = "" if row["best_step"] is None else str(row["best_step"])
         age = "" if row["age"] is None else _in_one_unit(row["age"])
         params = (param_cell(row["params"], key) for key in keys)
-        lines.append([row["run"], status_cell(row["status"], row["reason"]), steps[0], best, steps[1], age, *params])
+        lines.append([row["run"], status_cell(row["status"], row["reason"]), step, best, best_step, age, *params])
     return lines
 
 
@@ -196,11 +248,11 @@ def param_cell(params: dict[str, Any], key: str) -> str:
     return figure(value) if isinstance(value, float) else _cut(param_text(value))
 
 
-def tally(rows: list[RunRow]) -> str:
+def _tally(rows: list[RunRow]) -> str:
     """How many runs there are, of each status."""
     counts = Counter(row["status"] for row in rows)
-    each = ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
-    return f"{len(rows)} run{'s' * (len(rows) != 1)}{': ' * bool(rows)}{each}"
+    each = ", ".join(f"{counts[status]} {status}" for status in _STATUSES if counts[status])
+    return f"{counted(len(rows), 'run')}: {each}" if rows else "0 runs"
 
 
 def _cut(text: str) -> str:
@@ -211,37 +263,3 @@ def _in_one_unit(seconds: float) -> str:
     units = [("d", 86400), ("h", 3600), ("m", 60)]
     name, size = next(((name, size) for name, size in units if seconds >= 2 * size), ("s", 1))
     return f"{seconds // size:.0f}{name}"
-
-
-_POLL_SECONDS = 0.2
-
-
-def stop(
-    runs: Annotated[list[str], typer.Argument(help="Run folders, or folders of runs.", metavar="RUN...")],
-    wait: Annotated[bool, typer.Option("--wait", help="Return only when they have ended.")] = False,
-) -> None:
-    """Have each live run finish its step, save it and end, by putting a file named STOP into its folder.
-
-    Remove that file before you resume such a run. Exits 1 if a run could not be asked.
-    """
-    rows, asked, status = options.local_runs(runs), list[Path](), 0
-    for row in rows:
-        folder = Path(row["run"])
-        if row["status"] == "running":
-            try:
-                (folder / STOP_NAME).touch()
-            except OSError as error:
-                complain(f"{folder}: cannot be asked to stop: {error.strerror}")
-                status = 1
-            else:
-                asked.append(folder)
-                say(f"{folder}: stops after its current step")
-        elif len(rows) <= len(runs):  # It was named itself.
-            say(f"{folder}: is not running; it is {row['status']}")
-    if not asked and not status and len(rows) > len(runs):
-        say(f"None of the {len(rows)} runs is running.")
-    for folder in asked if wait else ():
-        while (row := row_of(folder))["status"] == "running":
-            time.sleep(_POLL_SECONDS)
-        say(f"{folder}: {row['status']} at step {row['step']}")
-    raise typer.Exit(status)

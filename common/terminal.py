@@ -11,6 +11,12 @@ from typing import Any, Literal, TextIO
 from .durations import format_duration
 from .manifest import Manifest
 
+_SILENT_SECONDS = 2.0
+_REDRAW_SECONDS = 0.2
+
+Traffic = Literal["read", "write"] | Callable[[], tuple[int, int]]
+"""The bytes that this process reads or writes, or a function that gives the bytes so far and their total."""
+
 
 def is_terminal(stream: Any) -> bool:
     """Whether a line of `stream` can be redrawn."""
@@ -52,13 +58,6 @@ def active_tqdm() -> Any:
     return tqdm if getattr(tqdm, "_instances", None) else None
 
 
-_SILENT_SECONDS = 2.0
-_REDRAW_SECONDS = 0.2
-
-Traffic = Literal["read", "write"] | Callable[[], tuple[int, int]]
-"""The bytes that this process reads or writes, or a function that gives the bytes so far and their total."""
-
-
 def showing_progress(label: str, traffic: Traffic, total: int | None = None) -> AbstractContextManager[None]:
     """If what is done inside takes long, show a line with the time and the bytes so far, out of `total`.
 
@@ -75,9 +74,11 @@ def showing_reading(verb: str, manifest: Manifest, only: Collection[str] | None)
 
 @contextmanager
 def _line(stream: TextIO, label: str, traffic: Traffic, total: int | None) -> Generator[None]:
+    """Redraw one line by carriage returns alone. Rich's `Progress` hides the cursor, which a killed job leaves so."""
     from rich.filesize import decimal  # Imported late, to keep `import resultbus.training` quick.
 
-    began, is_over = time.monotonic(), threading.Event()
+    began = time.monotonic()
+    is_over = threading.Event()
     count = traffic if callable(traffic) else _counting(traffic, total)
 
     def draw() -> None:

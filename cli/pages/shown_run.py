@@ -15,8 +15,8 @@ from ...policies.offline.build import policies_outside_a_run
 from ...policies.offline.tracks import Strays, Track, Tracks
 from ...trackers.events import Event, JobDescribed, MediaLogged, MetricsLogged, RunStopped
 from ...trackers.thinning import Thinning
-from ..log_summary import examine, run_folder
 from ..output import figure
+from ..replay import examine, run_folder
 from ..runs import status_cell
 
 MOST_CHARTS = 36
@@ -48,48 +48,63 @@ class ShownRun:
 
 def read_run(source: str, policies: Mapping[str, Any], hints: Hints, patterns: list[str] | None) -> ShownRun:
     """Read one run, with what the `policies` decide on it, or without any with what its log has recorded."""
-    curves, chosen = dict[str, Track](), Thinning.of(metrics=patterns)
-    is_charted, media = dict[str, bool](), dict[tuple[str, str], MediaLogged]()
+    chosen = Thinning.of(metrics=patterns)
+    curves: dict[str, Track] = {}
+    is_charted: dict[str, bool] = {}
+    media: dict[tuple[str, str], MediaLogged] = {}
     strays = defaultdict[str, Strays[tuple[int, float]]](Strays)
+
+    def chart(event: MetricsLogged) -> None:
+        for key, value in event.metrics.items():
+            if key not in is_charted:
+                is_charted[key] = len(curves) < MOST_CHARTS and chosen.lets_through(key)
+                if is_charted[key]:
+                    curves[key] = Track()
+            if is_charted[key]:
+                for point in strays[key].sift(event.step, value, (event.step, value)):
+                    curves[key].add(*point)
 
     def charting(events: Iterable[Event]) -> Iterator[Event]:
         for event in events:
             if type(event) is MediaLogged and chosen.lets_through(event.key):
                 media[event.key, event.kind] = event
-            for key, value in event.metrics.items() if type(event) is MetricsLogged else ():
-                if key not in is_charted:
-                    is_charted[key] = len(curves) < MOST_CHARTS and chosen.lets_through(key)
-                    curves.update({key: Track()} if is_charted[key] else {})
-                if is_charted[key] and isinstance(event, MetricsLogged):
-                    for point in strays[key].sift(event.step, value, (event.step, value)):
-                        curves[key].add(*point)
+            elif type(event) is MetricsLogged:
+                chart(event)
             yield event
 
     log = examine(source, policies, hints, charting)
-    run = ShownRun(log.name, curves, [key for key in is_charted if chosen.lets_through(key)])
-    state, run.readings = log.summary.state, log.readings
-    run.media, run.job, run.params, run.mode = media, state.job, state.params, state.config.get("monitor/mode")
+    state = log.summary.state
+    keys = [key for key in is_charted if chosen.lets_through(key)]
+    run = ShownRun(log.name, curves, keys, media=media, job=state.job, params=state.params, readings=log.readings)
+    run.mode = state.config.get("monitor/mode")
     if log.folder is not None:
         row = row_of(log.folder)
         run.status = status_cell(row["status"], row["reason"])
     # The monitored metric's chart shows the values that count, and replaying has said which do not.
-    for key in sorted(strays.keys() - {log.replay and log.replay.metric}):
+    replayed_key = log.replay.metric if log.replay else None
+    for key in sorted(strays.keys() - {replayed_key}):
         strays[key].report(log.name, key)
     if (replay := log.replay) is not None:
         monitor = policies_outside_a_run(policies)[1].monitor
-        run.is_simulated, run.mode = True, monitor and monitor.mode
-        run.metric, run.monitored = replay.metric, log.monitored or Track()
-        run.best, run.stop, run.kept = replay.best, replay.stop, replay.kept_checkpoints
+        run.is_simulated = True
+        run.mode = monitor.mode if monitor else None
+        run.metric = replay.metric
+        run.monitored = log.monitored or Track()
+        run.best = replay.best
+        run.stop = replay.stop
+        run.kept = replay.kept_checkpoints
         if replay.stop:
-            run.saves, run.gives_up = str(replay.steps_saved), figure(replay.given_up)
+            run.saves = str(replay.steps_saved)
+            run.gives_up = figure(replay.given_up)
         return run
-    run.stop, run.kept = state.stop, sorted(state.checkpoints)
+    run.stop = state.stop
+    run.kept = sorted(state.checkpoints)
     if (standing := state.standing) is not None:
         # Which key a run monitored is known only from its log, so that is read again for it.
         run.metric = standing.metric
         events = Log(source, Request(marks_void=True)).read()
         run.monitored = Tracks([standing.metric]).gather(events).by_key[standing.metric]
-        run.best = state.best and Point(*state.best)
+        run.best = Point(*state.best) if state.best else None
     return run
 
 
