@@ -1,6 +1,7 @@
 """Building a run's policies from its config."""
 
 import time
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -11,6 +12,7 @@ from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.selection import MetricSelection
 from ..trackers.base import ResultTracker
 from .base import CheckpointKeeper, Policy, Stopper, divergence_checks_of, listeners_of, make_members
+from .config import CheckpointConfig, PolicyConfig
 from .keepers import UnionCheckpointKeeper, keeper_resolver, limit_to_items
 from .policy_set import CheckpointEntries, CheckpointRules, PolicySet
 from .schedules import UnionCheckpointSchedule, schedule_resolver
@@ -20,42 +22,44 @@ from .stoppers.gate import Clock, Gated, GatedStopper
 P = TypeVar("P", bound=Policy)
 
 
-def build_policies(
-    tracker: ResultTracker,
-    monitor: MetricSelection | None,
-    stop: object,
-    checkpoints: CheckpointEntries | None,
-    clock: Clock = time.monotonic,
-) -> PolicySet:
+def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = time.monotonic) -> PolicySet:
     """The policies of a config, listening to `tracker`. Raises :class:`ConfigError` with the place of a bad entry."""
-    builder = _Builder(tracker, monitor, clock)
-    section = checkpoints or CheckpointEntries()
+    builder = _Builder(tracker, config.monitor, clock)
+    section = config.checkpoints or CheckpointConfig()
     # Keepers come first, since a best schedule takes its `top` from them.
     keepers, kept_by = builder.build(keeper_resolver, section.keep, "checkpoints", "keep")
     schedules, saved_by = builder.build(schedule_resolver, section.save, "checkpoints", "save")
-    stoppers, stopped_by = builder.build(stopper_resolver, stop, "stop")
-    given, monitor = monitor, monitor or next(iter(kept_by + saved_by + stopped_by), None)
+    stoppers, stopped_by = builder.build(stopper_resolver, config.stop, "stop")
+    monitor = config.monitor or next(iter(kept_by + saved_by + stopped_by), None)
+
     rules = None
-    if checkpoints is not None:
-        ranked_by = dict.fromkeys(filter(None, [monitor, *kept_by, *saved_by]))
-        best_of_each = ["best" if chosen == given else {"type": "best", "monitor": chosen} for chosen in ranked_by]
-        if section.keep is None:
-            section = section._replace(keep=[*best_of_each, "last"])
-            keepers, _ = builder.build(keeper_resolver, section.keep)
-        if section.save is None:
-            section = section._replace(save=[*best_of_each, {"type": "time", "interval": "10m"}])
-            schedules, _ = builder.build(schedule_resolver, section.save)
+    if config.checkpoints is not False:
+        best_of_each = _best_entries([monitor, *kept_by, *saved_by], config.monitor)
+        entries = CheckpointEntries(**dict(section))
+        if entries.keep is None:
+            entries = entries._replace(keep=[*best_of_each, "last"])
+            keepers, _ = builder.build(keeper_resolver, entries.keep)
+        if entries.save is None:
+            entries = entries._replace(save=[*best_of_each, {"type": "time", "interval": "10m"}])
+            schedules, _ = builder.build(schedule_resolver, entries.save)
         keeper = UnionCheckpointKeeper(keepers)
-        most_kept = _most_kept(keeper, monitor) + section.pending
-        rules = CheckpointRules(UnionCheckpointSchedule(schedules), keeper, section.pending, most_kept, section)
-    view = monitor and ResultListenerAdapter(tracker, monitor).view
+        most_kept = _most_kept(keeper, monitor) + entries.pending
+        rules = CheckpointRules(UnionCheckpointSchedule(schedules), keeper, entries.pending, most_kept, entries)
+
+    view = None if monitor is None else ResultListenerAdapter(tracker, monitor).view
     selections = [listener.selection for listener in listeners_of([*keepers, *schedules, *stoppers])]
     # The tracker knows the key of each listener on it, even of one that its policy does not list.
     keys = tracker.thinning.monitored.union(selection.key for selection in selections)
     with_deadline = frozenset(each.key for each in [monitor, *selections] if each and each.expect_within is not None)
-    ranking = [*filter(None, [view]), *(each.view for each in listeners_of([*keepers, *schedules]))] if rules else []
-    by_key = {each.selection.key: each for each in ranking}
-    return PolicySet(view, stoppers, rules, divergence_checks_of(stoppers), keys, with_deadline, [*by_key.values()])
+    views = [view, *(listener.view for listener in listeners_of([*keepers, *schedules]))] if rules else []
+    ranking = {each.selection.key: each for each in views if each}
+    return PolicySet(view, stoppers, rules, divergence_checks_of(stoppers), keys, with_deadline, [*ranking.values()])
+
+
+def _best_entries(selections: Iterable[MetricSelection | None], run_monitor: MetricSelection | None) -> list[object]:
+    """A `best` entry for each metric. That for the config's own monitor need not name it."""
+    distinct = dict.fromkeys(selection for selection in selections if selection is not None)
+    return ["best" if selection == run_monitor else {"type": "best", "monitor": selection} for selection in distinct]
 
 
 def _most_kept(keeper: UnionCheckpointKeeper, monitor: MetricSelection | None) -> int:
@@ -80,25 +84,27 @@ class _Builder:
         """The policies of one list in the config, and the metrics that they read."""
         self._selections = []
         with located(*place):
-            return make_members(resolver, entries, None, partial(self._build_one, resolver)), self._selections
+            policies = make_members(resolver, entries, None, partial(self._build_one, resolver))
+        return policies, self._selections
 
     def _build_one(self, resolver: Resolver[P], recipe: Recipe[P]) -> P:
         settings = recipe.settings
         reads_metric = recipe.takes("metric_selection")
         # Any stopper has these. One that does not take them itself is put behind a gate.
-        limits = ["min_steps", "check_every"] * issubclass(recipe.cls, Stopper)
-        of_any_keeper = ["items"] * issubclass(recipe.cls, CheckpointKeeper)
+        limits = ["min_steps", "check_every"] if issubclass(recipe.cls, Stopper) else []
+        of_any_keeper = ["items"] if issubclass(recipe.cls, CheckpointKeeper) else []
         if reads_metric and "metric_selection" in settings:  # As a policy's own `config` calls it.
             settings.setdefault("monitor", settings.pop("metric_selection"))
-        also_valid = ["monitor", "mode"] * reads_metric + limits + of_any_keeper
-        recipe.check(["result_tracker", "metric_selection"], also_valid)
+        of_metric = ["monitor", "mode"] if reads_metric else []
+        recipe.check(["result_tracker", "metric_selection"], also_valid=[*of_metric, *limits, *of_any_keeper])
         gate = recipe.take_unless_its_own(*limits)
         items = recipe.take_unless_its_own(*of_any_keeper).get("items")
         supplied: dict[str, Any] = {"result_tracker": self._tracker} if recipe.takes("result_tracker") else {}
         if recipe.takes("clock") and "clock" not in settings and self._clock is not time.monotonic:
             supplied["clock"] = self._clock
         if reads_metric:
-            supplied["metric_selection"] = selection = self._take_selection(settings)
+            selection = self._take_selection(settings)
+            supplied["metric_selection"] = selection
             declared = vars(recipe.cls)  # Not inherited: a subclass may have another purpose, or a `top` of its own.
             if declared.get("defines_best", True):
                 self._selections.append(selection)
@@ -119,7 +125,8 @@ class _Builder:
         return cast("P", built)
 
     def _take_selection(self, settings: dict[str, Any]) -> MetricSelection:
-        monitor, mode = settings.pop("monitor", None), settings.pop("mode", None)
+        monitor = settings.pop("monitor", None)
+        mode = settings.pop("mode", None)
         if monitor is not None:
             with located("monitor"):
                 return MetricSelection.of(monitor, mode)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, cast
 from ...common.errors import ConfigError, closest, did_you_mean, located, unknown, warn
 from ...common.plain import Walker, as_mapping
 from ...common.settings.checks import as_list
+from ...policies.config import read_as
 from .files import MAX_DEPTH, check_finite, parse_yaml, read_config
-from .models import RunConfig, as_settings, validate
+from .models import RunConfig, as_settings
 
 Layer = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
 Place = Sequence[str | int]
@@ -54,7 +55,7 @@ class Layers:
         """The config. Unless a model checks the params, an override that looks like a misspelt one is warned of."""
         for override, existing in [] if params_are_checked else self._new_params:
             warn_if_misspelt(override, existing)
-        return validate(self._data)
+        return read_as(RunConfig, self._data)
 
     @contextmanager
     def blaming(self) -> Generator[None]:
@@ -73,7 +74,7 @@ class Layers:
             else:
                 data = as_mapping(config) if source is None else read_config(Path(os.path.expanduser(source)))  # noqa: PTH111 - never raises
             if not hasattr(data, "keys"):
-                validate(data)  # Says what was expected.
+                read_as(RunConfig, data)  # Says what was expected.
         self._data = merged(self._data, data)
         self._said.append((source, data))
 

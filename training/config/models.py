@@ -1,17 +1,14 @@
-"""The settings of a run."""
+"""The settings of a run, as pydantic models. Those of its policies are inherited from `PolicyConfig`."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     PlainValidator,
-    ValidationError,
     model_validator,
 )
 
@@ -20,73 +17,40 @@ from ...common.plain import as_mapping, fields_of
 from ...common.settings.capture import ConfigTracker
 from ...common.settings.checks import (
     AUTOINDEX,
-    Count,
     Duration,
     Name,
     PathTemplate,
     Text,
     as_list,
-    check_names,
-    config_error,
     read_by,
 )
 from ...listeners.selection import MetricSelection
 from ...policies.build import build_policies
-from ...policies.policy_set import CheckpointEntries, PolicySet
+from ...policies.config import CheckpointConfig as CheckpointConfig
+from ...policies.config import ConfigModel, Entries, PolicyConfig
+from ...policies.policy_set import PolicySet
 from ...trackers.base import ResultTracker
 from ...trackers.mirror.client import PathOrUrl, checked_url, run_and_checkpoint
 from ..checkpoints.store import Checkpoint
 from .params import validated
 
 FOLDER_NAME = "<name>"
-Entries = Annotated[list[Any], BeforeValidator(as_list)]
 # In YAML, a heading with nothing under it is null.
 _OR_EMPTY = BeforeValidator(lambda value: {} if value is None else as_settings(value))
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, hide_input_in_errors=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_names(cls, data: object) -> object:
-        if isinstance(data, cls):
-            return data
-        if not isinstance(data, Mapping):
-            raise ConfigError(f"expected a mapping of settings ({', '.join(cls.model_fields)}), got {data!r}")
-        settings = dict(cast("Mapping[object, object]", data))
-        check_names(settings, cls.model_fields)
-        return settings
-
-
-class CheckpointConfig(_Section):
-    """When to save and what to keep. Each list is a union; None stands for the default."""
-
-    save: Entries | None = Field(
-        default=None, description="Schedules; any of them makes a save. Default: the best, and every 10m"
-    )
-    keep: Entries | None = Field(
-        default=None, description="Keepers; what any of them wants stays. Default: the best and the last"
-    )
-    pending: Count = Field(
-        default=0, description="Also keep this many of the newest checkpoints that have no score yet"
-    )
-    background: bool = Field(
-        default=False, description="Write beside training. It costs one copy of the state in memory"
-    )
 
 
 def _read_mirror_url(value: object) -> str:
     url, checkpoint = run_and_checkpoint(checked_url(value))
     if checkpoint is not None:
         raise ConfigError(f"names a checkpoint; the run's copy is {url}")
-    for placeholder in set(re.findall(r"<[^<>]*>", url)) - {FOLDER_NAME}:
+    if unknown := [found for found in re.findall(r"<[^<>]*>", url) if found != FOLDER_NAME]:
+        placeholder = unknown[0]
         advice = f"put it in `dir`, and {FOLDER_NAME} here" if placeholder == AUTOINDEX else f"there is {FOLDER_NAME}"
         raise ConfigError(f"unknown placeholder {placeholder}; {advice}")
     return url
 
 
-class MirrorConfig(_Section):
+class MirrorConfig(ConfigModel):
     """Where the run's copy in an object store is."""
 
     url: Annotated[str, read_by(_read_mirror_url, str)] = Field(
@@ -107,18 +71,6 @@ def _read_mirror(value: object) -> MirrorConfig | None:
     return MirrorConfig(url=_read_mirror_url(value))
 
 
-def _read_checkpoints(value: object) -> CheckpointConfig | Literal[False]:
-    # YAML 1.2 reads `no` and `off` as text.
-    word = str(value).lower() if value is None or isinstance(value, bool | str) else None
-    if word in ("false", "no", "off"):
-        return False
-    return CheckpointConfig.model_validate({} if word in ("none", "true", "yes", "on") else value)
-
-
-def _read_monitor(value: Any) -> MetricSelection | None:
-    return None if value is None else MetricSelection.of(value)
-
-
 def _path_of_checkpoint(value: object) -> object:
     return value.path if isinstance(value, Checkpoint) else value
 
@@ -129,8 +81,6 @@ def _read_item_names(value: object) -> list[object] | None:
     return None if value is None else as_list(value)
 
 
-_Monitor = Annotated[MetricSelection | None, PlainValidator(_read_monitor)]
-_Checkpoints = Annotated[CheckpointConfig | Literal[False], PlainValidator(_read_checkpoints)]
 _CheckpointPath = Annotated[PathOrUrl | None, BeforeValidator(_path_of_checkpoint)]
 _Mirror = Annotated[MirrorConfig | None, PlainValidator(_read_mirror)]
 _ItemNames = Annotated[
@@ -138,7 +88,7 @@ _ItemNames = Annotated[
 ]
 
 
-class RunConfig(_Section):
+class RunConfig(PolicyConfig):
     """Everything that `start` needs. docs/reference.md lists each key.
 
     An entry of `trackers`, `stop`, `save` or `keep` is a name, a mapping with ``type`` or ``classpath`` and settings,
@@ -155,9 +105,6 @@ class RunConfig(_Section):
         default={}, description="Text by name, for MLflow and the journal"
     )
     trackers: Entries = Field(default=["console"], description="The backends. The journal is always written")
-    monitor: _Monitor = Field(default=None, description="The metric of each policy that names none of its own")
-    stop: Entries = Field(default=[], description="Stoppers; any of them ends the loop")
-    checkpoints: _Checkpoints = Field(default=CheckpointConfig(), description="When to save and what to keep, or false")
     distributed: bool = Field(default=True, description="Look for other ranks")
     mirror: _Mirror = Field(default=None, description="Keep a copy of the run in an object store. A URL alone will do")
     system_metrics: Duration | None = Field(
@@ -184,9 +131,7 @@ class RunConfig(_Section):
 
 def policies_of(config: RunConfig, tracker: ResultTracker) -> PolicySet:
     """A config's policies, listening to `tracker`. Raises :class:`ConfigError` with a bad entry's place."""
-    section = config.checkpoints or None
-    entries = section and CheckpointEntries(section.save, section.keep, section.pending, section.background)
-    return build_policies(tracker, config.monitor, config.stop, entries)
+    return build_policies(config, tracker)
 
 
 def params_of(config: RunConfig, model: type[Any] | None) -> Any:
@@ -195,21 +140,16 @@ def params_of(config: RunConfig, model: type[Any] | None) -> Any:
         return config.params if model is None else validated(model, config.params)
 
 
-def validate(data: object) -> RunConfig:
-    """`data` as a config, or one :class:`ConfigError` that names the place."""
-    try:
-        return RunConfig.model_validate(data)
-    except ValidationError as error:
-        raise config_error(error) from None
-
-
 def as_settings(value: Any, *, only_given: bool = False) -> Any:
     """A config, or a part of one, as nested dicts and lists. Ready-made trackers and policies stay as they are."""
-    if isinstance(value, _Section):
-        fields = (
-            (name, item) for name, item in value if (name in value.model_fields_set if only_given else item is not None)
-        )
-        return {name: as_settings(item, only_given=only_given) for name, item in fields}
+    if isinstance(value, ConfigModel):
+        if only_given:
+            fields = {name: item for name, item in value if name in value.model_fields_set}
+        else:
+            fields = {name: item for name, item in value if item is not None}
+        return {name: as_settings(item, only_given=only_given) for name, item in fields.items()}
     if isinstance(value, MetricSelection):
         return value.settings()
-    return value if isinstance(value, ConfigTracker) else fields_of(value) or as_mapping(value)
+    if isinstance(value, ConfigTracker):
+        return value
+    return fields_of(value) or as_mapping(value)

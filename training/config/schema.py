@@ -11,11 +11,12 @@ from ...common.settings.recipe import signature_of
 from ...common.settings.resolver import Resolver
 from ...listeners.selection import MetricSelection
 from ...policies.base import Stopper
+from ...policies.config import CheckpointConfig, ConfigModel
 from ...policies.keepers import keeper_resolver
 from ...policies.schedules import schedule_resolver
 from ...policies.stoppers.combined import stopper_resolver
 from ...trackers.factory import tracker_resolver
-from .models import CheckpointConfig, MirrorConfig, RunConfig
+from .models import MirrorConfig, RunConfig
 from .params import adapter_for
 
 Schema = dict[str, Any]
@@ -74,7 +75,7 @@ class _AsPeopleWriteIt(GenerateJsonSchema):
         return {}
 
 
-def _fields_of(model: type[RunConfig | CheckpointConfig | MirrorConfig], **given: Schema) -> Schema:
+def _fields_of(model: type[ConfigModel], **given: Schema) -> Schema:
     properties: dict[str, Schema] = {}
     for name, field in model.model_fields.items():
         schema = given.get(name) or _schema_of(field.rebuild_annotation())

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from resultbus.listeners import MetricSelection
-from resultbus.policies import LastCheckpointKeeper
+from resultbus.policies import LastCheckpointKeeper, replay
 from resultbus.trackers import ConfigError, MemoryTracker
 from resultbus.training import CheckpointConfig, RunConfig, start
 from support import LOSS, Model, kept
@@ -95,6 +95,14 @@ def test_no_break_spaces_stay_inside_a_value_and_nowhere_else(name, text, prompt
 
 def test_a_dict_and_a_run_config():
     assert outcome(SETTINGS) == outcome(RunConfig(**SETTINGS)) == EXPECTED
+
+
+@pytest.mark.parametrize("checkpoints", [CheckpointConfig(keep="last"), {"pending": 1}, "off", None])
+def test_a_replay_reads_a_config_as_a_run_does(checkpoints):
+    config = SETTINGS | {"dir": "run", "checkpoints": checkpoints}
+    stop, steps, *_ = outcome(config)
+    replayed = replay("run", **dict(RunConfig(**config)))
+    assert (replayed.stop.step, list(replayed.kept_checkpoints)) == (stop, steps)
 
 
 def test_the_config_in_the_run_folder_starts_the_same_run_again():
