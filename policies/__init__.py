@@ -20,10 +20,9 @@ from .schedules import (
     UnionCheckpointSchedule,
     schedule_resolver,
 )
+from .stoppers.basic import Divergence, EarlyStopping, MaxSteps, Target
 from .stoppers.combined import AllOf, AnyOf, stopper_resolver
-from .stoppers.early_stopping import EarlyStopping
 from .stoppers.halving import Halving
-from .stoppers.limits import Divergence, MaxSteps, Target
 from .stoppers.preemption import Preemption
 from .stoppers.timer import Timer
 from .tuning.inputs import Tuning, TuningError

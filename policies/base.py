@@ -57,15 +57,12 @@ class Policy(ConfigTracker, ABC):
     defines_best: ClassVar[bool] = True
     """Whether this policy's metric may become the run's monitor, in a config that names none. Not inherited."""
 
-    _bookkeeping: ClassVar[tuple[str, ...]] = ()
-    """Attributes in which no listeners and no members are looked for."""
-
     def listeners(self) -> list[ResultListenerAdapter]:
         """This policy's own listeners: by default those among its attributes, also inside lists, tuples and dicts.
 
         Override it if they are kept in some other object.
         """
-        return self._held(ResultListenerAdapter)
+        return _held_by(self, ResultListenerAdapter)
 
     def members(self) -> list["Policy"]:
         """The policies that this one asks in turn. By default they are found as the listeners are.
@@ -76,7 +73,7 @@ class Policy(ConfigTracker, ABC):
         if self.members_setting is not None:
             return [member for member in getattr(self, self.members_setting, ()) if isinstance(member, Policy)]
         # One that refers back to this policy may be its owner just as well as its member.
-        return [member for member in self._held(Policy) if not member._holds(self, set())]
+        return [member for member in _held_by(self, Policy) if not _holds(member, self, set())]
 
     def alternatives(self) -> list[Any]:
         """The rules of which any one makes this policy say yes: the members of a union, and otherwise just itself."""
@@ -99,17 +96,16 @@ class Policy(ConfigTracker, ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from the state of a policy of the same kind on the same metrics. Its other settings may differ."""
-        listeners, members = call(Policy.listeners, self), call(Policy.members, self)
-        # A state of the first release has only the listeners that are attributes themselves, and only named members.
-        attributes, named = _listener_attributes(self), members if self.members_setting else []
-        counts = tuple(len(state[name]) for name in ("listeners", "members") if name in state)
-        if counts == (len(listeners), len(members)):
-            parts = [*listeners, *members]
-        elif counts == (len(attributes), len(named)):
-            parts = [*attributes, *named]
-        else:
+        listeners = call(Policy.listeners, self)
+        members = call(Policy.members, self)
+        counts = [len(state[name]) for name in ("listeners", "members") if name in state]
+        if counts != [len(listeners), len(members)]:
+            # A state of the first release has only the listeners that are attributes themselves, and named members.
+            listeners = _listener_attributes(self)
+            members = members if self.members_setting else []
+        if counts != [len(listeners), len(members)]:
             raise ConfigError(f"this is not the state of a {type(self).__name__} like this one")
-        for part, its_state in zip(parts, [*state["listeners"], *state["members"]], strict=True):
+        for part, its_state in zip([*listeners, *members], [*state["listeners"], *state["members"]], strict=True):
             part.load_state_dict(its_state)
 
     def detach(self) -> None:
@@ -123,15 +119,6 @@ class Policy(ConfigTracker, ABC):
             settings = config_of(self, typed=False)
         shown = (f"{name}={value!r}" for name, value in settings.items() if name != CLASSPATH and value is not None)
         return f"{type(self).__name__}({', '.join(shown)})"
-
-    def _held(self, kind: type[T]) -> list[T]:
-        attributes = [value for name, value in vars(self).items() if name not in self._bookkeeping]
-        return list({id(found): found for found in _instances_in(attributes, kind, _DEEPEST_CONTAINER)}.values())
-
-    def _holds(self, other: "Policy", seen: set[int]) -> bool:
-        """Whether `other` is this policy, or is held by it at any depth."""
-        seen.add(id(self))
-        return self is other or any(id(held) not in seen and held._holds(other, seen) for held in self._held(Policy))
 
 
 class CheckpointSchedule(Policy):
@@ -190,25 +177,27 @@ def highest_priority_stop(stops: Iterable[Stop | None]) -> Stop | None:
     return min(filter(None, stops), key=_priority, default=None)
 
 
-def call(method: Callable[..., T], policy: Policy, *arguments: object) -> T:
-    """Call `policy`'s version of a `method` of the interface.
+def call(method: Callable[..., T], policy: object, *arguments: object) -> T:
+    """Call `policy`'s version of an optional `method` of the interface, as in ``call(Stopper.step_limit, stopper)``.
 
-    A user's policy may well keep data under such a name, as in ``self.step_limit = 100``. That is passed over.
+    A plain function gets the default. So does a policy that keeps data under that name, as in ``self.step_limit = 9``.
     """
-    own = getattr(type(policy), method.__name__, None)
+    own = getattr(type(policy), method.__name__, None) if isinstance(policy, Policy) else None
     return (own if isinstance(own, FunctionType) else method)(policy, *arguments)
 
 
-def with_members(policies: Iterable[Any]) -> Iterator[Any]:
-    """`policies`, among which may be plain functions, and their members at any depth."""
+def listeners_of(policies: Iterable[object]) -> list[ResultListenerAdapter]:
+    """The listeners of `policies`, and of their members at any depth. A plain function has none."""
+    listeners: list[ResultListenerAdapter] = []
     for policy in policies:
-        yield policy
         if isinstance(policy, Policy):
-            yield from with_members(call(Policy.members, policy))
+            listeners += call(Policy.listeners, policy)
+            listeners += listeners_of(call(Policy.members, policy))
+    return listeners
 
 
 def with_named_members(policies: Iterable[Any]) -> Iterator[Any]:
-    """Like :func:`with_members`, without the members that are merely found among a policy's attributes."""
+    """`policies` and their members at any depth, but not those that are merely found among a policy's attributes."""
     for policy in policies:
         yield policy
         if isinstance(policy, Policy):
@@ -220,71 +209,14 @@ def has_own_metric(stopper: object) -> bool:
     return any(isinstance(each, Policy) and _listener_attributes(each) for each in with_named_members([stopper]))
 
 
-def listeners_of(policies: Iterable[Any]) -> list[ResultListenerAdapter]:
-    """The listeners of `policies`, and of their members at any depth."""
-    return [
-        listener
-        for each in with_members(policies)
-        if isinstance(each, Policy)
-        for listener in call(Policy.listeners, each)
-    ]
-
-
-def alternatives_of(policies: Iterable[Any]) -> list[Any]:
-    """The `alternatives` of each of `policies`. A plain function stands for itself."""
-    return [
-        rule for each in policies for rule in (call(Policy.alternatives, each) if isinstance(each, Policy) else [each])
-    ]
-
-
-def due_steps_of(policy: object, last: int) -> Collection[int] | None:
-    """The `due_steps` of a policy. A plain function may say yes at any step."""
-    return call(Policy.due_steps, policy, last) if isinstance(policy, Policy) else None
+def alternatives_of(policies: Iterable[object]) -> list[Any]:
+    """The `alternatives` of all `policies`."""
+    return [rule for policy in policies for rule in call(Policy.alternatives, policy)]
 
 
 def divergence_checks_of(stoppers: Iterable[object]) -> list[Callable[[int], Stop | None]]:
-    """The `divergence_checks` of all `stoppers`. A plain function has none."""
-    return [
-        check
-        for stopper in stoppers
-        if isinstance(stopper, Stopper)
-        for check in call(Stopper.divergence_checks, stopper)
-    ]
-
-
-def step_limit_of(stopper: object) -> int | None:
-    """The `step_limit` of a stopper. A plain function has none."""
-    return call(Stopper.step_limit, stopper) if isinstance(stopper, Stopper) else None
-
-
-def _listener_attributes(policy: Policy) -> list[ResultListenerAdapter]:
-    return [value for value in vars(policy).values() if isinstance(value, ResultListenerAdapter)]
-
-
-def _named_members(policy: Policy) -> list[Policy]:
-    is_named = policy.members_setting is not None or type(policy).members is not Policy.members
-    return call(Policy.members, policy) if is_named else []
-
-
-def _priority(stop: Stop) -> tuple[bool, bool]:
-    if not isinstance(stop, Stop):  # pyright: ignore[reportUnnecessaryIsInstance]
-        raise TypeError(f"a stopper must return a Stop or None, got {stop!r}")
-    return stop.reason != DIVERGENCE, stop.resumable
-
-
-def _instances_in(values: Iterable[object], kind: type[T], depth: int) -> Iterator[T]:
-    for value in values:
-        if isinstance(value, kind):
-            yield value
-        elif depth and isinstance(value, dict):
-            yield from _instances_in(cast("dict[object, object]", value).values(), kind, depth - 1)
-        elif depth and isinstance(value, list | tuple):
-            yield from _instances_in(cast("list[object]", value), kind, depth - 1)
-
-
-def _is_ready_made(entry: object) -> bool:
-    """Whether a config entry is a policy already: an instance, or a plain function."""
-    return callable(entry) and not isinstance(entry, type)
+    """The `divergence_checks` of all `stoppers`."""
+    return [check for stopper in stoppers for check in call(Stopper.divergence_checks, stopper)]
 
 
 def make_members(
@@ -294,10 +226,10 @@ def make_members(
     members: list[T] = []
     for index, (base, settings) in enumerate(_paired(as_list(bases), as_list(bases_kwargs))):
         with located(index):
-            if _is_ready_made(base):
+            if callable(base) and not isinstance(base, type):  # A policy already, or a plain function.
                 if settings:
                     raise ConfigError(f"{base!r} is built already and takes no settings")
-                members.append(base)
+                members.append(cast("T", base))
             else:
                 recipe = resolver.recipe(base)
                 recipe.settings.update(settings or {})
@@ -316,3 +248,42 @@ def _paired(bases: list[Any], settings: list[Any]) -> Iterator[tuple[Any, Mappin
     if len(bases) != len(settings):
         raise ConfigError(f"there are {len(bases)} bases but {len(settings)} bases_kwargs")
     return zip(bases, settings, strict=True)
+
+
+def _priority(stop: Stop) -> tuple[bool, bool]:
+    if not isinstance(stop, Stop):  # pyright: ignore[reportUnnecessaryIsInstance]
+        raise TypeError(f"a stopper must return a Stop or None, got {stop!r}")
+    return stop.reason != DIVERGENCE, stop.resumable
+
+
+def _named_members(policy: Policy) -> list[Policy]:
+    is_named = policy.members_setting is not None or type(policy).members is not Policy.members
+    return call(Policy.members, policy) if is_named else []
+
+
+def _listener_attributes(policy: Policy) -> list[ResultListenerAdapter]:
+    return [value for value in vars(policy).values() if isinstance(value, ResultListenerAdapter)]
+
+
+def _held_by(policy: Policy, kind: type[T]) -> list[T]:
+    """The instances of `kind` among the attributes of `policy`, also inside containers, each of them once."""
+    found = _instances_in(vars(policy).values(), kind, _DEEPEST_CONTAINER)
+    return list({id(each): each for each in found}.values())
+
+
+def _holds(policy: Policy, other: Policy, seen: set[int]) -> bool:
+    """Whether `other` is `policy`, or is held by it at any depth."""
+    seen.add(id(policy))
+    return policy is other or any(
+        id(held) not in seen and _holds(held, other, seen) for held in _held_by(policy, Policy)
+    )
+
+
+def _instances_in(values: Iterable[object], kind: type[T], depth: int) -> Iterator[T]:
+    for value in values:
+        if isinstance(value, kind):
+            yield value
+        elif depth and isinstance(value, dict):
+            yield from _instances_in(cast("dict[object, object]", value).values(), kind, depth - 1)
+        elif depth and isinstance(value, list | tuple):
+            yield from _instances_in(cast("list[object]", value), kind, depth - 1)

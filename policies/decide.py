@@ -22,15 +22,15 @@ class Jumps:
     """Tells which steps a loop has jumped over. With two optimizers, Lightning skips every other one."""
 
     def __init__(self, steps_done: int = 0) -> None:
-        self._latest: tuple[int | None, range] = (steps_done or None, NO_STEPS)
+        self._latest = steps_done or None
+        self._skipped = NO_STEPS
 
     def skipped_before(self, step: int) -> range:
         """The steps between `step` and the last other one that was asked about."""
-        latest, skipped = self._latest
-        if step != latest:
-            skipped = NO_STEPS if latest is None else range(latest + 1, step)
-            self._latest = (step, skipped)
-        return skipped
+        if step != self._latest:
+            self._skipped = NO_STEPS if self._latest is None else range(self._latest + 1, step)
+            self._latest = step
+        return self._skipped
 
 
 def decide(
@@ -44,10 +44,14 @@ def decide(
 
     `skipped` are the steps that the loop has jumped over. A save that was due at one of them is due now.
     """
+    is_due = policies.checkpoints is not None and policies.checkpoints.is_due(step, skipped)
+    if is_due:
+        for timer in policies.timers:
+            timer.expect_save_of(step)
     stop = known_stop or find_stop(policies, step)
     is_last = final or stop is not None
-    is_due = policies.checkpoints is not None and policies.checkpoints.is_due(step, skipped)
-    if (is_due or is_last) and (divergence := _divergence(policies, step)):
+    divergence = _divergence(policies, step) if is_due or is_last else None
+    if divergence is not None:
         # At the last step a divergence cannot wait for its `check_every`, and is the real reason for the stop.
         return Decision(False, divergence if is_last else None)
     saves_the_end = policies.checkpoints is not None and is_last and (stop is None or stop.reason != DIVERGENCE)

@@ -95,7 +95,9 @@ class UnionCheckpointKeeper(CheckpointKeeper):
 @checked
 def limit_to_items(keeper: Any, items: ItemNames | None) -> None:
     """Have `keeper` want only these `items`, unless they are None. In a union, a member's own items stand."""
-    for each in alternatives_of([keeper]) if items is not None else ():
+    if items is None:
+        return
+    for each in alternatives_of([keeper]):
         if isinstance(each, CheckpointKeeper) and (each is keeper or each.keeps_items is None):
             each.keeps_items = frozenset(as_list(items))
 

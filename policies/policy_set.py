@@ -9,11 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..listeners.selection import MetricSelection
 from ..listeners.view import MetricView
-from .base import CheckpointKeeper, Stop, due_steps_of, has_own_metric, listeners_of, with_named_members
+from .base import CheckpointKeeper, Policy, Stop, call, has_own_metric, listeners_of, with_named_members
 from .keepers import UnionCheckpointKeeper
-from .schedules import (
-    UnionCheckpointSchedule,
-)
+from .schedules import UnionCheckpointSchedule
 
 A = TypeVar("A")
 
@@ -45,8 +43,10 @@ class CheckpointRules:
 
     def is_due(self, step: int, skipped: range) -> bool:
         """Whether a schedule says to save `step`, or one of the steps that were `skipped` right before it."""
-        rules = self.schedule.alternatives() if skipped else ()
-        was_due = [any(map(rule, _due_among(rule, skipped) or ())) for rule in rules]
+        if not skipped:
+            return self.schedule(step)
+        # Each schedule is asked, and about the earlier steps first, since one may remember what it was asked.
+        was_due = [any(map(rule, _due_among(rule, skipped) or ())) for rule in self.schedule.alternatives()]
         return self.schedule(step) or any(was_due)
 
     def steps_to_keep(self, saved: Sequence[int], monitor: MetricView | None) -> set[int]:
@@ -61,7 +61,8 @@ class CheckpointRules:
         """
         if not self.named_items:
             return {}
-        steps, wanting = tuple(sorted(saved)), defaultdict[int, list[Any]](list)
+        steps = tuple(sorted(saved))
+        wanting: dict[int, list[Any]] = defaultdict(list)
         for keeper in self.keeper.alternatives():
             for step in keeper(steps):
                 wanting[step].append(keeper)
@@ -81,18 +82,12 @@ class CheckpointRules:
         return frozenset(name for keeper in self.keeper.alternatives() for name in _items_of(keeper))
 
     def _always_whole(self, saved: Sequence[int], monitor: MetricView | None) -> set[int]:
-        unscored = (step for step in saved if monitor is None or monitor.score(step) is None)
         # The highest step and the latest save differ only if the user's steps went back. Then both are the newest.
-        return {max(saved), saved[-1], *(sorted(unscored)[-self.pending :] if self.pending else ())}
-
-
-def _best_of(steps: Sequence[int], monitor: MetricView | None) -> list[int]:
-    return monitor.ranked(steps)[:1] if monitor else []
-
-
-def _items_of(keeper: object) -> frozenset[str]:
-    """The items to which a keeper is limited. Empty if it wants all, as a plain function does."""
-    return (keeper.keeps_items if isinstance(keeper, CheckpointKeeper) else None) or frozenset()
+        whole = {max(saved), saved[-1]}
+        if self.pending:
+            unscored = sorted(step for step in saved if monitor is None or monitor.score(step) is None)
+            whole.update(unscored[-self.pending :])
+        return whole
 
 
 @dataclass(frozen=True)
@@ -123,15 +118,25 @@ class PolicySet:
         return self.monitor_view.selection if self.monitor_view else None
 
     @cached_property
+    def schedules(self) -> list[Any]:
+        """The schedules of which any one saves a step."""
+        return self.checkpoints.schedule.alternatives() if self.checkpoints else []
+
+    @cached_property
+    def timers(self) -> list[Any]:
+        """The stoppers that want to hear of a save before they are asked."""
+        return [stopper for stopper in with_named_members(self.stoppers) if hasattr(stopper, "expect_save_of")]
+
+    @cached_property
     def stoppers_with_metric(self) -> list[tuple[Callable[[Any], Stop | None], bool]]:
         """Each stopper, and whether it can be asked without a step."""
         return [(stopper, has_own_metric(stopper)) for stopper in self.stoppers]
 
     def without_schedule(self) -> "PolicySet":
         """The same policies for a step whose scheduled save is done. They save it only if it is the last."""
-        return replace(
-            self, checkpoints=self.checkpoints and replace(self.checkpoints, schedule=UnionCheckpointSchedule([]))
-        )
+        if self.checkpoints is None:
+            return self
+        return replace(self, checkpoints=replace(self.checkpoints, schedule=UnionCheckpointSchedule([])))
 
     def stoppers_that(self, ability: type[A]) -> list[A]:
         """The stoppers with one of the abilities in `abilities.py`, also those inside other stoppers."""
@@ -141,17 +146,29 @@ class PolicySet:
         """Whether the numbers of `step` and of those `skipped` rule out a stop, and any save that can't wait."""
         if not self.stoppers:  # Then only a request can stop the run, and that must not wait for the next save.
             return False
-        rules = [*self.stoppers, *(self.checkpoints.schedule.alternatives() if self.checkpoints else ())]
         steps = range(skipped.start if skipped else step, step + 1)
-        return all((due := _due_among(rule, steps)) is not None and not due for rule in rules)
+        due_steps = (_due_among(rule, steps) for rule in [*self.stoppers, *self.schedules])
+        return all(due is not None and not due for due in due_steps)
 
 
 def _due_among(rule: object, steps: range) -> Sequence[int] | None:
     """Those of `steps` at which `rule` has to be asked, in order, or None if it cannot say."""
     # A subclass that answers in a way of its own may say yes at other steps than the `due_steps` that it inherits.
     answering = next((cls for cls in type(rule).__mro__ if vars(cls).keys() & {"__call__", "due_steps"}), object)
-    if "due_steps" not in vars(answering) or (due := due_steps_of(rule, steps[-1])) is None:
+    due = call(Policy.due_steps, rule, steps[-1]) if "due_steps" in vars(answering) else None
+    if due is None:
         return None
     if isinstance(due, range) and due.step > 0:  # Steps may count tokens, so neither is gone through one by one.
         return due[bisect_left(due, steps.start) : bisect_left(due, steps.stop)]
-    return [step for step in steps if step in due] if len(steps) < len(due) else sorted(filter(steps.__contains__, due))
+    if len(steps) < len(due):
+        return [step for step in steps if step in due]
+    return sorted(step for step in due if step in steps)
+
+
+def _best_of(steps: Sequence[int], monitor: MetricView | None) -> list[int]:
+    return monitor.ranked(steps)[:1] if monitor else []
+
+
+def _items_of(keeper: object) -> frozenset[str]:
+    """The items to which a keeper is limited. Empty if it wants all, as a plain function does."""
+    return (keeper.keeps_items if isinstance(keeper, CheckpointKeeper) else None) or frozenset()

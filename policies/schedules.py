@@ -85,7 +85,8 @@ class TimeCheckpointSchedule(CheckpointSchedule):
     def __call__(self, step: int) -> bool:
         if self._latest_step is None or step > self._latest_step:
             self._latest_step = step
-            if (now := self._clock()) - self._counting_since >= self.interval:
+            now = self._clock()
+            if now - self._counting_since >= self.interval:
                 self._counting_since = now
                 self._due_steps.add(step)
         return step in self._due_steps

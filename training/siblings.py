@@ -1,6 +1,5 @@
 """Reading the logs of a run's siblings beside its loop, for a stopper that compares with them."""
 
-import itertools
 import os
 import threading
 import time
@@ -8,16 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..common.errors import FailureReporter, ResultbusError, report
-from ..listeners.logs.base import Request, StartedOver
+from ..listeners.logs.base import Request
 from ..listeners.logs.folders import has_journal, run_folders, subfolders
 from ..listeners.logs.journal import JournalReader
 from ..listeners.selection import MetricSelection
 from ..listeners.series import Series
 from ..policies.abilities import ComparesWithSiblings
-from ..policies.offline.tracks import Tracks
+from ..policies.offline.tracks import Feed
 from ..policies.stoppers.halving import sighting
 from ..trackers.base import ResultTracker
-from ..trackers.events import MediaLogged, MonitorUpdated, RunStarted, StepEnded
+from ..trackers.events import MediaLogged, MetricsLogged, MonitorUpdated, RunStarted, StepEnded
 from ..trackers.journal.format import JOURNAL_NAME
 from ..trackers.journal.glance import glance
 
@@ -27,6 +26,7 @@ _SHORTEST_REST_SECONDS = 0.1
 # The thread's computing holds the GIL, so after its first round it takes no more than this share of the time.
 _CPU_SHARE = 0.01
 _WAIT_AT_START_SECONDS = 2.0
+_UNNEEDED_EVENTS = (StepEnded, MonitorUpdated, MediaLogged)
 
 
 class Lookout:
@@ -47,7 +47,8 @@ class Lookout:
         self._top = None if stopper.siblings is None else Path(stopper.siblings).absolute()
         self._siblings: dict[Path, _Sibling | None] = {}
         self._marks: list[Marks] = []
-        self._has_read_all, self._closed = threading.Event(), threading.Event()
+        self._has_read_all = threading.Event()
+        self._closed = threading.Event()
         if self._top is not None and not self._top.is_dir():
             report(f"the folder of the run's `siblings`, {self._top}, does not exist, so far")
         stopper.look_with(self._look)
@@ -63,7 +64,8 @@ class Lookout:
             self._run.emit(sighting(self._stopper.listener.selection.key, rung, step, marks))
 
     def _work(self) -> None:
-        report_failure, rest = FailureReporter("Reading the run's siblings"), 0.0
+        report_failure = FailureReporter("Reading the run's siblings")
+        rest = 0.0
         while not self._closed.wait(rest):
             began = time.thread_time()
             try:
@@ -79,7 +81,8 @@ class Lookout:
         by_run: dict[str, Marks] = {}  # A copy of a run, or a link to it, counts once.
         for folder in beside if self._top is None else run_folders(self._top):
             with suppress(OSError, ResultbusError):  # One that is damaged, or has just been deleted, is no rival.
-                if (sibling := self._siblings.get(folder) or self._meet(folder)) and not self._closed.is_set():
+                sibling = self._meet(folder)
+                if sibling is not None and not self._closed.is_set():
                     by_run[sibling.id] = sibling.marks()
         return list(by_run.values())
 
@@ -107,24 +110,29 @@ class _Sibling:
         self._selection = stopper.listener.selection
         self._size = -1
         self._marks = Marks()
-        self._reading: tuple[JournalReader, Tracks] | None = None
+        self._reading: tuple[JournalReader, Feed[None], Series] | None = None
 
     def marks(self) -> Marks:
-        if (size := os.stat(self._journal).st_size) != self._size:  # noqa: PTH116 - pathlib is slow
-            self._marks, self._size = self._stopper.marks_of(self._series()), size
+        size = os.stat(self._journal).st_size  # noqa: PTH116 - pathlib is slow
+        if size != self._size:
+            self._marks = self._stopper.marks_of(self._read_on())
+            self._size = size
         return self._marks
 
-    def _series(self) -> Series:
-        key, unneeded = self._selection.key, (StepEnded, MonitorUpdated, MediaLogged)
-        reader, tracks = self._reading or (
-            JournalReader(self._journal, Request([key], marks_void=True), unneeded, key),
-            Tracks([key]),
+    def _read_on(self) -> Series:
+        key = self._selection.key
+        reader, feed, series = self._reading or (
+            JournalReader(self._journal, Request([key], marks_void=True), _UNNEEDED_EVENTS, key),
+            Feed[None]([key]),
+            Series(self._selection),
         )
-        self._reading = None
-        for has_started_over, events in itertools.groupby(reader.poll(final=False), lambda e: type(e) is StartedOver):
-            tracks = Tracks([key]) if has_started_over else tracks.gather(events)
-        self._reading = None if tracks.state.has_job_ended else (reader, tracks)
-        series, track = Series(self._selection), tracks.by_key[key]
-        for step, value in zip(track.steps, track.values, strict=True):
-            series.add(step, value)
+        self._reading = None  # After an error, it is read from the start.
+        for event in reader.poll(final=False):
+            if type(event) is MetricsLogged:
+                for step, value, _ in feed.sift(key, event, None):
+                    series.add(step, value)
+            elif feed.note(event):
+                series.clear()
+        if not feed.state.has_job_ended:
+            self._reading = (reader, feed, series)
         return series

@@ -63,9 +63,11 @@ class Timekeeper:
     def expect_save(self, seconds: float) -> None:
         """Tell the timers that a save may take this long, though the loop has not had to wait for it."""
         self._longest_save = max(self._longest_save, seconds)
+        if self._longest_upload:
+            seconds = self._longest_save + self._longest_upload
         for timer in self.timers:
-            if (expect := getattr(timer, "expect_save", None)) is not None:
-                expect(self._longest_save + self._longest_upload if self._longest_upload else seconds)
+            if expect_save := getattr(timer, "expect_save", None):
+                expect_save(seconds)
 
     def expect_upload(self, seconds: float) -> None:
         """Tell the timers that after a save, the mirror may need this long."""

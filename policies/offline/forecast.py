@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ..base import CheckpointKeeper, CheckpointSchedule, call, listeners_of, step_limit_of
+from ..base import CheckpointKeeper, CheckpointSchedule, Stopper, call, listeners_of
 from ..decide import decide
 from ..keepers import UnionCheckpointKeeper
 from ..policy_set import CheckpointRules, PolicySet
@@ -22,8 +22,9 @@ class Forecast:
 
 def forecast(policies: PolicySet, rules: CheckpointRules, steps: int) -> Forecast:
     """The checkpoints of a loop of `steps` steps, or of fewer if a stopper has a step limit."""
-    last = min([steps, *(limit for stopper in policies.stoppers if (limit := step_limit_of(stopper)) is not None)])
-    schedules = [(schedule, _in_words(schedule)) for schedule in rules.schedule.alternatives()]
+    limits = [call(Stopper.step_limit, stopper) for stopper in policies.stoppers]
+    last = min(limit for limit in [steps, *limits] if limit is not None)
+    schedules = [(schedule, call(CheckpointSchedule.in_words, schedule)) for schedule in rules.schedule.alternatives()]
     by_step = replace(
         rules,
         schedule=UnionCheckpointSchedule([schedule for schedule, words in schedules if words is None]),
@@ -37,10 +38,6 @@ def forecast(policies: PolicySet, rules: CheckpointRules, steps: int) -> Forecas
     return Forecast(last, written, kept, [words for _, words in schedules if words], _kept_by_score(policies, rules))
 
 
-def _in_words(schedule: object) -> str | None:
-    return call(CheckpointSchedule.in_words, schedule) if isinstance(schedule, CheckpointSchedule) else None
-
-
 def _kept_by_score(policies: PolicySet, rules: CheckpointRules) -> list[str]:
     counts = {policies.monitor.key: 1} if policies.monitor else {}
     for keeper in rules.keeper.alternatives():
@@ -48,4 +45,6 @@ def _kept_by_score(policies: PolicySet, rules: CheckpointRules) -> list[str]:
             for key in (listener.selection.key for listener in listeners_of([keeper])):
                 counts[key] = max(keeper.keeps_best, counts.get(key, 0))
     kept = [f"the best by {key}" if count == 1 else f"the best {count} by {key}" for key, count in counts.items()]
-    return kept + [f"the newest {rules.pending} without a score"] * bool(rules.pending)
+    if rules.pending:
+        kept.append(f"the newest {rules.pending} without a score")
+    return kept

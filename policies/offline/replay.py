@@ -8,19 +8,23 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ...common.errors import report
-from ...listeners.logs.base import LogError, Reading, Request, hints_of
+from ...listeners.logs.base import Hints, LogError, Reading, Request, hints_of
 from ...listeners.logs.reading import Log, Source
 from ...listeners.selection import MissingMetricError, closest_keys
 from ...listeners.series import Point
 from ...trackers.events import Event, FrozenDict, MetricsLogged
 from ..abilities import ComparesWithSiblings, KeepsTime
-from ..base import Stop, due_steps_of, highest_priority_stop
+from ..base import Policy, Stop, call, highest_priority_stop
 from ..decide import Jumps, decide, has_baseline, inherited_stop, is_save_due
 from ..policy_set import NO_STEPS, PolicySet
 from .build import policies_outside_a_run
 from .tracks import Track, Tracks
 
 _FEW_CHECKPOINTS = 20
+_MOST_SCHEDULED_STEPS = 1_000_000
+
+# A step, the time, a key or None, and the values; None for values at a step that only a schedule asks for.
+_Entry = tuple[int, float, str | None, list[float] | None]
 
 
 @dataclass(frozen=True)
@@ -73,9 +77,7 @@ def replay(source: Source, /, *, step_column: str | None = None, pattern: str | 
     Raises `LogError`, `ConfigError`, or `MissingMetricError` if the log lacks a monitored metric.
     """
     replayer = Replayer(config)
-    log = Log(
-        source, Request(replayer.keys, only=bool(replayer.keys), marks_void=True, **hints_of(step_column, pattern))
-    )
+    log = Log(source, replayer.request(hints_of(step_column, pattern)))
     return replayer.run(log, log.read())
 
 
@@ -90,7 +92,7 @@ class Replayer:
         self.tracks = Tracks(self.keys)
         self.readings: dict[str, Reading] = {}
         self._monitor = self.policies.monitor_view
-        self._metric = self.policies.monitor and self.policies.monitor.key
+        self._metric = self.policies.monitor.key if self.policies.monitor else None
         # Each stopper is followed on its own, so `decide` is told their answer and does not ask them again.
         self._without_stoppers = replace(self.policies, stoppers=())
         self._saved: list[int] = []
@@ -103,13 +105,18 @@ class Replayer:
     def has_stopped(self) -> bool:
         return self._stop is not None
 
+    def request(self, hints: Hints) -> Request:
+        """How the log must be read."""
+        return Request(self.keys, only=bool(self.keys), marks_void=True, **hints)
+
     def run(self, log: Log, events: Iterable[Event], progress: Callable[[float], object] | None = None) -> Replay:
         """Replay `events`, which were read from `log`. `progress` is told the share that is done."""
         tracks = self.load(log, events)
         for seen in tracks.sightings:  # Each counts from its own step on.
             self.tracker.emit(seen)
-        for stopper in self.policies.stoppers_that(ComparesWithSiblings) if tracks.sightings else ():
-            stopper.look_with(lambda rung, step: None)  # The run got no further.
+        if tracks.sightings:
+            for stopper in self.policies.stoppers_that(ComparesWithSiblings):
+                stopper.look_with(lambda rung, step: None)  # The run got no further.
         most = max(len(track) for track in (*tracks.by_key.values(), tracks.steps))
         for count, _ in enumerate(self.steps()):
             if progress is not None and not count % 10_000:
@@ -126,8 +133,9 @@ class Replayer:
 
     def steps(self) -> Iterator[TimelineStep]:
         """Decide on one step after the other. It goes on past a stop, to see what that gives up."""
-        for entry in timeline(self.tracks, self.policies):
-            self._now, self._last_step = max(self._now, entry.time - self._began), entry.step
+        for entry in _timeline(self.tracks, self.policies):
+            self._now = max(self._now, entry.time - self._began)
+            self._last_step = entry.step
             for key, value in entry.values:
                 self.tracker.emit(MetricsLogged(FrozenDict({key: value}), entry.step))
             if entry.is_decided:
@@ -136,15 +144,17 @@ class Replayer:
 
     def result(self) -> Replay:
         """The outcome, once :meth:`steps` is done."""
-        tracks, last_step = self.tracks, self._last_step
         self._prune()
-        if self._stop is None and (inherited := inherited_stop(self.policies, tracks.state)):
-            self._stop, last_step = (inherited, self._best()), max(last_step, inherited.step)
+        last_step = self._last_step
+        inherited = inherited_stop(self.policies, self.tracks.state)
+        if self._stop is None and inherited is not None:
+            self._stop = (inherited, self._best())
+            last_step = max(last_step, inherited.step)
         alone = map(self._own_stops.get, range(len(self.policies.stoppers)))
         return Replay(
             **vars(self._outcome(self._stop, last_step)),
             metric=self._metric,
-            evaluations=len(tracks.by_key[self._metric]) if self._metric else 0,
+            evaluations=len(self.tracks.by_key[self._metric]) if self._metric else 0,
             last_step=last_step,
             best=self._best(),
             kept_checkpoints=self._saved,
@@ -159,7 +169,7 @@ class Replayer:
             if not track:
                 why = "no value of it counts" if key in log.request.seen else closest_keys(key, log.request.seen)
                 raise MissingMetricError(f"{log.name}: has no metric {key!r} to go by; {why}")
-            tracks.strays[key].report(log.name, key)
+            tracks.feed.strays[key].report(log.name, key)
             if track.went_back:
                 latest, step = track.went_back
                 report(f"{log.name}: {key!r} goes back from step {latest} to {step}, which replaces the later values")
@@ -172,7 +182,8 @@ class Replayer:
             report(f"{log.name}: has no times, so no timer stops")
 
     def _decide(self, entry: TimelineStep) -> None:
-        step, stops = entry.step, self._ask_stoppers(entry)
+        step = entry.step
+        stops = self._ask_stoppers(step) if entry.is_logged else []
         if self._stop is not None:
             return
         known_stop = highest_priority_stop(stops) if stops else None
@@ -201,21 +212,18 @@ class Replayer:
             self._saved = sorted(self.policies.checkpoints.steps_to_keep(self._saved, self._monitor))
             self._kept_before = len(self._saved)
 
-    def _ask_stoppers(self, entry: TimelineStep) -> list[Stop]:
+    def _ask_stoppers(self, step: int) -> list[Stop]:
         stops: list[Stop] = []
-        for index, stopper in enumerate(self.policies.stoppers if entry.is_logged else ()):
+        for index, stopper in enumerate(self.policies.stoppers):
+            stop = None if index in self._own_stops else stopper(step)
             # Where the log shows that the run went on in another job, the end of a job is no stop.
-            if (
-                index not in self._own_stops
-                and (stop := stopper(entry.step))
-                and not (stop.resumable and self.tracks.state.jobs > 1)
-            ):
+            if stop and not (stop.resumable and self.tracks.state.jobs > 1):
                 self._own_stops[index] = stop, self._best()
                 stops.append(stop)
         return stops
 
     def _best(self) -> Point | None:
-        return self._monitor and self._monitor.best
+        return self._monitor.best if self._monitor else None
 
     def _outcome(self, stopped: tuple[Stop, Point | None] | None, last_step: int) -> Outcome:
         of_log = self._best()
@@ -224,29 +232,32 @@ class Replayer:
         return Outcome(stop, best, last_step - stop.step if stop else 0, given_up)
 
 
-_MOST_SCHEDULED_STEPS = 1_000_000
-_Entry = tuple[int, float, str | None, list[float] | None]
-
-
-def timeline(tracks: Tracks, policies: PolicySet) -> Iterator[TimelineStep]:
+def _timeline(tracks: Tracks, policies: PolicySet) -> Iterator[TimelineStep]:
     """Each step at which the policies are asked."""
     by_key = dict(tracks.by_key)
-    if policies.monitor is not None and not tracks.has_loop and (main := by_key[policies.monitor.key]):
+    main = by_key[policies.monitor.key] if policies.monitor else None
+    if main and not tracks.has_loop:
         by_key = {key: track if track is main else track.on_axis_of(main) for key, track in by_key.items()}
     logged = [track for track in (*by_key.values(), tracks.steps) if track]
     if not logged:
         return
     last = max(track.steps[-1] for track in logged)
     entries = [_entries(key, track) for key, track in [*by_key.items(), (None, tracks.steps)]]
-    entries += [
-        ((step, 0.0, None, None) for step in steps) for steps in _scheduled(policies, last) if not tracks.is_run
-    ]
+    if not tracks.is_run:
+        entries += [((step, 0.0, None, None) for step in steps) for steps in _scheduled(policies, last)]
     for step, group in itertools.groupby(heapq.merge(*entries, key=itemgetter(0)), itemgetter(0)):
-        values, latest, is_logged, has_ended = list[tuple[str, float]](), 0.0, False, step == 0
+        values: list[tuple[str, float]] = []
+        latest = 0.0
+        is_logged = False
+        has_ended = step == 0
         for _, time, key, of_key in group:
-            latest, is_logged = max(latest, time), is_logged or of_key is not None
-            has_ended |= key is None
-            values += [(key, value) for value in of_key or ()] if key is not None else ()
+            latest = max(latest, time)
+            if of_key is not None:
+                is_logged = True
+            if key is None:
+                has_ended = True
+            else:
+                values += [(key, value) for value in of_key or ()]
         is_last = step in tracks.last_steps if tracks.is_run else step == last
         yield TimelineStep(step, values, latest, is_logged, is_last, is_decided=has_ended or not tracks.has_loop)
 
@@ -258,8 +269,8 @@ def _entries(key: str | None, track: Track) -> Iterator[_Entry]:
 
 def _scheduled(policies: PolicySet, last: int) -> Iterator[Iterable[int]]:
     """For each schedule, the steps before `last` at which it is due, in order."""
-    for schedule in policies.checkpoints.schedule.alternatives() if policies.checkpoints else ():
-        due = due_steps_of(schedule, last) or ()
+    for schedule in policies.schedules:
+        due = call(Policy.due_steps, schedule, last) or ()
         if len(due) <= _MOST_SCHEDULED_STEPS:
             yield (step for step in (due if isinstance(due, range) else sorted(due)) if 0 < step < last)
         else:  # The log counts tokens or samples, and the schedule was meant for another unit.

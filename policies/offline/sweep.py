@@ -8,7 +8,7 @@ from typing import Any
 
 from ...common.errors import ConfigError
 from ...common.settings.checks import PositiveCount, checked
-from ...listeners.logs.base import Hints, Request, hints_of
+from ...listeners.logs.base import Hints, hints_of
 from ...listeners.logs.reading import Log, Source, is_source
 from ...trackers.events import FrozenDict, MetricsLogged
 from ..abilities import ComparesWithSiblings
@@ -51,10 +51,12 @@ class Sweep:
     def add(self, run: PastRun, name: object, hints: Hints) -> Replayer:
         """Raises as `replay` does, and then leaves the run out."""
         replayer = Replayer(self._config)
-        request = Request(replayer.keys, only=bool(replayer.keys), marks_void=True, **hints)
+        request = replayer.request(hints)
+        monitor = replayer.policies.monitor
         if is_source(run):
-            replayer.load(log := Log(run, request), log.read())
-        elif (monitor := replayer.policies.monitor) is None:
+            log = Log(run, request)
+            replayer.load(log, log.read())
+        elif monitor is None:
             raise ConfigError("missing; say which metric the values are, as in {metric: loss, mode: min}", "monitor")
         else:
             points = zip(*points_of(run, name), strict=True)
@@ -77,13 +79,15 @@ class Sweep:
             now, number, steps = heapq.heappop(running)
             evaluated = next((entry for entry in steps if entry.values), None)
             if evaluated is None or evaluated.is_last or self._runs[number].has_stopped:
-                deque(steps, maxlen=0)
+                for _ in steps:  # Its worker is free. The rest only shows what a stop gives up.
+                    pass
             else:
                 heapq.heappush(running, (now + 1, number, steps))
         return [replayer.result() for replayer in self._runs]
 
     def _look(self, run: Replayer, number: int, stopper: ComparesWithSiblings, rung: float, step: int) -> None:
-        marks, view = self._marks[number, rung], stopper.listener.view
+        marks = self._marks[number, rung]
+        view = stopper.listener.view
         run.tracker.emit(sighting(view.selection.key, rung, step, marks))
         if not run.has_stopped:
             marks.append(stopper.marks_of(view.series)[rung])

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from ...common.errors import ConfigError, report
 from ...listeners.counting import CountingRule
-from ...listeners.logs.base import FIRST_DATE
+from ...listeners.logs.base import FIRST_DATE, StartedOver
 from ...listeners.logs.reading import Source, each_run, is_source
 from ...listeners.series import points_kept
 from ...trackers.events import (
@@ -30,8 +30,59 @@ from ...trackers.journal.state import RunState
 from ...trackers.values import to_step
 
 T = TypeVar("T")
+PastRun = Source | Iterable[float] | Mapping[int, float]
 
 _MOST_HELD = 10
+
+
+class Feed(Generic[T]):
+    """Says which stored values of `keys` count, and when. `replay`, `watch`, `tune` and a run's siblings all ask here.
+
+    A value counts if it would in a run, and is no stray. Give it the events of a log that is read with `marks_void`, in
+    their order: values to :meth:`sift`, and the others to :meth:`note`. A `T` is whatever the caller wants back.
+    """
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        self.keys = tuple(keys)
+        self.state = RunState()
+        self._begin_run()
+
+    @property
+    def may_have_restarted(self) -> bool:
+        """Whether a value is held that could be the first of a restart."""
+        return not self.has_loop and any(strays.may_have_restarted for strays in self.strays.values())
+
+    def note(self, event: Event) -> bool:
+        """Take in an event other than values. True if a run begins with it, so that no earlier value counts."""
+        if type(event) is StartedOver:
+            self.state = RunState()
+        else:
+            self.state.note(event)
+        if type(event) is StartedOver or (type(event) is RunStarted and self.state.jobs == 1):
+            self._begin_run()
+            return True
+        if type(event) is LoopStarted:
+            self.has_loop = True
+        for rule in self._rules.values():
+            rule.note(event)
+        return False
+
+    def sift(self, key: str, event: MetricsLogged, item: T) -> Sequence[tuple[int, float, T]]:
+        """The step, value and item of each value of `key` that counts now: any that were held, then that of `event`."""
+        value = event.metrics.get(key)
+        step = None if value is None else self._rules[key].admit(event)
+        if value is None or step is None:
+            return ()
+        point = (step, value, item)
+        if self.has_loop:  # The run has said which values are those of training.
+            return (point,)
+        return self.strays[key].sift(step, value, point, in_loop=event.loop_step is not None)
+
+    def _begin_run(self) -> None:
+        self.has_loop = False
+        """Whether `run.steps` or a framework has announced the steps."""
+        self.strays: dict[str, Strays[tuple[int, float, T]]] = {key: Strays() for key in self.keys}
+        self._rules = {key: CountingRule() for key in self.keys}
 
 
 class Strays(Generic[T]):
@@ -82,10 +133,11 @@ class Strays(Generic[T]):
 
     def report(self, log: str, key: str) -> None:
         """Say what was left out, if anything was."""
-        if (first := self._first_dropped or (self._held[0][:2] if self._held else None)) is not None:
-            more = f", and so are {self.count - 1} more" * (self.count > 1)
+        if self.count:
+            step, value = self._first_dropped or self._held[0][:2]
+            more = f", and so are {self.count - 1} more" if self.count > 1 else ""
             report(
-                f"{log}: the value {first[1]:.6g} of {key!r} at step {first[0]} is left out{more}: training did not go "
+                f"{log}: the value {value:.6g} of {key!r} at step {step} is left out{more}: training did not go "
                 "on from it, so it looks like a test score. Log such a value under a key of its own"
             )
 
@@ -110,25 +162,33 @@ class Strays(Generic[T]):
 
     def _follow(self, step: int, value: float) -> None:
         self._last_value = value
-        if step == self._last:
-            self._repeated_steps += not self._last_is_repeated
-        else:
+        if step != self._last:
             self._steps += 1
-        self._last, self._last_is_repeated = step, step == self._last
+        elif not self._last_is_repeated:
+            self._repeated_steps += 1
+        self._last_is_repeated = step == self._last
+        self._last = step
         if step > self._highest:
-            self._first = step if self._steps == 1 else self._first
-            self._first_after_0 = step if self._highest <= 0 else self._first_after_0
+            if self._steps == 1:
+                self._first = step
+            if self._highest <= 0:
+                self._first_after_0 = step
             self._highest = step
 
     def _drop(self, step: int, value: float) -> None:
-        self._dropped, self._first_dropped = self._dropped + 1, self._first_dropped or (step, value)
+        self._dropped += 1
+        if self._first_dropped is None:
+            self._first_dropped = (step, value)
 
 
 class Track:
     """One key's values in step order, with the time of each and its place in the log: 32 bytes a point."""
 
     def __init__(self) -> None:
-        self.steps, self.values, self.times, self.places = array("q"), array("d"), array("d"), array("q")
+        self.steps = array("q")
+        self.values = array("d")
+        self.times = array("d")
+        self.places = array("q")
         self.replaced: dict[int, list[float]] = {}
         """For a step with several values, the lowest and the highest of those before the last, and any NaN."""
         self.went_back: tuple[int, int] | None = None
@@ -141,15 +201,14 @@ class Track:
 
     def add(self, step: int, value: float, time: float = 0.0, place: int = 0) -> None:
         """A value at or before the last step replaces the values from that step on."""
-        if self.steps and step <= self.steps[-1]:
-            earlier = [*self.replaced.get(step, ()), self.values[-1]] if step == self.steps[-1] else []
-            self.went_back = self.went_back or (None if earlier else (self.steps[-1], step))
+        if self.steps and step == self.steps[-1]:
+            earlier = [*self.replaced.get(step, ()), self.values[-1]]
             self.drop_from(step)
-            if earlier:
-                self.repeats += 1
-                numbers = [value for value in earlier if value == value]
-                nans = [value for value in earlier if value != value][:1]
-                self.replaced[step] = nans + ([min(numbers), max(numbers)] if numbers else [])
+            self.replaced[step] = _extremes(earlier)
+            self.repeats += 1
+        elif self.steps and step < self.steps[-1]:
+            self.went_back = self.went_back or (self.steps[-1], step)
+            self.drop_from(step)
         self.steps.append(step)
         self.values.append(value)
         self.times.append(time)
@@ -158,7 +217,7 @@ class Track:
     def drop_from(self, step: int) -> None:
         """Drop the values that a new one at `step` replaces."""
         count = points_kept(self.steps, step)
-        for dropped in self.steps[count:] if self.replaced else ():
+        for dropped in self.steps[count:]:
             self.replaced.pop(dropped, None)
         del self.steps[count:], self.values[count:], self.times[count:], self.places[count:]
 
@@ -189,10 +248,13 @@ class Tracks:
     """
 
     def __init__(self, keys: Iterable[str]) -> None:
-        self._keys = tuple(keys)
-        self.state = RunState()
+        self.feed: Feed[tuple[float, int]] = Feed(keys)
         self.runs = 0
         self._begin_run()
+
+    @property
+    def state(self) -> RunState:
+        return self.feed.state
 
     @property
     def is_run(self) -> bool:
@@ -202,7 +264,7 @@ class Tracks:
     @property
     def has_loop(self) -> bool:
         """Whether `run.steps` or a framework has announced the steps."""
-        return self._loop is not None
+        return self.feed.has_loop
 
     def gather(self, events: Iterable[Event]) -> "Tracks":
         for place, event in enumerate(events):
@@ -215,47 +277,39 @@ class Tracks:
         return self
 
     def _begin_run(self) -> None:
-        self.by_key = {key: Track() for key in self._keys}
-        self.strays = {key: Strays[tuple[int, float, float, int]]() for key in self._keys}
+        self.by_key = {key: Track() for key in self.feed.keys}
         self.steps = Track()
         self.last_steps: set[int] = set()
         """Where a loop or a job ended, which a run saves."""
         self.sightings: list[SiblingsSeen] = []
         self.first_time: float | None = None
-        self._loop: LoopStarted | None = None
-        self._rules = {key: CountingRule() for key in self._keys}
+        self._is_driven = False
+        """Whether the latest loop is a framework's, which does not say beforehand where it ends."""
         self._latest_time = self._waited = 0.0
 
     def _hear_metrics(self, event: MetricsLogged, place: int) -> None:
         time = self._time_of(event)
         for key, track in self.by_key.items():
-            if (value := event.metrics.get(key)) is not None and (step := self._rules[key].admit(event)) is not None:
-                if self._loop is not None:  # The run has said which values are those of training.
-                    track.add(step, value, time, place)
-                    continue
-                point, in_loop = (step, value, time, place), event.loop_step is not None
-                for counting in self.strays[key].sift(step, value, point, in_loop=in_loop):
-                    track.add(*counting)
-        if not self._keys and self._loop is None and (not self.steps or event.step > self.steps.steps[-1]):
+            for step, value, (its_time, its_place) in self.feed.sift(key, event, (time, place)):
+                track.add(step, value, its_time, its_place)
+        if not self.by_key and not self.has_loop and (not self.steps or event.step > self.steps.steps[-1]):
             self.steps.add(event.step, 0.0, time)
 
     def _hear(self, event: Event) -> None:
-        self.state.note(event)
-        if type(event) is RunStarted:
-            if self.state.jobs == 1:
-                self.runs += 1
-                self._begin_run()
-            else:
-                self._waited += max(event.time - self._latest_time, 0.0)
+        if self.feed.note(event):
+            self.runs = 0 if type(event) is StartedOver else self.runs + 1
+            self._begin_run()
+        elif type(event) is RunStarted:
+            self._waited += max(event.time - self._latest_time, 0.0)
         time = self._time_of(event) if self.state.jobs else 0.0
-        is_driven = self._loop is not None and self._loop.last_step is None
         match event:
             case LoopStarted():
-                self._loop = event
+                self._is_driven = event.last_step is None
                 self.steps.drop_from(event.first_step)
                 self.last_steps = {last for last in self.last_steps if last < event.first_step}
-                self.last_steps |= {event.last_step} if event.last_step is not None else set()
-            case LoopEnded(step=int(step)) if is_driven:
+                if event.last_step is not None:
+                    self.last_steps.add(event.last_step)
+            case LoopEnded(step=int(step)) if self._is_driven:
                 self.last_steps.add(step)
             case SiblingsSeen():
                 self.sightings.append(event)
@@ -265,12 +319,10 @@ class Tracks:
                 # The job may have died between saving that step and announcing its end.
                 if step and (not self.steps or self.steps.steps[-1] < step):
                     self.steps.add(step, 0.0, time)
-                if is_driven:  # If the framework ended there, the event that said so is void.
+                if self._is_driven:  # If the framework ended there, the event that said so is void.
                     self.last_steps.add(step)
             case _:
                 pass
-        for rule in self._rules.values():
-            rule.note(event)
 
     def _time_of(self, event: Event) -> float:
         if 0 < event.time < self._latest_time < FIRST_DATE:  # Seconds since the start, which a resume began anew.
@@ -280,9 +332,6 @@ class Tracks:
             if self.first_time is None:
                 self.first_time = event.time if event.time >= FIRST_DATE else 0.0
         return self._latest_time - self._waited
-
-
-PastRun = Source | Iterable[float] | Mapping[int, float]
 
 
 def named_runs(runs: Any) -> Iterable[tuple[Any, PastRun]]:
@@ -300,3 +349,10 @@ def points_of(run: Any, name: Any) -> tuple[list[int], list[float]]:
         return [to_step(step) for step, _ in points], [float(value) for _, value in points]
     except (TypeError, ValueError) as error:
         raise ConfigError(f"expected a log, or a run's values as numbers: {error}", "runs", name) from None
+
+
+def _extremes(values: list[float]) -> list[float]:
+    """One NaN if there is any, and the lowest and the highest of the other values."""
+    numbers = [value for value in values if not math.isnan(value)]
+    nans = [math.nan] if len(numbers) < len(values) else []
+    return [*nans, min(numbers), max(numbers)] if numbers else nans

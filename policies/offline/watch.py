@@ -9,18 +9,16 @@ from ...listeners.logs.base import Hints, Request, StartedOver
 from ...trackers.events import (
     Event,
     FrozenDict,
-    LoopStarted,
     MetricsLogged,
     RunEnded,
     RunResumed,
     RunStarted,
     StepEnded,
 )
-from ...trackers.journal.state import RunState
 from ..base import Stop, listeners_of
 from ..decide import decide, inherited_stop
 from .build import policies_outside_a_run
-from .tracks import Strays
+from .tracks import Feed
 
 
 class Watcher:
@@ -31,42 +29,42 @@ class Watcher:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._tracker, self.policies = policies_outside_a_run({**config, "checkpoints": False})
-        self._main_key = self.policies.monitor and self.policies.monitor.key
+        self._main_key = self.policies.monitor.key if self.policies.monitor else None
         self._listeners = listeners_of(self.policies.stoppers)
         # Timers and the like, which hold whatever the values turn out to mean.
         blind = tuple(stopper for stopper in self.policies.stoppers if not listeners_of([stopper]))
         self._without_listeners = replace(self.policies, stoppers=blind)
-        self._state = RunState()
+        self._feed: Feed[MetricsLogged] = Feed(self.policies.monitored_keys)
         self._begin()
 
     @property
     def has_ended(self) -> bool:
         """Whether the log says that its job is over and was not just paused, as a journal does."""
-        return self._state.has_job_ended and not self._state.is_paused
+        return self._feed.state.has_job_ended and not self._feed.state.is_paused
 
     def request(self, hints: Hints | None = None) -> Request:
         """How the log must be read for :meth:`hear`."""
-        return Request(self.policies.monitored_keys, marks_void=True, **hints or {})
+        return Request(self.policies.monitored_keys, marks_void=True, **(hints or {}))
 
     def hear(self, events: Iterable[Event]) -> Stop | None:
         """Take in what the log has gained. Raises `MissingMetricError` past a monitor's `expect_within`."""
         for event in events:
             if type(event) is MetricsLogged:
-                for counting in self._without_strays(event):
+                for counting in self._counting_values(event):
                     if self._hear_metrics(counting):
                         self._ask()
             elif self._hear(event):
                 self._ask()
         if not self._is_inside_step:  # Time has passed, even if nothing was logged.
             self._ask()
-        if any(strays.may_have_restarted for strays in self._strays.values()):
+        if self._feed.may_have_restarted:
             # The stall may be that of a job which is gone. The next value will tell.
             return decide(self._without_listeners, self._step).stop
         return self._stop
 
     def report_strays(self, log: str) -> None:
         """Say which values of `log` were left out."""
-        for key, strays in self._strays.items():
+        for key, strays in self._feed.strays.items():
             strays.report(log, key)
 
     def end(self) -> None:
@@ -75,25 +73,22 @@ class Watcher:
 
     def _begin(self) -> None:
         self._counting = CountingRule()
+        """For all keys together, since any value that counts may move the step."""
         self._step = 0
         self._stop: Stop | None = None
         self._is_inside_step = False
-        self._strays = {key: Strays[MetricsLogged]() for key in self.policies.monitored_keys}
-        self._rules = {key: CountingRule() for key in self._strays}
 
-    def _without_strays(self, event: MetricsLogged) -> list[MetricsLogged]:
-        """The held values that `event` has shown to count, and then `event` without those that are held now."""
+    def _counting_values(self, event: MetricsLogged) -> list[MetricsLogged]:
+        """The held values that `event` has shown to count, and then `event` without those that do not count now."""
         released: list[MetricsLogged] = []
-        metrics = dict(event.metrics)
-        for key, strays in self._strays.items():
-            if key in metrics and (step := self._rules[key].admit(event)) is not None:
-                alone = MetricsLogged(FrozenDict({key: metrics[key]}), event.step, event.loop_step, time=event.time)
-                counting = strays.sift(step, metrics[key], alone, in_loop=event.loop_step is not None)
-                released += [earlier for earlier in counting if earlier is not alone]
-                if not counting or counting[-1] is not alone:
-                    del metrics[key]
-        rest = [MetricsLogged(FrozenDict(metrics), event.step, event.loop_step, time=event.time)] if metrics else []
-        return released + rest
+        rest = {key: value for key, value in event.metrics.items() if key not in self.policies.monitored_keys}
+        for key in self._feed.keys:
+            for _, value, logged in self._feed.sift(key, event, event):
+                if logged is event:
+                    rest[key] = value
+                else:
+                    released.append(_with_values(logged, {key: value}))
+        return [*released, _with_values(event, rest)] if rest else released
 
     def _hear_metrics(self, event: MetricsLogged) -> bool:
         """Pass values on to the listeners, and say whether there is something new to decide on."""
@@ -107,41 +102,45 @@ class Watcher:
 
     def _hear(self, event: Event) -> bool:
         """Follow the run's course, and say whether a step has ended."""
-        earlier_run = self._state.started
-        self._state.note(event)
+        had_started = self._feed.state.started is not None
+        begins_run = self._feed.note(event)
         match event:
             case StepEnded():
-                self._step, self._is_inside_step = event.step, False
+                self._step = event.step
+                self._is_inside_step = False
                 return True
             case StartedOver():
-                self._state = RunState()
                 self._tracker.forget()
                 self._begin()
-            case RunStarted() if earlier_run not in (None, self._state.started):
+            case RunStarted() if begins_run and had_started:
                 self.end()
                 self._tracker.emit(event)
                 self._begin()
             case RunStarted():
                 # Until the next job of the same run has said where it resumes, any of the values may become void.
-                self._is_inside_step = self._state.jobs > 1
+                self._is_inside_step = not begins_run
             case RunEnded():
                 pass  # Another job may go on with the same series.
             case _:
-                for rule in (self._counting, *self._rules.values()):
-                    rule.note(event)
-                if type(event) is LoopStarted:  # From now on the run says which values are those of training.
-                    self._strays = {}
+                self._counting.note(event)
                 self._tracker.emit(event)
                 if type(event) is RunResumed:
-                    self._step, self._is_inside_step = event.step or 0, False
+                    self._step = event.step or 0
+                    self._is_inside_step = False
         return False
 
     def _ask(self) -> None:
         for listener in self._listeners:  # Only a listener knows how far the log is without its metric.
             listener.view.expect_metric(None)
-        loop = self._state.loop
-        is_final = loop is not None and self._step == loop.last_step
-        stop = inherited_stop(self.policies, self._state) or decide(self.policies, self._step, final=is_final).stop
+        state = self._feed.state
+        is_final = state.loop is not None and self._step == state.loop.last_step
+        stop = inherited_stop(self.policies, state) or decide(self.policies, self._step, final=is_final).stop
+        if stop is not None:
+            self._stop = self._stop or stop
         # After the loop has ended nothing can make a stall good, and its last step is not known to be final any more.
-        if stop is not None or self._state.loop_ended is None:
-            self._stop = stop and (self._stop or stop)
+        elif state.loop_ended is None:
+            self._stop = None
+
+
+def _with_values(event: MetricsLogged, values: Mapping[str, float]) -> MetricsLogged:
+    return MetricsLogged(FrozenDict(values), event.step, event.loop_step, time=event.time)

@@ -4,12 +4,13 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Collection
 from functools import cached_property
+from typing import Any
 
 from ...common.errors import InvalidValueError
-from ...common.settings.checks import Cadence, Count, checked
-from ...listeners.adapter import ResultListenerAdapter
+from ...common.settings.checks import Cadence, Count, as_list, checked
+from ...listeners.view import MetricView
 from ...trackers.values import to_step
-from ..base import Stop, Stopper, call, divergence_checks_of, listeners_of, step_limit_of
+from ..base import Stop, Stopper, call, divergence_checks_of, highest_priority_stop, listeners_of
 from ..schedules import TimeCheckpointSchedule
 
 Clock = Callable[[], float]
@@ -21,8 +22,6 @@ class GatedStopper(Stopper):
     Those are the first that is asked about in each multiple of that many steps, or after each such duration.
     """
 
-    _bookkeeping = ("_by_time", "_all_listeners")
-
     def __init__(self, min_steps: int, check_every: int | float | None, clock: Clock = time.monotonic) -> None:
         self.min_steps = min_steps
         self.check_every = check_every
@@ -33,7 +32,8 @@ class GatedStopper(Stopper):
     def check_by(self, clock: Clock) -> None:
         """Internal. From now on, measure a `check_every` that is a duration with this clock."""
         every = self.check_every
-        self._by_time = TimeCheckpointSchedule(every, clock=clock) if isinstance(every, float) else None
+        # Only its method is kept, or the schedule would be taken for a member of this stopper.
+        self._by_time = TimeCheckpointSchedule(every, clock=clock).__call__ if isinstance(every, float) else None
 
     @abstractmethod
     def verdict(self, step: int) -> Stop | None:
@@ -52,7 +52,8 @@ class GatedStopper(Stopper):
         return range(0, last + 1, self.check_every) if type(self.check_every) is int else None
 
     def step_limit(self) -> int | None:
-        if (limit := self._ungated_limit()) is None or isinstance(self.check_every, float):
+        limit = self._ungated_limit()
+        if limit is None or isinstance(self.check_every, float):
             return None
         every = self.check_every or 1
         return -(-max(limit, self.min_steps) // every) * every  # The first check from there on.
@@ -62,15 +63,16 @@ class GatedStopper(Stopper):
         return None
 
     @cached_property
-    def _all_listeners(self) -> list[ResultListenerAdapter]:
-        return listeners_of([self])
+    def _views(self) -> list[MetricView]:
+        return [listener.view for listener in listeners_of([self])]
 
     def _latest_step(self) -> int:
-        listeners = self._all_listeners
-        for listener in listeners:
-            listener.view.expect_metric(None)  # Only the listener knows how far the log is without its metric.
-        heard = [step for listener in listeners if (step := listener.last_step) is not None]
-        if not listeners and self._latest_asked is None and self._needs_step():
+        heard: list[int] = []
+        for view in self._views:
+            view.expect_metric(None)  # Only the view knows how far the log is without its metric.
+            if last := view.last:
+                heard.append(last.step)
+        if not self._views and self._latest_asked is None and self._needs_step():
             raise InvalidValueError(
                 f"this {type(self).__name__} cannot know the step; pass it, as in should_stop(step)"
             )
@@ -82,11 +84,13 @@ class GatedStopper(Stopper):
         return self.min_steps > 0 or type(self.check_every) is int or any(member._needs_step() for member in members)
 
     def _is_checked(self, step: int) -> bool:
-        before, every = self._latest_asked, int(self.check_every or 1)
+        before = self._latest_asked
         if self._by_time is not None:
             # The first question is a check, so that a run that has stopped trains no further when it is requeued.
-            is_extra, is_regular = before is None, self._by_time(step)
+            is_extra = before is None
+            is_regular = self._by_time(step)
         else:
+            every = int(self.check_every or 1)
             # A loop that asks about 1, 11, 21 never meets a multiple of 10.
             is_regular = step % every == 0
             is_extra = not is_regular and before is not None and step // every > before // every
@@ -96,20 +100,25 @@ class GatedStopper(Stopper):
 
 
 class Gated(GatedStopper):
-    """Adds `min_steps` and `check_every` to a stopper that does not take them itself. A config builds this."""
+    """Puts one stopper, or any of several, behind `min_steps` and `check_every`.
+
+    A config builds this for a stopper that does not take them itself.
+    """
 
     members_setting = "of"
 
     @checked
-    def __init__(self, stopper: Stopper, *, min_steps: Count = 0, check_every: Cadence | None = None) -> None:
+    def __init__(self, of: Any, *, min_steps: Count = 0, check_every: Cadence | None = None) -> None:
         super().__init__(min_steps, check_every)
-        self.of = [stopper]
+        self.of: list[Stopper] = as_list(of)
 
     def verdict(self, step: int) -> Stop | None:
-        return self.of[0](step)
+        # Each is asked, so that one which reads a clock gives the same answers wherever it stands in the list.
+        return highest_priority_stop([member(step) for member in self.of])
 
     def divergence_checks(self) -> list[Callable[[int], Stop | None]]:
         return divergence_checks_of(self.of)
 
     def _ungated_limit(self) -> int | None:
-        return step_limit_of(self.of[0])
+        limits = [call(Stopper.step_limit, member) for member in self.of]
+        return min((limit for limit in limits if limit is not None), default=None)

@@ -16,14 +16,17 @@ from ...listeners.series import Series
 from ...trackers.base import ResultTracker
 from ...trackers.events import SiblingsSeen
 from ..base import Metric, Stop, TrackerOrLogger
+from .basic import counted
 from .gate import GatedStopper
 
 _DEFAULT_GRACE = 0.1
 # A run stops if this many siblings are clearly ahead, plus this share of all. So it takes 1 of 1, 2 of 2 to 5, 4 of 10
 # and 13 of 49: the fewer there are, the larger a part of them must agree. docs/benchmarks.md has the outcome.
-_FEW_AHEAD, _SHARE_AHEAD = 0.75, 0.25
+_FEW_AHEAD = 0.75
+_SHARE_AHEAD = 0.25
 # "Clearly" is by more than this much of the run's usual change between two evaluations, and of its recent gain.
-_OF_A_CHANGE, _OF_THE_GAIN = 0.5, 0.1
+_OF_A_CHANGE = 0.5
+_OF_THE_GAIN = 0.1
 
 
 class Halving(GatedStopper):
@@ -55,7 +58,8 @@ class Halving(GatedStopper):
             raise ConfigError("halving compares the runs of a sweep, so it belongs in the `stop` of a run's config")
         if grace is not None and grace >= max_steps:
             raise ConfigError(f"must be less than max_steps, which is {max_steps}, or no run is ever compared", "grace")
-        self.max_steps, self.reduction = max_steps, reduction
+        self.max_steps = max_steps
+        self.reduction = reduction
         self.siblings = siblings
         self.listener = ResultListenerAdapter(result_tracker, metric_selection, mode=mode)
         # A first evaluation says next to nothing.
@@ -86,11 +90,18 @@ class Halving(GatedStopper):
             for rung, index in self._places(series.steps).items():
                 if rung not in self._seen:
                     self._look(rung, step)
-                if (seen := self._seen.get(rung)) is not None and seen.step <= step:
-                    if (point := (rung, series.steps[index], series.values[index])) not in self._judged:
-                        self._judged[point] = self._why_it_trails(series, index, seen)
-                    if why := self._judged[point]:
-                        return Stop(step, "halving", why)
+                seen = self._seen.get(rung)
+                if seen is None or seen.step > step:
+                    continue
+                point = (rung, series.steps[index], series.values[index])
+                if point not in self._judged:
+                    self._judged[point] = (
+                        self._why_it_trails(series, index, seen)
+                        if self.reduction is None
+                        else self._why_asha_stops_it(series, index, seen, self.reduction)
+                    )
+                if why := self._judged[point]:
+                    return Stop(step, "halving", why)
         return None
 
     def _hear(self, event: SiblingsSeen) -> None:
@@ -104,31 +115,43 @@ class Halving(GatedStopper):
     def _places(self, steps: Sequence[int]) -> dict[float, int]:
         """The evaluation that stands for each rung that is passed. As in Ray, each takes the highest that is open."""
         places: dict[float, int] = {}
-        open_rungs, index = list(self._rungs), -1
-        while open_rungs and (index := bisect_left(steps, open_rungs[0], index + 1)) < len(steps):
-            if steps[index] >= self.max_steps:
+        open_rungs = list(self._rungs)
+        index = -1
+        while open_rungs:
+            index = bisect_left(steps, open_rungs[0], index + 1)
+            if index >= len(steps) or steps[index] >= self.max_steps:
                 break
-            places[open_rungs.pop(bisect_right(open_rungs, steps[index]) - 1)] = index
+            highest = open_rungs.pop(bisect_right(open_rungs, steps[index]) - 1)
+            places[highest] = index
         return places
 
     def _why_it_trails(self, series: Series, index: int, seen: SiblingsSeen) -> str | None:
-        selection, step, value = self.listener.selection, series.steps[index], series.values[index]
-        if self.reduction is not None:
-            cutoff = _quantile([selection.gain(each, 0) for each in seen.values], 1 - 1 / self.reduction)
-            if not selection.gain(value, 0) < cutoff:
-                return None
-            needed = f"to go on among {_siblings(len(seen.values))} it needed {selection.gain(cutoff, 0):.6g}"
-            return f"{selection.key} was {value:.6g} at step {step}, and {needed}."
-        best, margin = self._best_of(series.values[: index + 1]), self._margin(series, index)
+        selection = self.listener.selection
+        best = self._best_of(series.values[: index + 1])
+        margin = self._margin(series, index)
         ahead = sum(math.isnan(best) or selection.gain(theirs, best) > margin for theirs in seen.bests)
         if ahead < _FEW_AHEAD + _SHARE_AHEAD * len(seen.bests):
             return None
-        others = f"{ahead} of {_siblings(len(seen.bests))} did clearly better, the best {self._best_of(seen.bests):.6g}"
-        return f"By step {step} {selection.key} had reached {best:.6g}; {others}."
+        return (
+            f"By step {series.steps[index]} {selection.key} had reached {best:.6g}; {ahead} of "
+            f"{counted(len(seen.bests), 'sibling')} did clearly better, the best {self._best_of(seen.bests):.6g}."
+        )
+
+    def _why_asha_stops_it(self, series: Series, index: int, seen: SiblingsSeen, reduction: float) -> str | None:
+        selection = self.listener.selection
+        value = series.values[index]
+        cutoff = _quantile([selection.gain(each, 0) for each in seen.values], 1 - 1 / reduction)
+        if not selection.gain(value, 0) < cutoff:  # With a NaN on either side, it goes on.
+            return None
+        return (
+            f"{selection.key} was {value:.6g} at step {series.steps[index]}, and to go on among "
+            f"{counted(len(seen.values), 'sibling')} it needed {selection.gain(cutoff, 0):.6g}."
+        )
 
     def _margin(self, series: Series, index: int) -> float:
         """What the run may still make up. One that hovers at chance level with all the others has lost nothing yet."""
-        values, step = series.values[: index + 1], series.steps[index]
+        values = series.values[: index + 1]
+        step = series.steps[index]
         later_half = values[max(bisect_right(series.steps, step / 2) - 1, 0) :]
         changes = [change for one, other in pairwise(later_half) if math.isfinite(change := abs(other - one))]
         if not changes or not math.isfinite(values[-1]):
@@ -144,8 +167,9 @@ class Halving(GatedStopper):
 
 def sighting(metric: str, rung: float, step: int, marks: Sequence[tuple[float, float]]) -> SiblingsSeen:
     """The event for the `marks` that the siblings have at `rung`."""
-    values, bests = ([mark[at] for mark in marks if not math.isnan(mark[at])] for at in (0, 1))
-    return SiblingsSeen(metric, step, float(rung), tuple(values), tuple(bests))
+    values = tuple(value for value, _ in marks if not math.isnan(value))
+    bests = tuple(best for _, best in marks if not math.isnan(best))
+    return SiblingsSeen(metric, step, float(rung), values, bests)
 
 
 def _rungs(grace: int, factor: float, max_steps: int) -> tuple[float, ...]:
@@ -159,10 +183,8 @@ def _quantile(values: list[float], share: float) -> float:
     """As NumPy works it out, to the last bit, so that a tie falls as it does in Ray. NaN if there are none."""
     if not values:
         return math.nan
-    values, (part, whole) = sorted(values), math.modf((len(values) - 1) * (share * 100 / 100))
-    low, high = values[int(whole)], values[min(int(whole) + 1, len(values) - 1)]
+    values = sorted(values)
+    part, whole = math.modf((len(values) - 1) * (share * 100 / 100))
+    low = values[int(whole)]
+    high = values[min(int(whole) + 1, len(values) - 1)]
     return low + (high - low) * part if part < 0.5 else high - (high - low) * (1 - part)
-
-
-def _siblings(count: int) -> str:
-    return f"{count} sibling{'s' * (count != 1)}"

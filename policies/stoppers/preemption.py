@@ -31,8 +31,9 @@ class Preemption(GatedStopper):
             self.signals = tuple(dict.fromkeys(map(read_signal, as_list(signals))))
             if not self.signals:
                 raise ConfigError("names no signal")
-            for name in {number.name for number in self.signals} & {"SIGKILL", "SIGSTOP"}:
-                raise ConfigError(f"no program can catch {name}")
+            uncatchable = [number.name for number in self.signals if number.name in ("SIGKILL", "SIGSTOP")]
+            if uncatchable:
+                raise ConfigError(f"no program can catch {uncatchable[0]}")
         self._received: signal.Signals | None = None
         self._earlier: dict[signal.Signals, Any] = {}
         self._listening_pid: int | None = None

@@ -13,6 +13,12 @@ from ...listeners.selection import MetricSelection, MissingMetricError, closest_
 from ...trackers.events import DIVERGENCE
 from ..offline.tracks import PastRun, Tracks, points_of
 
+FEWEST_RUNS = 5
+ENOUGH_RUNS = 30
+_FEWEST_EVALUATIONS = 3
+_SAME_LENGTH = 0.1
+_MOST_NAMED = 3
+
 
 @dataclass(frozen=True)
 class Expectation:
@@ -44,13 +50,6 @@ class Tuning(Expectation):
     trade_off: list[Expectation]
 
 
-FEWEST_RUNS = 5
-ENOUGH_RUNS = 30
-_FEWEST_EVALUATIONS = 3
-_SAME_LENGTH = 0.1
-_MOST_NAMED = 3
-
-
 class Curve(NamedTuple):
     """A run's evaluations. `unfit` says why, if its log shows that it is of no use. `is_own`: resultbus ran it."""
 
@@ -66,6 +65,28 @@ class Curve(NamedTuple):
 
 class TuningError(ResultbusError, ValueError):
     """The runs cannot tell which rule is good."""
+
+
+def read_curves(
+    runs: Iterable[tuple[Any, PastRun]],
+    key: str,
+    hints: Hints,
+    on_each: Callable[[int], object] = lambda done: None,
+) -> list[Curve]:
+    """A log that cannot be read gives an unfit curve, since a sweep has its crashes. If none can be, this raises."""
+    curves: list[Curve] = []
+    errors: list[Exception] = []
+    for name, run in runs:
+        try:
+            curve = _from_log(run, key, hints) if is_source(run) else Curve(f"run {name}", *points_of(run, name))
+            curves.append(curve)
+        except (LogError, MissingMetricError) as error:
+            errors.append(error)
+            curves.append(Curve(str(error), [], [], unfit="cannot be read"))
+        on_each(len(curves))
+    if errors and len(errors) == len(curves):
+        raise errors[0]
+    return curves
 
 
 def fit_to_tune_on(runs: list[Curve], selection: MetricSelection) -> tuple[list[Curve], list[str]]:
@@ -84,7 +105,8 @@ def fit_to_tune_on(runs: list[Curve], selection: MetricSelection) -> tuple[list[
         f"have fewer than {_FEWEST_EVALUATIONS} evaluations", lambda run: len(run.values) < _FEWEST_EVALUATIONS
     )
     # Copies would be on both sides when runs are held out. Runs that never moved may well be equal.
-    firsts = {*{repr((list(run.steps), list(run.values))): id(run) for run in reversed(runs)}.values()}
+    first_by_points = {repr((list(run.steps), list(run.values))): run for run in reversed(runs)}
+    firsts = {id(run) for run in first_by_points.values()}
     runs = leave_out("repeat another", lambda run: id(run) not in firsts and len(set(run.values)) > 3)
     _refuse_if_stopped_early(runs, selection)
     if ends := [run.steps[-1] for run in runs if _ends_finite(run)]:
@@ -137,8 +159,9 @@ def _refuse_if_stopped_early(runs: list[Curve], selection: MetricSelection) -> N
     ends_by_wait: dict[int, list[int]] = {}
     for run in runs:
         last = max(index for index, value in enumerate(run.values) if math.isfinite(value))
-        # One value between the best and NaN is how a run diverges.
-        if (wait := last - _best_index(run, selection)) > (not _ends_finite(run)):
+        wait = last - _best_index(run, selection)
+        shortest_wait = 1 if _ends_finite(run) else 2  # One value between the best and NaN is how a run diverges.
+        if wait >= shortest_wait:
             ends_by_wait.setdefault(wait, []).append(run.steps[last])
     for wait, ends in ends_by_wait.items():
         if 2 * len(ends) > len(runs) >= FEWEST_RUNS and len(set(ends)) > 1:
@@ -158,35 +181,16 @@ def _ends_finite(run: Curve) -> bool:
 
 
 def _names(runs: list[Curve]) -> str:
-    return ", ".join(run.name for run in runs[:_MOST_NAMED]) + ", ..." * (len(runs) > _MOST_NAMED)
-
-
-def read_curves(
-    runs: Iterable[tuple[Any, PastRun]],
-    key: str,
-    hints: Hints,
-    on_each: Callable[[int], object] = lambda done: None,
-) -> list[Curve]:
-    """A log that cannot be read gives an unfit curve, since a sweep has its crashes. If none can be, this raises."""
-    curves: list[Curve] = []
-    errors: list[Exception] = []
-    for name, run in runs:
-        try:
-            curve = _from_log(run, key, hints) if is_source(run) else Curve(f"run {name}", *points_of(run, name))
-            curves.append(curve)
-        except (LogError, MissingMetricError) as error:
-            errors.append(error)
-            curves.append(Curve(str(error), [], [], unfit="cannot be read"))
-        on_each(len(curves))
-    if errors and len(errors) == len(curves):
-        raise errors[0]
-    return curves
+    names = ", ".join(run.name for run in runs[:_MOST_NAMED])
+    return f"{names}, ..." if len(runs) > _MOST_NAMED else names
 
 
 def _from_log(source: Source, key: str, hints: Hints) -> Curve:
-    log, summary = Log(source, Request([key], only=True, marks_void=True, **hints)), Summary()
+    log = Log(source, Request([key], only=True, marks_void=True, **hints))
+    summary = Summary()
     tracks = Tracks([key]).gather(summary.noting(log.read()))
-    if not (track := tracks.by_key[key]):
+    track = tracks.by_key[key]
+    if not track:
         raise MissingMetricError(f"{log.name}: has no metric {key!r} to go by; {closest_keys(key, log.request.seen)}")
     unfit = None
     if summary.state.stop is not None and summary.state.stop.reason not in ("max_steps", DIVERGENCE):
@@ -196,5 +200,6 @@ def _from_log(source: Source, key: str, hints: Hints) -> Curve:
     elif track.went_back and summary.keys[key].count >= 2 * len(track):
         unfit = "go back to an earlier step, which replaces most of their values"
     has_repeats = bool(track.went_back or (track.repeats > len(track) and not tracks.has_loop) or tracks.runs > 1)
-    has_strays, reading = tracks.strays[key].count > 0, log.request.readings.get(key)
+    has_strays = tracks.feed.strays[key].count > 0
+    reading = log.request.readings.get(key)
     return Curve(log.name, track.steps, track.values, unfit, has_repeats, tracks.is_run, has_strays, reading)

@@ -16,9 +16,30 @@ from .inputs import Curve, counts_from_zero
 Floats = NDArray[np.floating[Any]]
 Indices = NDArray[np.signedinteger[Any]]
 Flags = NDArray[np.bool_]
+Entry = dict[str, Any]
 
 _SLOW_STARTS = (1 / 8, 1 / 4, 1 / 2)
 _RUNS_DELAYED = 4
+
+_OF_A_GOOD_GAIN = 0.25
+"""A run has learnt if it gains this share of what the best tenth of the runs gain."""
+_STIRRING = 0.05
+"""And it has stopped waiting when it has gained this share."""
+_SHORTEST_WAIT = 3
+_LATEST = 5
+_BEYOND = ((0.3, 0.25), (1.0, 0.5), (2.3, 0.75))
+"""In units of its mean, about where a quarter, two thirds and nine tenths of an exponential tail lie. With each, the
+most that it may take of what is left of the run."""
+_LATER_BY = 0.6
+"""The mean of that tail, as a share of the span of the take-offs. Waits for a lucky break have long tails."""
+
+_DELTAS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05)
+_SMOOTHINGS: tuple[dict[str, float], ...] = ({"mean": 3}, {"median": 5}, {"ema": 0.8})
+_PATIENCES = 14
+_TARGETS = 17
+
+_FIRST_STEPS = 24
+_LAST_STEPS = 48
 
 
 class Curves:
@@ -61,36 +82,23 @@ class Curves:
         return np.where(np.isfinite(values), self.sign * values, np.nan)
 
 
-def slow_starters(runs: Sequence[Curve]) -> list[Curve]:
+def _slow_starters(runs: Sequence[Curve]) -> list[Curve]:
     """Copies of some runs that sit at their first value for a long time, and only then learn as they did."""
     chosen = runs[:: max(len(runs) // _RUNS_DELAYED, 1)][:_RUNS_DELAYED]
-    return [delayed(run, max(round(share * len(run.values)), 1)) for run in chosen for share in _SLOW_STARTS]
+    return [_delayed(run, max(round(share * len(run.values)), 1)) for run in chosen for share in _SLOW_STARTS]
 
 
-def delayed(run: Curve, evaluations: int) -> Curve:
+def _delayed(run: Curve, evaluations: int) -> Curve:
     """A copy of the same length that first sits at its first value for so many `evaluations`."""
     first = next(value for value in run.values if np.isfinite(value))
     return Curve(run.name, run.steps, [*[first] * evaluations, *run.values][: len(run.values)])
 
 
-def counted_from_one(runs: Sequence[Curve]) -> list[Curve]:
+def _counted_from_one(runs: Sequence[Curve]) -> list[Curve]:
     """If the logs count from 0, as those of Keras and Lightning do: the runs as a live run would number them."""
     if not counts_from_zero(runs):
         return []
     return [Curve(run.name, [step + 1 for step in run.steps], run.values) for run in runs]
-
-
-_OF_A_GOOD_GAIN = 0.25
-"""A run has learnt if it gains this share of what the best tenth of the runs gain."""
-_STIRRING = 0.05
-"""And it has stopped waiting when it has gained this share."""
-_SHORTEST_WAIT = 3
-_LATEST = 5
-_BEYOND = ((0.3, 0.25), (1.0, 0.5), (2.3, 0.75))
-"""In units of its mean, about where a quarter, two thirds and nine tenths of an exponential tail lie. With each, the
-most that it may take of what is left of the run."""
-_LATER_BY = 0.6
-"""The mean of that tail, as a share of the span of the take-offs. Waits for a lucky break have long tails."""
 
 
 class TakeOffs:
@@ -131,7 +139,8 @@ class TakeOffs:
         if not len(order):
             return [self._runs[0]]
         at = self._at[order]
-        latest, left = int(at[0]), len(self._runs[int(order[0])].values) - int(at[0])
+        latest = int(at[0])
+        left = len(self._runs[int(order[0])].values) - int(at[0])
         # If all take off at one step, as at a drop of the learning rate, so will the next. One alone shows nothing.
         earliest = int(self._at[self._learners].min()) if len(order) > 1 else 0
         excess = max(float(at.mean() - at[-1]), _LATER_BY * (latest - earliest))
@@ -143,20 +152,12 @@ class TakeOffs:
 
     def _copy(self, run: int, delay: int) -> Curve:
         """It waits `delay` evaluations longer, with the values of another run that waited so long, if there is one."""
-        copy = delayed(self._runs[run], delay)
+        copy = _delayed(self._runs[run], delay)
         wait = min(self._waits[run] + delay, len(copy.values))
         others = [other for other in np.flatnonzero(self._waits >= wait) if other != run]
         if not others or self._waits[run] < _SHORTEST_WAIT:
             return copy
         return copy._replace(values=[*self._runs[int(self._rng.choice(others))].values[:wait], *copy.values[wait:]])
-
-
-Entry = dict[str, Any]
-
-_DELTAS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05)
-_SMOOTHINGS: tuple[dict[str, float], ...] = ({"mean": 3}, {"median": 5}, {"ema": 0.8})
-_PATIENCES = 14
-_TARGETS = 17
 
 
 class Trigger(NamedTuple):
@@ -171,7 +172,7 @@ Family = Callable[[Curves, int], Iterator[Trigger]]
 """Takes the curves, and how many of them are real runs, from which alone it may take its grid."""
 
 
-def targets(curves: Curves, real: int) -> Iterator[Trigger]:
+def _targets(curves: Curves, real: int) -> Iterator[Trigger]:
     """Stop a run that is good enough. Where the good runs level off first, this saves what patience cannot."""
     levels = np.quantile(curves.bests[:real, -1], np.linspace(0.1, 0.9, _TARGETS))
     for level in sorted({_rounded(level, 4) for level in levels}, reverse=True):
@@ -183,13 +184,15 @@ def stalls(curves: Curves, real: int) -> Iterator[Trigger]:
     best = float(np.median(curves.bests[:real, -1]))
     first = float(np.median(curves.bests[:real, -1] - curves.losses[:real, 0]))
     halfway = _rounded((first + best) / 2, 3)
-    has_learnt, gate = curves.bests >= halfway, {"type": "target", "value": curves.sign * halfway}
+    has_learnt = curves.bests >= halfway
+    gate = {"type": "target", "value": curves.sign * halfway}
     relative = [{}, *({"min_relative_delta": share} for share in _DELTAS)]
     absolute = [{"min_delta": _rounded(share * abs(best), 1)} for share in _DELTAS]
     longest = max(float(np.median(curves.last[:real])) / 2, 1)
     patiences = sorted({round(patience) for patience in np.geomspace(1, longest, _PATIENCES)}, reverse=True)
     for smooth in (None, *_SMOOTHINGS):
-        values, deltas = (curves.values, relative + absolute) if smooth is None else (curves.smoothed(smooth), relative)
+        values = curves.values if smooth is None else curves.smoothed(smooth)
+        deltas = relative + absolute if smooth is None else relative
         monitor = {} if smooth is None else {"monitor": curves.selection.settings() | {"smooth": smooth}}
         for delta, misses in zip(deltas, misses_in_a_row(values, deltas), strict=True):
             for patience in patiences:
@@ -198,21 +201,19 @@ def stalls(curves: Curves, real: int) -> Iterator[Trigger]:
                 yield Trigger({"type": "all", "of": [entry, gate]}, (misses >= patience) & has_learnt, len(entry))
 
 
-FAMILIES: tuple[Family, ...] = (targets, stalls)
+FAMILIES: tuple[Family, ...] = (_targets, stalls)
 
 
 def misses_in_a_row(values: Floats, deltas: list[dict[str, float]]) -> Floats:
     """For each delta, run and evaluation, what `EarlyStopping` has counted by then."""
-    absolute, relative = (
-        np.array([[delta.get(name, 0.0)] for delta in deltas]) for name in ("min_delta", "min_relative_delta")
-    )
+    absolute = np.array([[delta.get("min_delta", 0.0)] for delta in deltas])
+    relative = np.array([[delta.get("min_relative_delta", 0.0)] for delta in deltas])
     last_gain = np.full((len(deltas), len(values)), np.nan)
     misses = np.zeros((*last_gain.shape, values.shape[1] + 1), np.float32)
     for index, column in enumerate(np.transpose(values)):
         gain = column - last_gain
-        is_gain = (gain > np.maximum(absolute, relative * np.abs(last_gain))) | (
-            np.isnan(last_gain) & ~np.isnan(column)
-        )
+        is_first_finite = np.isnan(last_gain) & ~np.isnan(column)
+        is_gain = is_first_finite | (gain > np.maximum(absolute, relative * np.abs(last_gain)))
         last_gain = np.where(is_gain, column, last_gain)
         misses[..., index + 1] = np.where(is_gain, 0, misses[..., index] + 1)
     return misses[..., 1:].astype(np.float64)
@@ -220,9 +221,6 @@ def misses_in_a_row(values: Floats, deltas: list[dict[str, float]]) -> Floats:
 
 def _rounded(value: float, digits: int) -> float:
     return float(f"{value:.{digits}g}")
-
-
-_FIRST_STEPS, _LAST_STEPS = 24, 48
 
 
 class Rule(NamedTuple):
@@ -251,15 +249,17 @@ class Search:
         families: Sequence[Family] = FAMILIES,
         also: Sequence[Curve] = (),
     ) -> None:
-        delayed, renumbered = slow_starters(runs), counted_from_one(runs)
+        slow = _slow_starters(runs)
+        renumbered = _counted_from_one(runs)
         self.count = len(runs)
-        self.slow = slice(len(runs), len(runs) + len(delayed))
+        self.slow = slice(len(runs), len(runs) + len(slow))
         self.take_offs = TakeOffs(Curves(runs, selection))
-        late, noisy = self.take_offs.later_ones(), self.take_offs.with_other_noise()
+        late = self.take_offs.later_ones()
+        noisy = self.take_offs.with_other_noise()
         self.late = slice(self.slow.stop, self.slow.stop + len(late))
         self.noisy = slice(self.late.stop, self.late.stop + len(noisy))
         self.renumbered = slice(self.noisy.stop, self.noisy.stop + len(renumbered))
-        self.curves = curves = Curves([*runs, *delayed, *late, *noisy, *renumbered, *also], selection)
+        self.curves = curves = Curves([*runs, *slow, *late, *noisy, *renumbered, *also], selection)
         steps = np.unique(np.concatenate([run.steps for run in runs]))
 
         last_steps = _spread(steps[:-1][steps[:-1] >= max(run.steps[0] for run in runs)], _LAST_STEPS)[::-1]
@@ -269,7 +269,8 @@ class Search:
         first_steps = _spread(steps[:-1], _FIRST_STEPS)
         begins = curves.latest_at(first_steps)
         self._entries: list[Entry | None] = [None]
-        stops, settings = [curves.last[None, :].astype(np.int32)], [0]
+        stops = [curves.last[None, :].astype(np.int32)]
+        settings = [0]
         for trigger in (trigger for family in families for trigger in family(curves, self.count)):
             stops.append(np.transpose(_first_true(trigger.fires, begins, curves.last)).astype(np.int32))
             for step in first_steps:
@@ -298,12 +299,14 @@ class Search:
 
     def outcome(self, rule: Rule) -> tuple[Floats, Floats]:
         """For each row, the share of it that is used and what is given up, in the metric's unit."""
-        rows, stops = np.arange(len(self.curves.last)), self.stops(rule)
+        rows = np.arange(len(self.curves.last))
+        stops = self.stops(rule)
         return self.curves.shares[rows, stops], self.curves.losses[rows, stops]
 
     def share_of_gain_lost(self, rule: Rule) -> float:
         """How much of the way from its first value to its best the rule costs a run that learns, on average."""
-        gains, losses = self.curves.losses[: self.count, 0], self.outcome(rule)[1][: self.count]
+        gains = self.curves.losses[: self.count, 0]
+        losses = self.outcome(rule)[1][: self.count]
         return float((losses[gains > 0] / gains[gains > 0]).mean()) if gains.any() else 0.0
 
     def regret_of_later_take_off(self, rule: Rule) -> float:

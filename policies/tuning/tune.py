@@ -36,9 +36,9 @@ def tune(
     share of the median best. Raises `TuningError` if the runs cannot tell, and `LogError` if none can be read.
     """
     selection = MetricSelection.of(monitor, mode)
-    return tune_on(read_curves(named_runs(runs), selection.key, hints_of(step_column, pattern)), selection, max_regret)[
-        0
-    ]
+    curves = read_curves(named_runs(runs), selection.key, hints_of(step_column, pattern))
+    tuning, _ = tune_on(curves, selection, max_regret)
+    return tuning
 
 
 def tune_on(
@@ -58,7 +58,8 @@ def tune_on(
     rule, expected = judge.within(max_regret)
     if search.loss_of_slow_starters(rule) > _NOTABLE_LOSS:
         notes.append("A run that sits at its first value for long and only then learns would lose much to this rule")
-    if 2 * (failures := search.take_offs.failures) >= len(used):
+    failures = search.take_offs.failures
+    if 2 * failures >= len(used):
         notes.append(
             f"{failures} of the {len(used)} runs never learn, so the median best, {search.scale:.3g}, is that of a "
             "failure and a poor scale for the regret. If you would not wait for such runs, tune on the others"

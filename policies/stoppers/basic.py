@@ -1,4 +1,4 @@
-"""Stopping when the monitored metric no longer improves."""
+"""Stopping when the metric no longer improves, reaches a target or diverges, and at a given step."""
 
 import math
 from collections.abc import Callable
@@ -6,9 +6,10 @@ from functools import partial
 from typing import NamedTuple
 
 from ...common.errors import ConfigError
-from ...common.settings.checks import Amount, Cadence, Count, PositiveCount, checked
+from ...common.settings.checks import Amount, Cadence, Count, Number, PositiveCount, checked
 from ...listeners.adapter import ResultListenerAdapter
 from ...listeners.series import Point
+from ...trackers.events import DIVERGENCE
 from ..base import Metric, Stop, TrackerOrLogger
 from .gate import GatedStopper
 
@@ -82,10 +83,7 @@ class EarlyStopping(GatedStopper):
         step, value = point
         last_improvement, since_step, waited, closest, _ = streak or (None, step, 0, None, 0)
         if math.isfinite(value):
-            if last_improvement is None or (
-                (gain := self._sign * (value - last_improvement.value)) > 0
-                and gain > self._gain_needed(last_improvement)
-            ):
+            if last_improvement is None or self._improves_on(last_improvement, value):
                 return _as_streak((point, step, 0, None, self._limit))
             if closest is None or self._sign * (value - closest) > 0:
                 closest = value
@@ -93,23 +91,126 @@ class EarlyStopping(GatedStopper):
         left = self._limit - waited if waited < self._limit else 0
         return _as_streak((last_improvement, since_step, waited, closest, left))
 
+    def _improves_on(self, last_improvement: Point, value: float) -> bool:
+        gain = self._sign * (value - last_improvement.value)
+        return gain > 0 and gain > self._gain_needed(last_improvement)
+
     def _gain_needed(self, last_improvement: Point) -> float:
         return max(self.min_delta, self.min_relative_delta * abs(last_improvement.value))
 
     def _explain(self, streak: _Streak) -> str:
-        key, best = self.listener.selection.key, self.listener.view.best
-        span = f"{streak.waited} {'evaluation' if self.patience else 'step'}{'s' * (streak.waited != 1)}"
+        key = self.listener.selection.key
+        best = self.listener.view.best
+        span = counted(streak.waited, "evaluation" if self.patience else "step")
         if streak.last_improvement is None or best is None:
             return f"{key} has had no finite value for {span}."
         needed = self._gain_needed(streak.last_improvement)
-        stalled = f"{key} has not improved{f' by more than {needed:.4g}' if needed else ''} for {span}."
+        by_enough = f" by more than {needed:.4g}" if needed else ""
+        stalled = f"{key} has not improved{by_enough} for {span}."
         if best != streak.last_improvement:
-            best_text, counted = _told_apart(best.value, streak.last_improvement.value)
-            since = f"Last improvement that counted: {counted} at step {streak.since_step}."
+            best_text, last_text = _told_apart(best.value, streak.last_improvement.value)
+            since = f"Last improvement that counted: {last_text} at step {streak.since_step}."
         else:
             best_text, closest = _told_apart(best.value, best.value if streak.closest is None else streak.closest)
             since = "No value since has been finite." if streak.closest is None else f"Closest since: {closest}."
         return f"{stalled} Best: {best_text} at step {best.step}. {since}"
+
+
+class Target(GatedStopper):
+    """Stops once the metric's best is as good as `value`, or better."""
+
+    @checked
+    def __init__(
+        self,
+        result_tracker: TrackerOrLogger,
+        metric_selection: Metric,
+        value: Number,
+        *,
+        min_steps: Count = 0,
+        check_every: Cadence | None = None,
+        mode: str | None = None,
+    ) -> None:
+        super().__init__(min_steps, check_every)
+        self.value = value
+        self.listener = ResultListenerAdapter(result_tracker, metric_selection, mode=mode)
+
+    def verdict(self, step: int) -> Stop | None:
+        self.listener.view.expect_metric(step)
+        selection = self.listener.selection
+        best = self.listener.view.best
+        if best is None or selection.gain(best.value, self.value) < 0:
+            return None
+        message = (
+            f"{selection.key} has reached its target of {self.value:.6g}, with {best.value:.6g} at step {best.step}."
+        )
+        return Stop(step, "target", message)
+
+
+class Divergence(GatedStopper):
+    """Stops once a value is not finite, or is worse than `threshold`. Values before step `min_steps` are forgiven.
+
+    It reads every raw value: no warm-up, no smoothing, and also one that a later value of the same step replaced.
+    """
+
+    defines_best = False  # What it watches, usually the training loss, says nothing about the best.
+
+    @checked
+    def __init__(
+        self,
+        result_tracker: TrackerOrLogger,
+        metric_selection: Metric,
+        threshold: Number | None = None,
+        *,
+        min_steps: Count = 0,
+        check_every: Cadence | None = None,
+        mode: str | None = None,
+    ) -> None:
+        super().__init__(min_steps, check_every)
+        self.threshold = threshold
+        self.listener = ResultListenerAdapter.of_worst_values(result_tracker, metric_selection, mode=mode)
+        self._first_bad = self.listener.view.fold(None, self._advance)
+
+    def verdict(self, step: int) -> Stop | None:
+        self.listener.view.expect_metric(step)
+        bad = self._first_bad()
+        if bad is None:
+            return None
+        past = f", past the threshold of {self.threshold:.6g}" if math.isfinite(bad.value) else ""
+        return Stop(step, DIVERGENCE, f"{self.listener.selection.key} was {bad.value:.6g} at step {bad.step}{past}.")
+
+    def divergence_checks(self) -> list[Callable[[int], Stop | None]]:
+        return [self.verdict]
+
+    def _advance(self, first_bad: Point | None, point: Point) -> Point | None:
+        if first_bad is not None or (self.min_steps and point.step < self.min_steps):
+            return first_bad
+        is_past = self.threshold is not None and self.listener.selection.gain(point.value, self.threshold) < 0
+        return point if is_past or not math.isfinite(point.value) else None
+
+
+class MaxSteps(GatedStopper):
+    """Stops from step `steps` on. It hears no log, so outside a run it must be told the step."""
+
+    @checked
+    def __init__(self, steps: Count, *, min_steps: Count = 0, check_every: Cadence | None = None) -> None:
+        super().__init__(min_steps, check_every)
+        self.steps = steps
+
+    def verdict(self, step: int) -> Stop | None:
+        if step < self.steps:
+            return None
+        return Stop(step, "max_steps", f"The run has reached its limit of {counted(self.steps, 'step')}.")
+
+    def _ungated_limit(self) -> int | None:
+        return self.steps
+
+    def _needs_step(self) -> bool:
+        return True
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as ``1 step`` or ``2 steps``."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _told_apart(one: float, other: float) -> tuple[str, str]:
