@@ -30,97 +30,52 @@ MEDIA_PATH = re.compile(rf"{MEDIA_FOLDER}/[a-z]+/[\w-][\w.-]{{0,200}}", re.ASCII
 
 _UNSAFE = re.compile(r"[^\w-]+", re.ASCII)
 
-
-def path_for(kind: MediaKind, key: str, step: int, checksum: str, suffix: str) -> str:
-    """Where a content goes. Another content gets another name, so no file is ever changed."""
-    return f"{MEDIA_FOLDER}/{kind}s/{slug(key.removesuffix(suffix))}-{step:08}-{checksum[:16]}{suffix}"
-
-
-def slug(key: str) -> str:
-    """A look-alike of `key` that is a short file name on any system."""
-    return _UNSAFE.sub("_", key)[:80].strip("_-") or "key"
-
-
-def write_content(event: MediaLogged, target: Path) -> None:
-    """Raises `OSError`, or `JournalError` if the content is lost."""
-    if isinstance(source := event.content_or_file(), bytes):
-        try:
-            target.write_bytes(source)
-        except FileNotFoundError:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(source)
-    else:
-        with replacing(target) as partial_file:
-            shutil.copyfile(source, partial_file)
-
-
-def append_with_content(file: AppendFile, data: bytes, event: MediaLogged) -> None:
-    """Put the content of `event` beside `file`, and only then append the `data` that names it."""
-    store = partial(_store, event, file.path.parent)
-    try:
-        store()
-    except OSError as error:
-        # A large file may never fit, and must not hold up all that comes after it.
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not isinstance(event.content_or_file(), bytes):
-            raise
-        file.append_after(store, data)
-    else:
-        file.append(data)
-
-
-def _store(event: MediaLogged, folder: Path) -> None:
-    target = folder / event.path
-    if target.exists():  # A step that is trained again may give the same content, of which a crash has left a part.
-        if event.is_in(folder):
-            return
-        target.unlink()
-    write_content(event, target)
-
-
-def import_extra(module: str) -> Any:
-    """A module of the extra `media`."""
-    if (found := sys.modules.get(module)) is not None:
-        return found
-    with needs_extra("media"):
-        return importlib.import_module(module)
-
-
-def is_of_torch(value: Any) -> bool:
-    """Whether `value` is a tensor of torch, or a list of them."""
-    first = value[0] if type(value) in (list, tuple) and value else value
-    return isinstance(first, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def to_array(value: Any, expected: str, most: float = math.inf) -> Any:
-    """`value` as an array of at `most` so many real numbers. The error says that it must be what is `expected`."""
-    numpy = import_extra("numpy")
-    if (count := math.prod(getattr(value, "shape", ()))) > most:
-        raise InvalidValueError(f"it has {count:,} numbers, and the limit is {most:,}")
-    try:
-        array = numpy.asarray(_on_the_host(value))
-        if array.dtype.name == "bfloat16":  # As JAX gives it.
-            array = array.astype("float32")
-    except Exception as error:  # Array libraries raise errors of their own.
-        raise InvalidValueError(f"expected {expected}, got {describe(value)}: {error}") from None
-    if array.dtype.kind not in "biuf":
-        raise InvalidValueError(f"expected {expected}, got {describe(value)}")
-    return array
-
-
-def _on_the_host(value: Any) -> Any:
-    if not is_of_torch(value):
-        return value
-    if type(value) in (list, tuple):
-        return [_on_the_host(item) for item in value]
-    tensor = value.detach().cpu()
-    tensor = tensor.to_dense() if tensor.is_sparse else tensor
-    # NumPy lacks most of the small types.
-    return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
-
-
 _BINS = 64
 # Beyond this, a square would overflow.
 _LARGEST = 1e150
+
+Cell = bool | int | float | str | None
+
+_MOST_CELLS = 1_000_000
+
+_EXPECTED_IMAGE = (
+    "an array or tensor (height and width, with 1, 3 or 4 channels first or last), a batch of those, "
+    "a PIL image or a matplotlib figure"
+)
+_CHANNELS = (1, 3, 4)
+_PLAIN_MODES = ("L", "RGB", "RGBA")
+_MOST_NUMBERS = 2**28
+_GAP = 2
+
+_MOST_BYTES_IN_MEMORY = 16 << 20
+_SUFFIX = re.compile(r"(\.tar)?\.[A-Za-z0-9]{1,16}$")
+
+
+class Content(NamedTuple):
+    """What is to be stored. A large file stays where it is until a backend copies it."""
+
+    kind: MediaKind
+    source: bytes | Path
+    suffix: str
+    size: int
+    checksum: str
+
+    @classmethod
+    def of(cls, kind: MediaKind, key: str, value: Any) -> "Content":
+        """Raises `InvalidValueError`, which says what would do."""
+        try:
+            if not key:
+                raise InvalidValueError("its key is empty")
+            source, suffix = _READERS[kind](value)
+        except InvalidValueError as error:
+            raise InvalidValueError(f"the {kind} {key!r} is not logged: {error}") from None
+        if isinstance(source, bytes):
+            return cls(kind, source, suffix, len(source), checksum_of_bytes(source))
+        return cls(kind, source, suffix, source.stat().st_size, checksum_of_file(source))
+
+    def event(self, key: str, step: int, loop_step: int | None) -> MediaLogged:
+        path = _path_for(self.kind, key, step, self.checksum, self.suffix)
+        return MediaLogged(self.kind, key, step, loop_step, path, self.size, self.checksum, _source=self.source)
 
 
 class Histogram(BaseModel):
@@ -140,7 +95,7 @@ class Histogram(BaseModel):
     def of(cls, value: Any) -> "Histogram":
         """Raises `InvalidValueError`. A NaN is none: gradients that have blown up must not end the run."""
         numpy = import_extra("numpy")
-        given = to_array(value, "an array, a tensor or a list of numbers").ravel()
+        given = _to_array(value, "an array, a tensor or a list of numbers").ravel()
         # `clip` converts as it goes. A separate `astype` would be one more copy, which is slow for a large tensor.
         numbers = given[numpy.isfinite(given)].clip(-_LARGEST, _LARGEST, dtype="float64")
         low, high = (float(numbers.min()), float(numbers.max())) if numbers.size else (0.0, 0.0)
@@ -159,13 +114,8 @@ class Histogram(BaseModel):
 
     def in_words(self) -> str:
         """How many numbers there are, and their range."""
-        others = f", and {self.not_finite:,} that are not finite" * bool(self.not_finite)
+        others = f", and {self.not_finite:,} that are not finite" if self.not_finite else ""
         return f"{sum(self.counts):,} values from {self.min:.4g} to {self.max:.4g}{others}"
-
-
-Cell = bool | int | float | str | None
-
-_MOST_CELLS = 1_000_000
 
 
 class Table(BaseModel):
@@ -191,14 +141,110 @@ class Table(BaseModel):
     def shown(self, most_rows: int) -> tuple[list[list[str]], str]:
         """The first rows as text, and a note if there are more."""
         rows = [[_as_shown(cell) for cell in row] for row in self.data[:most_rows]]
-        return rows, f"The first {most_rows:,} of {len(self.data):,} rows." * (len(self.data) > most_rows)
+        note = f"The first {most_rows:,} of {len(self.data):,} rows." if len(self.data) > most_rows else ""
+        return rows, note
+
+
+def name_of_file(path: Any) -> str:
+    """The key of a file that was given none."""
+    return Path(os.fsdecode(path)).name if isinstance(path, str | bytes | os.PathLike) else "file"  # pyright: ignore
+
+
+def slug(key: str) -> str:
+    """A look-alike of `key` that is a short file name on any system."""
+    return _UNSAFE.sub("_", key)[:80].strip("_-") or "key"
+
+
+def write_content(event: MediaLogged, target: Path) -> None:
+    """Raises `OSError`, or `JournalError` if the content is lost."""
+    source = event.content_or_file()
+    if isinstance(source, bytes):
+        try:
+            target.write_bytes(source)
+        except FileNotFoundError:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(source)
+    else:
+        with replacing(target) as partial_file:
+            shutil.copyfile(source, partial_file)
+
+
+def append_with_content(file: AppendFile, data: bytes, event: MediaLogged) -> None:
+    """Put the content of `event` beside `file`, and only then append the `data` that names it."""
+    store = partial(_store, event, file.path.parent)
+    try:
+        store()
+    except OSError as error:
+        # A large file may never fit, and must not hold up all that comes after it.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not isinstance(event.content_or_file(), bytes):
+            raise
+        file.append_after(store, data)
+    else:
+        file.append(data)
+
+
+def import_extra(module: str) -> Any:
+    """A module of the extra `media`."""
+    if found := sys.modules.get(module):
+        return found
+    with needs_extra("media"):
+        return importlib.import_module(module)
+
+
+def _path_for(kind: MediaKind, key: str, step: int, checksum: str, suffix: str) -> str:
+    """Where a content goes. Another content gets another name, so no file is ever changed."""
+    return f"{MEDIA_FOLDER}/{kind}s/{slug(key.removesuffix(suffix))}-{step:08}-{checksum[:16]}{suffix}"
+
+
+def _store(event: MediaLogged, folder: Path) -> None:
+    target = folder / event.path
+    if target.exists():  # A step that is trained again may give the same content, of which a crash has left a part.
+        if event.is_in(folder):
+            return
+        target.unlink()
+    write_content(event, target)
+
+
+def _is_of_torch(value: Any) -> bool:
+    """Whether `value` is a tensor of torch, or a list of them."""
+    first = value[0] if type(value) in (list, tuple) and value else value
+    return isinstance(first, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _to_array(value: Any, expected: str, most: float = math.inf) -> Any:
+    """`value` as an array of at `most` so many real numbers. The error says that it must be what is `expected`."""
+    numpy = import_extra("numpy")
+    count = math.prod(getattr(value, "shape", ()))
+    if count > most:
+        raise InvalidValueError(f"it has {count:,} numbers, and the limit is {most:,}")
+    try:
+        array = numpy.asarray(_on_the_host(value))
+        if array.dtype.name == "bfloat16":  # As JAX gives it.
+            array = array.astype("float32")
+    except Exception as error:  # Array libraries raise errors of their own.
+        raise InvalidValueError(f"expected {expected}, got {describe(value)}: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise InvalidValueError(f"expected {expected}, got {describe(value)}")
+    return array
+
+
+def _on_the_host(value: Any) -> Any:
+    if not _is_of_torch(value):
+        return value
+    if type(value) in (list, tuple):
+        return [_on_the_host(item) for item in value]
+    tensor = value.detach().cpu()
+    tensor = tensor.to_dense() if tensor.is_sparse else tensor
+    # NumPy lacks most of the small types.
+    return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
 
 
 def _of_pandas(frame: Any) -> tuple[list[Any], Any]:
     """An index becomes a column if it has labels, as a confusion matrix's has."""
     index = frame.index
     has_labels = index.name is not None or index.dtype.kind not in "iu"
-    return [index.name or "index"] * has_labels + list(frame.columns), frame.itertuples(has_labels, None)
+    columns = [index.name or "index", *frame.columns] if has_labels else list(frame.columns)
+    return columns, frame.itertuples(has_labels, None)
 
 
 def _of_dicts(rows: Sequence[Any]) -> tuple[list[Any], Any]:
@@ -224,23 +270,16 @@ def _cell(value: Any) -> Cell:
 
 
 def _as_shown(cell: Cell) -> str:
-    return "" if cell is None else f"{cell:.6g}" if isinstance(cell, float) else str(cell)
+    if cell is None:
+        return ""
+    return f"{cell:.6g}" if isinstance(cell, float) else str(cell)
 
 
-_EXPECTED = (
-    "an array or tensor (height and width, with 1, 3 or 4 channels first or last), a batch of those, "
-    "a PIL image or a matplotlib figure"
-)
-_CHANNELS = (1, 3, 4)
-_PLAIN_MODES = ("L", "RGB", "RGBA")
-_MOST_NUMBERS = 2**28
-_GAP = 2
-
-
-def to_png(value: Any) -> bytes:
+def _to_png(value: Any) -> bytes:
     """Raises `InvalidValueError`."""
     png = io.BytesIO()
-    if (figure := _figure_of(value)) is not None:
+    figure = _figure_of(value)
+    if figure is not None:
         figure.savefig(png, format="png")
         return png.getvalue()
     pil = import_extra("PIL.Image")
@@ -262,7 +301,7 @@ def _figure_of(value: Any) -> Any:
 
 def _as_batch(value: Any) -> Any:
     """An array of images, rows, columns and channels."""
-    array = to_array(value, _EXPECTED, _MOST_NUMBERS)
+    array = _to_array(value, _EXPECTED_IMAGE, _MOST_NUMBERS)
     shape = array.shape
     if array.size and array.ndim == 2:
         return array[None, ..., None]
@@ -270,13 +309,13 @@ def _as_batch(value: Any) -> Any:
         batch = array[None] if array.ndim == 3 else array
         is_first, is_last = shape[-3] in _CHANNELS, shape[-1] in _CHANNELS
         # Where both would do, each library's habit decides.
-        if is_first and (not is_last or is_of_torch(value)):
+        if is_first and (not is_last or _is_of_torch(value)):
             return batch.transpose(0, 2, 3, 1)
         if is_last:
             return batch
         if array.ndim == 3:
             return array[..., None]
-    raise InvalidValueError(f"expected {_EXPECTED}, got the shape {shape}")
+    raise InvalidValueError(f"expected {_EXPECTED_IMAGE}, got the shape {shape}")
 
 
 def _as_bytes(batch: Any) -> Any:
@@ -312,42 +351,6 @@ def _as_grid(batch: Any) -> Any:
     return grid
 
 
-_MOST_BYTES_IN_MEMORY = 16 << 20
-_SUFFIX = re.compile(r"(\.tar)?\.[A-Za-z0-9]{1,16}$")
-
-
-class Content(NamedTuple):
-    """What is to be stored. A large file stays where it is until a backend copies it."""
-
-    kind: MediaKind
-    source: bytes | Path
-    suffix: str
-    size: int
-    checksum: str
-
-    @classmethod
-    def of(cls, kind: MediaKind, key: str, value: Any) -> "Content":
-        """Raises `InvalidValueError`, which says what would do."""
-        try:
-            if not key:
-                raise InvalidValueError("its key is empty")
-            source, suffix = _READERS[kind](value)
-        except InvalidValueError as error:
-            raise InvalidValueError(f"the {kind} {key!r} is not logged: {error}") from None
-        if isinstance(source, bytes):
-            return cls(kind, source, suffix, len(source), checksum_of_bytes(source))
-        return cls(kind, source, suffix, source.stat().st_size, checksum_of_file(source))
-
-    def event(self, key: str, step: int, loop_step: int | None) -> MediaLogged:
-        path = path_for(self.kind, key, step, self.checksum, self.suffix)
-        return MediaLogged(self.kind, key, step, loop_step, path, self.size, self.checksum, _source=self.source)
-
-
-def name_of_file(path: Any) -> str:
-    """The key of a file that was given none."""
-    return Path(os.fsdecode(path)).name if isinstance(path, str | bytes | os.PathLike) else "file"  # pyright: ignore
-
-
 def _text(value: Any) -> bytes:
     if not isinstance(value, str):
         raise InvalidValueError(f"expected a str, got {describe(value)}")
@@ -371,11 +374,12 @@ def _file(value: Any) -> tuple[bytes | Path, str]:
         raise
     except (TypeError, ValueError):
         raise InvalidValueError(f"expected the path of a file, got {describe(value)}") from None
-    return source, match[0] if (match := _SUFFIX.search(path.name)) else ""
+    suffix = _SUFFIX.search(path.name)
+    return source, suffix[0] if suffix else ""
 
 
 _READERS: dict[MediaKind, Callable[[Any], tuple[bytes | Path, str]]] = {
-    "image": lambda value: (to_png(value), ".png"),
+    "image": lambda value: (_to_png(value), ".png"),
     "text": lambda value: (_text(value), ".txt"),
     "histogram": lambda value: (Histogram.of(value).model_dump_json().encode(), ".json"),
     "table": lambda value: (Table.of(value).model_dump_json().encode(), ".json"),

@@ -38,7 +38,9 @@ class Thinning:
         """Whether the patterns choose `key`. One that starts with ``!`` takes keys away: alone, from all of them."""
         patterns = ("*",) if self.metrics is None else self.metrics
         dropped = [pattern[1:] for pattern in patterns if pattern.startswith("!")]
-        chosen = [pattern for pattern in patterns if not pattern.startswith("!")] or ["*"] * bool(dropped)
+        chosen = [pattern for pattern in patterns if not pattern.startswith("!")]
+        if dropped and not chosen:
+            chosen = ["*"]
         return _matches(key, chosen) and not _matches(key, dropped)
 
 
@@ -85,7 +87,8 @@ class Thinner:
 
     def by(self, thinning: Thinning) -> "Thinner":
         """Go on with other settings."""
-        self.thinning, self._is_let_through = thinning, {}
+        self.thinning = thinning
+        self._is_let_through = {}
         return self
 
     def thin(self, event: Event) -> list[Event]:
@@ -98,7 +101,10 @@ class Thinner:
         if type(event) not in (RunStarted, RunEnded):
             return [event]
         last_values = [*self._last_values(), *self._media.values()] if type(event) is RunEnded else []
-        self._stored, self._passed_over, self._media, self._has_ended = {}, {}, {}, type(event) is RunEnded
+        self._stored = {}
+        self._passed_over = {}
+        self._media = {}
+        self._has_ended = type(event) is RunEnded
         return [*last_values, event]
 
     def keys_if_none_matched(self) -> list[str]:
@@ -128,7 +134,8 @@ class Thinner:
         return True
 
     def _is_due(self, key: str, event: MetricsLogged | MediaLogged) -> bool:
-        every, (step, time) = self.thinning.every, self._stored.get(key, (0, None))
+        every = self.thinning.every
+        (step, time) = self._stored.get(key, (0, None))
         # A value that replaces a stored one must be stored too. And after the end, nothing would store a last value.
         if every is None or self._has_ended or (time is not None and event.step <= step):
             return True

@@ -14,7 +14,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...trackers.backends.mlflow.keys import BEST_PREFIX, KEY_TAG
+from ...trackers.backends.mlflow.entries import BEST_PREFIX, KEY_TAG
 from ...trackers.events import Event, FrozenDict, MetricsLogged, ParamsLogged
 from ...trackers.values import STEP_LIMIT, join_key, to_params
 from .base import MAX_LINE, GrowingFile, LogError, LogUnavailableError, Reader, Request
@@ -24,6 +24,12 @@ Row = tuple[int, int, float]
 
 SETTLING_SECONDS = 1.0
 """Asynchronous points arrive out of order. Each waits this long for the ones before it, which may hold a gain."""
+
+SQLITE_START = b"SQLite format 3\0"
+_META = "meta.yaml"
+_MOST_RUNS_LISTED = 10
+# Of two runs that begin this close together, either may be the job's.
+_RIVAL_MILLISECONDS = 60_000
 
 
 class RunInfo(NamedTuple):
@@ -65,7 +71,9 @@ class MLflowReader(Reader):
     def poll(self, *, final: bool) -> Iterator[Event]:
         run = self._store.run()
         if self._run is not None and self._run.id != run.id:  # A newer run has taken the name.
-            self._run, self._series, self._params = None, {}, {}
+            self._run = None
+            self._series = {}
+            self._params = {}
         self._request.note_start(run.start_milliseconds / 1000)
         for done, (stored, mark) in enumerate(run.keys.items()):
             key = join_key(None, run.tags.get(KEY_TAG + stored, stored))
@@ -127,20 +135,10 @@ class _Series:
             settled = max(settled, self._arrivals.popleft()[1])
         # MLflow stores an omitted step as 0.
         is_numbered = not self._has_steps and len(self._times) > 1
-        while (index := self.taken) < len(self._times) and self._times[index] <= settled:
+        while self.taken < len(self._times) and self._times[self.taken] <= settled:
+            index = self.taken
             self.taken += 1
             yield self._times[index], index + 1 if is_numbered else self._steps[index], self._values[index], self._key
-
-
-def _moment(point: tuple[int, int, float] | tuple[int, int, float, str]) -> tuple[int, int]:
-    return point[0], point[1]
-
-
-SQLITE_START = b"SQLite format 3\0"
-_META = "meta.yaml"
-_MOST_RUNS_LISTED = 10
-# Of two runs that begin this close together, either may be the job's.
-_RIVAL_MILLISECONDS = 60_000
 
 
 class SQLiteStore(Store):
@@ -171,8 +169,9 @@ class SQLiteStore(Store):
         after = self._last_rows.get((run_id, key), 0)
         with self._connected() as database:
             (last_row,) = database.execute("SELECT coalesce(max(rowid), 0) FROM metrics").fetchone()
+            hint = "NOT INDEXED" if after else ""
             found = database.execute(
-                f"SELECT timestamp, step, value, is_nan FROM metrics {'NOT INDEXED' * bool(after)} "
+                f"SELECT timestamp, step, value, is_nan FROM metrics {hint} "
                 "WHERE rowid > ? AND rowid <= ? AND run_uuid = ? AND key = ? ORDER BY rowid",
                 [after, last_row, run_id, key],
             )
@@ -205,8 +204,9 @@ class SQLiteStore(Store):
         newest = "; the newest are " + ", ".join(f"{run_id} ({name})" for run_id, _, name in runs) if runs else ""
         if self._name is None and runs:
             raise LogError(f"holds several runs; add #ID or #NAME to choose one{newest}")
-        which = "such " if self._name else "new " if self._earlier else ""
-        raise LogUnavailableError(f"has no {which}run{newest}")
+        if self._name:
+            raise LogUnavailableError(f"has no such run{newest}")
+        raise LogUnavailableError(f"has no new run{newest}" if self._earlier else f"has no run{newest}")
 
     @contextmanager
     def _connected(self) -> Generator[sqlite3.Connection]:
@@ -253,7 +253,9 @@ class FolderStore(Store):
         growing = self._files.setdefault(key, GrowingFile(self._folder / "metrics" / key))
         rows: list[Row] = []
         with growing.opened() as (file, is_new):
-            while (line := file.readline(MAX_LINE)).endswith(b"\n") or len(line) == MAX_LINE:
+            while line := file.readline(MAX_LINE):
+                if not line.endswith(b"\n") and len(line) < MAX_LINE:  # It is still being written.
+                    break
                 try:
                     if fields := line.split():  # Before MLflow 1.0 there was no step.
                         rows.append((_int64(fields[0]), _int64(fields[2]) if fields[2:] else 0, float(fields[1])))
@@ -272,6 +274,10 @@ def several_runs(name: str, newest_id: str) -> str:
     return f"several MLflow runs are called {name!r}; the newest, {newest_id}, is read"
 
 
+def _moment(point: tuple[int, int, float] | tuple[int, int, float, str]) -> tuple[int, int]:
+    return point[0], point[1]
+
+
 def _meta(run: Path, field: str) -> str:
     """A field of the `meta.yaml` in a run's folder, or nothing."""
     lines = (run / _META).read_text("utf-8", "replace").splitlines()
@@ -284,6 +290,7 @@ def _step(stored: bytes | float) -> int:
 
 
 def _int64(text: bytes) -> int:
-    if abs(number := int(text)) >= STEP_LIMIT:
+    number = int(text)
+    if abs(number) >= STEP_LIMIT:
         raise ValueError(number)
     return number

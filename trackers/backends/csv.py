@@ -233,7 +233,8 @@ def _last_rows(table: Path) -> tuple[float | None, bytes]:
             if row := _ROW_START.match(line[:200].decode("latin-1")):
                 if time not in (None, float(row["time"])):
                     break
-                time, start = float(row["time"]), position
+                time = float(row["time"])
+                start = position
         return time, content[start:]
 
 

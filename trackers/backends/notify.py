@@ -37,8 +37,8 @@ class NotifyTracker(ResultTracker):
     def __init__(self, urls: Texts | None = None, *, when: Texts = _OUTCOMES, give_up_after: Duration = 10) -> None:
         super().__init__()
         self._when: list[str] = as_list(when)
-        for name in set(self._when).difference(_OUTCOMES):
-            raise ConfigError(unknown("outcome", name, _OUTCOMES), "when")
+        if misspelt := [name for name in self._when if name not in _OUTCOMES]:
+            raise ConfigError(unknown("outcome", misspelt[0], _OUTCOMES), "when")
         self._give_up_after = to_seconds(give_up_after)
         with needs_extra("notify"):
             library: Any = importlib.import_module("apprise")
@@ -95,37 +95,44 @@ class NotifyTracker(ResultTracker):
             logging.getLogger("apprise").removeFilter(_never)
 
     def _message(self, ended: RunEnded) -> dict[str, str]:
-        state, outcome = self._state, self._state.outcome
-        folder = state.started and state.started.dir
+        state = self._state
+        outcome = self._state.outcome
+        folder = state.started.dir if state.started else None
         last = state.stop or state.loop_ended
         name = state.name or (folder.name if folder else "")
         title = f"Run {name} ".replace("  ", " ") + _IN_WORDS.get(outcome, outcome)
         lines = [title + (f" at step {last.step}." if last and last.step is not None else ".")]
-        lines += [f"Error: {ended.error}"] * bool(ended.error)
-        lines += [f"Reason: {state.stop.reason}. {state.stop.message}"] if state.stop else []
+        if ended.error:
+            lines.append(f"Error: {ended.error}")
+        if state.stop:
+            lines.append(f"Reason: {state.stop.reason}. {state.stop.message}")
         if state.standing and state.best:
             lines.append(f"Best: {state.standing.metric} {state.best[1]:.6g} at step {state.best[0]}")
-        lines += [f"Folder: {folder}" + (f" on {state.job.host}" if state.job else "")] * bool(folder)
+        if folder:
+            lines.append(f"Folder: {folder} on {state.job.host}" if state.job else f"Folder: {folder}")
         return {"title": title, "body": "\n".join(lines), "notify_type": _COLOURS[outcome], "body_format": "text"}
 
-    def _send(self, messages: "queue.SimpleQueue[dict[str, str] | None]") -> None:
+    def _send(self, messages: queue.SimpleQueue[dict[str, str] | None]) -> None:
         message = messages.get()
-        for service in self._apprise if message else ():
+        if message is None:
+            return
+        for service in self._apprise:
             is_sent = False
             with suppress(Exception):  # Its text may hold the URL.
-                is_sent = type(self._apprise)(service).notify(**message or {})
+                is_sent = type(self._apprise)(service).notify(**message)
             if not is_sent:
                 report(f"the notification could not be sent through {service.service_name}")
 
 
 def _end_of(state: RunState) -> object:
     """Two ends of a run with no training between them are the same news if this is."""
-    return state.outcome, state.ended and state.ended.error
+    return state.outcome, state.ended.error if state.ended else None
 
 
 def _last_end_in(run: RunStarted) -> object:
     """That of the run's latest job that has ended."""
-    state, last = RunState(), None
+    state = RunState()
+    last = None
     with suppress(OSError, JournalError):
         for event, _ in skim(run.dir / JOURNAL_NAME) if run.dir else ():
             state.note(event)

@@ -78,7 +78,8 @@ class WandbTracker(ResultTracker):
     def write(self, event: Event) -> None:
         with own_write():
             if type(event) is RunStarted:
-                self._state, self._exit_code = RunState(), 0
+                self._state = RunState()
+                self._exit_code = 0
             # Only at the start, or for a value after the end: a login that failed is not tried again at each step.
             if self._run_started is not None and (type(event) is RunStarted or self._is_late(event)):
                 self._open(self._run_started)
@@ -143,7 +144,8 @@ class WandbTracker(ResultTracker):
 
     def _store_media(self, wandb_run: Any, event: MediaLogged) -> None:
         if event.kind == "file":
-            write_content(event, path := Path(wandb_run.dir, event.path))
+            path = Path(wandb_run.dir, event.path)
+            write_content(event, path)
             wandb_run.save(glob.escape(str(path)), base_path=wandb_run.dir, policy="now")
             return
         key = event.key if _PLAIN_KEY.fullmatch(event.key) else slug(event.key)

@@ -24,6 +24,12 @@ from ..events import Event, MediaLogged, MetricsLogged, MonitorUpdated, ParamsLo
 from ..journal.format import end_of_whole_lines, is_line_end, read_from
 from ..thinning import Thinner, Thinning
 
+CURSOR_FOLDER = "delivery"
+_MOST_EVENTS_PER_BATCH = 5000
+_VALUES_PER_UPLOAD = 10
+_WAIT_FOR_TURN_SECONDS = 1.0
+_LONGEST_TURN_SECONDS = 20.0
+
 
 class RemoteRunGoneError(Exception):
     """The backend does not have the run that a destination's state names, so all of it must be delivered again."""
@@ -77,7 +83,7 @@ class Destination(ABC):
 
 
 class ClockReading(BaseModel):
-    """Where a :class:`ForwardClock` stands after the byte `position` of a journal. Times are in milliseconds."""
+    """Where a :class:`_ForwardClock` stands after the byte `position` of a journal. Times are in milliseconds."""
 
     model_config = ConfigDict(defer_build=True, frozen=True)
 
@@ -86,7 +92,7 @@ class ClockReading(BaseModel):
     shown: int
 
 
-class ForwardClock:
+class _ForwardClock:
     """Leaves an event's time as it is, unless the system's clock has stepped back, or a later job's host is behind.
 
     Then time goes on by a millisecond per event, until that clock has caught up. The same journal always gets the same
@@ -94,8 +100,9 @@ class ForwardClock:
     """
 
     def __init__(self, reading: ClockReading | None, position: int) -> None:
-        is_valid = reading is not None and reading.position == position
-        self._logged, self._shown = (reading.logged, reading.shown) if reading and is_valid else (0, 0)
+        self._logged = self._shown = 0
+        if reading is not None and reading.position == position:
+            self._logged, self._shown = reading.logged, reading.shown
 
     def reading(self, position: int) -> ClockReading:
         return ClockReading(position=position, logged=self._logged, shown=self._shown)
@@ -109,13 +116,6 @@ class ForwardClock:
         if logged != self._logged:
             self._logged, self._shown = logged, max(logged, self._shown + 1)
         return event if self._shown == logged else dataclasses.replace(event, time=self._shown / 1000)
-
-
-CURSOR_FOLDER = "delivery"
-_MOST_EVENTS_PER_BATCH = 5000
-_VALUES_PER_UPLOAD = 10
-_WAIT_FOR_TURN_SECONDS = 1.0
-_LONGEST_TURN_SECONDS = 20.0
 
 
 class Cursor(BaseModel):
@@ -168,7 +168,7 @@ class Feed:
     @property
     def delivered(self) -> int:
         """The `position`, or just short of it while the destination has yet to store something from before."""
-        return self.position - bool(self.destination.unfinished)
+        return self.position - 1 if self.destination.unfinished else self.position
 
     @property
     def busy_until(self) -> float:
@@ -189,7 +189,7 @@ class Feed:
             if not is_ours:
                 return True
             # A clock and a thinner of its own for each attempt, so that one which fails leaves no trace.
-            clock = ForwardClock(self._clock, self.position)
+            clock = _ForwardClock(self._clock, self.position)
             thinner = Thinner(self._thinning, self._thinned, self.journal.parent) if self._thinning.thins else None
             batch, position, is_full = self._next_batch(clock, thinner)
             was_unfinished = self.destination.unfinished
@@ -201,7 +201,8 @@ class Feed:
                 self.start_over()
                 return True
             if position != self.position or was_unfinished:
-                self._thinned, self._clock = thinner and thinner.state(), clock.reading(position)
+                self._thinned = None if thinner is None else thinner.state()
+                self._clock = clock.reading(position)
                 self.save_cursor(position)
                 self.position = position
         if self.destination.unfinished and not is_full:
@@ -211,22 +212,26 @@ class Feed:
     def start_over(self) -> None:
         """Forget the remote run, and deliver everything again."""
         self.destination.replace_state({})
-        self.position, self._thinned = 0, None
+        self.position = 0
+        self._thinned = None
         self.save_cursor(0)
 
     def change_thinning(self, thinning: Thinning) -> None:
         """Thin by other settings from the next batch on. It is safe while another thread delivers."""
         self._thinning = thinning
         # An outage may keep any batch from saving it, and `sync` must not thin what a policy has monitored.
-        if thinning.thins and (saved := self._known_cursor) is not None:
+        saved = self._known_cursor
+        if thinning.thins and saved is not None:
             self._save(saved.model_copy(update={"thinning": thinning}))
 
     def save_cursor(self, position: int) -> None:
         to = self.destination
-        settings, state = to_plain(to.settings), to_plain(to.state)
+        settings = to_plain(to.settings)
+        state = to_plain(to.state)
         cursor = Cursor(backend=to.backend, settings=settings, position=position, state=state, clock=self._clock)
         if self._thinning.thins:
-            cursor.thinning, cursor.thinned = self._thinning, self._thinned
+            cursor.thinning = self._thinning
+            cursor.thinned = self._thinned
         self._save(cursor)
 
     def _save(self, cursor: Cursor) -> None:
@@ -235,18 +240,20 @@ class Feed:
             replace_file(self.cursor_path, cursor.model_dump_json(indent=2).encode())
             self._known_cursor = cursor
 
-    def _next_batch(self, clock: ForwardClock, thinner: Thinner | None) -> tuple[list[Event], int, bool]:
+    def _next_batch(self, clock: _ForwardClock, thinner: Thinner | None) -> tuple[list[Event], int, bool]:
         """The next events, the position after them, and whether the batch is full."""
         batch: list[Event] = []
-        position, values = self.position, 0
+        position = self.position
+        values = 0
         for lines, (event, end_of_line) in enumerate(read_from(self.journal, self.position)):
-            is_full = batch and values + _values_in(event) > self.destination.values_per_batch
-            if is_full or lines == _MOST_EVENTS_PER_BATCH:
+            is_too_large = values + _values_in(event) > self.destination.values_per_batch
+            if (batch and is_too_large) or lines == _MOST_EVENTS_PER_BATCH:
                 return batch, position, True
-            event = event and clock.in_order(event)
-            for kept in [] if event is None else thinner.thin(event) if thinner else [event]:
-                values += _values_in(kept)
-                batch.append(kept)
+            if event is not None:
+                event = clock.in_order(event)
+                kept = [event] if thinner is None else thinner.thin(event)
+                values += sum(map(_values_in, kept))
+                batch += kept
             position = end_of_line
         return batch, position, False
 
@@ -277,7 +284,8 @@ class Feed:
             before = self.position
             self._follow_cursor()
             if is_free or self.position != before:
-                self._waiting_since, is_stuck = None, False
+                self._waiting_since = None
+                is_stuck = False
             elif self._waiting_since is None:
                 self._waiting_since = now
             yield is_free or is_stuck
@@ -288,6 +296,6 @@ class Feed:
 def _values_in(event: Event | None) -> int:
     if type(event) is MediaLogged:
         return _VALUES_PER_UPLOAD
-    return (
-        len(event.metrics) if type(event) is MetricsLogged else len(event.params) if type(event) is ParamsLogged else 0
-    )
+    if type(event) is MetricsLogged:
+        return len(event.metrics)
+    return len(event.params) if type(event) is ParamsLogged else 0

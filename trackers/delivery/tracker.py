@@ -61,12 +61,14 @@ class RemoteTracker(ResultTracker):
         with self.bus.lock:
             journaled = self._own_journal is None or self._own_journal.catch_up()
             delivery = self._delivery
-        return (not self._gave_up if delivery is None else delivery.wait(timeout)) and journaled
+        delivered = not self._gave_up if delivery is None else delivery.wait(timeout)
+        return delivered and journaled
 
     def release(self) -> None:
         if self._own_journal is not None:
             self._own_journal.close()
-        feed, delivery, self._delivery = self._feed, self._delivery, None
+        feed = self._feed
+        delivery, self._delivery = self._delivery, None
         if feed is None or delivery is None:
             return
         self._gave_up = True  # Stays so if Ctrl-C ends the wait.
@@ -83,7 +85,8 @@ class RemoteTracker(ResultTracker):
         folder = run.dir or _own_folder()
         journal = folder / JOURNAL_NAME
         self._own_journal = None if run.dir else AppendFile(journal, HEADER)
-        self._feed, self._gave_up = None, False
+        self._feed = None
+        self._gave_up = False
         self._feed = Feed(journal, self._destination_for(run, folder), self.thinning)
 
     def _thin_by(self, thinning: Thinning) -> None:

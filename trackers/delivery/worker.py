@@ -52,7 +52,8 @@ class Delivery:
 
     def __init__(self, feed: Deliverable, every: float | None = None) -> None:
         self._feed = feed
-        self._shortest_rest, self._longest_rest = every or _POLL_SECONDS, every or _LONGEST_RETRY_SECONDS
+        self._shortest_rest = every or _POLL_SECONDS
+        self._longest_rest = every or _LONGEST_RETRY_SECONDS
         self._changed = threading.Condition()
         self._delivered = feed.delivered
         self._progress_at = time.monotonic()
@@ -99,7 +100,8 @@ class Delivery:
 
     def _wait_until(self, deadline: Callable[[float], float], on_progress: Callable[[], object]) -> bool:
         try:
-            target, began = end_of_whole_lines(self._feed.journal), time.monotonic()
+            target = end_of_whole_lines(self._feed.journal)
+            began = time.monotonic()
         except OSError as error:  # The journal was moved or deleted. Nobody can say that it has arrived.
             self._pause(f"{type(error).__name__}: {error}")
             return False
@@ -125,13 +127,15 @@ class Delivery:
             cpu_before = time.thread_time()
             self._attempt_began = began = time.monotonic()
             try:
-                has_more, retry_delay = self._advance(), 0.0
+                has_more = self._advance()
+                retry_delay = 0.0
             except DeliveryEndedError:
                 self.close()
                 return
             except Exception as error:
                 self._pause(f"{type(error).__name__}: {error}")
-                has_more, retry_delay = False, min(max(2 * retry_delay, _POLL_SECONDS), _LONGEST_RETRY_SECONDS)
+                has_more = False
+                retry_delay = min(max(2 * retry_delay, _POLL_SECONDS), _LONGEST_RETRY_SECONDS)
             self._attempt_began = math.inf
             if self._feed.delivered != self._delivered and not retry_delay:
                 self._note_progress()
@@ -168,5 +172,6 @@ class Delivery:
             if self._paused and not self._closed:
                 self._paused = False
                 report(f"delivery to {self._feed} has resumed")
-            self._delivered, self._progress_at = self._feed.delivered, time.monotonic()
+            self._delivered = self._feed.delivered
+            self._progress_at = time.monotonic()
             self._changed.notify_all()

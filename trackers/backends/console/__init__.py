@@ -1,1 +1,1 @@
-"""The console backend: `tracker` decides when to print, `report` what it says, and the rest how it is drawn."""
+"""The console backend: `tracker` decides when to print, `report` what it says, and `progress` draws the bar."""

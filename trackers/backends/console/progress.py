@@ -61,13 +61,15 @@ class ProgressLine:
             self._console.print(line, end="", soft_wrap=True)
         with self._lock:
             self._erase()
-            self._text, self._width = capture.get(), line.cell_len
+            self._text = capture.get()
+            self._width = line.cell_len
             self._draw()
 
     def print_lines(self, lines: list[str]) -> None:
         """Print `lines` above the bar."""
         if lines:
-            print_lines(_SharedStream(self._stream, self), [""] * self._mid_line + lines)  # pyright: ignore[reportArgumentType]
+            from_line_start = ["", *lines] if self._mid_line else lines
+            print_lines(_SharedStream(self._stream, self), from_line_start)  # pyright: ignore[reportArgumentType]
 
     def close(self) -> None:
         with self._lock:

@@ -28,34 +28,6 @@ _LONGEST_PARAM = 60
 _MOST_PARAMS = 30
 
 
-def number(value: float) -> str:
-    """Four significant digits, but counts in full."""
-    is_count = abs(value) < 1e12 and (abs(value) >= 999.95 or value.is_integer())
-    return f"{value:.0f}" if is_count else f"{value:#.4g}"
-
-
-def params_line(params: Mapping[str, object]) -> list[str]:
-    """The cells of the line for one `log_params` call."""
-    texts = {key: param_text(value) for key, value in islice(params.items(), _MOST_PARAMS)}
-    shown = (f"{key}={text[:_LONGEST_PARAM]}{'...' * (len(text) > _LONGEST_PARAM)}" for key, text in texts.items())
-    return ["params", *shown, *[f"and {len(params) - len(texts)} more"] * (len(params) > len(texts))]
-
-
-def laid_out(lines: Iterable[list[str]], width: int | None) -> list[str]:
-    """Join each line's cells. Given a `width`, a long line breaks between two cells and goes on indented."""
-    rows: list[list[str]] = []
-    for first, *cells in lines:
-        rows.append([first])
-        used = len(first)
-        for cell in cells:
-            if width is not None and used + 2 + len(cell) > width:
-                rows.append([" " * len(first)])
-                used = len(first)
-            rows[-1].append(cell)
-            used += 2 + len(cell)
-    return ["  ".join(row) for row in rows]
-
-
 class Report:
     """What the console knows of a run, and the part of that which it has not printed yet."""
 
@@ -67,7 +39,7 @@ class Report:
         self._fresh: dict[str, MetricsLogged] = {}
         """Those of the unprinted that came since the last step ended."""
         self._media: dict[tuple[str, str], MediaLogged] = {}
-        self._saved: dict[int, None] = {}
+        self._saved: set[int] = set()
         self._deleted: list[int] = []
         self._monitor_moved = False
         self._mirror_printed: MirrorUpdated | None = None
@@ -86,10 +58,10 @@ class Report:
             case MediaLogged():
                 self._media[event.kind, event.key] = event
             case CheckpointSaved():
-                self._saved[event.step] = None
+                self._saved.add(event.step)
             case CheckpointDeleted():
                 if event.step in self._saved:  # Came and went between two lines.
-                    del self._saved[event.step]
+                    self._saved.remove(event.step)
                 else:
                     self._deleted.append(event.step)
             case _:
@@ -116,7 +88,7 @@ class Report:
         """The cells of a line per step: the latest unprinted value of each key, and what became of the checkpoints."""
         cells: dict[int, list[str]] = {}
         for key, event in self._unprinted.items():
-            cells.setdefault(event.counted_step, []).append(f"{key} {number(event.metrics[key])}")
+            cells.setdefault(event.counted_step, []).append(f"{key} {_number(event.metrics[key])}")
         standing = self._state.standing
         if with_standing and standing and self._monitor_moved and standing.step in cells:
             cells[standing.step] += self._standing(standing)
@@ -124,17 +96,23 @@ class Report:
             step = max([*cells, *(self._saved or self._state.checkpoints)], default=0)
             last_line = cells.setdefault(step, [])
             if self._saved:
-                last_line.append("saved" if [*self._saved] == [step] else f"saved {_steps(self._saved)}")
+                last_line.append("saved" if self._saved == {step} else f"saved {_steps(self._saved)}")
             if self._deleted:
                 last_line.append(f"deleted {_steps(self._deleted)}")
         # The bar has this at all times. Without one, a line says what has changed, and each says that it lags.
-        if with_standing and cells and (mirror := self._state.mirror):
+        mirror = self._state.mirror
+        if with_standing and cells and mirror:
             if mirror is not self._mirror_printed or mirror.seconds_behind:
                 cells[max(cells)] += self._mirror_cells()
             self._mirror_printed = mirror
-        self._unprinted, self._fresh, self._saved, self._deleted, self._monitor_moved = {}, {}, {}, [], False
+        self._unprinted = {}
+        self._fresh = {}
+        self._saved = set()
+        self._deleted = []
+        self._monitor_moved = False
         total = f"/{self.loop.last_step}" if self.loop and self.loop.last_step else ""
-        media, self._media = self._media.values(), {}
+        media = self._media.values()
+        self._media = {}
         lines = [*cells.items(), *((event.counted_step, self._media_cells(event)) for event in media)]
         return [[f"step {step:>{len(total[1:])}}{total}", *line] for step, line in sorted(lines, key=itemgetter(0))]
 
@@ -144,7 +122,7 @@ class Report:
     def status(self) -> list[str]:
         """The cells of the progress bar: the monitored value, the best so far, the patience left and the mirror."""
         monitor = self._state.standing
-        cells = [] if monitor is None else [f"{monitor.metric} {number(monitor.value)}", *self._standing(monitor)]
+        cells = [] if monitor is None else [f"{monitor.metric} {_number(monitor.value)}", *self._standing(monitor)]
         return cells + self._mirror_cells()
 
     def stop_lines(self) -> list[str]:
@@ -153,9 +131,8 @@ class Report:
 
     def summary(self, ended: RunEnded, width: int | None) -> list[str]:
         """How the run ended, what it kept, and how to open each backend."""
-        state, stop = self._state, self._state.stop
-        finished = "paused" if state.is_paused else "stopped" if stop else "finished"
-        outcome = {"finished": finished, "failed": "failed", "killed": "was killed"}
+        state = self._state
+        stop = self._state.stop
         last = stop or state.loop_ended
         at = "" if last is None or last.step is None else f" at step {last.step}"
         rows: list[tuple[str, str]] = []
@@ -167,19 +144,28 @@ class Report:
             rows += [("Stopped by", stop.reason), *(("" if index else "Why", part) for index, part in enumerate(parts))]
         if state.is_paused:
             rows.append(("To go on", "Start the job again, in the same folder and with `resume: true`."))
-        if (monitor := state.standing) and monitor.best_value is not None:
-            rows.append(("Best", f"{monitor.metric} {number(monitor.best_value)} at step {monitor.best_step}"))
-        if state.checkpoints and (folder := self._started.dir):
+        monitor = state.standing
+        if monitor and monitor.best_value is not None:
+            rows.append(("Best", f"{monitor.metric} {_number(monitor.best_value)} at step {monitor.best_step}"))
+        folder = self._started.dir
+        if state.checkpoints and folder:
             if ended.best_checkpoint:
                 rows.append(("Best checkpoint", short_path(folder / ended.best_checkpoint)))
             parent = (folder / next(iter(state.checkpoints.values()))).parent
-            steps = f"step{'s' * (len(state.checkpoints) > 1)} {_steps(state.checkpoints)}"
-            rows.append(("Checkpoints", f"{steps}, in {short_path(parent)}"))
+            noun = "steps" if len(state.checkpoints) > 1 else "step"
+            rows.append(("Checkpoints", f"{noun} {_steps(state.checkpoints)}, in {short_path(parent)}"))
             rows += [("", line) for line in self._slim_lines()]
         rows += ended.views
         column = max((len(label) for label, _ in rows), default=0)
-        title = f"{self._title()} {outcome[ended.status]}{at} after {format_duration(ended.time - self._started.time)}"
+        title = f"{self._title()} {self._outcome(ended)}{at} after {format_duration(ended.time - self._started.time)}"
         return [title, *(f"  {label:<{column}}  {text}" for label, text in rows)]
+
+    def _outcome(self, ended: RunEnded) -> str:
+        if ended.status != "finished":
+            return "was killed" if ended.status == "killed" else "failed"
+        if self._state.is_paused:
+            return "paused"
+        return "stopped" if self._state.stop else "finished"
 
     def _slim_lines(self) -> list[str]:
         by_items: dict[tuple[str, ...], list[int]] = {}
@@ -193,10 +179,14 @@ class Report:
         return [f"{event.kind} {event.key}", *([] if folder is None else [short_path(folder / event.path)])]
 
     def _mirror_cells(self) -> list[str]:
-        if (mirror := self._state.mirror) is None:
+        mirror = self._state.mirror
+        if mirror is None:
             return []
-        parts = [f"at {mirror.step}"] * (mirror.step is not None)
-        parts += [f"{format_duration(mirror.seconds_behind)} behind"] * (mirror.seconds_behind > 0)
+        parts: list[str] = []
+        if mirror.step is not None:
+            parts.append(f"at {mirror.step}")
+        if mirror.seconds_behind > 0:
+            parts.append(f"{format_duration(mirror.seconds_behind)} behind")
         return [f"mirror {', '.join(parts)}"] if parts else []
 
     def _title(self) -> str:
@@ -206,10 +196,42 @@ class Report:
     def _standing(monitor: MonitorUpdated) -> list[str]:
         cells: list[str] = []
         if monitor.best_value is not None:
-            cells.append(f"best {number(monitor.best_value)} at {monitor.best_step}")
+            cells.append(f"best {_number(monitor.best_value)} at {monitor.best_step}")
         if monitor.patience_left is not None:
             cells.append(f"patience {monitor.patience_left}")
         return cells
+
+
+def params_line(params: Mapping[str, object]) -> list[str]:
+    """The cells of the line for one `log_params` call."""
+    cells = ["params"]
+    for key, value in islice(params.items(), _MOST_PARAMS):
+        text = param_text(value)
+        cells.append(f"{key}={text}" if len(text) <= _LONGEST_PARAM else f"{key}={text[:_LONGEST_PARAM]}...")
+    if len(params) > _MOST_PARAMS:
+        cells.append(f"and {len(params) - _MOST_PARAMS} more")
+    return cells
+
+
+def laid_out(lines: Iterable[list[str]], width: int | None) -> list[str]:
+    """Join each line's cells. Given a `width`, a long line breaks between two cells and goes on indented."""
+    rows: list[list[str]] = []
+    for first, *cells in lines:
+        rows.append([first])
+        used = len(first)
+        for cell in cells:
+            if width is not None and used + 2 + len(cell) > width:
+                rows.append([" " * len(first)])
+                used = len(first)
+            rows[-1].append(cell)
+            used += 2 + len(cell)
+    return ["  ".join(row) for row in rows]
+
+
+def _number(value: float) -> str:
+    """Four significant digits, but counts in full."""
+    is_count = abs(value) < 1e12 and (abs(value) >= 999.95 or value.is_integer())
+    return f"{value:.0f}" if is_count else f"{value:#.4g}"
 
 
 def _steps(steps: Iterable[int]) -> str:

@@ -34,6 +34,9 @@ _TERMINAL_INTERVAL = 1.0
 _PIPE_INTERVAL = 10.0
 _REDRAW_SECONDS = 0.1
 
+_BURST = 20
+_RESERVE = 10
+
 
 class ConsoleTracker(ResultTracker):
     """Prints a line per step and a summary at the end. On a terminal, `run.steps` also gets a progress bar.
@@ -122,7 +125,7 @@ class ConsoleTracker(ResultTracker):
 
     def _begin(self, run: RunStarted) -> None:
         self._report = Report(run)
-        self._throttle = Throttle(self._interval, self._clock)
+        self._throttle = _Throttle(self._interval, self._clock)
         self._loop_began = self._quiet_since = self._drawn_at = self._clock()
         self._steps_done = 0
 
@@ -187,11 +190,7 @@ class ConsoleTracker(ResultTracker):
             bar.close()
 
 
-_BURST = 20
-_RESERVE = 10
-
-
-class Throttle:
+class _Throttle:
     """Allows a burst of lines, and then one per `interval` seconds.
 
     Part of the allowance is reserved for news: lines about something that was not mentioned within the last interval.

@@ -37,7 +37,7 @@ from .entries import NAME_LIMIT, NAME_TAG, Entry, Translator, upload_media
 from .sender import Sender, active_run
 from .store import DEFAULT_WORKSPACE, current_workspace, in_workspace, require_workspaces, without_retries
 
-ORIGIN_TAGS = ("mlflow.source.name", "mlflow.source.type", "mlflow.user")
+_ORIGIN_TAGS = ("mlflow.source.name", "mlflow.source.type", "mlflow.user")
 # An upload reports no progress. It is taken for stuck only when it is slower than this.
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 1e6
 # A request takes 1,000 entries, and some of them are tags.
@@ -46,6 +46,14 @@ _FEWEST_VALUES_PER_BATCH = 50
 _SQLITE_BATCH_SECONDS = 1.0
 # Each is a line in the cursor.
 _MOST_MEDIA_WAITING = 5000
+
+_ID_TAG = "resultbus.id"
+# The first batch of each run sets it.
+_DELIVERED_TAG = "mlflow.source.type"
+_DEFAULT_EXPERIMENT_ID = "0"
+_taking_launchers_run = threading.Lock()
+
+_ARTIFACT = "best_checkpoint"
 
 
 class MLflowDestination(Destination):
@@ -104,17 +112,16 @@ class MLflowDestination(Destination):
             # Each row lets go of the GIL, and a busy loop gives it back only after 5 ms. A full batch would then lock
             # the file, which other jobs share, for ten seconds.
             values = sum(len(event.metrics) for event in events if type(event) is MetricsLogged)
-            affordable = (
-                max(values, _FEWEST_VALUES_PER_BATCH) * _SQLITE_BATCH_SECONDS / (time.monotonic() - began + 1e-3)
-            )
+            seconds = time.monotonic() - began + 1e-3
+            affordable = max(values, _FEWEST_VALUES_PER_BATCH) * _SQLITE_BATCH_SECONDS / seconds
             self.values_per_batch = round(min(max(affordable, _FEWEST_VALUES_PER_BATCH), _MOST_VALUES_PER_BATCH))
 
     def _store(self, events: Sequence[Event]) -> None:
         started = next((event for event in events if type(event) is RunStarted), None)
         # A resumed run starts and ends several times. The latest of those is its status.
         latest = next((event for event in reversed(events) if type(event) in (RunStarted, RunEnded)), None)
-        # After a failure nobody knows what arrived, so these are then made anew from what the server has.
-        (translator, sender), self._open = self._open or self._open_run(started), None
+        translator, sender = self._open or self._open_run(started)
+        self._open = None  # After a failure nobody knows what arrived, so they are made anew from what the server has.
         if started is not None:
             name = started.name or self.settings["run_name"]
             translator.set_tags({**started.tags, **self._tags(), **({NAME_TAG: name} if name else {})})
@@ -135,7 +142,7 @@ class MLflowDestination(Destination):
     def _tags(self) -> dict[str, str]:
         """The tracker's tags. A launcher knows better than we do where its run came from."""
         is_launchers = self.state["run_id"] == self.settings.get("launcher_run_id")
-        return {key: text for key, text in self.settings["tags"].items() if not (is_launchers and key in ORIGIN_TAGS)}
+        return {key: text for key, text in self.settings["tags"].items() if not (is_launchers and key in _ORIGIN_TAGS)}
 
     def _tags_of_job(self, job: JobDescribed) -> dict[str, str]:
         facts = facts_of(job)
@@ -166,7 +173,7 @@ class MLflowDestination(Destination):
             raise
 
     def _new_run(self, started: RunStarted) -> Any:
-        finder = RunFinder(self._client, self.uri, self.settings, f"{started.id}-{self.digest(['run_name'])}")
+        finder = _RunFinder(self._client, self.uri, self.settings, f"{started.id}-{self.digest(['run_name'])}")
         name = self.folder.name if started.dir else output_folder(started).name
         return finder.find_or_create(name, round(started.time * 1000))
 
@@ -174,10 +181,11 @@ class MLflowDestination(Destination):
         """Send `entries`, after those that were postponed. The cursor keeps what has to be postponed again."""
         if earlier := [Entry(*json.loads(text)) for text in self.state.get("postponed", [])]:
             # A tag has only its latest value, and a batch that is repeated brings its entries again.
-            by_identity = {e[:2] if e.kind != "metric" else json.dumps(e): e for e in [*earlier, *entries]}
+            by_identity = {_identity_of(entry): entry for entry in [*earlier, *entries]}
             entries = list(by_identity.values())
         sender.send(entries)
-        self.state["postponed"], self._why_postponed = [json.dumps(entry) for entry in sender.postponed], sender.cause
+        self.state["postponed"] = [json.dumps(entry) for entry in sender.postponed]
+        self._why_postponed = sender.cause
 
     def _upload_media(self, events: list[MediaLogged]) -> None:
         """Upload these and those that wait. Artifacts have their own store, whose failure holds up no metric."""
@@ -248,7 +256,12 @@ class MLflowDestination(Destination):
         size = sum(path.stat().st_size for path in checkpoint.rglob("*") if path.is_file())
         with self._uploading(f"the checkpoint {checkpoint.name}", size):
             artifacts = store.artifacts_of(self._client, self.state["run_id"])
-            upload_checkpoint(artifacts, checkpoint, self.settings["log_best_checkpoint"])
+            _upload_checkpoint(artifacts, checkpoint, self.settings["log_best_checkpoint"])
+
+
+def _identity_of(entry: Entry) -> object:
+    """Of the entries that share this, only the last has to be sent. A point is text here, since NaN equals nothing."""
+    return json.dumps(entry) if entry.kind == "metric" else (entry.kind, entry.key)
 
 
 def _without_superseded(events: Sequence[Event], *, is_superseded: bool) -> tuple[list[Event], bool]:
@@ -274,14 +287,7 @@ def _with_secrets(uri: str) -> str:
     return full
 
 
-_ID_TAG = "resultbus.id"
-# The first batch of each run sets it.
-_DELIVERED_TAG = "mlflow.source.type"
-_DEFAULT_EXPERIMENT_ID = "0"
-_taking_launchers_run = threading.Lock()
-
-
-class RunFinder:
+class _RunFinder:
     """Looks in the store at `uri` for the run that is marked with `own_id`, by a tracker's `settings`."""
 
     def __init__(self, client: Any, uri: str, settings: Mapping[str, Any], own_id: str) -> None:
@@ -291,11 +297,13 @@ class RunFinder:
         self._own_id = own_id
 
     def find_or_create(self, name: str, start_milliseconds: int) -> Any:
-        if (launchers := self._launchers_run()) is not None:
+        launchers = self._launchers_run()
+        if launchers is not None:
             return launchers
         experiment_id = self._experiment_id()
         # An earlier attempt may have created the run and never heard the answer, or the store may have moved since.
-        if (found := self._search(experiment_id)) is not None:
+        found = self._search(experiment_id)
+        if found is not None:
             return found
         tags = {_ID_TAG: self._own_id, "mlflow.user": self._settings["tags"].get("mlflow.user", "unknown")}
         # Without a name MLflow draws one from the global `random`, which would change the user's seeded training.
@@ -315,7 +323,8 @@ class RunFinder:
 
     def _launchers_run(self) -> Any:
         """The run that ``MLFLOW_RUN_ID`` named, if it is ours. As in `mlflow.start_run`, only one run gets it."""
-        if not (run_id := self._settings.get("launcher_run_id")):
+        run_id = self._settings.get("launcher_run_id")
+        if not run_id:
             return None
         with _taking_launchers_run:
             try:
@@ -348,7 +357,7 @@ class RunFinder:
         if experiment is None:
             # MLflow would put a local store's artifacts under whatever the working directory is.
             database = store.sqlite_path(self._uri)
-            artifacts = database and (database.parent / "mlartifacts").as_uri()
+            artifacts = None if database is None else (database.parent / "mlartifacts").as_uri()
             try:
                 return self._client.create_experiment(name, artifacts)
             except MlflowException as error:
@@ -360,12 +369,10 @@ class RunFinder:
         return experiment.experiment_id
 
 
-_ARTIFACT = "best_checkpoint"
-
-
-def upload_checkpoint(artifacts: Any, checkpoint: Path, items: bool | list[str]) -> None:
+def _upload_checkpoint(artifacts: Any, checkpoint: Path, items: bool | list[str]) -> None:
     """Store `checkpoint` in a run's artifact repository. With a list of `items`, what arrives is a slim checkpoint."""
-    if isinstance(items, bool) or (slim := _keeping(items, checkpoint)) is None:
+    slim = None if isinstance(items, bool) else _keeping(items, checkpoint)
+    if slim is None:
         artifacts.log_artifacts(str(checkpoint), _ARTIFACT)
         return
     for file in (file for item in slim.items.values() for file in files_in(checkpoint / item.path)):
@@ -373,7 +380,8 @@ def upload_checkpoint(artifacts: Any, checkpoint: Path, items: bool | list[str])
         if not any(inside.is_relative_to(dropped) for dropped in slim.dropped_paths):
             artifacts.log_artifact(str(file), (_ARTIFACT / inside.parent).as_posix())
     with tempfile.TemporaryDirectory() as folder:
-        (manifest := Path(folder, MANIFEST_NAME)).write_bytes(slim.to_bytes())
+        manifest = Path(folder, MANIFEST_NAME)
+        manifest.write_bytes(slim.to_bytes())
         artifacts.log_artifact(str(manifest), _ARTIFACT)
 
 
@@ -381,7 +389,8 @@ def _keeping(items: list[str], checkpoint: Path) -> Manifest | None:
     try:
         manifest = Manifest.read(checkpoint)
         manifest.require_whole(checkpoint, only=())
-        if (slim := manifest.keeping(items, checkpoint)) is not None:
+        slim = manifest.keeping(items, checkpoint)
+        if slim is not None:
             return slim
         problem = next(manifest.why_missing(name) for name in items if manifest.item_called(name) is None)
     except CheckpointError as error:

@@ -1,9 +1,14 @@
-"""Translating events into MLflow's metrics, params and tags, within MLflow's limits."""
+"""Translating events into MLflow's metrics, params, tags and artifacts, within MLflow's limits.
 
+This does not import mlflow, since the reader of a local store, which does without it, needs the names of the keys.
+"""
+
+import hashlib
 import io
 import json
 import math
 import posixpath
+import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,15 +33,26 @@ from ...events import (
     RunStopped,
 )
 from ...media import Histogram, import_extra, write_content
-from .keys import BEST_PREFIX, KEY_TAG, file_key, valid_key
 
+KEY_TAG = "resultbus.key."
+"""With a stored key after it, the tag that holds the key as it was logged."""
+BEST_PREFIX = "resultbus/best/"
+"""With the monitored key after it, the metric that holds its best so far."""
 NAME_TAG = "mlflow.runName"
-_TABLES_TAG = "mlflow.loggedArtifacts"
 NAME_LIMIT = 250
 REQUEST_BYTES = 900_000
+
+_TABLES_TAG = "mlflow.loggedArtifacts"
+_KEY_LIMIT = 250
 _PARAM_LIMIT = 6000
 _TAG_LIMIT = 8000
 _REQUEST_ENTRIES = 1000
+# A colon is valid too, but not on Windows, and a key should be stored under one name everywhere.
+_INVALID = re.compile(r"[^\w./\- ]")
+
+_LONGEST_NAME = 120
+_PREVIEW_SIZE = (256, 256)
+_CHART_WIDTH, _CHART_HEIGHT, _CAPTION_HEIGHT = 512, 256, 28
 
 
 class Entry(NamedTuple):
@@ -51,26 +67,6 @@ class Entry(NamedTuple):
     def size(self) -> int:
         """About how many bytes it takes in a request."""
         return 100 + len(json.dumps(self.key)) + (0 if self.kind == "metric" else len(json.dumps(self.value)))
-
-
-def without_nul(text: str) -> str:
-    """`text` with the symbol ␀ for each NUL, which PostgreSQL cannot store."""
-    return text.replace("\0", "␀")
-
-
-def in_requests(entries: list[Entry], most_bytes: Callable[[], int]) -> Iterator[list[Entry]]:
-    """Split `entries` into groups that each fit one request. The limit may change from one group to the next."""
-    request: list[Entry] = []
-    size = 0
-    for entry in entries:
-        entry_size = entry.size()
-        if request and (len(request) == _REQUEST_ENTRIES or size + entry_size > most_bytes()):
-            yield request
-            request, size = [], 0
-        request.append(entry)
-        size += entry_size
-    if request:
-        yield request
 
 
 class Translator:
@@ -138,7 +134,9 @@ class Translator:
         """The entries collected since the last call. A tag that was set several times is there once."""
         tags = (Entry("tag", key, text) for key, text in self._new_tags.items())
         entries = [*self._entries, *self._new_bests.values(), *tags]
-        self._entries, self._new_bests, self._new_tags = [], {}, {}
+        self._entries = []
+        self._new_bests = {}
+        self._new_tags = {}
         return entries
 
     def original(self, name: str) -> str:
@@ -166,7 +164,8 @@ class Translator:
         """The run table shows a metric's point of the highest step. After a resume that may be one of a void step."""
         name = valid_key(BEST_PREFIX + event.metric)
         entry = Entry("metric", name, event.best_value, round(event.time * 1000), event.step)
-        if (last := self._bests.get(name)) is not None:
+        last = self._bests.get(name)
+        if last is not None:
             is_unsent = (name, last.step) in self._new_bests
             is_repeated = not is_unsent and (entry.milliseconds, entry.step) <= (last.milliseconds, last.step)
             if entry.value == last.value or is_repeated:
@@ -179,11 +178,12 @@ class Translator:
         if event.kind in ("image", "histogram"):
             self.set_tags({"mlflow.loggedImages": "True"})
         elif event.kind == "table":
-            path = artifact_path(event)
+            path = _artifact_path(event)
             with suppress(ValueError, TypeError, KeyError):  # Somebody else has set it.
                 listed = json.loads(self._tags.get(_TABLES_TAG, "[]"))
                 others = [each for each in listed if posixpath.dirname(each["path"]) != posixpath.dirname(path)]
-                if len(text := json.dumps([*others, {"path": path, "type": "table"}])) <= _TAG_LIMIT:
+                text = json.dumps([*others, {"path": path, "type": "table"}])
+                if len(text) <= _TAG_LIMIT:
                     self.set_tags({_TABLES_TAG: text})
 
     def _add_resume(self, event: RunResumed) -> None:
@@ -234,35 +234,70 @@ class Translator:
             report(message)
 
 
-_LONGEST_NAME = 120
-_PREVIEW_SIZE = (256, 256)
-_CHART_WIDTH, _CHART_HEIGHT, _CAPTION_HEIGHT = 512, 256, 28
+def valid_key(key: str) -> str:
+    """`key` if MLflow takes it, or else a look-alike that ends in a hash of it.
+
+    The hash keeps ``hits@10`` apart from ``hits_10``, and gives a key the same name in every run.
+    """
+    is_plain_path = posixpath.normpath(key) == key and key != "." and not key.startswith(("..", "/"))
+    if is_plain_path and len(key) <= _KEY_LIMIT and not _INVALID.search(key):
+        return key
+    folders = (folder.strip(".") for folder in _INVALID.sub("_", key)[:200].split("/"))
+    return f"{'/'.join(filter(None, folders)) or 'key'}-{_hash(key)}"
 
 
-def artifact_path(event: MediaLogged) -> str:
-    """Where the content goes. It is the same each time, so an upload that is repeated stores nothing twice."""
-    if event.kind == "image":
-        return f"{_picture_path(event)}.png"
-    name, suffix = _name(event), "".join(PurePosixPath(event.path).suffixes)
-    if event.kind == "file":
-        return f"files/{name.removesuffix(suffix)}{suffix}"
-    return f"{event.kind}s/{name}/step-{event.step:08}{suffix}"
+def file_key(key: str) -> str:
+    """A look-alike of `key` that is a short file name, and so fits into a file store beside any other key."""
+    return f"{re.sub(r'[^A-Za-z0-9_ -]', '_', key)[:200]}-{_hash(key)}"
+
+
+def without_nul(text: str) -> str:
+    """`text` with the symbol ␀ for each NUL, which PostgreSQL cannot store."""
+    return text.replace("\0", "␀")
+
+
+def in_requests(entries: list[Entry], most_bytes: Callable[[], int]) -> Iterator[list[Entry]]:
+    """Split `entries` into groups that each fit one request. The limit may change from one group to the next."""
+    request: list[Entry] = []
+    size = 0
+    for entry in entries:
+        entry_size = entry.size()
+        if request and (len(request) == _REQUEST_ENTRIES or size + entry_size > most_bytes()):
+            yield request
+            request = []
+            size = 0
+        request.append(entry)
+        size += entry_size
+    if request:
+        yield request
 
 
 def upload_media(artifacts: Any, event: MediaLogged) -> None:
     """Store `event` in a run's artifact repository. Raises `JournalError` if its content is lost."""
     with tempfile.TemporaryDirectory() as folder:
-        write_content(event, Path(folder, artifact_path(event)))
+        write_content(event, Path(folder, _artifact_path(event)))
         if event.kind in ("image", "histogram"):
             stem = Path(folder, _picture_path(event))
             if event.kind == "image":
                 picture = import_extra("PIL.Image").open(io.BytesIO(event.read()))
             else:  # MLflow has no histograms, but it lets people slide through a key's pictures.
                 stem.parent.mkdir()
-                (picture := _drawn(Histogram.model_validate_json(event.read()))).save(f"{stem}.png")
+                picture = _drawn(Histogram.model_validate_json(event.read()))
+                picture.save(f"{stem}.png")
             picture.thumbnail(_PREVIEW_SIZE)
             picture.save(f"{stem}+compressed.webp", lossless=True)
         artifacts.log_artifacts(folder)
+
+
+def _artifact_path(event: MediaLogged) -> str:
+    """Where the content goes. It is the same each time, so an upload that is repeated stores nothing twice."""
+    if event.kind == "image":
+        return f"{_picture_path(event)}.png"
+    name = _name(event)
+    suffix = "".join(PurePosixPath(event.path).suffixes)
+    if event.kind == "file":
+        return f"files/{name.removesuffix(suffix)}{suffix}"
+    return f"{event.kind}s/{name}/step-{event.step:08}{suffix}"
 
 
 def _name(event: MediaLogged) -> str:
@@ -278,7 +313,8 @@ def _picture_path(event: MediaLogged) -> str:
 
 def _drawn(histogram: Histogram) -> Any:
     picture = import_extra("PIL.Image").new("RGB", (_CHART_WIDTH, _CHART_HEIGHT + _CAPTION_HEIGHT), "white")
-    pen, width = import_extra("PIL.ImageDraw").Draw(picture), _CHART_WIDTH / len(histogram.counts)
+    pen = import_extra("PIL.ImageDraw").Draw(picture)
+    width = _CHART_WIDTH / len(histogram.counts)
     highest = max(histogram.counts)
     for index, count in enumerate(histogram.counts):
         if count:
@@ -286,3 +322,7 @@ def _drawn(histogram: Histogram) -> Any:
             pen.rectangle((index * width, top, (index + 1) * width - 2, _CHART_HEIGHT), fill="#0077bb")
     pen.text((4, _CHART_HEIGHT + 4), histogram.in_words(), fill="black", font_size=16)
     return picture
+
+
+def _hash(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:8]

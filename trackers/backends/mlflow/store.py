@@ -32,6 +32,16 @@ from ....common.process import command
 _creating_tables = threading.Lock()
 _LONGEST_CREATION_SECONDS = 180.0
 
+DEFAULT_WORKSPACE = "default"
+_WORKSPACE_MODULE = "mlflow.utils.workspace_context"
+_workspace_context: Any = (
+    importlib.import_module(_WORKSPACE_MODULE) if importlib.util.find_spec(_WORKSPACE_MODULE) else None
+)
+
+_RETRIES_SETTING: Any = environment_variables.MLFLOW_HTTP_REQUEST_MAX_RETRIES
+_read_retries_setting: Callable[[], int] = _RETRIES_SETTING.get
+_threads_without_retries: set[int] = set()
+
 
 def sqlite_uri(path: Path) -> str:
     """The URI of a database file, which stays true when the working directory changes."""
@@ -57,7 +67,9 @@ def checked_uri(uri: str, *, offline: bool) -> str:
     """
     try:
         scheme = cast("str", get_uri_scheme(uri))
-        if (path := sqlite_path(uri)) is not None:
+        schemes = cast("Any", _tracking_store_registry)._registry
+        path = sqlite_path(uri)
+        if path is not None:
             uri = uri if path.is_absolute() else sqlite_uri(path)
             if offline:
                 return uri
@@ -67,7 +79,7 @@ def checked_uri(uri: str, *, offline: bool) -> str:
         elif scheme in ("", "file"):
             if not offline:
                 MlflowClient(uri)  # Recent versions refuse a plain folder, and say what to do.
-        elif scheme not in (schemes := cast("Any", _tracking_store_registry)._registry):
+        elif scheme not in schemes:
             raise ConfigError(f"cannot use {uri!r}: {unknown('scheme', scheme, filter(None, schemes))}")
     except (MlflowException, ArgumentError, sqlite3.Error, OSError) as error:
         raise ConfigError(
@@ -78,7 +90,8 @@ def checked_uri(uri: str, *, offline: bool) -> str:
 
 def check_run_exists(uri: str | None, run_id: str) -> None:
     """Refuse an id that a local store does not have. A server is not asked, since it may be down."""
-    if uri is not None and (path := sqlite_path(uri)) is not None and path.exists():
+    path = None if uri is None else sqlite_path(uri)
+    if uri is not None and path is not None and path.exists():
         try:
             connect(uri).get_run(run_id)
         except MlflowException as error:
@@ -87,28 +100,21 @@ def check_run_exists(uri: str | None, run_id: str) -> None:
 
 def prepare_sqlite(uri: str) -> None:
     """Create the tables of an SQLite store, one job at a time: MLflow fails when several do so at once."""
-    if (path := sqlite_path(uri)) is not None:
-        with _creating_tables, ExitStack() as held:
-            lock = Lock(path.with_name(f".{path.name}.lock"))
-            held.callback(lock.release)
-            # A holder that hangs is in nobody's way once the file is there, since it appears only when it is whole.
-            if not lock.acquire(_LONGEST_CREATION_SECONDS) and not path.exists():
-                raise TimeoutError(f"another job is creating {path} and does not finish; end that job")
-            if not path.exists():
-                _create_whole(path)
-            # MLflow would retry a file that it cannot open for more than a minute.
-            with closing(sqlite3.connect(path, timeout=20)) as database:
-                database.execute("PRAGMA schema_version")
-            open_client(uri)
-
-
-def _create_whole(path: Path) -> None:
-    """Build a store under another name first. One whose creation was killed halfway is of no use to MLflow."""
-    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial*"):
-        leftover.unlink()
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    open_client(sqlite_uri(partial))._tracking_client.store.engine.dispose()
-    partial.replace(path.resolve())
+    path = sqlite_path(uri)
+    if path is None:
+        return
+    with _creating_tables, ExitStack() as held:
+        lock = Lock(path.with_name(f".{path.name}.lock"))
+        held.callback(lock.release)
+        # A holder that hangs is in nobody's way once the file is there, since it appears only when it is whole.
+        if not lock.acquire(_LONGEST_CREATION_SECONDS) and not path.exists():
+            raise TimeoutError(f"another job is creating {path} and does not finish; end that job")
+        if not path.exists():
+            _create_whole(path)
+        # MLflow would retry a file that it cannot open for more than a minute.
+        with closing(sqlite3.connect(path, timeout=20)) as database:
+            database.execute("PRAGMA schema_version")
+        open_client(uri)
 
 
 def open_client(uri: str) -> Any:
@@ -118,10 +124,6 @@ def open_client(uri: str) -> Any:
             undo.callback(setattr, logging.config, "fileConfig", logging.config.fileConfig)
             logging.config.fileConfig = _configure_nothing
         return MlflowClient(uri)
-
-
-def _configure_nothing(*args: object, **kwargs: object) -> None:
-    pass
 
 
 def connect(uri: str) -> Any:
@@ -141,7 +143,8 @@ def artifacts_of(client: Any, run_id: str) -> Any:
 
 def view(uri: str, state: Mapping[str, Any]) -> str:
     """The address of the page of the run in a destination's `state`, or the command that serves it."""
-    run_id, workspace = state.get("run_id"), state.get("workspace", DEFAULT_WORKSPACE)
+    run_id = state.get("run_id")
+    workspace = state.get("workspace", DEFAULT_WORKSPACE)
     if urlsplit(uri).scheme in ("http", "https"):
         page = f"/#/experiments/{state.get('experiment_id')}/runs/{run_id}" if run_id else ""
         return uri.rstrip("/") + page + ("" if workspace == DEFAULT_WORKSPACE else f"?workspace={quote(workspace)}")
@@ -150,19 +153,14 @@ def view(uri: str, state: Mapping[str, Any]) -> str:
     return command("mlflow", "ui", "--backend-store-uri", uri)
 
 
-DEFAULT_WORKSPACE = "default"
-_MODULE = "mlflow.utils.workspace_context"
-_context: Any = importlib.import_module(_MODULE) if importlib.util.find_spec(_MODULE) else None
-
-
 def current_workspace() -> str | None:
     """The workspace to which this thread's own MLflow calls go, if one is chosen."""
-    return _context and _context.get_request_workspace()
+    return None if _workspace_context is None else _workspace_context.get_request_workspace()
 
 
 def require_workspaces(workspace: str | None) -> None:
     """Raise if this version of MLflow would ignore `workspace`."""
-    if _context is None and workspace not in (None, DEFAULT_WORKSPACE):
+    if _workspace_context is None and workspace not in (None, DEFAULT_WORKSPACE):
         raise ConfigError(
             f"the run is in the workspace {workspace!r}, and this MLflow has no workspaces. "
             "Get one that has with: pip install --upgrade mlflow"
@@ -177,16 +175,11 @@ def in_workspace(workspace: str | None) -> Generator[None]:
         yield
         return
     # MLflow's public setter also sets the environment variable, which the user's own calls read.
-    token = _context._WORKSPACE.set(workspace)
+    token = _workspace_context._WORKSPACE.set(workspace)
     try:
         yield
     finally:
-        _context._WORKSPACE.reset(token)
-
-
-_SETTING: Any = environment_variables.MLFLOW_HTTP_REQUEST_MAX_RETRIES
-_read_setting: Callable[[], int] = _SETTING.get
-_threads: set[int] = set()
+        _workspace_context._WORKSPACE.reset(token)
 
 
 @contextmanager
@@ -198,15 +191,32 @@ def without_retries() -> Generator[None]:
 
     MLflow's only switch is an environment variable, which the user's own calls read too. So its reader is replaced.
     """
-    _threads.add(threading.get_ident())
-    _SETTING.get = _retries
+    _threads_without_retries.add(threading.get_ident())
+    _RETRIES_SETTING.get = _retries
     try:
         yield
     finally:
-        _threads.discard(threading.get_ident())
-        if not _threads:
-            _SETTING.__dict__.pop("get", None)
+        _threads_without_retries.discard(threading.get_ident())
+        if not _threads_without_retries:
+            _RETRIES_SETTING.__dict__.pop("get", None)
+
+
+def _create_whole(path: Path) -> None:
+    """Build a store under another name first. One whose creation was killed halfway is of no use to MLflow."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial*"):
+        leftover.unlink()
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    open_client(sqlite_uri(partial))._tracking_client.store.engine.dispose()
+    partial.replace(path.resolve())
+
+
+def _configure_nothing(*args: object, **kwargs: object) -> None:
+    pass
 
 
 def _retries() -> int:
-    return 0 if threading.get_ident() in _threads and not _SETTING.defined else _read_setting()
+    return (
+        0
+        if threading.get_ident() in _threads_without_retries and not _RETRIES_SETTING.defined
+        else _read_retries_setting()
+    )

@@ -24,7 +24,8 @@ from ...thinning import Thinning
 def _read_all_or_items(value: object) -> bool | list[str]:
     with suppress(ValidationError):  # Also the words that YAML 1.2 leaves as text, such as `yes`.
         return TypeAdapter(bool).validate_python(value)
-    if not (names := as_list(value)) or not all(isinstance(name, str) for name in names):
+    names = as_list(value)
+    if not names or not all(isinstance(name, str) for name in names):
         raise ConfigError(f"expected true, false or names of items such as [model], got {value!r}")
     return names
 
@@ -65,7 +66,8 @@ class MLflowTracker(RemoteTracker):
 
             check_version("mlflow", VERSION)
             from . import destination, store
-        self._store, self._destination_type = store, destination.MLflowDestination
+        self._store = store
+        self._destination_type = destination.MLflowDestination
         uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         with located("tracking_uri"):
             self.tracking_uri = self._given_uri = store.checked_uri(uri, offline=offline) if uri else None

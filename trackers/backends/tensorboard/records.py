@@ -108,7 +108,8 @@ class Records:
 
     def _scalars(self, event: MetricsLogged) -> bytes:
         message, entries = self._scalars_message(*event.metrics)
-        message.wall_time, message.step = event.time, event.step
+        message.wall_time = event.time
+        message.step = event.step
         for entry, value in zip(entries, event.metrics.values(), strict=True):
             entry.simple_value = value
         return self._framed(message)

@@ -117,7 +117,8 @@ class EarlierJobs:
             elif stored_until is None:
                 last_time, steps_ahead = self._mend(path, journal_time)
                 if name["run"] == run.id:
-                    stored_until, self._steps_ahead = last_time, steps_ahead
+                    stored_until = last_time
+                    self._steps_ahead = steps_ahead
         return stored_until
 
     def _mend(self, path: Path, journal_time: float) -> tuple[float | None, set[int]]:

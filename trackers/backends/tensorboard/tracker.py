@@ -24,7 +24,7 @@ from ...journal.format import JOURNAL_NAME
 from .records import Records
 from .resuming import EarlierJobs
 
-Port = Annotated[Count, Field(le=65535)]
+_Port = Annotated[Count, Field(le=65535)]
 
 _HOST = "127.0.0.1"
 # The pipe on stdin closes when this process ends, however it ends.
@@ -56,7 +56,7 @@ class TensorBoardTracker(FileTracker):
         self,
         log_dir: PathSetting | None = None,
         *,
-        port: Port | None = None,
+        port: _Port | None = None,
         every: Cadence | None = None,
         metrics: Texts | None = None,
     ) -> None:

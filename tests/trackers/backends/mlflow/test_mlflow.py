@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric
 
 from resultbus.trackers import ConfigError, MLflowTracker
-from resultbus.trackers.backends.mlflow.keys import valid_key
+from resultbus.trackers.backends.mlflow.entries import valid_key
 from resultbus.training import restore
 from resultbus.training.verifying import verify
 from support import Model, python_command, quiet_run, readers, run_python, skip_before, train
