@@ -21,6 +21,9 @@ MAX_KEYS = 100_000
 FIRST_DATE = 1e8
 """An event's `time` below this is no date. It counts from the start of the run, and is 0 in a log without times."""
 
+CHUNK_BYTES = 1 << 18
+_MARK_BYTES = 1024
+
 
 class LogError(ResultbusError, ValueError):
     """A log cannot be read, or could be read in more than one way. The message names the log and the cause."""
@@ -141,10 +144,6 @@ class Reader(ABC):
         deque(self.poll(final=False), maxlen=0)
 
 
-CHUNK_BYTES = 1 << 18
-_MARK_BYTES = 1024
-
-
 class GrowingFile:
     """A `position` in a file, with the first and the last bytes before it, by which the file is recognised."""
 
@@ -168,7 +167,9 @@ class GrowingFile:
             self.size = status.st_size
             is_new = file.read(len(self._head)) != self._head or self._before(file, len(self._tail)) != self._tail
             if is_new:
-                self.position, self._head, self._tail = 0, b"", b""
+                self.position = 0
+                self._head = b""
+                self._tail = b""
             file.seek(self.position)
             yield file, is_new
             self._read_as = _signature(status)
@@ -182,9 +183,11 @@ class GrowingFile:
 
     def jump(self, file: BinaryIO, position: int) -> None:
         """Move to `position` without reading what lies between."""
-        self.position, length = position, min(position, _MARK_BYTES)
+        self.position = position
+        length = min(position, _MARK_BYTES)
         file.seek(0)
-        self._head, self._tail = file.read(length), self._before(file, length)
+        self._head = file.read(length)
+        self._tail = self._before(file, length)
 
     def _before(self, file: BinaryIO, length: int) -> bytes:
         file.seek(self.position - length)

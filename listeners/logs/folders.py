@@ -45,7 +45,8 @@ def run_folders(top: Path) -> list[Path]:
             found.append(folder)
             continue
         with suppress(OSError), os.scandir(str(folder)) as entries:
-            if (real := os.path.realpath(folder)) not in seen:  # A link may lead back up.
+            real = os.path.realpath(folder)
+            if real not in seen:  # A link may lead back up.
                 seen.add(real)
                 names = (entry.name for entry in entries if entry.is_dir())
                 ahead += [folder / name for name in names if not name.startswith(".") and name not in _HOLD_NO_RUNS]
@@ -64,15 +65,12 @@ def each_once(runs: list[Path]) -> list[Path]:
 
 def runs_below(folder: Path) -> list[Path]:
     """Like :func:`runs_in`, with our own runs at any depth, as under Hydra's dated folders."""
-    near, own = runs_in(folder), run_folders(folder) if may_hold_runs(folder) else []
+    near = runs_in(folder)
+    own = run_folders(folder) if may_hold_runs(folder) else []
     if not own or any(map(FolderStore.is_one, near)):
         return near
     holding = {*own, *(parent for run in own for parent in run.parents)}
     return sorted([*own, *(run for run in near if run not in holding and not has_journal(run))], key=_by_number)
-
-
-def _by_number(run: Path) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), str(run))
 
 
 def may_hold_runs(folder: Path) -> bool:
@@ -116,3 +114,7 @@ def has_event_files(folder: Path) -> bool:
 def several_runs_in(runs: list[Path]) -> LogError:
     """The error for a folder of runs where one run is needed."""
     return LogError(f"holds runs; name one ({', '.join(run.name for run in runs[-10:])})")
+
+
+def _by_number(run: Path) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), str(run))

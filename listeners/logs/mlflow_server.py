@@ -42,7 +42,8 @@ class ServerStore(Store):
     def rows(self, run_id: str, key: str) -> tuple[list[Row], bool]:
         """The history cannot be asked for "since". But a page token is an offset, so it can begin at the last point."""
         count, last = self._ends.get((run_id, key), (0, ""))
-        if count and self._has_offsets and (rows := self._history(run_id, key, count - 1)) and repr(rows[0]) == last:
+        rows = self._history(run_id, key, count - 1) if count and self._has_offsets else []
+        if rows and repr(rows[0]) == last:
             self._ends[run_id, key] = count - 1 + len(rows), repr(rows[-1])
             return rows[1:], False
         # A point has arrived out of order, and has moved the later ones.
@@ -57,12 +58,15 @@ class ServerStore(Store):
             with _asking(self._workspace):
                 page = self._client._tracking_client.store.get_metric_history(run_id, key, PAGE_POINTS, token)
             rows += map(_row, page)
-            if not (token := page.token):
+            token = page.token
+            if not token:
                 return rows
 
     def _by_id(self) -> Any:
+        if not re.fullmatch("[0-9a-f]{32}", self._name):
+            return None
         try:
-            return re.fullmatch("[0-9a-f]{32}", self._name) and self._client.get_run(self._name)
+            return self._client.get_run(self._name)
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
@@ -73,7 +77,8 @@ class ServerStore(Store):
         token = None
         while token or not experiments:
             page = self._client.search_experiments(page_token=token)
-            experiments, token = experiments + [found.experiment_id for found in page], page.token
+            experiments += [found.experiment_id for found in page]
+            token = page.token
             if not page:
                 break
         # A name with a quote in it has no spelling in MLflow's filters, so it is narrowed down by a pattern.
@@ -81,7 +86,8 @@ class ServerStore(Store):
         found = self._client.search_runs(
             experiments, f"attributes.run_name LIKE '{pattern}'", order_by=["start_time DESC"]
         )
-        if not (runs := [run for run in found if run.info.run_name == self._name]):
+        runs = [run for run in found if run.info.run_name == self._name]
+        if not runs:
             raise LogUnavailableError("has no such run")
         if len(runs) > 1:
             self._request.report_once("name", several_runs(self._name, runs[0].info.run_id))

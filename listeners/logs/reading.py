@@ -47,15 +47,10 @@ def follow_log(
         return _polled(log, to_seconds(interval))
 
 
-def _polled(log: "Log", seconds: float) -> Iterator[Event]:
-    while True:
-        yield from log.poll()
-        time.sleep(seconds)
-
-
 def each_run(sources: Iterable[Source]) -> list[str]:
     """`sources`, with the runs below a folder of runs in place of that folder."""
-    given, names = [os.fspath(source) for source in sources], list[str]()
+    given = [os.fspath(source) for source in sources]
+    names: list[str] = []
     for name in given:
         try:
             path = as_path(name)
@@ -83,7 +78,7 @@ class Log:
         self._reader = reader
         self._is_only_name = reader is not None
         self._was_found = False
-        self._next_run: NextRun | None = None
+        self._next_run: _NextRun | None = None
 
     @property
     def may_block(self) -> bool:
@@ -105,22 +100,24 @@ class Log:
                 report(f"{error}; trying on")
             self.problem = str(error)
         else:
-            self._was_found, self.problem = True, None
+            self._was_found = True
+            self.problem = None
 
     def skip_existing(self) -> None:
         """Pass over what is in the log now."""
         with suppress(LogUnavailableError), self._named():
-            self._next_run = NextRun(as_path(self._source), self.request)
+            self._next_run = _NextRun(as_path(self._source), self.request)
             self._opened(final=False).skip_existing()
 
     def _opened(self, *, final: bool) -> Reader:
         if not final and not self._is_only_name:
             if self._next_run is None:
-                next_run = NextRun(as_path(self._source), self.request)
+                next_run = _NextRun(as_path(self._source), self.request)
                 next_run.refuse_earlier_runs()
                 self._next_run = next_run
-            if (folder := self._next_run.look()) is not None:
-                self._source, self._reader = str(folder), None
+            if folder := self._next_run.look():
+                self._source = str(folder)
+                self._reader = None
         self._reader = self._reader or reader_for(self._source, self.request, final=final)
         return self._reader
 
@@ -136,7 +133,49 @@ class Log:
             raise LogUnavailableError(f"{self.name}: cannot be read: {error.strerror}") from None
 
 
-class NextRun:
+@dataclass
+class KeySummary:
+    """Of all values of a key as they were logged. The lowest and the highest are None without a finite one."""
+
+    count: int
+    first_step: int
+    last_step: int
+    last: float
+    lowest: float | None = None
+    highest: float | None = None
+
+
+class Summary:
+    """Each key's figures, and for a journal of ours the `state` of its run."""
+
+    def __init__(self) -> None:
+        self.keys: dict[str, KeySummary] = {}
+        self.has_media = False
+        self.state = RunState()
+
+    def noting(self, events: Iterable[Event]) -> Iterator[Event]:
+        """Pass `events` on, and take note of each."""
+        for event in events:
+            logged = event.event if type(event) is Voided else event
+            if type(logged) is MetricsLogged:
+                for key, value in logged.metrics.items():
+                    self._note_value(key, logged.step, value)
+            else:
+                self.has_media |= type(logged) is MediaLogged
+                self.state.note(logged)
+            yield event
+
+    def _note_value(self, key: str, step: int, value: float) -> None:
+        so_far = self.keys.get(key) or self.keys.setdefault(key, KeySummary(0, step, step, value))
+        so_far.count += 1
+        so_far.last_step = step
+        so_far.last = value
+        if math.isfinite(value):
+            so_far.lowest = value if so_far.lowest is None else min(value, so_far.lowest)
+            so_far.highest = value if so_far.highest is None else max(value, so_far.highest)
+
+
+class _NextRun:
     """Looks for the run that appears in `folder` from now on, with a journal or a table.
 
     Event files need no looking for: their reader finds new ones, and once it has the requested keys this is done.
@@ -181,41 +220,7 @@ class NextRun:
         return False
 
 
-@dataclass
-class KeySummary:
-    """Of all values of a key as they were logged. The lowest and the highest are None without a finite one."""
-
-    count: int
-    first_step: int
-    last_step: int
-    last: float
-    lowest: float | None = None
-    highest: float | None = None
-
-
-class Summary:
-    """Each key's figures, and for a journal of ours the `state` of its run."""
-
-    def __init__(self) -> None:
-        self.keys: dict[str, KeySummary] = {}
-        self.has_media = False
-        self.state = RunState()
-
-    def noting(self, events: Iterable[Event]) -> Iterator[Event]:
-        """Pass `events` on, and take note of each."""
-        for event in events:
-            logged = event.event if type(event) is Voided else event
-            if type(logged) is MetricsLogged:
-                for key, value in logged.metrics.items():
-                    self._note_value(key, logged.step, value)
-            else:
-                self.has_media |= type(logged) is MediaLogged
-                self.state.note(logged)
-            yield event
-
-    def _note_value(self, key: str, step: int, value: float) -> None:
-        so_far = self.keys.get(key) or self.keys.setdefault(key, KeySummary(0, step, step, value))
-        so_far.count, so_far.last_step, so_far.last = so_far.count + 1, step, value
-        if math.isfinite(value):
-            so_far.lowest = value if so_far.lowest is None else min(value, so_far.lowest)
-            so_far.highest = value if so_far.highest is None else max(value, so_far.highest)
+def _polled(log: Log, seconds: float) -> Iterator[Event]:
+    while True:
+        yield from log.poll()
+        time.sleep(seconds)

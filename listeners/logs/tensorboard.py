@@ -1,7 +1,8 @@
 """Reading TensorBoard's event files: one, or a folder of them with its sub-runs.
 
-Such records differ only in their time, their step and the bytes of their values. Without this, reading torch's files
-is only about twice as quick as with TensorBoard's own reader.
+The records of one tag differ only in their time, their step and the bytes of their values. So their layout is learnt
+from the first, and the rest are unpacked without protobuf. Without this, reading torch's files is only about twice as
+quick as with TensorBoard's own reader.
 """
 
 import importlib
@@ -22,12 +23,43 @@ from ...trackers.events import Event, FrozenDict, MetricsLogged, ParamsLogged
 from ...trackers.values import join_key, to_params
 from .base import CHUNK_BYTES, GrowingFile, LogError, Reader, Request
 
+_MAX_RECORD_BYTES = 2**31
+"""What protobuf can hold."""
+LARGEST_READ_BYTES = 1 << 24
+"""A larger record is a graph or a video, and is passed over unread, unless the file is one of ours."""
+_HEADER_BYTES = 12
+_CHECKSUM_BYTES = 4
+_MOST_REMEMBERED = 10_000
+_TIME_FIELD = 0x09
+_STEP_FIELD = 0x10
+_AFTER_TIME = 9
+_NO_STEP = b"\0"  # No field begins so.
+
+_read_header = struct.Struct("<QI").unpack
+_read_checksum = struct.Struct("<I").unpack_from
+_read_time = struct.Struct("<xd").unpack_from
+
+_FLOAT32 = 1
+_MOST_KNOWN = 10_000
+_MOST_LAYOUTS_PER_LENGTH = 8
+# Two values of which every byte differs, both as float32 and as float64.
+_MARKERS = (1 / 3, -1234.56789)
+
+_Unpack = Callable[[bytes, int], tuple[Any, ...]]
+_Keys = tuple[str, ...]
+"""That of a value which is not needed is empty."""
+
 
 def event_files(folder: Path) -> Iterator[Path]:
     """Those in `folder` and below it, as TensorBoard finds them: by name, and in each folder in the order of names."""
     for parent, folders, names in os.walk(folder):
         folders.sort()
         yield from (Path(parent, name) for name in sorted(names) if "tfevents" in name)
+
+
+def is_event_file(head: bytes) -> bool:
+    """Whether a file that begins with `head` is one: a short length, and then a message that begins with its time."""
+    return head[3:8] == bytes(5) and head[_HEADER_BYTES : _HEADER_BYTES + 1] == bytes([_TIME_FIELD])
 
 
 class TensorBoardReader(Reader):
@@ -40,8 +72,8 @@ class TensorBoardReader(Reader):
     def __init__(self, path: Path, request: Request) -> None:
         self._path = path
         self._request = request
-        self._files: dict[Path, EventFile] = {}
-        self._omitted = OmittedSteps()
+        self._files: dict[Path, _EventFile] = {}
+        self._omitted = _OmittedSteps()
         self._keys: dict[tuple[Path, str], str | None] = {}
         self._full_keys: dict[str, str] = {}
         self._has_own_files = False
@@ -54,10 +86,12 @@ class TensorBoardReader(Reader):
         for known in self._discover():
             with known.file.opened() as (file, _):
                 known.file.jump(file, known.file.size)
-        self._has_own_files, self._skipped = False, set(self._files)
+        self._has_own_files = False
+        self._skipped = set(self._files)
 
     def _events(self, final: bool) -> Iterator[Event]:
-        files, done = self._discover(), 0
+        files = self._discover()
+        done = 0
         total = sum(known.file.path.stat().st_size for known in files) if self._request.progress else 0
         for known in files:
             with suppress(FileNotFoundError):  # Somebody has tidied up since it was listed.
@@ -67,12 +101,12 @@ class TensorBoardReader(Reader):
     def _note_progress(self, done: int, total: int, position: int) -> None:
         self._request.note_progress(done + position, total)
 
-    def _discover(self) -> "list[EventFile]":
+    def _discover(self) -> "list[_EventFile]":
         paths = list(event_files(self._path)) if self._path.is_dir() else [self._path]
         for path in paths:
             if path not in self._files:
                 self._has_own_files |= self._path in (path, path.parent)
-                self._files[path] = EventFile(path, self._request, partial(self._key_of, path))
+                self._files[path] = _EventFile(path, self._request, partial(self._key_of, path))
         return [self._files[path] for path in paths]
 
     def _key_of(self, path: Path, tag: str) -> str | None:
@@ -94,7 +128,7 @@ class TensorBoardReader(Reader):
         return key
 
 
-class OmittedSteps:
+class _OmittedSteps:
     """Holds a key's values at step 0 back until it is clear what they are: until a later step, or the end of a poll.
 
     Several without a later step become 1, 2, 3, as they do for a logger that is attached. One alone stays at 0.
@@ -135,27 +169,7 @@ class OmittedSteps:
             yield MetricsLogged(FrozenDict({key: value}), count if is_numbered else 0, time=time)
 
 
-MAX_RECORD_BYTES = 2**31
-"""What protobuf can hold."""
-LARGEST_READ_BYTES = 1 << 24
-"""A larger record is a graph or a video, and is passed over unread, unless the file is one of ours."""
-_HEADER_BYTES, _CHECKSUM_BYTES = 12, 4
-_MOST_REMEMBERED = 10_000
-_TIME_FIELD, _STEP_FIELD = 0x09, 0x10
-_AFTER_TIME = 9
-_NO_STEP = b"\0"  # No field begins so.
-
-_read_header = struct.Struct("<QI").unpack
-_read_checksum = struct.Struct("<I").unpack_from
-_read_time = struct.Struct("<xd").unpack_from
-
-
-def is_event_file(head: bytes) -> bool:
-    """Whether a file that begins with `head` is one: a short length, and then a message that begins with its time."""
-    return head[3:8] == bytes(5) and head[_HEADER_BYTES : _HEADER_BYTES + 1] == bytes([_TIME_FIELD])
-
-
-class EventFile:
+class _EventFile:
     """The scalars and the params in a file. `key_of` gives a tag's key, or None if its values are not needed.
 
     A torn last record is waited for. One whose checksum is wrong is reported and skipped.
@@ -171,11 +185,12 @@ class EventFile:
         self._key_of = key_of
         self._largest_read = LARGEST_READ_BYTES
         if OWN_NAME.fullmatch(path.name):
-            self._largest_read, request.most_keys = MAX_RECORD_BYTES, math.inf
+            self._largest_read = _MAX_RECORD_BYTES
+            request.most_keys = math.inf
         self._scalar_tags: set[str] = set()
         self._lengths: dict[bytes, int] = {}
         """By header, so that the checksum of each is computed once."""
-        self._shapes = Shapes()
+        self._shapes = _Shapes()
 
     def poll(self, *, final: bool, on_progress: Callable[[int], object]) -> Iterator[Event]:
         """The new events. `on_progress` gets the position now and then."""
@@ -197,15 +212,25 @@ class EventFile:
     def _parse(self, data: bytes, *, is_end: bool) -> Generator[Event, None, tuple[int, int | None]]:
         """Yields the events in `data`. Returns the bytes that they took, and the next record's size if it has one."""
         # Nearly all the time goes here, so the usual record costs no call of a Python function but the event's.
-        lengths, layouts, crc32c, size, start = self._lengths, self._shapes.by_length, self._crc32c, len(data), 0
-        step, after_step, step_bytes = 0, 0, _NO_STEP
-        while (begin := start + _HEADER_BYTES) <= size:
-            length = lengths.get(header := data[start:begin]) or self._length_in(header, start, is_end)
+        lengths = self._lengths
+        layouts = self._shapes.by_length
+        crc32c = self._crc32c
+        size = len(data)
+        start = 0
+        step = 0
+        after_step = 0
+        step_bytes = _NO_STEP
+        while start + _HEADER_BYTES <= size:
+            begin = start + _HEADER_BYTES
+            header = data[start:begin]
+            length = lengths.get(header) or self._length_in(header, start, is_end)
             if length is None:
                 return start, None
-            if (end := begin + length) + _CHECKSUM_BYTES > size:
+            end = begin + length
+            if end + _CHECKSUM_BYTES > size:
                 return start, end + _CHECKSUM_BYTES - start
-            crc = crc32c(record := data[begin:end])
+            record = data[begin:end]
+            crc = crc32c(record)
             if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != _read_checksum(data, end)[0]:  # `masked`
                 if is_end and end + _CHECKSUM_BYTES == size:  # A network file system may show a size before the data.
                     return start, None
@@ -216,7 +241,8 @@ class EventFile:
                     step_bytes = record[_AFTER_TIME : after_step + 1] if after_step else _NO_STEP
                 for unpack, known in layouts.get(length - after_step, ()) if after_step else ():
                     parts = unpack(record, after_step)
-                    if (keys := known.get(parts[::2])) is not None and record[0] == _TIME_FIELD:
+                    keys = known.get(parts[::2])
+                    if keys is not None and record[0] == _TIME_FIELD:
                         metrics = FrozenDict(zip(keys, parts[1::2]))  # noqa: B905 - equally long
                         if "" in keys:
                             metrics = FrozenDict({key: value for key, value in metrics.items() if key})
@@ -234,8 +260,10 @@ class EventFile:
             if not is_end or any(header):
                 self._report_damage(start, "the rest of the file cannot be read")
             return None
-        if length > MAX_RECORD_BYTES:
-            raise LogError(f"the record at byte {self.file.position + start} is larger than {MAX_RECORD_BYTES:,} bytes")
+        if length > _MAX_RECORD_BYTES:
+            raise LogError(
+                f"the record at byte {self.file.position + start} is larger than {_MAX_RECORD_BYTES:,} bytes"
+            )
         if len(self._lengths) < _MOST_REMEMBERED:
             self._lengths[header] = length
         return length
@@ -251,7 +279,9 @@ class EventFile:
         for value in message.summary.value:
             if value.metadata.plugin_data.plugin_name == "hparams":
                 yield from _params_in(value, message.wall_time)
-            elif (number := self._number_in(value)) is not None:
+                continue
+            number = self._number_in(value)
+            if number is not None:
                 numbers.append((self._key_of(value.tag) or "", number))
         if metrics := {key: number for key, number in numbers if key}:
             yield MetricsLogged(FrozenDict(metrics), message.step, time=message.wall_time)
@@ -259,14 +289,16 @@ class EventFile:
             self._shapes.learn(record, after_step, message, [key for key, _ in numbers])
 
     def _number_in(self, value: Any) -> float | None:
-        if (kind := value.WhichOneof("value")) == "simple_value":
+        kind = value.WhichOneof("value")
+        if kind == "simple_value":
             return value.simple_value
         # TensorFlow gives a tag's metadata with its first value only.
         if value.metadata.plugin_data.plugin_name == "scalars":
             self._scalar_tags.add(value.tag)
         if kind != "tensor" or value.tag not in self._scalar_tags:
             return None
-        if len(numbers := value.tensor.float_val or value.tensor.double_val) == 1:
+        numbers = value.tensor.float_val or value.tensor.double_val
+        if len(numbers) == 1:
             return numbers[0]
         try:
             return float(importlib.import_module("tensorboard.util.tensor_util").make_ndarray(value.tensor).item())
@@ -277,6 +309,30 @@ class EventFile:
     def _report_damage(self, start: int, outcome: str) -> None:
         problem = f"{self.file.path} is damaged at byte {self.file.position + start} (wrong checksum); {outcome}"
         self._request.report_once((self.file.path, outcome), problem)
+
+
+class _Shapes:
+    """`by_length` has, by the number of bytes after the step, pairs of a function and a table.
+
+    The function splits those bytes into fixed parts and values, in turn. The table has the keys by the fixed parts.
+    """
+
+    def __init__(self) -> None:
+        self.by_length: dict[int, list[tuple[_Unpack, dict[tuple[bytes, ...], _Keys]]]] = {}
+        self._tables: dict[str, dict[tuple[bytes, ...], _Keys]] = {}
+        self._lessons = 0
+
+    def learn(self, record: bytes, after_step: int, message: Any, keys: Sequence[str]) -> None:
+        """Learn the layout of a `message` that has one number for each of `keys`. This overwrites the numbers."""
+        self._lessons += 1
+        layout = _layout_of(record, after_step, message) if self._lessons <= _MOST_KNOWN else None
+        if layout is None:
+            return
+        unpack = struct.Struct(layout).unpack_from
+        layouts = self.by_length.setdefault(len(record) - after_step, [])
+        if layout not in self._tables and len(layouts) < _MOST_LAYOUTS_PER_LENGTH:
+            layouts.append((unpack, self._tables.setdefault(layout, {})))
+        self._tables.get(layout, {})[unpack(record, after_step)[::2]] = tuple(keys)
 
 
 def _step_in(record: bytes) -> tuple[int, int]:
@@ -305,39 +361,6 @@ def _params_in(value: Any, time: float) -> list[Event]:
     return [ParamsLogged(FrozenDict(to_params(params, None)), time=time)] if params else []
 
 
-_FLOAT32 = 1
-_MOST_KNOWN = 10_000
-_MOST_LAYOUTS_PER_LENGTH = 8
-# Two values of which every byte differs, both as float32 and as float64.
-_MARKERS = (1 / 3, -1234.56789)
-
-Unpack = Callable[[bytes, int], tuple[Any, ...]]
-Keys = tuple[str, ...]
-"""That of a value which is not needed is empty."""
-
-
-class Shapes:
-    """`by_length` has, by the number of bytes after the step, pairs of a function and a table.
-
-    The function splits those bytes into fixed parts and values, in turn. The table has the keys by the fixed parts.
-    """
-
-    def __init__(self) -> None:
-        self.by_length: dict[int, list[tuple[Unpack, dict[tuple[bytes, ...], Keys]]]] = {}
-        self._tables: dict[str, dict[tuple[bytes, ...], Keys]] = {}
-        self._lessons = 0
-
-    def learn(self, record: bytes, after_step: int, message: Any, keys: Sequence[str]) -> None:
-        """Learn the layout of a `message` that has one number for each of `keys`. This overwrites the numbers."""
-        self._lessons += 1
-        if self._lessons > _MOST_KNOWN or (layout := _layout_of(record, after_step, message)) is None:
-            return
-        unpack, layouts = struct.Struct(layout).unpack_from, self.by_length.setdefault(len(record) - after_step, [])
-        if layout not in self._tables and len(layouts) < _MOST_LAYOUTS_PER_LENGTH:
-            layouts.append((unpack, self._tables.setdefault(layout, {})))
-        self._tables.get(layout, {})[unpack(record, after_step)[::2]] = tuple(keys)
-
-
 def _layout_of(record: bytes, after_step: int, message: Any) -> str | None:
     """The `struct` format. The values are where the bytes change when protobuf writes the message with other values."""
     written: list[bytes] = []
@@ -347,12 +370,14 @@ def _layout_of(record: bytes, after_step: int, message: Any) -> str | None:
         written.append(message.SerializeToString())
     if not all(codes) or {len(version) for version in written} != {len(record)}:
         return None
-    layout, position = "<", after_step
+    layout = "<"
+    position = after_step
     for code in codes:
         start = next((at for at in range(position, len(record)) if written[0][at] != written[1][at]), None)
         if start is None or record[position:start] != written[0][position:start]:
             return None
-        layout, position = f"{layout}{start - position}s{code}", start + struct.calcsize(code)
+        layout = f"{layout}{start - position}s{code}"
+        position = start + struct.calcsize(code)
     ends_alike = record[position:] == written[0][position:] == written[1][position:]
     return f"{layout}{len(record) - position}s" if ends_alike else None
 

@@ -61,11 +61,13 @@ class WandbReader(Reader):
             if left < _CHUNK.size:
                 file.seek(left, 1)
                 continue
-            if len(header := file.read(_CHUNK.size)) < _CHUNK.size:
+            header = file.read(_CHUNK.size)
+            if len(header) < _CHUNK.size:
                 return
             checksum, length, kind = _CHUNK.unpack(header)
             fits = _CHUNK.size + length <= left
-            if len(data := file.read(min(length, left - _CHUNK.size))) < length and fits:
+            data = file.read(min(length, left - _CHUNK.size))
+            if len(data) < length and fits:
                 return
             if not fits or checksum != zlib.crc32(data, zlib.crc32(bytes([kind]))):
                 self._request.report_once("damage", f"{self._file.path}: a damaged part is left out")
@@ -92,7 +94,8 @@ class WandbReader(Reader):
         row.pop("_runtime", None)
         # `_step` counts the calls. Lightning and the Trainer log their own step beside it.
         others = [key for key in row if key != "_step"]
-        chosen, has_own = self._request.step_column, letters(step_column(others) or "").endswith("step")
+        chosen = self._request.step_column
+        has_own = letters(step_column(others) or "").endswith("step")
         if chosen != "_step" and (chosen or has_own):
             row.pop("_step", None)
         return row

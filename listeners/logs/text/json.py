@@ -60,8 +60,11 @@ class JSONListParser(Parser):
 
     def feed(self, text: str) -> Iterator[MetricsLogged]:
         self._text = "" if self._has_ended else self._text + text
-        if not self._has_begun and (start := _LIST_START.match(self._text) or HISTORY_START.search(self._text)):
-            self._text, self._has_begun = self._text[start.end() :], True
+        if not self._has_begun:
+            start = _LIST_START.match(self._text) or HISTORY_START.search(self._text)
+            if start:
+                self._text = self._text[start.end() :]
+                self._has_begun = True
         if self._has_begun and not self._has_ended:
             yield from self._read_records()
         if len(self._text) > MAX_LINE:
@@ -77,8 +80,13 @@ class JSONListParser(Parser):
         return iter(())
 
     def _read_records(self) -> Iterator[MetricsLogged]:
-        decoder, text, at = json.JSONDecoder(), self._text, 0
-        while (at := cast("re.Match[str]", _BETWEEN_RECORDS.match(text, at)).end()) < len(text) and text[at] != "]":
+        decoder = json.JSONDecoder()
+        text = self._text
+        at = 0
+        while True:
+            at = cast("re.Match[str]", _BETWEEN_RECORDS.match(text, at)).end()
+            if at == len(text) or text[at] == "]":
+                break
             try:
                 record, at = decoder.raw_decode(text, at)
                 if not isinstance(record, dict):
@@ -90,79 +98,8 @@ class JSONListParser(Parser):
             except ValueError as error:  # The rest of it may be in the next piece.
                 self._problem = f" ({getattr(error, 'msg', error)})"
                 break
-        self._text, self._has_ended = text[at:], text[at : at + 1] == "]"
-
-
-class Records:
-    """Turns objects into events. One without a step has that of the one before, or if none has any, its number."""
-
-    def __init__(self, request: Request) -> None:
-        self.count = 0
-        self._request = request
-        self._step: int | None = None
-        self._axes: dict[str, str] = {}
-        self._layouts: dict[tuple[str, ...], tuple[str | None, str | None]] = {}
-
-    def read(self, record: dict[str, Any]) -> Iterator[MetricsLogged]:
-        fields = dict(_flattened(record, None, depth=1))
-        step_field, time_field = self._layout_of(tuple(fields))
-        if step_field is not None and (written := fields.pop(step_field)) is not None:
-            is_exact = type(written) is int and abs(written) < STEP_LIMIT  # A float would round it.
-            self._step = cast("int", written) if is_exact else as_step(_number(written), step_field, written)
-        given = fields.get(time_field or "")
-        time = as_date(_number(given) or given) if isinstance(given, str | int | float) else None
-        if time is not None:
-            del fields[time_field or ""]
-            self._request.note_start(time)
-        metrics: dict[str, float] = {}
-        for key, written in fields.items():
-            if (value := _number(written)) is None:
-                if key in self._request.keys and str(written).strip().lower() not in NO_VALUE:
-                    raise LogError(f"in {key!r}, {str(written)[:50]!r} is no number")
-            elif key and self._request.needs(key):
-                metrics[key] = value
-                if step_field and key in self._request.keys and self._axes.setdefault(key, step_field) != step_field:
-                    raise LogError(
-                        f"{key!r} goes by {self._axes[key]!r} and by {step_field!r}; choose with --step-column"
-                    )
-        self.count += 1
-        if metrics:
-            yield MetricsLogged(FrozenDict(metrics), self.count if self._step is None else self._step, time=time or 0.0)
-
-    def require_step_column(self) -> None:
-        if (chosen := self._request.step_column) not in (None, ROW) and self._step is None:
-            raise unknown_step_column(str(chosen), self._request.seen)
-
-    def _layout_of(self, names: tuple[str, ...]) -> tuple[str | None, str | None]:
-        if names not in self._layouts:
-            if len(self._layouts) > 1000:
-                self._layouts.clear()
-            self._layouts[names] = step_column(names, self._request.step_column), time_column(names)
-        return self._layouts[names]
-
-
-def _flattened(record: dict[str, Any], prefix: str | None, depth: int) -> Iterator[tuple[str, object]]:
-    if depth > MAX_DEPTH:
-        raise LogError(_TOO_DEEP)
-    for name, value in record.items():
-        if isinstance(value, dict):
-            yield from _flattened(cast("dict[str, Any]", value), join_key(prefix, name), depth + 1)
-        else:
-            yield join_key(prefix, name), value
-
-
-def _number(written: object) -> float | None:
-    """Scripts also write numbers as text, to round them or to get NaN past a strict encoder."""
-    try:
-        return float(written) if isinstance(written, str | int | float) else None
-    except (ValueError, OverflowError):
-        return None
-
-
-def is_columns(document: object) -> TypeGuard[dict[str, list[Any]]]:
-    """Whether it is an object that holds lists and nothing else."""
-    fields = cast("dict[str, object]", document).values() if isinstance(document, dict) else ()
-    return bool(fields) and all(isinstance(field, list) for field in fields)
+        self._text = text[at:]
+        self._has_ended = text[at : at + 1] == "]"
 
 
 class JSONColumnsParser(Parser):
@@ -192,13 +129,15 @@ class JSONColumnsParser(Parser):
             return
         if not is_columns(document):
             raise LogError("is one JSON object, but not one that has a list for each metric and nothing else")
-        self._text, records = "", Records(self._request)
+        self._text = ""
+        records = Records(self._request)
         for row in self._rows({name: column for name, column in document.items() if column}):
             yield from records.read(row)
         records.require_step_column()
 
     def _rows(self, columns: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
-        chosen, length = self._request.step_column, max(map(len, columns.values()), default=0)
+        chosen = self._request.step_column
+        length = max(map(len, columns.values()), default=0)
         step = None if chosen == ROW else step_column(columns, chosen)
         for name in [name for name, column in columns.items() if len(column) < length]:
             # Keras does not store which epochs a `validation_freq` has left out.
@@ -213,3 +152,78 @@ class JSONColumnsParser(Parser):
         for index in range(length):
             columns = {name: column for name, column in columns.items() if index < len(column)}
             yield {name: column[index] for name, column in columns.items()}
+
+
+class Records:
+    """Turns objects into events. One without a step has that of the one before, or if none has any, its number."""
+
+    def __init__(self, request: Request) -> None:
+        self.count = 0
+        self._request = request
+        self._step: int | None = None
+        self._axes: dict[str, str] = {}
+        self._layouts: dict[tuple[str, ...], tuple[str | None, str | None]] = {}
+
+    def read(self, record: dict[str, Any]) -> Iterator[MetricsLogged]:
+        fields = dict(_flattened(record, None, depth=1))
+        step_field, time_field = self._layout_of(tuple(fields))
+        written = None if step_field is None else fields.pop(step_field)
+        if step_field is not None and written is not None:
+            is_exact = type(written) is int and abs(written) < STEP_LIMIT  # A float would round it.
+            self._step = cast("int", written) if is_exact else as_step(_number(written), step_field, written)
+        given = fields.get(time_field or "")
+        time = as_date(_number(given) or given) if isinstance(given, str | int | float) else None
+        if time is not None:
+            del fields[time_field or ""]
+            self._request.note_start(time)
+        metrics: dict[str, float] = {}
+        for key, written in fields.items():
+            value = _number(written)
+            if value is None:
+                if key in self._request.keys and str(written).strip().lower() not in NO_VALUE:
+                    raise LogError(f"in {key!r}, {str(written)[:50]!r} is no number")
+            elif key and self._request.needs(key):
+                metrics[key] = value
+                if step_field and key in self._request.keys and self._axes.setdefault(key, step_field) != step_field:
+                    raise LogError(
+                        f"{key!r} goes by {self._axes[key]!r} and by {step_field!r}; choose with --step-column"
+                    )
+        self.count += 1
+        if metrics:
+            yield MetricsLogged(FrozenDict(metrics), self.count if self._step is None else self._step, time=time or 0.0)
+
+    def require_step_column(self) -> None:
+        chosen = self._request.step_column
+        if chosen not in (None, ROW) and self._step is None:
+            raise unknown_step_column(str(chosen), self._request.seen)
+
+    def _layout_of(self, names: tuple[str, ...]) -> tuple[str | None, str | None]:
+        if names not in self._layouts:
+            if len(self._layouts) > 1000:
+                self._layouts.clear()
+            self._layouts[names] = step_column(names, self._request.step_column), time_column(names)
+        return self._layouts[names]
+
+
+def is_columns(document: object) -> TypeGuard[dict[str, list[Any]]]:
+    """Whether it is an object that holds lists and nothing else."""
+    fields = cast("dict[str, object]", document).values() if isinstance(document, dict) else ()
+    return bool(fields) and all(isinstance(field, list) for field in fields)
+
+
+def _flattened(record: dict[str, Any], prefix: str | None, depth: int) -> Iterator[tuple[str, object]]:
+    if depth > MAX_DEPTH:
+        raise LogError(_TOO_DEEP)
+    for name, value in record.items():
+        if isinstance(value, dict):
+            yield from _flattened(cast("dict[str, Any]", value), join_key(prefix, name), depth + 1)
+        else:
+            yield join_key(prefix, name), value
+
+
+def _number(written: object) -> float | None:
+    """Scripts also write numbers as text, to round them or to get NaN past a strict encoder."""
+    try:
+        return float(written) if isinstance(written, str | int | float) else None
+    except (ValueError, OverflowError):
+        return None

@@ -13,6 +13,31 @@ from ....trackers.events import MetricsLogged
 from ....trackers.values import STEP_LIMIT
 from ..base import FIRST_DATE, LogError, require_short_line
 
+ROW = "row"
+# By precedence. An iteration often counts within its epoch. `train_loss_step` is a loss.
+_QUALIFIERS = "(global|train|trainer|training|total|num|optimizer|current)*"
+_STEP_NAMES = [
+    re.compile(name)
+    for name in (
+        "step",
+        f"{_QUALIFIERS}steps?",
+        f"{_QUALIFIERS}epochs?",
+        f"{_QUALIFIERS}iter(ation)?s?",
+        "(time)?(total|num)timesteps|timestepstotal|numupdates",  # Those of stable-baselines3, RLlib and fairseq.
+    )
+]
+_TIME_NAMES = ("walltime", "timestamp", "datetime", "time")
+_LAST_DATE = 1e11
+
+NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "#na#", "<na>", "null", "none", "-", "--"})
+
+_PLAIN = r"[-+]?(\d+{0}?\d*|{0}\d+)([eE][-+]?\d+)?"
+_GROUPED = r"[-+]?[1-9]\d{{0,2}}({1}\d{{3}})+({0}\d*)?"
+_WITH_MARK = {
+    mark: re.compile(f"{_PLAIN}|{_GROUPED}".format(re.escape(mark), re.escape(other))) for mark, other in (".,", ",.")
+}
+_SPACED_GROUPS = re.compile(r"(?<=\d)[ '\u2019\xa0\u202f](?=\d{3}(\D|$))")
+
 
 class Parser(ABC):
     """Turns text that comes in pieces into events."""
@@ -44,7 +69,8 @@ class LineParser(Parser):
         """`is_whole` is false for a last line without a line break, which may have been cut short."""
 
     def feed(self, text: str) -> Iterator[MetricsLogged]:
-        *lines, self._unfinished = (self._unfinished + text).split("\n") if "\n" in text else [self._unfinished + text]
+        joined = self._unfinished + text
+        *lines, self._unfinished = joined.split("\n") if "\n" in text else [joined]
         for line in lines:
             self.line_number += 1
             require_short_line(len(line), self.line_number)
@@ -59,23 +85,6 @@ class LineParser(Parser):
 
     def drop_unfinished_line(self) -> None:
         self._unfinished = ""
-
-
-ROW = "row"
-# By precedence. An iteration often counts within its epoch. `train_loss_step` is a loss.
-_QUALIFIERS = "(global|train|trainer|training|total|num|optimizer|current)*"
-_STEP_NAMES = [
-    re.compile(name)
-    for name in (
-        "step",
-        f"{_QUALIFIERS}steps?",
-        f"{_QUALIFIERS}epochs?",
-        f"{_QUALIFIERS}iter(ation)?s?",
-        "(time)?(total|num)timesteps|timestepstotal|numupdates",  # Those of stable-baselines3, RLlib and fairseq.
-    )
-]
-_TIME_NAMES = ("walltime", "timestamp", "datetime", "time")
-_LAST_DATE = 1e11
 
 
 def step_column(names: Iterable[str], chosen: str | None = None) -> str | None:
@@ -118,21 +127,12 @@ def as_step(value: float | None, column: str, written: object) -> int:
     return int(value)
 
 
-NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "#na#", "<na>", "null", "none", "-", "--"})
-
-_PLAIN = r"[-+]?(\d+{0}?\d*|{0}\d+)([eE][-+]?\d+)?"
-_GROUPED = r"[-+]?[1-9]\d{{0,2}}({1}\d{{3}})+({0}\d*)?"
-_WITH_MARK = {
-    mark: re.compile(f"{_PLAIN}|{_GROUPED}".format(re.escape(mark), re.escape(other))) for mark, other in (".,", ",.")
-}
-_SPACED_GROUPS = re.compile(r"(?<=\d)[ '\u2019\xa0\u202f](?=\d{3}(\D|$))")
-
-
 class Numbers:
     """Learns the decimal mark from a `sample` of the cells, for those such as ``1,234`` that could have either."""
 
     def __init__(self, sample: Iterable[str], delimiter: str) -> None:
-        shown = {next(iter(readings)) for cell in sample if len(readings := _readings(cell.strip())) == 1}
+        each_cells_readings = (_readings(cell.strip()) for cell in sample)
+        shown = {next(iter(readings)) for readings in each_cells_readings if len(readings) == 1}
         self._mark = next(iter(shown)) if len(shown) == 1 else None
         self._has_shown_none = not shown
         self._delimiter = delimiter
@@ -145,7 +145,8 @@ class Numbers:
                 return float(cell)
             except ValueError:
                 pass
-        readings = _readings(text := _SPACED_GROUPS.sub("", cell.strip().replace("\N{MINUS SIGN}", "-")))
+        text = _SPACED_GROUPS.sub("", cell.strip().replace("\N{MINUS SIGN}", "-"))
+        readings = _readings(text)
         mark = self._mark or ("," if self._has_shown_none and self._delimiter == ";" else None)
         if len(readings) == 2:
             if mark is None:

@@ -20,6 +20,20 @@ _CONTROL = re.compile(r"\x1b(?:\[[0-?]{0,60}[ -/]{0,4}[@-~]|\][^\x07\x1b]{0,2000
 _HIDE_CURSOR, _SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
 _BAR = re.compile(r"\d%\||\[\d\d:\d\d[<,:]|\d ━")  # Of tqdm with and without a total, and of Keras.
 
+_ASK_FOR_PATTERN = r"say which is meant with --pattern, as in 'Test: loss (?P<test_loss>\S+)'"
+_NOTHING_FOUND = (
+    "is no log that can be read: no row of column names stands above a row of numbers, "
+    "and no line has a name followed by a number"
+)
+
+_DATE = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d")
+_BAR_AT_ZERO = re.compile(r"(?<![a-z:])[ |]0/\d")
+_DIGITS = re.compile(r"\d+")
+_LONGEST_REPEAT = 10_000
+_MOST_NAMES = 10_000
+_MOST_BEFORE_STEPS = 20
+_SHOWN = 200
+
 
 class Line(NamedTuple):
     """A line without its colours, or one drawing of a progress bar."""
@@ -62,14 +76,17 @@ class Screen:
         yield from self.feed("\n")
 
     def drop_unfinished_line(self) -> None:
-        self._pieces, self._length = [], 0
+        self._pieces = []
+        self._length = 0
 
     def _line(self, end: str) -> Line:
-        text, number = "".join(self._pieces), self._number
+        text = "".join(self._pieces)
+        number = self._number
         self.drop_unfinished_line()
         self._redraws = self._redraws or end != "\r" or (number == 1 and not text)
         is_overwritten = self._redraws and not end.endswith("\n")
-        self._number += not is_overwritten
+        if not is_overwritten:
+            self._number += 1
         # Rich draws several lines again and again, and hides the cursor for that long.
         self._is_cursor_hidden = self._is_cursor_hidden or _HIDE_CURSOR in text
         plain = _CONTROL.sub("", text).rstrip()
@@ -79,10 +96,10 @@ class Screen:
         return Line(plain, number, is_overwritten, may_change)
 
 
-class Counters:
+class _Counters:
     """The steps that a log has named so far. `own` are those of the line at hand."""
 
-    def __init__(self, counters: Iterable[str] = COUNTERS) -> None:
+    def __init__(self, counters: Iterable[str]) -> None:
         self._order = tuple(counters)
         self.own: dict[str, Count] = {}
         self.latest: dict[str, Count] = {}
@@ -117,7 +134,7 @@ class Counters:
         return next((counter for counter in named if counts[counter].value.is_integer()), named[0] if named else None)
 
 
-class Axis:
+class _Axis:
     """The steps of one key. It keeps to the `counter` that it first finds, and counts its values until then."""
 
     def __init__(self) -> None:
@@ -131,47 +148,41 @@ class Axis:
         self._previous: tuple[float, float] | None = None
         """The counter and the epoch at the previous value."""
 
-    def follows_the_log(self, counters: Counters) -> bool:
+    def follows_the_log(self, counters: _Counters) -> bool:
         """Whether a value on the line at hand takes a step that the log names."""
         counter = self.counter or counters.likeliest
-        if self._only_counts or counter is None or (count := counters.now(counter)) is None:
+        count = None if self._only_counts or counter is None else counters.now(counter)
+        if count is None:
             return False
         if not count.value.is_integer():  # The Trainer prints epochs such as 0.25.
-            self.counter, self.is_on_its_lines, self._only_counts = None, False, True
+            self.counter = None
+            self.is_on_its_lines = False
+            self._only_counts = True
             self.description = f"the number of the value, since {count.name!r} is not whole"
         elif self.counter is None:
             self.is_on_its_lines = counter in counters.own
             where = "on the same line" if self.is_on_its_lines else "on an earlier line"
-            self.counter, self.description = counter, f"{count.name!r} {where}"
+            self.counter = counter
+            self.description = f"{count.name!r} {where}"
         return self.counter is not None
 
-    def next_step(self, counters: Counters) -> int:
+    def next_step(self, counters: _Counters) -> int:
         """The step of a value on the line at hand."""
         count = counters.now(self.counter) if self.counter else None
         if count is None:
             self._last += 1
             return self._last
-        epoch = math.floor(named.value) if (named := counters.now("epoch")) else 0
+        named = counters.now("epoch")
+        epoch = math.floor(named.value) if named else 0
         if self._previous and epoch > self._previous[1] and count.value <= self._previous[0]:
-            self.description += ", added up over the epochs" * (not self._offset)
-            self._offset += int(counters.highest[count.counter]) + (count.value == 0)
-        self._previous, self._last = (count.value, epoch), min(self._offset + int(count.value), STEP_LIMIT // 2)
+            if not self._offset:
+                self.description += ", added up over the epochs"
+            self._offset += int(counters.highest[count.counter])
+            if count.value == 0:  # It counts from 0, so the epoch had one step more than its highest number.
+                self._offset += 1
+        self._previous = (count.value, epoch)
+        self._last = min(self._offset + int(count.value), STEP_LIMIT // 2)
         return self._last
-
-
-ASK_FOR_PATTERN = r"say which is meant with --pattern, as in 'Test: loss (?P<test_loss>\S+)'"
-NOTHING_FOUND = (
-    "is no log that can be read: no row of column names stands above a row of numbers, "
-    "and no line has a name followed by a number"
-)
-
-_DATE = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d")
-_BAR_AT_ZERO = re.compile(r"(?<![a-z:])[ |]0/\d")
-_DIGITS = re.compile(r"\d+")
-_LONGEST_REPEAT = 10_000
-_MOST_NAMES = 10_000
-_MOST_BEFORE_STEPS = 20
-_SHOWN = 200
 
 
 class _Held(NamedTuple):
@@ -187,8 +198,10 @@ class _Key:
     """One metric: its steps, and the values that are held back."""
 
     def __init__(self, name: str, label: str, first_line: int) -> None:
-        self.name, self.label, self.first_line = name, label, first_line
-        self.axis = Axis()
+        self.name = name
+        self.label = label
+        self.first_line = first_line
+        self.axis = _Axis()
         self.was_assigned = False
         self.drawn: _Held | None = None
         """What a progress bar shows for now."""
@@ -206,8 +219,12 @@ class PrintedParser(Parser):
         self._screen = Screen()
         self._wanted = WantedKeys(request.keys)
         self._step_name = None if request.step_column == ROW else request.step_column
-        chosen = self._step_name and (name_in(self._step_name).counter or "step")
-        self._counters = Counters(() if request.step_column == ROW else [chosen] if chosen else COUNTERS)
+        if request.step_column == ROW:
+            self._counters = _Counters(())
+        elif self._step_name:
+            self._counters = _Counters([name_in(self._step_name).counter or "step"])
+        else:
+            self._counters = _Counters(COUNTERS)
         self._keys: dict[str, _Key] = {}
         self._drawn_at: dict[str, dict[_Key, None]] = {}
         """For each counter, the keys whose drawing is settled when that moves on."""
@@ -220,13 +237,16 @@ class PrintedParser(Parser):
     def read(self, lines: Iterable[Line]) -> Iterator[MetricsLogged]:
         """The events that `lines` settle."""
         for line in self._without_repeats(lines):
-            is_recap, self._is_recap = self._is_recap, announces_recap(line.text)
+            is_recap = self._is_recap
+            self._is_recap = announces_recap(line.text)
             if not is_recap or self._request.pattern:
                 yield from self._read_line(line)
 
     def _without_repeats(self, lines: Iterable[Line]) -> Iterator[Line]:
         """Of lines that differ only in their numbers and hold nothing that is needed, the last says all: the step."""
-        keys, idle_shape, last = "".join(self._request.keys), None, None
+        keys = "".join(self._request.keys)
+        idle_shape = None
+        last = None
         may_skip = self._request.only and not self._request.pattern and not _DIGITS.search(keys)
         for line in (line for line in lines if line.text):
             shape = _DIGITS.sub("0", line.text) if may_skip and len(line.text) < _LONGEST_REPEAT else None
@@ -235,7 +255,8 @@ class PrintedParser(Parser):
                 continue
             if last is not None:
                 yield last
-            last, self._is_idle = None, False
+            last = None
+            self._is_idle = False
             yield line
             idle_shape = shape if self._is_idle else None
         if last is not None:
@@ -246,7 +267,9 @@ class PrintedParser(Parser):
             yield from self.read(self._screen.finish())
         yield from self.release(final=final)
         if final and not self._request.seen:
-            raise LogError("has no line that the pattern finds a number in" if self._request.pattern else NOTHING_FOUND)
+            raise LogError(
+                "has no line that the pattern finds a number in" if self._request.pattern else _NOTHING_FOUND
+            )
         if final and self._step_name is not None and not self._has_steps:
             raise unknown_step_column(self._step_name, self._request.seen)
 
@@ -261,7 +284,8 @@ class PrintedParser(Parser):
     def drop_unfinished_line(self) -> None:
         self._screen.drop_unfinished_line()
         for key in self._keys.values():  # They are the earlier job's too.
-            key.drawn, key.before_steps = None, None
+            key.drawn = None
+            key.before_steps = None
 
     def _read_line(self, line: Line) -> Iterator[MetricsLogged]:
         counts: dict[str, Count] = {}
@@ -272,10 +296,11 @@ class PrintedParser(Parser):
                 counts.setdefault(found.counter, found)
                 continue
             is_assignment = found.is_assigned
-            if (key := self._key_of(found, line)) is not None:
+            key = self._key_of(found, line)
+            if key is not None:
                 first = values.setdefault(key, found.value)
                 if repr(first) != repr(found.value) and key.name in self._request.keys:
-                    raise LogError(f"line {line.number} has two values for {key.name!r}; {ASK_FOR_PATTERN}")
+                    raise LogError(f"line {line.number} has two values for {key.name!r}; {_ASK_FOR_PATTERN}")
         self._is_idle = not values and not is_assignment
         if line.may_change and _BAR_AT_ZERO.search(line.text):
             # Nothing has been computed in this step, so these are the last one's. Rich's bar may show them only now.
@@ -283,7 +308,8 @@ class PrintedParser(Parser):
                 new = [key for key in values if key.axis.counter is None and key.axis.follows_the_log(self._counters)]
                 yield from self._place({key: values[key] for key in new}, line)
             for key, value in values.items():
-                key.drawn = key.drawn and key.drawn._replace(value=value)
+                if key.drawn:
+                    key.drawn = key.drawn._replace(value=value)
             values = {key: value for key, value in values.items() if not key.drawn}
         for counter in self._counters.next_line(counts):
             for key in self._drawn_at.pop(counter, ()):
@@ -296,7 +322,8 @@ class PrintedParser(Parser):
         if not values:
             return
         line = line._replace(text=line.text[:_SHOWN])  # It may be held, once for each key.
-        time = (as_date(date[0]) if (date := _DATE.search(line.text, 0, 60)) else None) or 0.0
+        date = _DATE.search(line.text, 0, 60)
+        time = (as_date(date[0]) or 0.0) if date else 0.0
         self._request.note_start(time)
         settled: dict[int, dict[str, float]] = {}
         for key, value in values.items():
@@ -325,10 +352,12 @@ class PrintedParser(Parser):
 
     def _key_of(self, found: Value, line: Line) -> _Key | None:
         """None if it is no value, or one that is not needed."""
-        labelled, name = found.labelled, self._wanted.key_of(found)
+        labelled = found.labelled
+        name = self._wanted.key_of(found)
         if found.name == "value" and self._request.pattern:
             name = self._wanted.only or name
-        is_wanted, name = name is not None, name or labelled
+        is_wanted = name is not None
+        name = name or labelled
         key = self._keys.get(name)
         if found.is_placeholder and not (key and key.was_assigned):
             return None
@@ -348,15 +377,16 @@ class PrintedParser(Parser):
             one, other = (f"{each} {found.name}".lstrip() for each in (key.label, label))
             raise LogError(
                 f"{name!r} could be {one!r} in line {key.first_line} or {other!r} in line {line.number}; "
-                f"monitor {(other if label else one)!r}, or {ASK_FOR_PATTERN}"
+                f"monitor {(other if label else one)!r}, or {_ASK_FOR_PATTERN}"
             )
         return key
 
     def _require_one_counter(self, key: _Key, line: Line) -> None:
-        own, counter = self._counters.on_this_line, key.axis.counter
+        own = self._counters.on_this_line
+        counter = key.axis.counter
         if own and key.axis.is_on_its_lines and counter not in self._counters.own and key.name in self._request.keys:
             both = f"by {counter} in line {key.first_line}, and by {own} in line {line.number}"
-            raise LogError(f"{key.name!r} goes {both}; {ASK_FOR_PATTERN}")
+            raise LogError(f"{key.name!r} goes {both}; {_ASK_FOR_PATTERN}")
 
     def _release_drawn(self, key: _Key) -> Iterator[MetricsLogged]:
         drawn, key.drawn = key.drawn, None
@@ -373,8 +403,11 @@ class PrintedParser(Parser):
 
     def _note(self, key: _Key, step: int, line: Line) -> None:
         reading = self._request.readings.get(key.name) or Reading(line.number, line.text.strip())
-        reading.repeats += reading.values > 0 and step == reading.last_step
-        reading.values, reading.last_line, reading.last_step = reading.values + 1, line.number, step
+        if reading.values > 0 and step == reading.last_step:
+            reading.repeats += 1
+        reading.values += 1
+        reading.last_line = line.number
+        reading.last_step = step
         reading.step = key.axis.description
         self._request.readings[key.name] = reading  # Last, since another thread may look.
 
@@ -392,13 +425,15 @@ class StreamReader(Reader):
 
     def add_stream(self) -> Callable[[bytes], None]:
         """A function that takes the bytes of one stream, and no bytes at its end. It never raises."""
-        decoder, screen = codecs.getincrementaldecoder("utf-8-sig")("replace"), Screen()
+        decoder = codecs.getincrementaldecoder("utf-8-sig")("replace")
+        screen = Screen()
         self._open_streams += 1
 
         def take(data: bytes) -> None:
             with self._lock:
                 self._keep(self._parser.read(screen.feed(decoder.decode(data)) if data else screen.finish()))
-                self._open_streams -= not data
+                if not data:
+                    self._open_streams -= 1
 
         return take
 
@@ -418,4 +453,5 @@ class StreamReader(Reader):
         try:
             self._events.extend(() if self._is_closed else events)
         except Exception as error:  # The job's output has to flow on.
-            self._error, self._is_closed = error, True
+            self._error = error
+            self._is_closed = True

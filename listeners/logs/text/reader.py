@@ -19,6 +19,12 @@ from .parser import ROW, Parser, is_number, step_column
 from .printed import PrintedParser, Screen
 from .table import MOST_LINES_ABOVE, OwnTableParser, TableParser, find_header, split
 
+_LIST_OF_RECORDS = re.compile(r"\[\s*(\{|\]|$)")
+_OBJECT = re.compile(r'\s*\{\s*"')
+_OBJECT_OF_LISTS = re.compile(r'\{\s*"[^"\n]*"\s*:\s*\[(?!\[\[)')
+_LINES_LOOKED_AT = 2 * MOST_LINES_ABOVE
+_JSON_WITHIN = 20
+
 
 class TextReader(Reader):
     """Reads the file that `locate` names at the moment, with the parser that fits its beginning.
@@ -73,7 +79,8 @@ class TextReader(Reader):
 
     def _is_new(self, event: MetricsLogged) -> bool:
         # By text, since NaN equals nothing. Sorted, since a table that is written anew may order its columns anew.
-        digest, self._count = hash(repr((event.step, sorted(event.metrics.items())))), self._count + 1
+        digest = hash(repr((event.step, sorted(event.metrics.items()))))
+        self._count = self._count + 1
         if self._count <= len(self._heard) and self._heard[self._count - 1] == digest:
             return False
         del self._heard[self._count - 1 :]
@@ -100,10 +107,11 @@ class TextReader(Reader):
         if self._parser is None or self._decoder is None:
             data = self._unparsed = self._unparsed + data
             is_all = final or len(data) > CHUNK_BYTES
-            self._parser = parser_for(self._file.path, self._request, data, must_choose=is_all)
+            self._parser = _parser_for(self._file.path, self._request, data, must_choose=is_all)
             if self._parser is None:
                 return
-            is_lenient, self._unparsed = self._parser.keeps_line_ends, b""
+            is_lenient = self._parser.keeps_line_ends
+            self._unparsed = b""
             self._decoder = decoder_for(data, "replace" if is_lenient else "strict", keeps_line_ends=is_lenient)
         try:
             text = self._decoder.decode(data)
@@ -117,14 +125,7 @@ class TextReader(Reader):
         yield from self._parser.feed(text)
 
 
-_LIST_OF_RECORDS = re.compile(r"\[\s*(\{|\]|$)")
-_OBJECT = re.compile(r'\s*\{\s*"')
-_OBJECT_OF_LISTS = re.compile(r'\{\s*"[^"\n]*"\s*:\s*\[(?!\[\[)')
-_LINES_LOOKED_AT = 2 * MOST_LINES_ABOVE
-_JSON_WITHIN = 20
-
-
-def parser_for(path: Path, request: Request, head: bytes, *, must_choose: bool) -> Parser | None:
+def _parser_for(path: Path, request: Request, head: bytes, *, must_choose: bool) -> Parser | None:
     """The parser for a file that begins with `head`, or None while that is too short to tell."""
     if request.pattern is not None:
         return PrintedParser(request) if len(head) >= 4 or must_choose else None  # A byte-order mark has up to four.
@@ -163,7 +164,8 @@ class _Printed:
 
     def __init__(self, lines: list[str], request: Request) -> None:
         self.has_key = self.has_series = self.is_evident = False
-        wanted, earlier = [letters(key) for key in request.keys], set[str]()
+        wanted = [letters(key) for key in request.keys]
+        earlier: set[str] = set()
         for line in Screen().feed("".join(f"{line[:2000]}\n" for line in lines)):
             found = list(read_line(line.text))
             names = {each.name for each in found if not isinstance(each, Count) and not each.is_placeholder}
@@ -176,7 +178,8 @@ class _Printed:
 
 def _is_table(lines: list[str], request: Request, printed: _Printed, *, must_choose: bool) -> bool:
     chosen = None if request.step_column == ROW else request.step_column
-    if (header := find_header(lines[: MOST_LINES_ABOVE + 1], chosen)) is None:
+    header = find_header(lines[: MOST_LINES_ABOVE + 1], chosen)
+    if header is None:
         return False
     names = [name.strip() for name in split(lines[header.line], header.delimiter) or ()]
     below = (split(line, header.delimiter) or line.split(header.delimiter) for line in lines[header.line + 1 :])

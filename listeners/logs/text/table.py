@@ -32,6 +32,9 @@ from .parser import (
 MOST_LINES_ABOVE = 100
 _DELIMITERS = ",;\t|"
 
+_CUT_NUMBER = re.compile(r"\s*-?\d+([.,]|[.,]?\d*[eE][-+]?)")
+_TENSORBOARD_DOWNLOAD = ["walltime", "step", "value"]
+
 
 class Header(NamedTuple):
     """Which of a table's first lines is its header, and what separates the cells."""
@@ -66,22 +69,10 @@ def find_header(lines: list[str], chosen_step: str | None) -> Header | None:
             has_numbers = len(below) <= len(cells) and any(map(is_number, below))
             if len(names) > 1 and step_column(names, chosen_step) is not None:
                 # A row of units may come first. But a title that mentions epochs has no numbers below it either.
-                ranks[Header(index, delimiter)] = (1 + any(map(is_number, below)), -index, len(names))
+                ranks[Header(index, delimiter)] = (2 if any(map(is_number, below)) else 1, -index, len(names))
             elif has_numbers:
                 ranks[Header(index, delimiter)] = (0, len(names), -index)
     return max(ranks, key=ranks.__getitem__, default=None)
-
-
-def _filled(cells: list[str]) -> list[str]:
-    """Stripped, and without the empty ones at the end."""
-    cells = [cell.strip() for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
-
-
-_CUT_NUMBER = re.compile(r"\s*-?\d+([.,]|[.,]?\d*[eE][-+]?)")
-_TENSORBOARD_DOWNLOAD = ["walltime", "step", "value"]
 
 
 class TableParser(LineParser):
@@ -113,7 +104,8 @@ class TableParser(LineParser):
             raise LogError(f"a quote is never closed in the row that begins {self._open_row[:50]!r}")
 
     def _begin(self, *, final: bool) -> Iterator[MetricsLogged]:
-        lines, chosen = [line for line, _ in self._opening], self._request.step_column
+        lines = [line for line, _ in self._opening]
+        chosen = self._request.step_column
         header = find_header(lines[: MOST_LINES_ABOVE + 1], None if chosen == ROW else chosen)
         if header is None:
             if final and not any(map(str.strip, lines)):
@@ -121,7 +113,8 @@ class TableParser(LineParser):
             if final:
                 raise LogError("is no log that can be read: no row of column names stands above a row of numbers")
             return
-        self._delimiter, body = header.delimiter, self._opening[header.line + 1 :]
+        self._delimiter = header.delimiter
+        body = self._opening[header.line + 1 :]
         sample = (cell for line, is_whole in body if is_whole for cell in split(line, self._delimiter) or ())
         self._rows = rows = _Rows(self._path, self._request, Numbers(sample, self._delimiter))
         rows.set_header(split(lines[header.line], self._delimiter) or [])
@@ -131,7 +124,8 @@ class TableParser(LineParser):
 
     def _parse_row(self, rows: "_Rows", line: str, number: int, *, is_whole: bool) -> MetricsLogged | None:
         if self._open_row and '"' not in line:
-            cells, self._open_row = None, f"{self._open_row}\n{line}"
+            cells = None
+            self._open_row = f"{self._open_row}\n{line}"
         else:
             row = f"{self._open_row}\n{line}" if self._open_row else line
             cells = [] if row.startswith("# ") else split(row, self._delimiter)
@@ -145,6 +139,56 @@ class TableParser(LineParser):
             return rows.read(cells, number) if cells else None
         except LogError as error:
             raise LogError(f"line {number}: {error}") from None
+
+
+class OwnTableParser(Parser):
+    """Takes text with its line ends as they are. A row that somebody has edited is read like one of any other table."""
+
+    keeps_line_ends = True  # A key may hold any line end, and zeros may begin inside a character.
+
+    def __init__(self, path: Path, request: Request) -> None:
+        self._path = path
+        self._request = request
+        self._splitter = RowSplitter()
+        self._lines = 0
+        self._edited = TableParser(path, request)
+        request.most_keys = math.inf
+
+    def feed(self, text: str) -> Iterator[MetricsLogged]:
+        for row in self._splitter.feed(text):
+            yield from self._read(row)
+
+    def pause(self, *, final: bool) -> Iterator[MetricsLogged]:
+        for row in self._splitter.finish() if final else ():
+            yield from self._read(row)
+        yield from self._edited.pause(final=final)
+
+    def drop_unfinished_line(self) -> None:
+        self._splitter = RowSplitter()
+
+    def _read(self, row: Row) -> Iterator[MetricsLogged]:
+        number = self._lines
+        self._lines = self._lines + row.text.count("\n")
+        if not row.is_whole:
+            if "\0" not in row.text and row.text.count("\n") > 1 and row.text.endswith("\n"):
+                raise LogError(f"line {number + 1}: a quote is never closed")
+            self._request.report_once(
+                "torn", f"{self._path}: line {number + 1} is cut short or zeroed, and is left out"
+            )
+            return
+        cells = ROW_PATTERN.fullmatch(row.text)
+        if cells and cells["kind"] != "metric":
+            return
+        event = _event_in(cells.groupdict()) if cells and self._request.step_column is None else None
+        if event is None:
+            self._edited.line_number = number
+            yield from self._edited.feed(io.IncrementalNewlineDecoder(None, True).decode(row.text, final=True))
+            if row.text == HEADER.decode():  # It would wait for more lines, to look for a header among them.
+                yield from self._edited.pause(final=False)
+            return
+        self._request.note_start(event.time)
+        if self._request.needs(next(iter(event.metrics))):
+            yield event
 
 
 class _Rows:
@@ -171,7 +215,8 @@ class _Rows:
         step = None if chosen == ROW and ROW not in names else step_column(names, chosen)
         if chosen not in (None, ROW) and step is None:
             raise unknown_step_column(str(chosen), filter(None, names))
-        time, plain = time_column(names), [letters(name) for name in names]
+        time = time_column(names)
+        plain = [letters(name) for name in names]
         self._step = None if step is None else names.index(step)
         self._time = None if time is None else names.index(time)
         # Only Ultralytics is known to mean the seconds since the start by `time`. Others mean those of one step.
@@ -199,7 +244,8 @@ class _Rows:
 
     def _read_words(self, cells: list[str]) -> None:
         """A header again, an empty line, a note, or the header of another table."""
-        names, self._has_gap = [cell.strip() for cell in cells], True
+        names = [cell.strip() for cell in cells]
+        self._has_gap = True
         if sum(map(bool, names)) > 1:
             is_familiar = not set(map(letters, filter(None, names))).isdisjoint(map(letters, self._names))
             has_step = step_column(names) is not None or step_column(names, self._request.step_column) is not None
@@ -240,16 +286,19 @@ class _Rows:
         return "key" in self._long and "value" in self._long
 
     def _event(self, cells: list[str], step: int) -> MetricsLogged | None:
-        time, loop_step, keys = self._time_in(cells), None, self._keys
+        time = self._time_in(cells)
+        loop_step = None
+        keys = self._keys
         if self._is_long:
             key = cells[self._long["key"]]
             key = join_key(None, key.removeprefix("'") if "kind" in self._long else key.strip())
             keys = {self._long["value"]: key} if key else {}
-            if "loopstep" in self._long and (cell := cells[self._long["loopstep"]]).strip():
+            cell = cells[self._long["loopstep"]] if "loopstep" in self._long else ""
+            if cell.strip():
                 loop_step = as_step(self._numbers.read(cell), "loop_step", cell)
         metrics: dict[str, float] = {}
         for column, key in keys.items():
-            if cells[column] and (column != self._time or time < 1e8):
+            if cells[column] and (column != self._time or time < FIRST_DATE):
                 value = self._value_in(cells, column, key, is_needed=key in self._request.keys)
                 if value is not None and self._request.needs(key):
                     metrics[key] = value
@@ -280,7 +329,7 @@ class _Rows:
         seconds = self._value_in(cells, self._time, "time", is_needed=False)
         time = as_date(cells[self._time] if seconds is None else seconds)
         self._request.note_start(time or 0.0)
-        return time or (seconds if self._has_elapsed and seconds and 0 < seconds < 1e8 else 0.0)
+        return time or (seconds if self._has_elapsed and seconds and 0 < seconds < FIRST_DATE else 0.0)
 
     def _keys_by_column(self) -> dict[int, str]:
         """A key that is requested stands for a column whose name differs from it in letter case alone."""
@@ -296,60 +345,21 @@ class _Rows:
         return {column: key for key, column in keys.items()}
 
 
-class OwnTableParser(Parser):
-    """Takes text with its line ends as they are. A row that somebody has edited is read like one of any other table."""
-
-    keeps_line_ends = True  # A key may hold any line end, and zeros may begin inside a character.
-
-    def __init__(self, path: Path, request: Request) -> None:
-        self._path = path
-        self._request = request
-        self._splitter = RowSplitter()
-        self._lines = 0
-        self._edited = TableParser(path, request)
-        request.most_keys = math.inf
-
-    def feed(self, text: str) -> Iterator[MetricsLogged]:
-        for row in self._splitter.feed(text):
-            yield from self._read(row)
-
-    def pause(self, *, final: bool) -> Iterator[MetricsLogged]:
-        for row in self._splitter.finish() if final else ():
-            yield from self._read(row)
-        yield from self._edited.pause(final=final)
-
-    def drop_unfinished_line(self) -> None:
-        self._splitter = RowSplitter()
-
-    def _read(self, row: Row) -> Iterator[MetricsLogged]:
-        number, self._lines = self._lines, self._lines + row.text.count("\n")
-        if not row.is_whole:
-            if "\0" not in row.text and row.text.count("\n") > 1 and row.text.endswith("\n"):
-                raise LogError(f"line {number + 1}: a quote is never closed")
-            self._request.report_once(
-                "torn", f"{self._path}: line {number + 1} is cut short or zeroed, and is left out"
-            )
-            return
-        cells = ROW_PATTERN.fullmatch(row.text)
-        if cells and cells["kind"] != "metric":
-            return
-        event = cells and self._request.step_column is None and _event_in(cells.groupdict())
-        if not event:
-            self._edited.line_number = number
-            yield from self._edited.feed(io.IncrementalNewlineDecoder(None, True).decode(row.text, final=True))
-            if row.text == HEADER.decode():  # It would wait for more lines, to look for a header among them.
-                yield from self._edited.pause(final=False)
-            return
-        self._request.note_start(event.time)
-        if self._request.needs(next(iter(event.metrics))):
-            yield event
+def _filled(cells: list[str]) -> list[str]:
+    """Stripped, and without the empty ones at the end."""
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
 
 
 def _event_in(cells: dict[str, str]) -> MetricsLogged | None:
     with suppress(ValueError, TypeError):
-        key, text = unquoted(cells["key"]).removeprefix("'"), unquoted(cells["text"])
+        key = unquoted(cells["key"]).removeprefix("'")
+        text = unquoted(cells["text"])
         key = str(json.loads(text)) if text.startswith('"') else key
-        step, loop_step = int(cells["step"]), int(cells["loop_step"]) if cells["loop_step"] else None
+        step = int(cells["step"])
+        loop_step = int(cells["loop_step"]) if cells["loop_step"] else None
         time = float(cells["time"])
         if (
             key
