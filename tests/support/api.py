@@ -1,6 +1,5 @@
-"""Writes docs/api.md from the docstrings of the public names: `make reference`."""
+"""Writes docs/api.md from the lines of tests/surface.txt and the docstrings of what they name: `make reference`."""
 
-import inspect
 import os
 
 from support import ROOT, surface
@@ -10,33 +9,39 @@ PAGE = ROOT / "docs/api.md"
 _INTRODUCTION = """\
 # API reference
 
-Every public name. `make reference` writes this page from the docstrings, and a test fails if the two differ. `start`,
-`restore` and `Run` can also be imported from `resultbus` itself. A class lists only what it adds to its base.
+Every public name. A name or member that is not on this page may change in any release. `start`, `restore` and `Run` can
+also be imported from `resultbus` itself. A class lists only what it adds to its base. `make reference` writes this page
+from [the list of public names](development.md#the-public-surface) and their docstrings.
 """
 
 
 def render():
-    sections = {}
-    for path, value in (surface.public_names() | surface.public_classes()).items():
-        package, _, name = path.strip("<>").rpartition(".")
-        sections.setdefault(package, []).append(_entry(name, path, value))
-    titles = {package: f"`{package}`" if package else "What calls return" for package in sections}
-    return "\n".join([_INTRODUCTION, *(f"## {titles[key]}\n\n" + "\n".join(parts) for key, parts in sections.items())])
+    packages = {}
+    for entry in surface.ENTRIES:
+        package, _, name = entry.path.strip("<>").rpartition(".")
+        packages.setdefault(package, {}).setdefault(name, []).append(entry)
+    del packages["resultbus"]
+    parts = [_INTRODUCTION]
+    for package, names in packages.items():
+        parts.append(f"## `{package}`\n" if package else "## What calls return\n")
+        parts += [_section(name, entries) for name, entries in names.items()]
+    return "\n".join(parts)
 
 
-def _entry(name, path, value):
-    lines = surface.lines_of(path, value)
-    call = next((line.removeprefix(path) for line in lines if line.startswith(f"{path}(")), "")
-    base = next((line.partition(" extends ")[2] for line in lines if " extends " in line), "")
-    heading = [f"`{name}{call}`"] * bool(call) + [f"Extends `{base}`."] * bool(base)
-    parts = [f"### `{name}`\n", *([" ".join(heading) + "\n"] if heading else [])]
-    parts.append(prose(surface.docstring_of(path, value) or ""))
-    rows = []
-    for member, docstring in surface.members(value).items() if inspect.isclass(value) else ():
-        start = f"{path}.{member}("
-        signature = next((line.removeprefix(f"{path}.") for line in lines if line.startswith(start)), member)
-        rows.append(f"- `{signature}`" + (f": {' '.join(prose(docstring).split())}" if docstring else "") + "\n")
-    return "\n".join([*parts, *(["".join(rows)] if rows else [])])
+def _section(name, entries):
+    own = [entry for entry in entries if not entry.member]
+    heading = [f"`{name}{entry.signature}`" for entry in own if entry.signature]
+    heading += [f"Extends `{entry.bases}`." for entry in own if entry.bases]
+    members = [_member(entry) for entry in entries if entry.member]
+    docstring = prose(surface.docstring_of(own[0])).rstrip()
+    paragraphs = [f"### `{name}`", " ".join(heading), docstring, "\n".join(members)]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def _member(entry):
+    item = f"- `{entry.member}{entry.signature}`"
+    docstring = " ".join(prose(surface.docstring_of(entry)).split())
+    return f"{item}: {docstring}" if docstring else item
 
 
 if __name__ == "__main__":
