@@ -50,10 +50,14 @@ class GrowingChecksum:
 
     def up_to(self, end: int) -> str:
         """That of the first `end` bytes. It is never asked about fewer than the time before."""
-        position, digest = self._so_far[0], self._so_far[1].copy()  # A copy, so that an interrupt changes nothing.
+        position, digest = self._so_far
+        digest = digest.copy()  # A copy, so that an interrupt changes nothing.
         with self._path.open("rb") as file:
             file.seek(position)
-            while position < end and (block := file.read(min(_BLOCK, end - position))):
+            while position < end:
+                block = file.read(min(_BLOCK, end - position))
+                if not block:
+                    break
                 digest.update(block)
                 position += len(block)
         self._so_far = (position, digest)
@@ -74,7 +78,8 @@ def checksum_of_bytes(data: bytes) -> str:
 def checksum_of_file(path: Path) -> str:
     """Like :func:`checksum_of_bytes`. It holds one block in memory at a time."""
     block_size = _BLOCK if threading.current_thread() is threading.main_thread() else _LARGE_BLOCK
-    digest, block = xxhash.xxh3_128(), memoryview(bytearray(min(block_size, path.stat().st_size + 1)))
+    digest = xxhash.xxh3_128()
+    block = memoryview(bytearray(min(block_size, path.stat().st_size + 1)))
     with path.open("rb", buffering=0) as file:
         while size := file.readinto(block):
             digest.update(block[:size])
@@ -90,7 +95,9 @@ def checksum_of_part(path: Path, start: int, size: int) -> str:
 
 def checksums_up_to(ends: Collection[int], lines: Iterable[bytes]) -> dict[int, str]:
     """What :class:`GrowingChecksum` gives for each of `ends` at which one of a file's `lines` ends."""
-    digest, position, checksums = xxhash.xxh3_128(), 0, dict[int, str]()
+    digest = xxhash.xxh3_128()
+    position = 0
+    checksums: dict[int, str] = {}
     for line in lines:
         digest.update(line)
         position += len(line)

@@ -43,14 +43,15 @@ def redact_command(words: Sequence[str]) -> list[str]:
     redacted: list[str] = []
     for before, word in zip(["", *words], words, strict=False):
         if _SECRET_OPTION.fullmatch(before) and not word.startswith("--"):
-            word = "***"
+            word = HIDDEN
         elif setting := _SECRET_SETTING.match(word):
-            word = f"{setting[0]}***"
+            word = setting[0] + HIDDEN
         elif word.lstrip("-").startswith("trackers"):  # An override that gives `notify` its URLs.
             word = _URLS_OF_A_TRACKER.sub(r"\1***", word)
         for secret in known:
-            word = word.replace(secret, "***")
-        redacted.append(_KNOWN_TOKEN.sub("***", _SECRET_INSIDE.sub(r"\1***", redact(word))))
+            word = word.replace(secret, HIDDEN)
+        word = _SECRET_INSIDE.sub(r"\1***", redact(word))
+        redacted.append(_KNOWN_TOKEN.sub(HIDDEN, word))
     return redacted
 
 
@@ -62,4 +63,6 @@ def _may_hold_uri(text: str) -> bool:
 def _redact_uri(word: str) -> str:
     if not _may_hold_uri(word):
         return word
-    return _QUERY_SECRET.sub(r"\1***", _TOKEN_AS_USER.sub(r"\1***@", _PASSWORD.sub(r"\1***@", word)))
+    word = _PASSWORD.sub(r"\1***@", word)
+    word = _TOKEN_AS_USER.sub(r"\1***@", word)
+    return _QUERY_SECRET.sub(r"\1***", word)

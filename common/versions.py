@@ -35,7 +35,8 @@ def check_version(package: str, version: str) -> None:
     It is no error, since much may work there, and a script that runs on such a version should go on running.
     """
     oldest, newest_major = SUPPORTED[package]
-    if (found := _major_and_minor(version)) and not _major_and_minor(oldest) <= found < (newest_major + 1,):
+    found = _major_and_minor(version)
+    if found and not _major_and_minor(oldest) <= found < (newest_major + 1,):
         warn(
             f"{package} {version} is not supported, so results may be wrong or lost; resultbus is tested with "
             f'{oldest} to {newest_major}.x. Install one with: pip install "{package}>={oldest},<{newest_major + 1}"'

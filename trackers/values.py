@@ -41,7 +41,8 @@ def to_metrics(
             if type(value) is not float:
                 break
         else:
-            if (keys := _full_keys(prefix, *entries)) is not None:
+            keys = _full_keys(prefix, *entries)
+            if keys is not None:
                 return FrozenDict(zip(keys, entries.values()) if prefix else entries), {}  # noqa: B905 - equally long
     entries = _as_mapping(entries, "metrics")
     values: dict[str, float] = {}
@@ -99,6 +100,43 @@ def to_params(params: object, prefix: str | None) -> dict[str, Any]:
     if not isinstance(plain, dict):  # It may still have `items`.
         plain = to_plain(dict(_as_mapping(as_mapping(params), "params").items()))
     return dict(_flattened(cast("dict[str, Any]", plain), prefix))
+
+
+def is_on_accelerator(value: Any) -> bool:
+    """Whether `value` is one number that may still be being computed: a tensor off the CPU, or any array of JAX."""
+    if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
+        return not (value.is_cpu or value.is_meta or value.is_complex()) and value.numel() == 1
+    return hasattr(value, "block_until_ready") and value.size == 1
+
+
+def describe(value: Any) -> str:
+    """Words for a value that is refused."""
+    if shape := getattr(value, "shape", None):
+        return f"a {type(value).__name__} of shape {tuple(shape)}"
+    return f"{reprlib.repr(to_plain(value))} ({type(value).__name__})"
+
+
+def fetched_together(entries: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """`entries`, in which the one-element torch tensors that share an accelerator are now their numbers.
+
+    Each `item()` waits for the device. Joined there and copied over as one, they wait once.
+    """
+    torch = sys.modules.get("torch")
+    tensor_type = getattr(torch, "Tensor", None)  # Another thread may still be importing it.
+    if tensor_type is None:
+        return entries
+    by_device: dict[Any, list[int]] = defaultdict(list)
+    for index, (_, value) in enumerate(entries):
+        # Not a subclass: joining sharded tensors could start a collective that the other ranks never enter.
+        if type(value) is tensor_type and not value.is_cpu and value.numel() == 1 and not value.is_complex():
+            by_device[value.device].append(index)
+    for indices in by_device.values():
+        # What cannot be joined is read one by one: sparse tensors, or mixed types on a device without float64.
+        with suppress(Exception):
+            numbers = _fetch(torch, [entries[index][1] for index in indices])
+            for index, number in zip(indices, numbers, strict=True):
+                entries[index] = (entries[index][0], number)
+    return entries
 
 
 @functools.lru_cache(maxsize=256, typed=True)
@@ -191,44 +229,9 @@ def _better_call(value: Any) -> str:
         return " (use log_image for a picture)"
     if len(getattr(value, "shape", ())) > 1:
         return " (use log_image or log_histogram for an array)"
-    return " (use log_histogram for many numbers)" * (first is not None or len(getattr(value, "shape", ())) == 1)
-
-
-def is_on_accelerator(value: Any) -> bool:
-    """Whether `value` is one number that may still be being computed: a tensor off the CPU, or any array of JAX."""
-    if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
-        return not (value.is_cpu or value.is_meta or value.is_complex()) and value.numel() == 1
-    return hasattr(value, "block_until_ready") and value.size == 1
-
-
-def describe(value: Any) -> str:
-    """Words for a value that is refused."""
-    if shape := getattr(value, "shape", None):
-        return f"a {type(value).__name__} of shape {tuple(shape)}"
-    return f"{reprlib.repr(to_plain(value))} ({type(value).__name__})"
-
-
-def fetched_together(entries: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """`entries`, in which the one-element torch tensors that share an accelerator are now their numbers.
-
-    Each `item()` waits for the device. Joined there and copied over as one, they wait once.
-    """
-    torch = sys.modules.get("torch")
-    tensor_type = getattr(torch, "Tensor", None)  # Another thread may still be importing it.
-    if tensor_type is None:
-        return entries
-    by_device: dict[Any, list[int]] = defaultdict(list)
-    for index, (_, value) in enumerate(entries):
-        # Not a subclass: joining sharded tensors could start a collective that the other ranks never enter.
-        if type(value) is tensor_type and not value.is_cpu and value.numel() == 1 and not value.is_complex():
-            by_device[value.device].append(index)
-    for indices in by_device.values():
-        # What cannot be joined is read one by one: sparse tensors, or mixed types on a device without float64.
-        with suppress(Exception):
-            numbers = _fetch(torch, [entries[index][1] for index in indices])
-            for index, number in zip(indices, numbers, strict=True):
-                entries[index] = (entries[index][0], number)
-    return entries
+    if first is not None or len(getattr(value, "shape", ())) == 1:
+        return " (use log_histogram for many numbers)"
+    return ""
 
 
 def _fetch(torch: Any, tensors: list[Any]) -> list[float]:

@@ -49,7 +49,7 @@ def as_list(value: object) -> list[Any]:
 def _as_path_template(value: Any) -> Path:
     # pathlib would quietly make a local folder "s3:" of it.
     if re.match(r"[A-Za-z][\w+.-]+:/", str(value)):
-        advice = "; a run's `mirror` copies it to a bucket" * str(value).startswith(("s3:", "gs:", "az:"))
+        advice = "; a run's `mirror` copies it to a bucket" if str(value).startswith(("s3:", "gs:", "az:")) else ""
         raise ConfigError(f"expected a local path, got the URI {str(value)!r}{advice}")
     try:
         path = Path(value).expanduser()

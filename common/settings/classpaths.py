@@ -18,7 +18,8 @@ def classpath_of(named: Any) -> str:
 
     Such a path is stored in configs, and a public name outlives the module that defines it.
     """
-    parts, name = str(named.__module__).split("."), named.__qualname__
+    parts = str(named.__module__).split(".")
+    name = named.__qualname__
     for package in (".".join(parts[:length]) for length in range(1, len(parts))):
         names = getattr(sys.modules.get(package), "__dict__", {})
         if names.get(name) is named and name in names.get("__all__", ()):

@@ -25,7 +25,8 @@ class Resolver(ClassResolver[T]):
         self.kind = kind
         self._spellings = {self.normalize(name): name for name in classes}
         for name, cls in classes.items():
-            self.register(cls, synonyms=[name] * (self.normalize(name) != self.normalize_cls(cls)))
+            is_synonym = self.normalize(name) != self.normalize_cls(cls)
+            self.register(cls, synonyms=[name] if is_synonym else [])
 
     def by_name(self) -> dict[str, type[T]]:
         """The built-in classes, by the names that the manual gives them."""
@@ -73,6 +74,7 @@ class Resolver(ClassResolver[T]):
         raise ConfigError(f"expected the name of a {self.kind}, got {name!r}; {self._forms()}")
 
     def _import(self, classpath: object) -> type[T]:
-        if issubclass(found := class_named(classpath), self.base):
+        found = class_named(classpath)
+        if issubclass(found, self.base):
             return found
         raise ConfigError(f"{classpath!r} is not a subclass of {self.base.__name__}")

@@ -1,6 +1,5 @@
 """Writes docs/reference.md from the schema of a config: `make reference`."""
 
-import functools
 import json
 
 from resultbus.training.config.schema import RESOLVERS, json_schema
@@ -32,7 +31,8 @@ def render():
     for resolver in RESOLVERS:
         parts.append(f"## {resolver.kind.capitalize()}s\n")
         for case in schema["$defs"][resolver.kind]["else"]["allOf"]:
-            name, settings = case["if"]["properties"]["type"]["const"], case["then"]
+            name = case["if"]["properties"]["type"]["const"]
+            settings = case["then"]
             parts += [f"### `{name}`\n", prose(settings["description"]), _table(settings)]
     return "\n".join(parts)
 
@@ -48,7 +48,8 @@ def _table(schema, with_meaning=False):
         needed = name in schema.get("required", ())
         if name != "type":
             rows.append([f"`{name}`", _takes(key), "required" if needed else default, key.get("description")])
-    return "".join(f"| {' | '.join(row[: 3 + with_meaning])} |\n" for row in rows)
+    columns = 4 if with_meaning else 3
+    return "".join(f"| {' | '.join(row[:columns])} |\n" for row in rows)
 
 
 def _takes(key):
@@ -62,7 +63,9 @@ def _takes(key):
         return ", ".join(f"`{choice}`" for choice in key["enum"])
     if "anyOf" in key:
         choices = ", ".join(dict.fromkeys(filter(None, ", ".join(map(_takes, key["anyOf"])).split(", "))))
-        return functools.reduce(lambda text, pair: text.replace(*pair), _PHRASES.items(), choices)
+        for kinds, phrase in _PHRASES.items():
+            choices = choices.replace(kinds, phrase)
+        return choices
     kinds = key.get("type", "anything")
     words = [_WORDS.get(kind, kind) for kind in ([kinds] if isinstance(kinds, str) else kinds) if kind != "null"]
     bounds = [f" {word} {key[name]}" for name, word in (("minimum", "from"), ("maximum", "to")) if name in key]

@@ -1,124 +1,58 @@
-"""Reading YAML, TOML and JSON config files as people save them, and writing YAML.
-
-They stand in the indentation, and around a line's first ``:`` or ``=``. There they become plain spaces. Inside a value,
-such as a French prompt, they are the user's text and stay.
-"""
+"""Reading YAML, TOML and JSON config files as people save them, within limits of size and depth, and writing YAML."""
 
 import io
 import json
 import re
 import sys
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from ...common.errors import ConfigError, did_you_mean
 from ...common.plain import Walker, plain_parts
 from ...common.text import NUL_PROBLEM, decoder_for
 
-MAX_BYTES = 1_000_000
+_MAX_BYTES = 1_000_000
 """Of a file, and of what it holds once its YAML aliases are written out."""
 MAX_DEPTH = 30
-TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 
 # The time that TOML's parser takes for a dotted key grows with the square of its length.
 _LONG_DOTTED_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*){{{10 * MAX_DEPTH}}}""")
 
+_NO_BREAK = "\N{NO-BREAK SPACE}"
+_LAYOUT = re.compile(
+    # After plain indentation, a colon between no-break spaces is how French is written, and belongs to no key.
+    r"^(?!(?: +| *- +)[\w.-]+\xa0:\xa0)"
+    r'(?P<indent>[ \xa0]*)(?:-[ \xa0]+)?(?:(?:[\w.-]+|"[\w.-]+")[ \xa0]*[:=][ \xa0]+)?',
+    re.MULTILINE,
+)
+_TOML_TEXT = re.compile(r"""#.*|"{3}(?:\\[\s\S]|[^\\])*?"{3}|'{3}[\s\S]*?'{3}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'""")
 
-@dataclass
-class _OpenNode:
-    """A YAML list or mapping that has begun and not ended."""
-
-    anchor: str | None
-    size_before: int
-    is_mapping: bool
-    children: int = 0
-    keys: set[str] = field(default_factory=set[str])
-
-    def add(self, event: Any) -> None:
-        # ruamel.yaml itself overlooks a duplicate in a mapping that has a merge key.
-        if self.is_mapping and self.children % 2 == 0 and (key := getattr(event, "value", None)) is not None:
-            if key in self.keys:
-                raise ConfigError(f"{place_of(event.start_mark)}: found duplicate key {key!r}")
-            self.keys.add(key)
-        self.children += 1
-
-
-def check_yaml(events: Iterable[Any]) -> None:
-    """Measure a YAML text by its parser's events, before anything is built from it."""
-    size, sizes, open_nodes = 0, dict[str | None, int](), list[_OpenNode]()
-    for event in events:
-        kind = type(event).__name__.removesuffix("Event")
-        if open_nodes and kind in ("Scalar", "Alias", "MappingStart", "SequenceStart"):
-            open_nodes[-1].add(event)
-        if kind == "Scalar":
-            sizes[event.anchor] = len(event.value) + 1
-            size += sizes[event.anchor]
-        elif kind == "Alias":
-            is_endless = any(node.anchor == event.anchor for node in open_nodes)
-            size += MAX_BYTES if is_endless else sizes.get(event.anchor, 0)
-        elif kind in ("MappingStart", "SequenceStart"):
-            open_nodes.append(_OpenNode(event.anchor, size, is_mapping=kind == "MappingStart"))
-            size += 1
-        elif kind in ("MappingEnd", "SequenceEnd"):
-            node = open_nodes.pop()
-            sizes[node.anchor] = size - node.size_before
-        if len(open_nodes) > MAX_DEPTH:
-            raise ConfigError(f"{place_of(event.start_mark)}: {TOO_DEEP}")
-        if size > MAX_BYTES:
-            raise ConfigError(f"{place_of(event.start_mark)}: its aliases make it more than {MAX_BYTES:,} characters")
-
-
-def check_toml(text: str) -> None:
-    """Refuse what would keep the parser busy for minutes."""
-    if _LONG_DOTTED_KEY.search(text):
-        raise ConfigError(TOO_DEEP)
-
-
-def check_depth(data: object) -> None:
-    """Refuse parsed data that is nested too deeply."""
-    level: list[Any] = [data]
-    for _ in range(MAX_DEPTH + 1):
-        nodes: list[Any] = [node for node in level if isinstance(node, dict | list)]
-        if not nodes:
-            return
-        level = [item for node in nodes for item in (cast("Any", node).values() if isinstance(node, dict) else node)]
-    raise ConfigError(TOO_DEEP)
-
-
-def check_finite(data: object) -> None:
-    """Refuse dicts and lists from Python that could never be written out, and so never be validated."""
-    if obstacle := Walker().obstacle_in(data, plain_parts):
-        raise ConfigError(f"has a part without an end ({obstacle.strip('<>')}); leave that part out")
-
-
-def place_of(mark: Any) -> str:
-    """A position in a YAML text, as people count."""
-    return f"line {mark.line + 1}, column {mark.column + 1}"
+_Spans = list[tuple[int, int]]
 
 
 def read_config(path: Path) -> object:
     """The data in a ``.toml`` or ``.json`` file, or else a YAML 1.2 one. A duplicate key is an error."""
     text = _decode(_read_bytes(path))
-    match path.suffix.lower():
-        case ".toml":
-            parse, text = _parse_toml, with_plain_layout(text, toml_values)
-        case ".json":  # No string spans lines, so none has a line's layout in it.
-            parse, text = _parse_json, with_plain_layout(text, lambda _: [])
-        case _:
-            parse, text = parse_yaml, with_plain_layout(text, lambda text: yaml_values(_yaml().scan(text)))
     try:
-        data = parse(text)
+        match path.suffix.lower():
+            case ".toml":
+                data = _parse_toml(_with_plain_layout(text, _toml_values))
+            case ".json":  # No string spans lines, so none has a line's layout in it.
+                data = _parse_json(_with_plain_layout(text, lambda _: []))
+            case _:
+                data = parse_yaml(_with_plain_layout(text, _yaml_values))
     except ConfigError:
         raise
     except RecursionError:
-        raise ConfigError(TOO_DEEP) from None
+        raise ConfigError(_TOO_DEEP) from None
     except ValueError as error:
         raise ConfigError(f"cannot be read: {error}") from None
-    check_depth(data)
+    _check_depth(data)
     return {} if data is None else data
 
 
@@ -127,13 +61,13 @@ def parse_yaml(text: str) -> object:
     from ruamel.yaml.error import YAMLError
 
     try:
-        check_yaml(_yaml().parse(text))
+        _check_yaml(_yaml().parse(text))
         return _locating_errors(_yaml()).load(text)
     except ConfigError:
         raise
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        problem = str(error).splitlines()[0] if mark is None else f"{place_of(mark)}: {getattr(error, 'problem', '')}"
+        problem = str(error).splitlines()[0] if mark is None else f"{_place_of(mark)}: {getattr(error, 'problem', '')}"
     except (ValueError, TypeError, AssertionError) as error:
         problem = str(error)
     raise ConfigError(f"cannot be read: {problem}")
@@ -149,10 +83,17 @@ def to_yaml_line(data: object) -> str:
     return _dumped(data, default_flow_style=True, width=sys.maxsize).strip()
 
 
+def check_finite(data: object) -> None:
+    """Refuse dicts and lists from Python that could never be written out, and so never be validated."""
+    if obstacle := Walker().obstacle_in(data, plain_parts):
+        raise ConfigError(f"has a part without an end ({obstacle.strip('<>')}); leave that part out")
+
+
 def _dumped(data: object, **style: object) -> str:
-    yaml, text = _yaml(), io.StringIO()
+    yaml = _yaml()
     for name, value in (style | {"sort_base_mapping_type_on_output": False}).items():
         setattr(yaml, name, value)
+    text = io.StringIO()
     yaml.dump(data, text)
     return text.getvalue()
 
@@ -160,12 +101,12 @@ def _dumped(data: object, **style: object) -> str:
 def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(_MAX_BYTES + 1)
     except OSError as error:
         neighbours = (other.name for other in path.parent.glob("*") if other != path)
         raise ConfigError(f"cannot be read: {error.strerror}{did_you_mean(path.name, neighbours, 0.8)}") from None
-    if len(content) > MAX_BYTES:
-        raise ConfigError(f"is larger than {MAX_BYTES:,} bytes, which is too much for a config")
+    if len(content) > _MAX_BYTES:
+        raise ConfigError(f"is larger than {_MAX_BYTES:,} bytes, which is too much for a config")
     return content
 
 
@@ -196,7 +137,7 @@ def _locating_errors(yaml: Any) -> Any:
         except ConfigError:
             raise
         except (ValueError, LookupError) as error:
-            raise ConfigError(f"cannot be read: {place_of(node.start_mark)}: {error}") from None
+            raise ConfigError(f"cannot be read: {_place_of(node.start_mark)}: {error}") from None
 
     yaml.constructor.construct_object = locating
     return yaml
@@ -207,7 +148,8 @@ def _parse_toml(text: str) -> object:
         import tomllib
     else:
         import tomli as tomllib
-    check_toml(text)
+    if _LONG_DOTTED_KEY.search(text):
+        raise ConfigError(_TOO_DEEP)
     return tomllib.loads(text)
 
 
@@ -223,20 +165,76 @@ def _parse_json(text: str) -> object:
     return json.loads(text, object_pairs_hook=without_duplicates)
 
 
-Spans = list[tuple[int, int]]
+@dataclass
+class _OpenNode:
+    """A YAML list or mapping that has begun and not ended."""
 
-_NO_BREAK = "\N{NO-BREAK SPACE}"
-_LAYOUT = re.compile(
-    # After plain indentation, a colon between no-break spaces is how French is written, and belongs to no key.
-    r"^(?!(?: +| *- +)[\w.-]+\xa0:\xa0)"
-    r'(?P<indent>[ \xa0]*)(?:-[ \xa0]+)?(?:(?:[\w.-]+|"[\w.-]+")[ \xa0]*[:=][ \xa0]+)?',
-    re.MULTILINE,
-)
-_TOML_TEXT = re.compile(r"""#.*|"{3}(?:\\[\s\S]|[^\\])*?"{3}|'{3}[\s\S]*?'{3}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'""")
+    anchor: str | None
+    size_before: int
+    is_mapping: bool
+    children: int = 0
+    keys: set[str] = field(default_factory=set[str])
+
+    def add(self, event: Any) -> None:
+        # ruamel.yaml itself overlooks a duplicate in a mapping that has a merge key.
+        is_key = self.is_mapping and self.children % 2 == 0
+        key = getattr(event, "value", None)
+        if is_key and key is not None:
+            if key in self.keys:
+                raise ConfigError(f"{_place_of(event.start_mark)}: found duplicate key {key!r}")
+            self.keys.add(key)
+        self.children += 1
 
 
-def with_plain_layout(text: str, values_in: Callable[[str], Spans]) -> str:
-    """`text` with plain spaces in its layout. `values_in` gives the start and the end of each text value, in order."""
+def _check_yaml(events: Iterable[Any]) -> None:
+    """Measure a YAML text by its parser's events, before anything is built from it."""
+    size = 0
+    sizes: dict[str | None, int] = {}  # By anchor.
+    open_nodes: list[_OpenNode] = []
+    for event in events:
+        kind = type(event).__name__.removesuffix("Event")
+        if open_nodes and kind in ("Scalar", "Alias", "MappingStart", "SequenceStart"):
+            open_nodes[-1].add(event)
+        if kind == "Scalar":
+            sizes[event.anchor] = len(event.value) + 1
+            size += sizes[event.anchor]
+        elif kind == "Alias":
+            is_endless = any(node.anchor == event.anchor for node in open_nodes)
+            size += _MAX_BYTES if is_endless else sizes.get(event.anchor, 0)
+        elif kind in ("MappingStart", "SequenceStart"):
+            open_nodes.append(_OpenNode(event.anchor, size, is_mapping=kind == "MappingStart"))
+            size += 1
+        elif kind in ("MappingEnd", "SequenceEnd"):
+            node = open_nodes.pop()
+            sizes[node.anchor] = size - node.size_before
+        if len(open_nodes) > MAX_DEPTH:
+            raise ConfigError(f"{_place_of(event.start_mark)}: {_TOO_DEEP}")
+        if size > _MAX_BYTES:
+            raise ConfigError(f"{_place_of(event.start_mark)}: its aliases make it more than {_MAX_BYTES:,} characters")
+
+
+def _check_depth(data: object) -> None:
+    """Refuse parsed data that is nested too deeply."""
+    level: list[Any] = [data]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [parts for parts in map(plain_parts, level) if parts is not None]
+        if not containers:
+            return
+        level = [item for parts in containers for item in parts]
+    raise ConfigError(_TOO_DEEP)
+
+
+def _place_of(mark: Any) -> str:
+    """A position in a YAML text, as people count."""
+    return f"line {mark.line + 1}, column {mark.column + 1}"
+
+
+def _with_plain_layout(text: str, values_in: Callable[[str], _Spans]) -> str:
+    """`text` without the no-break spaces that copying from a web page leaves in its layout.
+
+    They stand in the indentation, and around a line's first ``:`` or ``=``. Inside a value, such as a French prompt,
+    they are the user's text and stay. `values_in` gives the start and the end of each text value, in order.
+    """
     if _NO_BREAK not in text:
         return text
     as_written = values_in(text)
@@ -252,19 +250,20 @@ def with_plain_layout(text: str, values_in: Callable[[str], Spans]) -> str:
     return _LAYOUT.sub(plain, text)
 
 
-def toml_values(text: str) -> Spans:
+def _toml_values(text: str) -> _Spans:
     """The strings of a TOML text."""
     return [found.span() for found in _TOML_TEXT.finditer(text)]
 
 
-def yaml_values(tokens: Iterator[Any]) -> Spans:
-    """The scalars among a YAML text's tokens that are certainly values, up to the first error."""
+def _yaml_values(text: str) -> _Spans:
+    """The scalars of a YAML text that are certainly values, up to the first error."""
     from ruamel.yaml.error import YAMLError
 
-    spans: Spans = []
-    line_of_key, depth = None, 0
+    spans: _Spans = []
+    line_of_key = None
+    depth = 0
     with suppress(YAMLError, ValueError):
-        for token in tokens:
+        for token in _yaml().scan(text):
             # Without quotes, a scalar that begins a line may be keys that no-break spaces have run together.
             # And one in which a no-break space follows a line break has taken in some later line's indentation.
             if token.id == "<scalar>" and (
@@ -272,12 +271,15 @@ def yaml_values(tokens: Iterator[Any]) -> Spans:
             ):
                 spans.append((token.start_mark.index, token.end_mark.index))
             line_of_key = token.start_mark.line if token.id == ":" else None
-            depth += (token.id in ("[", "{")) - (token.id in ("]", "}"))
+            if token.id in ("[", "{"):
+                depth += 1
+            elif token.id in ("]", "}"):
+                depth -= 1
             if depth > MAX_DEPTH:  # It is refused later, and scanning on would be slow.
                 break
     return spans
 
 
-def _is_inside(position: int, spans: Spans) -> bool:
+def _is_inside(position: int, spans: _Spans) -> bool:
     index = bisect_right(spans, position, key=lambda span: span[1])
     return index < len(spans) and spans[index][0] < position

@@ -16,12 +16,11 @@ from .models import RunConfig, as_settings
 
 Layer = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
 Place = Sequence[str | int]
-
-
+Keys = tuple[str, ...]
 Overrides = Mapping[str, Any] | Iterable[str]
 
-ENVIRONMENT_PREFIX = "RESULTBUS_"
-LISTS = ("trackers", "stop", "checkpoints.save", "checkpoints.keep", "resume_items")
+_ENVIRONMENT_PREFIX = "RESULTBUS_"
+_LISTS = ("trackers", "stop", "checkpoints.save", "checkpoints.keep", "resume_items")
 _LONGEST_PATH = 1000
 _TEXTS = re.compile(r"dir|name|from_checkpoint|tags\..+")
 # A number with a leading zero is an id. Where a number is expected, validation still reads it as one.
@@ -47,14 +46,15 @@ class Layers:
         self._new_params: list[tuple[Override, list[object]]] = []
         for config in cast("Sequence[Layer]", configs) if isinstance(configs, list | tuple) else [configs or {}]:
             self._add(config)
-        for layer in (list(from_environment(environment, RunConfig.model_fields)), read_overrides(overrides)):
+        for layer in (list(_from_environment(environment, RunConfig.model_fields)), read_overrides(overrides)):
             for index, override in enumerate(layer):
                 self._override(override, layer[:index])
 
     def resolve(self, *, params_are_checked: bool) -> RunConfig:
         """The config. Unless a model checks the params, an override that looks like a misspelt one is warned of."""
-        for override, existing in [] if params_are_checked else self._new_params:
-            warn_if_misspelt(override, existing)
+        if not params_are_checked:
+            for override, existing in self._new_params:
+                _warn_if_misspelt(override, existing)
         return read_as(RunConfig, self._data)
 
     @contextmanager
@@ -71,25 +71,29 @@ class Layers:
         with located(source=source):
             if isinstance(config, RunConfig):
                 data = as_settings(config, only_given=True)
+            elif source is None:
+                data = as_mapping(config)
             else:
-                data = as_mapping(config) if source is None else read_config(Path(os.path.expanduser(source)))  # noqa: PTH111 - never raises
+                data = read_config(Path(os.path.expanduser(source)))  # noqa: PTH111 - never raises
             if not hasattr(data, "keys"):
                 read_as(RunConfig, data)  # Says what was expected.
-        self._data = merged(self._data, data)
+        self._data = _Merger(self._data).convert(data)
         self._said.append((source, data))
 
     def _override(self, override: Override, earlier: list[Override]) -> None:
         *above, name = override.path
-        section = _walk(self._data, above)[1] if above[:1] == ["params"] else None
-        if isinstance(section, Mapping) and key_for(name, section := cast("Mapping[Any, Any]", section)) not in section:
-            self._new_params.append((override, list(section)))
+        section: Any = _follow(self._data, above)[1] if above[:1] == ["params"] else None
+        if isinstance(section, Mapping):
+            params = cast("Mapping[Any, Any]", section)
+            if _key_for(name, params) not in params:
+                self._new_params.append((override, list(params)))
         with located(source=override.source):
+            self._data = _with_value(self._data, override.path, override.value)
             # Another `type` or `metric` clears its section, but not of what the same layer has put there.
-            beside = [
-                other for other in earlier if other.path[:-1] == override.path[:-1] and other.path != override.path
-            ]
-            for step in [override, *(beside if name in ("type", "classpath", "module", "metric") else ())]:
-                self._data = with_value(self._data, step.path, step.value)
+            if name in ("type", "classpath", "module", "metric"):
+                for other in earlier:
+                    if other.path[:-1] == override.path[:-1] and other.path != override.path:
+                        self._data = _with_value(self._data, other.path, other.value)
         said = override.value
         for part in reversed(override.path):
             said = {part: said}
@@ -97,14 +101,22 @@ class Layers:
 
     def _source_of(self, place: Place) -> str | None:
         """The last layer that gives the setting or replaces what holds it; or else the one that comes nearest."""
-        reached = [(source, *_walk(data, place)) for source, data in reversed(self._said)]
+        reached = [(source, *_follow(data, place)) for source, data in reversed(self._said)]
         for source, depth, node in reached:
             if depth == len(place) or not isinstance(node, Mapping):
                 return source
         return max(reversed(reached), key=lambda entry: entry[1])[0] if reached else None
 
 
-def _walk(node: Any, place: Place) -> tuple[int, Any]:
+def read_overrides(overrides: Overrides | None) -> list[Override]:
+    """Read overrides from ``{"a.b": value}``, or from words such as ``a.b=value`` and ``--a.b=value``."""
+    if isinstance(overrides, Mapping):
+        given = cast("Mapping[object, object]", overrides).items()
+        return [Override(_split(str(path), "."), value, "overrides") for path, value in given]
+    return [_from_word(word) for word in as_list(overrides)]
+
+
+def _follow(node: Any, place: Place) -> tuple[int, Any]:
     """How many parts of `place` lead into `node`, and to what."""
     for depth, part in enumerate(place):
         node = as_settings(node)
@@ -119,23 +131,15 @@ def _walk(node: Any, place: Place) -> tuple[int, Any]:
     return len(place), cast("Any", node)
 
 
-def read_overrides(overrides: Overrides | None) -> list[Override]:
-    """Read overrides from ``{"a.b": value}``, or from words such as ``a.b=value`` and ``--a.b=value``."""
-    if isinstance(overrides, Mapping):
-        given = cast("Mapping[object, object]", overrides).items()
-        return [Override(_split(str(path), "."), value, "overrides") for path, value in given]
-    return [_from_word(word) for word in as_list(overrides)]
-
-
-def from_environment(environment: Mapping[str, str], keys: Collection[str]) -> Iterator[Override]:
+def _from_environment(environment: Mapping[str, str], keys: Collection[str]) -> Iterator[Override]:
     """From the variables that are not empty: ``RESULTBUS_STOP__0__PATIENCE`` sets ``stop.0.patience``.
 
     A whole section comes before its parts. `keys` are those at the top of a config.
     """
     paths = {
-        name: _split(name.removeprefix(ENVIRONMENT_PREFIX), "__")
+        name: _split(name.removeprefix(_ENVIRONMENT_PREFIX), "__")
         for name, text in environment.items()
-        if name.startswith(ENVIRONMENT_PREFIX) and text.strip()
+        if name.startswith(_ENVIRONMENT_PREFIX) and text.strip()
     }
     for name in sorted(paths, key=lambda name: [part.lower().zfill(9) for part in paths[name]]):
         path = tuple(part.lower() if part.isupper() else part for part in paths[name])
@@ -144,7 +148,7 @@ def from_environment(environment: Mapping[str, str], keys: Collection[str]) -> I
                 yield Override(path, _value_of(environment[name], path), name)
             elif section := next((key for key in keys if path[0].startswith(f"{key}_")), None):
                 raise ConfigError(
-                    f"is no setting; two underscores lead into one: {ENVIRONMENT_PREFIX}{section.upper()}__"
+                    f"is no setting; two underscores lead into one: {_ENVIRONMENT_PREFIX}{section.upper()}__"
                 )
             elif closest(path[0], keys, 1, cutoff=0.75):
                 raise ConfigError(unknown("setting", path[0], keys))
@@ -152,17 +156,17 @@ def from_environment(environment: Mapping[str, str], keys: Collection[str]) -> I
                 warn(f"{name} is ignored: {unknown('setting', path[0], keys)}")
 
 
-def warn_if_misspelt(override: Override, existing: Collection[object]) -> None:
+def _warn_if_misspelt(override: Override, existing: Collection[object]) -> None:
     """Warn if a new key looks like a misspelling of one of the `existing` params, which no model checks."""
     if guess := did_you_mean(override.path[-1], [key for key in existing if isinstance(key, str)], cutoff=0.8):
         warn(f"{override.source}: {'.'.join(override.path)} adds a new param{guess}")
 
 
 def _from_word(word: object) -> Override:
-    name, has_value, text = word.partition("=") if isinstance(word, str) else ("", "", "")
     with located(source="overrides"):
-        if not has_value:
+        if not isinstance(word, str) or "=" not in word:
             raise ConfigError(f"expected a word such as 'stop.0.patience=3', got {word!r}")
+        name, _, text = word.partition("=")
         path = _split(name.strip().removeprefix("--"), ".")
         return Override(path, _value_of(text, path), "overrides")
 
@@ -176,7 +180,8 @@ def _split(path: str, separator: str) -> tuple[str, ...]:
 
 def _value_of(text: str, path: tuple[str, ...]) -> object:
     """Lists, mappings, quoted text, numbers, true, false and null are read as YAML. The rest is the text as it is."""
-    key, trimmed = ".".join(path), text.strip()
+    key = ".".join(path)
+    trimmed = text.strip()
     with located(*path):
         if not trimmed or trimmed == "null":
             return None
@@ -184,23 +189,18 @@ def _value_of(text: str, path: tuple[str, ...]) -> object:
             return text
         if trimmed.startswith(("[", '"', "'")) or re.match(r"\{(\}|.*:)", trimmed):
             return parse_yaml(trimmed)
-        if key in LISTS or (path[0] != "params" and path[-1] in ("metrics", "signals")):
+        if key in _LISTS or (path[0] != "params" and path[-1] in ("metrics", "signals")):
             return [name.strip() for name in trimmed.split(",") if name.strip()]
         return parse_yaml(trimmed.lower()) if _SCALAR.fullmatch(trimmed) else text
 
 
-Keys = tuple[str, ...]
-
-
-def merged(old: object, new: object, path: Keys = ()) -> object:
-    """Mappings merge key by key, unless they describe different things. Anything else, a list too, is replaced."""
-    return _Merger(old, path).convert(new)
-
-
 class _Merger(Walker):
-    """Goes through a layer, and lays each of its values over the one that `old` has in that place."""
+    """Lays a layer over `old`. Both stand at the place `above` in the config.
 
-    def __init__(self, old: object, above: Keys) -> None:
+    Mappings merge key by key, unless they describe different things. Anything else, a list too, is replaced.
+    """
+
+    def __init__(self, old: object, above: Keys = ()) -> None:
         super().__init__()
         self._old: Any = old
         self._above = above
@@ -223,31 +223,32 @@ class _Merger(Walker):
         self._old = before
         over = self.copy(value, after)
         self._old = outer
-        return value if isinstance(over, str) else {**before, **over}
+        return value if isinstance(over, str) else {**before, **over}  # A note says that it has no end.
 
 
-def with_value(node: object, path: Sequence[str], value: object, above: Keys = ()) -> object:
+def _with_value(node: object, path: Sequence[str], value: object, above: Keys = ()) -> object:
     """`node` with `value` merged in at `path`. Missing sections are created; the index past a list's end appends."""
     if not path:
-        return merged(node, value, above)
-    name, rest, node = path[0], path[1:], as_settings(node)
+        return _Merger(node, above).convert(value)
+    name, *rest = path
+    node = as_settings(node)
     with located(name):
-        if isinstance(node, list | tuple) or (name.isdecimal() and ".".join(above) in LISTS):
+        if isinstance(node, list | tuple) or (name.isdecimal() and ".".join(above) in _LISTS):
             items = as_list(cast("object", node))
             if not name.isdecimal() or int(name) > len(items):
                 raise ConfigError(f"cannot be overridden: expected a list index from 0 to {len(items)}")
             index = int(name)
             item = items[index] if index < len(items) else None
-            items[index : index + 1] = [with_value(item, rest, value, (*above, name))]
+            items[index : index + 1] = [_with_value(item, rest, value, (*above, name))]
             return items
         section = _as_section(node, above)
-        key = key_for(name, section)
+        key = _key_for(name, section)
         if not rest and _describe_different_things(section, {key: value}, above):
             section = {}
-        return section | {key: with_value(section.get(key), rest, value, (*above, name))}
+        return section | {key: _with_value(section.get(key), rest, value, (*above, name))}
 
 
-def key_for(name: str, section: Mapping[Any, Any]) -> Any:
+def _key_for(name: str, section: Mapping[Any, Any]) -> Any:
     """The key of `section` that `name` means: the environment has no lower case, and a path no numbers."""
     alike = [key for key in section if str(key).lower() == name.lower()]
     return alike[0] if len(alike) == 1 and name == name.lower() else name
@@ -255,21 +256,22 @@ def key_for(name: str, section: Mapping[Any, Any]) -> Any:
 
 def _describe_different_things(before: Mapping[Any, Any], after: Mapping[Any, Any], path: Keys) -> bool:
     """Then the one's settings must not pass to the other, as one metric's mode to another metric."""
-    top, last = "".join(path[:1]), "".join(path[-1:])
-    if len(path) < 2 and top not in ("monitor", "stop", "trackers"):
+    if not path or (len(path) == 1 and path[0] not in ("monitor", "stop", "trackers")):
         return False
-    if top == "params":
+    if path[0] == "params":
         naming = ["classpath", "module"]
-    elif last == "smooth":
+    elif path[-1] == "smooth":
         return bool(before) and not after.keys() <= before.keys()
     else:
-        naming = ["metric"] if last == "monitor" else ["type", "classpath"]
-    old, new = ({key: str(side[key]) for key in naming if key in side} for side in (before, after))
-    return bool(old and new) and any(_spelled(key, old.get(key)) != _spelled(key, name) for key, name in new.items())
+        naming = ["metric"] if path[-1] == "monitor" else ["type", "classpath"]
+    old = _names_in(before, naming)
+    new = _names_in(after, naming)
+    return bool(old) and any(old.get(key) != name for key, name in new.items())
 
 
-def _spelled(key: str, name: str | None) -> str | None:
-    return name.lower() if name and key == "type" else name
+def _names_in(section: Mapping[Any, Any], keys: list[str]) -> dict[str, str]:
+    """What `section` has under `keys`, as text. A `type` counts in any letter case."""
+    return {key: str(section[key]).lower() if key == "type" else str(section[key]) for key in keys if key in section}
 
 
 def _as_section(node: object, above: Keys) -> dict[Any, object]:

@@ -34,7 +34,7 @@ from ...trackers.mirror.client import PathOrUrl, checked_url, run_and_checkpoint
 from ..checkpoints.store import Checkpoint
 from .params import validated
 
-FOLDER_NAME = "<name>"
+_FOLDER_NAME = "<name>"
 # In YAML, a heading with nothing under it is null.
 _OR_EMPTY = BeforeValidator(lambda value: {} if value is None else as_settings(value))
 
@@ -43,9 +43,9 @@ def _read_mirror_url(value: object) -> str:
     url, checkpoint = run_and_checkpoint(checked_url(value))
     if checkpoint is not None:
         raise ConfigError(f"names a checkpoint; the run's copy is {url}")
-    if unknown := [found for found in re.findall(r"<[^<>]*>", url) if found != FOLDER_NAME]:
+    if unknown := [found for found in re.findall(r"<[^<>]*>", url) if found != _FOLDER_NAME]:
         placeholder = unknown[0]
-        advice = f"put it in `dir`, and {FOLDER_NAME} here" if placeholder == AUTOINDEX else f"there is {FOLDER_NAME}"
+        advice = f"put it in `dir`, and {_FOLDER_NAME} here" if placeholder == AUTOINDEX else f"there is {_FOLDER_NAME}"
         raise ConfigError(f"unknown placeholder {placeholder}; {advice}")
     return url
 
@@ -60,7 +60,7 @@ class MirrorConfig(ConfigModel):
 
     def url_for(self, folder: Path) -> str:
         """Internal. The URL for a run in `folder`. Raises `ConfigError`."""
-        return checked_url(self.url.replace(FOLDER_NAME, folder.name))
+        return checked_url(self.url.replace(_FOLDER_NAME, folder.name))
 
 
 def _read_mirror(value: object) -> MirrorConfig | None:

@@ -23,6 +23,10 @@ from .files import parse_yaml, read_config, to_yaml
 from .models import RunConfig, as_settings
 from .params import validated
 
+CONFIG_NAME = "config.yaml"
+_SAY_NOTHING_OF_TRAINING = ("dir", "mirror", "report_to_ray", "resume", "system_metrics")
+_MOST_DIFFERENCES_LISTED = 10
+
 
 def as_record(config: RunConfig, params: object, policies: PolicySet) -> dict[str, Any]:
     """What starts the same run again: with the defaults, with each ready-made object's config, and without secrets."""
@@ -44,6 +48,87 @@ def as_params(record: Mapping[str, Any], monitor: MetricSelection | None) -> dic
     return {key: _numbered(value) for key, value in settings.items() if key not in ("params", "tags") and value != []}
 
 
+class StoredConfig:
+    """Keeps ``config.yaml`` the config of the latest job that trained. No other config that was there is lost.
+
+    A job may open a finished run only to test its best, with other params or none. That must not pass for how the
+    run was trained. `record` is this job's config.
+    """
+
+    def __init__(self, record: Mapping[str, Any]) -> None:
+        self._text = to_yaml(record)
+        self._waiting: Path | None = None
+        self._subscriptions = ExitStack()
+
+    def put_in(self, run_dir: Path) -> None:
+        """Write it, unless the folder has another: then it waits, and warns if the params differ. Raises `OSError`."""
+        path = run_dir / CONFIG_NAME
+        # After a power cut, a file may be empty or hold only zeros.
+        stored = path.read_bytes().strip(b"\0") if path.exists() else b""
+        if stored in (b"", self._text.encode()):
+            self._write(path)
+            return
+        try:
+            differences = _differences(_settings_in(read_config(path)), _settings_in(parse_yaml(self._text)))
+        except ConfigError:  # One is damaged, or too large to be read. Their bytes differ, and that is all we know.
+            self._waiting = path
+            return
+        if not differences:
+            self._write(path)
+            return
+        self._waiting = path
+        if of_params := [text for key, text in differences.items() if key.startswith("params/")]:
+            listed = of_params[:_MOST_DIFFERENCES_LISTED]
+            if len(of_params) > len(listed):
+                listed.append(f"and {len(of_params) - len(listed)} more")
+            warn(
+                f"the run in {run_dir} was trained with other params: {'; '.join(listed)}. Its {CONFIG_NAME} stays, "
+                f"and becomes {_free_name(path).name} if this job trains; to use its params, pass it to start(). "
+                "What a checkpoint holds wins over new params, such as the learning rate in an optimizer's state"
+            )
+
+    def replace_once_training(self, bus: Bus) -> None:
+        """If it is waiting, write it when this job begins a loop or saves."""
+        if self._waiting is not None:
+            for kind in (LoopStarted, CheckpointStarted, CheckpointSaved):
+                self._subscriptions.enter_context(bus.subscribe(self._replace, kind))
+
+    def _replace(self, _: object) -> None:
+        if path := self._waiting:
+            # A copy, so that the folder is never without a config.
+            replace_durably(_free_name(path), path.read_bytes())
+            self._write(path)
+        self._subscriptions.close()
+
+    def _write(self, path: Path) -> None:
+        replace_durably(path, self._text.encode())
+        self._waiting = None
+
+
+class _Described(Walker):
+    """Settings as a file would give them: a ready-made object by its config, and a class or function by its path."""
+
+    def convert(self, value: Any) -> Any:
+        config = None if isinstance(value, MetricSelection) else recorded_config(value)
+        if config is not None:
+            return config
+        container = value
+        value = as_settings(value)
+        if isinstance(value, Mapping):
+            settings = dict(cast("Mapping[Any, Any]", value))
+            if isinstance(settings.get("type"), type):
+                settings = {CLASSPATH: classpath_of(settings.pop("type"))} | settings
+            return self.copy(container, settings)
+        if isinstance(value, list | tuple | range):
+            return self.copy(container, value)
+        if isinstance(value, timedelta):
+            return value.total_seconds()
+        if callable(value) or isinstance(value, ConfigTracker):
+            named = value if hasattr(value, "__qualname__") and hasattr(value, "__module__") else type(value)
+            return {CLASSPATH: classpath_of(named)}
+        return value
+
+
 def _without_secrets(entries: Any) -> Any:
     """The entries of trackers, also those inside another, with their `secret_settings` hidden."""
     if isinstance(entries, list):
@@ -51,10 +136,9 @@ def _without_secrets(entries: Any) -> Any:
     if not isinstance(entries, dict):
         return entries
     entry = cast("dict[str, Any]", entries)
+    naming = {key: entry[key] for key in ("type", CLASSPATH) if key in entry}
     try:
-        secret = tracker_resolver.recipe(
-            {key: entry[key] for key in ("type", CLASSPATH) if key in entry}
-        ).cls.secret_settings
+        secret = tracker_resolver.recipe(naming).cls.secret_settings
     except ConfigError:  # It is a setting's value, or building it says what is wrong.
         return entry
     return {key: HIDDEN if key in secret and value else _without_secrets(value) for key, value in entry.items()}
@@ -146,89 +230,6 @@ def _numbered(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _numbered(item) for key, item in cast("dict[Any, Any]", value).items()}
     return cast("Any", value)
-
-
-class _Described(Walker):
-    """Settings as a file would give them: a ready-made object by its config, and a class or function by its path."""
-
-    def convert(self, value: Any) -> Any:
-        config = None if isinstance(value, MetricSelection) else recorded_config(value)
-        if config is not None:
-            return config
-        container = value
-        value = as_settings(value)
-        if isinstance(value, Mapping):
-            settings = dict(cast("Mapping[Any, Any]", value))
-            if isinstance(settings.get("type"), type):
-                settings = {CLASSPATH: classpath_of(settings.pop("type"))} | settings
-            return self.copy(container, settings)
-        if isinstance(value, list | tuple | range):
-            return self.copy(container, value)
-        if isinstance(value, timedelta):
-            return value.total_seconds()
-        if callable(value) or isinstance(value, ConfigTracker):
-            named = value if hasattr(value, "__qualname__") and hasattr(value, "__module__") else type(value)
-            return {CLASSPATH: classpath_of(named)}
-        return value
-
-
-CONFIG_NAME = "config.yaml"
-_SAY_NOTHING_OF_TRAINING = ("dir", "mirror", "report_to_ray", "resume", "system_metrics")
-_MOST_DIFFERENCES_LISTED = 10
-
-
-class StoredConfig:
-    """Keeps ``config.yaml`` the config of the latest job that trained. No other config that was there is lost.
-
-    A job may open a finished run only to test its best, with other params or none. That must not pass for how the
-    run was trained. `record` is this job's config.
-    """
-
-    def __init__(self, record: Mapping[str, Any]) -> None:
-        self._text = to_yaml(record)
-        self._waiting: Path | None = None
-        self._subscriptions = ExitStack()
-
-    def put_in(self, run_dir: Path) -> None:
-        """Write it, unless the folder has another: then it waits, and warns if the params differ. Raises `OSError`."""
-        path = run_dir / CONFIG_NAME
-        # After a power cut, a file may be empty or hold only zeros.
-        if not path.exists() or (stored := path.read_bytes().strip(b"\0")) in (b"", self._text.encode()):
-            self._write(path)
-            return
-        try:
-            earlier, own = _settings_in(read_config(path)), _settings_in(parse_yaml(self._text))
-        except ConfigError:  # One is damaged, or too large to be read. Only their bytes can be compared.
-            earlier, own = {"": stored}, {}
-        if not (differences := _differences(earlier, own)):
-            self._write(path)
-            return
-        self._waiting = path
-        if of_params := [text for key, text in differences.items() if key.startswith("params/")]:
-            more = len(of_params) - _MOST_DIFFERENCES_LISTED
-            listed = "; ".join(of_params[:_MOST_DIFFERENCES_LISTED]) + f"; and {more} more" * (more > 0)
-            warn(
-                f"the run in {run_dir} was trained with other params: {listed}. Its {CONFIG_NAME} stays, and becomes "
-                f"{_free_name(path).name} if this job trains; to use its params, pass it to start(). "
-                "What a checkpoint holds wins over new params, such as the learning rate in an optimizer's state"
-            )
-
-    def replace_once_training(self, bus: Bus) -> None:
-        """If it is waiting, write it when this job begins a loop or saves."""
-        if self._waiting is not None:
-            for kind in (LoopStarted, CheckpointStarted, CheckpointSaved):
-                self._subscriptions.enter_context(bus.subscribe(self._replace, kind))
-
-    def _replace(self, _: object) -> None:
-        if (path := self._waiting) is not None:
-            # A copy, so that the folder is never without a config.
-            replace_durably(_free_name(path), path.read_bytes())
-            self._write(path)
-        self._subscriptions.close()
-
-    def _write(self, path: Path) -> None:
-        replace_durably(path, self._text.encode())
-        self._waiting = None
 
 
 def _free_name(path: Path) -> Path:

@@ -43,8 +43,9 @@ class Section(Mapping[str, Any]):
     def build(self, **arguments: Any) -> Any:
         """Call the class with its settings and `arguments`, or the module's ``build(settings, **arguments)``."""
         if self._key == CLASSPATH:
-            for name in arguments.keys() & self.keys():
-                raise ConfigError(f"is set by the script, so the config's value for {self._name} would be lost", name)
+            if set_twice := [name for name in arguments if name in self]:
+                problem = f"is set by the script, so the config's value for {self._name} would be lost"
+                raise ConfigError(problem, set_twice[0])
             is_built = isinstance(self.settings, self.source) and not arguments
             return self.settings if is_built else from_config(self, **arguments)
         if not hasattr(self.source, "build"):
