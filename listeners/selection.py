@@ -182,7 +182,8 @@ class MissingMetric:
 
     def asked(self, step: int | None) -> None:
         """A policy was asked about `step`, or about the latest."""
-        key, limit = self._selection.key, self._selection.expect_within
+        key = self._selection.key
+        limit = self._selection.expect_within
         if limit is not None and (self._latest_step if step is None else step) > limit:
             raise MissingMetricError(
                 f"the monitored metric {key!r} was not logged within {limit} steps; {self._seen()}"

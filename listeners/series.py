@@ -64,7 +64,8 @@ class Series:
             if self.keeps_worst and step == self.last[0] and not self._is_worse(value, self._raw[-1]):
                 return
             self._keep_first(points_kept(self.steps, step))
-        warmup, smoothing = self._selection.warmup_steps, self._selection.smoothing
+        warmup = self._selection.warmup_steps
+        smoothing = self._selection.smoothing
         if warmup is None or step > warmup:
             smoothed = smoothing.apply(value, reversed(self._raw), reversed(self.values)) if smoothing else value
             self._raw.append(value)
@@ -137,9 +138,9 @@ class Fold(Generic[S]):
         elif self._cuts_seen < len(series.cuts):
             self._go_back_to(min(series.cuts[self._cuts_seen :]))
         self._cuts_seen = len(series.cuts)
-        states, steps = self._states, series.steps
-        while self._count < len(steps):
-            point = as_point((steps[self._count], series.values[self._count]))
+        states = self._states
+        while self._count < len(series.steps):
+            point = as_point((series.steps[self._count], series.values[self._count]))
             states.append(self._advance(states[-1], point))
             self._count += 1
         self.latest = (series.last, states[-1])

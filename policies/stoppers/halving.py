@@ -153,7 +153,7 @@ class Halving(GatedStopper):
         values = series.values[: index + 1]
         step = series.steps[index]
         later_half = values[max(bisect_right(series.steps, step / 2) - 1, 0) :]
-        changes = [change for one, other in pairwise(later_half) if math.isfinite(change := abs(other - one))]
+        changes = [abs(other - one) for one, other in pairwise(later_half) if math.isfinite(other - one)]
         if not changes or not math.isfinite(values[-1]):
             return 0.0
         earlier = self._best_of(values[: max(bisect_right(series.steps, step * 3 / 4), 1)])
