@@ -27,6 +27,8 @@ DIVERGENCE = "divergence"
 SUPERSEDED = "superseded"
 """The reason of a stop after another job has taken the run's mirror over."""
 
+_set_field = object.__setattr__  # A frozen dataclass refuses an assignment, even in its constructor.
+
 
 class FrozenDict(dict[str, V]):
     """A dict that cannot be changed. Unlike a mapping proxy it can be pickled, copied and written as JSON."""
@@ -126,10 +128,10 @@ class MetricsLogged(Event):
     def __init__(
         self, metrics: Mapping[str, float], step: int, loop_step: int | None = None, *, time: float | None = None
     ) -> None:
-        object.__setattr__(self, "time", now() if time is None else time)
-        object.__setattr__(self, "metrics", metrics)
-        object.__setattr__(self, "step", step)
-        object.__setattr__(self, "loop_step", loop_step)
+        _set_field(self, "time", now() if time is None else time)
+        _set_field(self, "metrics", metrics)
+        _set_field(self, "step", step)
+        _set_field(self, "loop_step", loop_step)
 
     @property
     def counted_step(self) -> int:

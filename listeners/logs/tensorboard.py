@@ -243,7 +243,10 @@ class _EventFile:
                     parts = unpack(record, after_step)
                     keys = known.get(parts[::2])
                     if keys is not None and record[0] == _TIME_FIELD:
-                        metrics = FrozenDict(zip(keys, parts[1::2]))  # noqa: B905 - equally long
+                        if len(keys) == 1:  # As torch and TensorFlow write them.
+                            metrics = FrozenDict({keys[0]: parts[1]})
+                        else:
+                            metrics = FrozenDict(zip(keys, parts[1::2]))  # noqa: B905 - equally long
                         if "" in keys:
                             metrics = FrozenDict({key: value for key, value in metrics.items() if key})
                         if metrics:

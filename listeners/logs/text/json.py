@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeGuard, cast
 
@@ -29,10 +28,8 @@ class JSONLinesParser(LineParser):
         self._records = Records(request)
 
     def parse(self, line: str, *, is_whole: bool) -> Iterator[MetricsLogged]:
-        record: object = None
         try:
-            with suppress(ValueError):
-                record = json.loads(line)
+            record = _loaded(line)
             if isinstance(record, dict):
                 yield from self._records.read(cast("dict[str, Any]", record))
             elif line.strip():
@@ -209,6 +206,14 @@ def is_columns(document: object) -> TypeGuard[dict[str, list[Any]]]:
     """Whether it is an object that holds lists and nothing else."""
     fields = cast("dict[str, object]", document).values() if isinstance(document, dict) else ()
     return bool(fields) and all(isinstance(field, list) for field in fields)
+
+
+def _loaded(line: str) -> object:
+    """None if it is no JSON."""
+    try:
+        return json.loads(line)
+    except ValueError:
+        return None
 
 
 def _flattened(record: dict[str, Any], prefix: str | None, depth: int) -> Iterator[tuple[str, object]]:

@@ -179,7 +179,7 @@ class OwnTableParser(Parser):
         cells = ROW_PATTERN.fullmatch(row.text)
         if cells and cells["kind"] != "metric":
             return
-        event = _event_in(cells.groupdict()) if cells and self._request.step_column is None else None
+        event = _event_in(cells) if cells and self._request.step_column is None else None
         if event is None:
             self._edited.line_number = number
             yield from self._edited.feed(io.IncrementalNewlineDecoder(None, True).decode(row.text, final=True))
@@ -223,6 +223,7 @@ class _Rows:
         self._has_elapsed = plain[:2] == ["epoch", "time"] and any(name.startswith("metrics") for name in plain)
         self._omits_steps = plain == _TENSORBOARD_DOWNLOAD
         self._long = {name: plain.index(name) for name in ("key", "value", "kind", "loopstep") if name in plain}
+        self._is_long = "key" in self._long and "value" in self._long
         self._keys = {} if self._is_long else self._keys_by_column()
 
     def read(self, cells: list[str], line: int) -> MetricsLogged | None:
@@ -280,10 +281,6 @@ class _Rows:
             self._numeric.add(0)  # So that a row "Average" at the end is not taken for one more step.
         self._last_step = self._count if step is None else int(step)
         return self._event(cells, self._last_step)
-
-    @property
-    def _is_long(self) -> bool:
-        return "key" in self._long and "value" in self._long
 
     def _event(self, cells: list[str], step: int) -> MetricsLogged | None:
         time = self._time_in(cells)
@@ -353,7 +350,7 @@ def _filled(cells: list[str]) -> list[str]:
     return cells
 
 
-def _event_in(cells: dict[str, str]) -> MetricsLogged | None:
+def _event_in(cells: re.Match[str]) -> MetricsLogged | None:
     with suppress(ValueError, TypeError):
         key = unquoted(cells["key"]).removeprefix("'")
         text = unquoted(cells["text"])
