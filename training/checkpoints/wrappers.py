@@ -7,7 +7,7 @@
 import copy
 import sys
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, cast
 
@@ -15,6 +15,39 @@ from typing import Any, cast
 _WRAPPER_ATTRIBUTES = frozenset(
     {"_orig_mod", "module", "_module", "_forward_module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 )
+
+OUTSIDE_ADAPTERS = "outside_adapters.safetensors"
+"""The file beside a PEFT model's adapters for the other weights that training has changed."""
+
+
+def without_wrappers(model: Any) -> Any:
+    """The model inside `torch.compile`, DataParallel and DDP. A model's own layer called ``module`` is no wrapper."""
+    torch: Any = sys.modules["torch"]
+    model = uncompiled(model)
+    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return without_wrappers(model.module)
+    return model
+
+
+def uncompiled(module: Any) -> Any:
+    """The module that was given to `torch.compile`, or else `module` itself."""
+    while "_orig_mod" in module._modules:
+        module = module._orig_mod
+    return module
+
+
+def find_wrapped(model: Any, is_wanted: Callable[[Any], object]) -> Any:
+    """The first module that `is_wanted`, from `model` inwards, or None.
+
+    Since the caller knows what it looks for, any module that holds nothing but one child with a wrapper's name counts
+    as a wrapper here.
+    """
+    while not is_wanted(model):
+        children: dict[str, Any] = getattr(model, "_modules", {})
+        if len(children) != 1 or not _WRAPPER_ATTRIBUTES.issuperset(children):
+            return None
+        (model,) = children.values()
+    return model
 
 
 def with_keys_of(model: object, state: Any) -> Any:
@@ -25,7 +58,8 @@ def with_keys_of(model: object, state: Any) -> Any:
     torch: Any = sys.modules.get("torch")
     if torch is None or not isinstance(model, torch.nn.Module) or not isinstance(state, Mapping):
         return state
-    module, saved = cast("Any", model), cast("Mapping[Any, Any]", state)
+    module = cast("Any", model)
+    saved = cast("Mapping[Any, Any]", state)
     submodules = [name for name, _ in module.named_modules(remove_duplicate=False)]
     if not all(isinstance(key, str) for key in saved) or all(_bare(key) == key for key in [*saved, *submodules]):
         return saved
@@ -39,11 +73,10 @@ def with_keys_of(model: object, state: Any) -> Any:
     return renamed
 
 
-def without_wrappers(model: Any) -> Any:
-    """The model inside any wrappers: those modules that hold nothing but one child with a wrapper's name."""
-    while len(children := getattr(model, "_modules", ())) == 1 and _WRAPPER_ATTRIBUTES.issuperset(children):
-        (model,) = model._modules.values()
-    return model
+def without_wrapper_keys(model: Any, state: Mapping[str, Any]) -> dict[str, Any]:
+    """`state` without what `torch.compile` and DDP add to its keys. It serves where `model` has other keys anyway."""
+    prefix = "" if "module" in model._modules else "module."
+    return {key.replace("_orig_mod.", "").removeprefix(prefix): value for key, value in state.items()}
 
 
 def plain_keys(keys: Collection[str]) -> dict[str, str]:
@@ -55,9 +88,30 @@ def plain_keys(keys: Collection[str]) -> dict[str, str]:
     return plain if len(set(plain.values())) == len(plain) else {key: key for key in keys}
 
 
+def pretrained_files(item: object) -> dict[str, str] | None:
+    """For a Hugging Face model, the text of each file that `save_pretrained` would write beside its weights."""
+    kind: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    if kind is None:
+        return None
+    model = find_wrapped(item, lambda module: isinstance(module, kind))
+    # With adapters, the weights have other names than `from_pretrained` looks for.
+    if model is None or getattr(model, "peft_config", None):
+        return None
+    with suppress(Exception):  # A config that is no JSON must not cost the checkpoint.
+        config = copy.deepcopy(model.config)
+        config.architectures = [type(model).__name__]
+        setattr(config, "dtype" if hasattr(config, "dtype") else "torch_dtype", str(model.dtype).split(".")[1])
+        files = {"config.json": config.to_json_string()}
+        if getattr(model, "generation_config", None) is not None:
+            files["generation_config.json"] = model.generation_config.to_json_string()
+        return files
+    return None
+
+
 def _pair(saved_keys: Iterable[str], own_keys: Iterable[str]) -> dict[str, str]:
     """The model's own key for each saved key that has one."""
-    saved, own = _by_bare_key(saved_keys), _by_bare_key(own_keys)
+    saved = _by_bare_key(saved_keys)
+    own = _by_bare_key(own_keys)
     # A model may have a layer that is really called `module`. Wrapping keeps the order of the keys, which tells those.
     return {
         old: new
@@ -76,24 +130,3 @@ def _by_bare_key(keys: Iterable[str]) -> defaultdict[str, list[str]]:
 
 def _bare(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPER_ATTRIBUTES)
-
-
-OUTSIDE_ADAPTERS = "outside_adapters.safetensors"
-"""The file beside a PEFT model's adapters for the other weights that training has changed."""
-
-
-def pretrained_files(item: object) -> dict[str, str] | None:
-    """If `item` is such a model, the text of each file that `save_pretrained` would write beside its weights."""
-    kind: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    # With adapters, the weights have other names than `from_pretrained` looks for.
-    if kind is None or not isinstance(model := without_wrappers(item), kind) or getattr(model, "peft_config", None):
-        return None
-    with suppress(Exception):  # A config that is no JSON must not cost the checkpoint.
-        config = copy.deepcopy(model.config)
-        config.architectures = [type(model).__name__]
-        setattr(config, "dtype" if hasattr(config, "dtype") else "torch_dtype", str(model.dtype).split(".")[1])
-        files = {"config.json": config.to_json_string()}
-        if getattr(model, "generation_config", None) is not None:
-            files["generation_config.json"] = model.generation_config.to_json_string()
-        return files
-    return None

@@ -12,7 +12,7 @@ from typing import Any
 from ...common.versions import check_version
 from ...listeners.loggers.patching import answering, intercept, intercept_method
 from ...trackers.events import SYSTEM_PREFIX, LoopEnded, MetricsLogged, RunEnded
-from ..checkpoints.wrappers import with_keys_of
+from ..checkpoints.wrappers import with_keys_of, without_wrappers
 from .driver import LoopDriver
 from .finding import import_framework
 
@@ -153,7 +153,7 @@ class RunCallback(callbacks.TrainingCallback):
 
 
 def _settings_of(loop: Any) -> dict[str, Any]:
-    parts = {"model": getattr(loop.model, "_orig_mod", loop.model), "loss": loop.model.loss, "training_loop": loop}
+    parts = {"model": without_wrappers(loop.model), "loss": loop.model.loss, "training_loop": loop}
     optimizer = {"name": type(loop.optimizer).__name__, **loop.optimizer.defaults}
     return {"pykeen": {name: type(part).__name__ for name, part in parts.items()}, "optimizer": optimizer}
 

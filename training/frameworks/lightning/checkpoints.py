@@ -20,7 +20,7 @@ from ....common.manifest import CheckpointError
 from ....common.process import is_requeued_by_slurm
 from ....listeners.loggers.patching import intercept
 from ...checkpoints.items import GeneratorState, Saver, generator_state
-from ...checkpoints.wrappers import with_keys_of
+from ...checkpoints.wrappers import find_wrapped, with_keys_of
 from ...restoring import restore
 from ..driver import LoopDriver
 from ..finding import import_framework
@@ -110,7 +110,9 @@ def load_without_trainer(model: Any, path: Path) -> None:
         raise ConfigError(f"`model` has to be a LightningModule, and not its class; {advice}")
     if not isinstance(model, torch.nn.Module):
         raise ConfigError(f"cannot load {path} into a {type(model).__name__}; `model` has to be the LightningModule")
-    module, checkpoint = _unwrapped(model), read_file(path)
+    inner = find_wrapped(model, lambda module: class_named(module, "LightningModule"))
+    module = model if inner is None else inner
+    checkpoint = read_file(path)
     if hasattr(module, "configure_model") and not _is_built(module, checkpoint["state_dict"]):
         module.configure_model()
     _load_into(module, checkpoint, path)
@@ -201,14 +203,6 @@ def _fits(module: Any, state: Mapping[str, Any]) -> bool:
         return {key: getattr(value, "shape", None) for key, value in weights.items()}
 
     return shapes(with_keys_of(module, state)) == shapes(module.state_dict())
-
-
-def _unwrapped(model: Any) -> Any:
-    """The LightningModule inside `torch.compile` or DDP. Any other model is returned as it is."""
-    inner = model
-    while inner is not None and not class_named(inner, "LightningModule"):
-        inner = inner._modules.get("_orig_mod", inner._modules.get("module"))
-    return model if inner is None else inner
 
 
 GENERATORS_PATTERN = "generators-*.pkl"

@@ -19,9 +19,10 @@ from ....common.errors import ConfigError
 from ....common.versions import check_version
 from ....listeners.loggers.patching import intercept, intercept_method
 from ....trackers.events import LoopEnded, RunEnded
+from ...checkpoints.wrappers import without_wrappers
 from ..driver import LoopDriver
 from .hooks import TRAINING_ONLY, Saves, TrainerHooks, without_batches
-from .library import changed_by_training, settings_of, torch, transformers, unwrapped
+from .library import changed_by_training, settings_of, torch, transformers
 from .weights import load_weights
 
 _TRAINING_KEYS = frozenset({"loss", "grad_norm", "learning_rate"})
@@ -170,7 +171,7 @@ class RunCallback(transformers.TrainerCallback):
         def load(folder: Path) -> None:
             # Like from_pretrained, another run's checkpoint may give just the base of a model with a new head.
             is_foreign = not folder.resolve().is_relative_to(self._driver.run.dir.resolve())
-            load_weights(model, folder, partly=is_foreign and hasattr(unwrapped(model), "from_pretrained"))
+            load_weights(model, folder, partly=is_foreign and hasattr(without_wrappers(model), "from_pretrained"))
 
         self._driver.register(self._saves.collect, load, training_only=TRAINING_ONLY)
 

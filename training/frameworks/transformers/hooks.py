@@ -15,9 +15,10 @@ from typing import Any
 from ....common.errors import ConfigError
 from ....listeners.loggers.patching import intercept, intercept_method
 from ....trackers.events import RunEnded
+from ...checkpoints.wrappers import without_wrappers
 from ..driver import LoopDriver
 from ..finding import import_framework
-from .library import holds_whole_model, torch, transformers, unwrapped
+from .library import holds_whole_model, torch, transformers
 from .weights import load_weights, save_what_adapters_omit
 
 
@@ -141,7 +142,7 @@ class Saves:
         self._undo.callback(intercept_method(state, "save_to_json", partial(_save_state, state)))
         if trainer is not None and holds_whole_model(trainer):
             self._undo.callback(intercept_method(trainer, "_save", partial(_save_model, trainer)))
-            self._set(self, "_whole_model", unwrapped(trainer.model))
+            self._set(self, "_whole_model", without_wrappers(trainer.model))
         self._set(self, "_asked_for", Path(args.output_dir, f"checkpoint-{state.global_step}"))
         control.should_save = True
 
@@ -201,7 +202,7 @@ def _save_model(trainer: Any, save: Callable[..., Any], call: tuple[Any, ...], k
     """Let the Trainer save the models that it can train but would fail on."""
     wrapped = trainer.model
     # Inside a wrapper the keys have a prefix. PEFT then finds none of its own, and saves an empty adapter.
-    trainer.model = model = unwrapped(wrapped)
+    trainer.model = model = without_wrappers(wrapped)
     try:
         save(*call, **kwargs)
     except (RuntimeError, ValueError):

@@ -8,6 +8,7 @@ from typing import Any
 from ....common.errors import first_few, warn
 from ....common.manifest import CheckpointError
 from ....common.plain import param_text, to_plain
+from ...checkpoints.wrappers import without_wrappers
 from ..finding import import_framework
 
 transformers = import_framework("transformers")
@@ -31,20 +32,13 @@ def changed_by_training(model: Any) -> dict[str, Any]:
     return tensors
 
 
-def unwrapped(model: Any) -> Any:
-    """The model inside `torch.compile`, DataParallel and DistributedDataParallel."""
-    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
-
-
 # The labels of a model with a thousand classes are no setting, and MLflow would refuse them.
 _LONGEST_VALUE = 6000
 
 
 def settings_of(args: Any, model: Any) -> dict[str, Any]:
     """The arguments and the model's config, under the keys of ``report_to="mlflow"``, and any adapter's."""
-    model = unwrapped(model)
+    model = without_wrappers(model)
     config = getattr(model, "config", None)
     of_model: dict[str, Any] = config.to_dict() if config and hasattr(config, "to_dict") else {}
     of_training: dict[str, Any] = args.to_dict()

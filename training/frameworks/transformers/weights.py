@@ -13,7 +13,7 @@ from typing import Any
 
 from ....common.errors import warn
 from ....common.manifest import CheckpointError
-from ...checkpoints.wrappers import OUTSIDE_ADAPTERS, with_keys_of
+from ...checkpoints.wrappers import OUTSIDE_ADAPTERS, uncompiled, with_keys_of, without_wrapper_keys, without_wrappers
 from ..finding import import_framework
 from .library import (
     Tensors,
@@ -24,7 +24,6 @@ from .library import (
     safetensors,
     torch,
     transformers,
-    unwrapped,
 )
 
 _MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -37,7 +36,7 @@ def load_weights(model: Any, folder: Path, *, partly: bool = False) -> None:
     """
     if not isinstance(model, torch.nn.Module):
         raise CheckpointError(f"{folder} holds the weights of a torch module, which a {type(model).__name__} is not")
-    model = unwrapped(model)
+    model = without_wrappers(model)
     if saved_adapters(folder):
         load_adapters(model, folder, partly=partly)
         return
@@ -83,9 +82,7 @@ def _in_format_of(model: Any, own: Tensors, saved: Tensors) -> Tensors:
         return as_saved
     if _has_same_keys(model, own, as_saved) and not _converts_values(model):
         return as_saved
-    bare = {key.replace("_orig_mod.", ""): tensor for key, tensor in saved.items()}
-    if "module" not in model._modules:
-        bare = {key.removeprefix("module."): tensor for key, tensor in bare.items()}
+    bare = without_wrapper_keys(model, saved)
     for key_mapping in (None, *filter(None, [_own_key_mapping(model)])):
         converted = _through_from_pretrained(model, bare, key_mapping)
         if _has_same_keys(model, own, converted):
@@ -147,7 +144,7 @@ def _blank_copy(module: Any, copies: dict[int, Any]) -> Any:
     def blank(part: Any) -> Any:
         if part is not None and id(part) not in copies:
             if isinstance(part, torch.nn.Module):
-                copies[id(part)] = _blank_copy(part._modules.get("_orig_mod", part), copies)
+                copies[id(part)] = _blank_copy(uncompiled(part), copies)
             elif isinstance(part, torch.nn.Parameter):
                 copies[id(part)] = torch.nn.Parameter(torch.empty_like(part, device="cpu"), requires_grad=False)
             else:
@@ -246,7 +243,7 @@ def _active_adapters(model: Any) -> list[str]:
 
 def _with_prefix_of(model: Any, saved: Tensors) -> Tensors:
     """`saved` without the prefixes of the wrappers that `model` does not have."""
-    saved = {key.replace("_orig_mod.", "").removeprefix("module."): tensor for key, tensor in saved.items()}
+    saved = without_wrapper_keys(model, saved)
     if isinstance(model, transformers.PreTrainedModel):
         return {key.removeprefix(_PREFIX): tensor for key, tensor in saved.items()}
     return saved
