@@ -17,6 +17,9 @@ from ...trackers.events import MetricsLogged
 from . import frameworks, logging, mlflow, wandb  # noqa: F401  # pyright: ignore[reportUnusedImport]
 from .tracker import AttachedTracker, calls, kind_of
 
+# MLflow's autolog holds up to 500 values before it copies them.
+_REMEMBERED_VALUES = 5000
+
 _lock = threading.RLock()
 # By the logger's id, since a logger need not be hashable and must not be kept alive.
 _attached: dict[int, list[tuple[dict[str, Any], AttachedTracker]]] = {}
@@ -45,7 +48,8 @@ def tracker_for(logger: object, options: dict[str, Any]) -> AttachedTracker:
 def _connect(logger: object, options: dict[str, Any]) -> AttachedTracker:
     kind = kind_of(logger)
     check_names(options, list(inspect.signature(kind.connect).parameters)[2:])
-    tracker, key = AttachedTracker(kind.label), id(logger)
+    tracker = AttachedTracker(kind.label)
+    key = id(logger)
     try:
         kind.connect(tracker, logger, **options)
     except BaseException:
@@ -69,10 +73,6 @@ def _forget(key: int, entry: tuple[dict[str, Any], AttachedTracker]) -> None:
         _attached[key].remove(entry)
         if not _attached[key]:
             del _attached[key]
-
-
-# MLflow's autolog holds up to 500 values before it copies them.
-_REMEMBERED_VALUES = 5000
 
 
 class AttachedLoggers:

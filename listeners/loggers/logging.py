@@ -50,7 +50,9 @@ def _in_any_form(message: str, monitored: Collection[str]) -> dict[str, Any]:
     for found in named_numbers(message):
         if found.mark == "=" and not found.is_in_brackets:
             values[found.name.rpartition(" ")[2]] = found.value
-    is_explicit, wanted, counts = bool(values), WantedKeys(monitored), dict[str, float]()
+    is_explicit = bool(values)
+    wanted = WantedKeys(monitored)
+    counts: dict[str, float] = {}
     for found in read_line(message):
         if isinstance(found, Count):
             counts.setdefault(found.counter, found.value)

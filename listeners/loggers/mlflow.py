@@ -29,7 +29,9 @@ class _OneRun:
         return self._other_run is None
 
     def _why_deaf(self) -> str | None:
-        return self._other_run and (
+        if not self._other_run:
+            return None
+        return (
             f"this policy listens to the MLflow run {self.run_id}, but the values now go to {self._other_run}; "
             "build it inside that run, or on attach(client, run_id=...)"
         )
@@ -117,7 +119,9 @@ class _ActiveRun(_OneRun):
         if run_id == self._bound_run():
             return True
         active = self._mlflow.active_run()
-        is_next_run = active and active.info.run_id == run_id and "mlflow.parentRunId" not in active.data.tags
+        is_next_run = (
+            active is not None and active.info.run_id == run_id and "mlflow.parentRunId" not in active.data.tags
+        )
         if is_next_run and threading.current_thread() is self._thread:
             # Ours has ended. Letting go keeps a search over many runs from piling up listeners.
             self._other_run = run_id
@@ -130,7 +134,8 @@ def _as_stored(value: Any) -> Any:
 
 
 def _active_run_id(mlflow: Any) -> str | None:
-    return run.info.run_id if (run := mlflow.active_run()) else None
+    run = mlflow.active_run()
+    return run.info.run_id if run else None
 
 
 def _connect_module(tracker: AttachedTracker, mlflow: Any) -> None:

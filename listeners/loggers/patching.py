@@ -1,4 +1,8 @@
-"""Wrapping a method, and taking the wrapper away again in any order."""
+"""Wrapping a method, and taking the wrapper away again in any order.
+
+The wrapper is one plain function, however many objects are intercepted. With the proxies of `wrapt`, no method of a
+patched class could be pickled or copied, and each attached logger would slow the calls of all the others.
+"""
 
 import functools
 import threading
@@ -46,7 +50,8 @@ class _Patch:
     """One wrapper, shared by all the interceptors of a function."""
 
     def __init__(self, owner: object, name: str) -> None:
-        self._owner, self._name = owner, name
+        self._owner = owner
+        self._name = name
         self._original: Any = vars(owner)[name]
         # The tuples are replaced and never changed, so calls need no lock.
         self._by_target: dict[int | None, tuple[Interceptor, ...]] = {}

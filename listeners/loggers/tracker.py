@@ -102,8 +102,11 @@ class Attachment:
                 result = function(*args, **kwargs)
                 try:
                     logged = read(*args, **kwargs)
-                    for metrics, step in logged if isinstance(logged, list) else (logged,) if logged else ():
-                        self._publish(metrics, step)
+                    if isinstance(logged, list):
+                        for metrics, step in logged:
+                            self._publish(metrics, step)
+                    elif logged:
+                        self._publish(*logged)
                 except Exception as error:
                     self._report_unread(error)
             finally:

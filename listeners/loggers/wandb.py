@@ -82,13 +82,16 @@ class _Rows:
         self._waiting += _leaves(values, Walk())
         if commit is not False:
             return self.end_row()
-        known, row = {None, *self._axes_in_row}, self._waiting
+        known = {None, *self._axes_in_row}
+        row = self._waiting
         self._waiting = [each for each in row if self._axes.of(each.dotted) not in known]
         return self._at_their_steps([each for each in row if self._axes.of(each.dotted) in known])
 
     def end_row(self, *arguments: Any, **options: Any) -> list[Logged]:
         """A row without its step metric gets the last value of that, as in wandb."""
-        row, self._waiting, self._axes_in_row = self._waiting, [], set()
+        row = self._waiting
+        self._waiting = []
+        self._axes_in_row = set()
         return self._at_their_steps(row)
 
     def why_deaf(self) -> str | None:
@@ -106,7 +109,8 @@ class _Rows:
 
 def _leaves(data: Mapping[str, Any], walk: Walk, above: tuple[str, ...] = ()) -> Iterator[_Value]:
     for name, value in data.items():
-        path, inner = (*above, str(name)), cast("Mapping[str, Any]", value)
+        path = (*above, str(name))
+        inner = cast("Mapping[str, Any]", value)
         if isinstance(value, Mapping) and not walk.obstacle(inner, len(inner), len(above)):
             yield from _leaves(inner, walk, path)
         else:
@@ -116,8 +120,10 @@ def _leaves(data: Mapping[str, Any], walk: Walk, above: tuple[str, ...] = ()) ->
 def _dotted(data: Mapping[str, Any], monitored: Collection[str]) -> Iterator[tuple[str, Any]]:
     """The nested values that a policy asks for in wandb's spelling. All others would only be heard twice."""
     for key in monitored:
-        if "." in key and key not in data and (value := _value_at(data, key)) is not None:
-            yield key, value
+        if "." in key and key not in data:
+            value = _value_at(data, key)
+            if value is not None:
+                yield key, value
 
 
 def _value_at(data: object, dotted: str) -> Any:

@@ -8,35 +8,49 @@ from typing import Any
 
 from ...common.errors import ConfigError, MissingExtraError, unknown
 from ...common.settings.classpaths import import_named
-from .driver import LoopDriver
 
-FRAMEWORKS = ("keras", "lightgbm", "lightning", "pykeen", "stable_baselines3", "transformers", "xgboost")
+_CALLBACK_MODULES = {
+    "keras": "keras",
+    "lightgbm": "lightgbm",
+    "lightning": "lightning.callback",
+    "pykeen": "pykeen",
+    "stable_baselines3": "stable_baselines3",
+    "transformers": "transformers.callback",
+    "xgboost": "xgboost",
+}
+FRAMEWORKS = tuple(_CALLBACK_MODULES)
 _OTHER_NAMES = {"sb3": "stable_baselines3"}
 _LOGGER_MODULES = {"accelerate": "accelerate", "lightning": "lightning.logger"}
 _ENTRY_POINT_GROUP = "resultbus.frameworks"
 
 
-def find_callback(framework: str) -> tuple[str, Callable[[LoopDriver], Any]]:
-    """The framework's name in lower case, and what makes its callback from a driver: one of ours, or a plugin's."""
+def find_callback(framework: str) -> tuple[str, Callable[[Any], Any]]:
+    """The framework's name in lower case, and what makes its callback from a `LoopDriver`: ours, or a plugin's."""
     name = str(framework).strip().lower()
-    if (name := _OTHER_NAMES.get(name, name)) in FRAMEWORKS:
-        return name, importlib.import_module(f"{__package__}.{name}").RunCallback
-    if name not in (plugins := _plugins()):
+    name = _OTHER_NAMES.get(name, name)
+    if name in FRAMEWORKS:
+        return name, importlib.import_module(f"{__package__}.{_CALLBACK_MODULES[name]}").RunCallback
+    plugins = _plugins()
+    if name not in plugins:
         raise ConfigError(unknown("framework", framework, [*FRAMEWORKS, *plugins]))
     return name, import_named(f"{plugins[name].module}:{plugins[name].attr}")
 
 
 def find_logger(framework: str) -> Callable[[Any], Any]:
     """What makes the framework's logger from a run."""
-    if (name := str(framework).strip().lower()) not in _LOGGER_MODULES:
-        advice = f"; {name} has no loggers of its own, so use run.callback({name!r})" * (name in FRAMEWORKS)
+    name = str(framework).strip().lower()
+    if name not in _LOGGER_MODULES:
+        advice = f"; {name} has no loggers of its own, so use run.callback({name!r})" if name in FRAMEWORKS else ""
         raise ConfigError(unknown("logger", framework, _LOGGER_MODULES) + advice)
     return importlib.import_module(f"{__package__}.{_LOGGER_MODULES[name]}").RunLogger
 
 
 def find_weights_loader(name: str) -> Callable[[Any, Path], object] | None:
     """If `name` is a framework's, its callback's `load_weights(model, folder)`, which needs no run and no trainer."""
-    return getattr(find_callback(name)[1], "load_weights", None) if name in FRAMEWORKS or name in _plugins() else None
+    if name not in FRAMEWORKS and name not in _plugins():
+        return None
+    _, make_callback = find_callback(name)
+    return getattr(make_callback, "load_weights", None)
 
 
 def import_framework(module: str) -> Any:

@@ -1,7 +1,8 @@
-"""The callback for Keras. A step is an epoch, counted from 1.
+"""The callbacks for Keras, and its part of a checkpoint. A step is an epoch, counted from 1.
 
-That file has no state of the dropout layers' generators. It also holds a LoRA layer only merged into one matrix, and
-loading it sets both factors to zero, where they get no gradient and so never train again.
+Keras's weights file has no state of the dropout layers' generators. It also holds a LoRA layer only merged into one
+matrix, and loading it sets both factors to zero, where they get no gradient and so never train again. So both get a
+file of their own.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,76 +23,16 @@ from .finding import import_framework
 from .own_run import Config, OwnRun
 
 keras = import_framework("keras")
+h5py = import_framework("h5py")
+numpy = import_framework("numpy")
 
-
-def save_model(model: Any, folder: Path) -> None:
-    """Write the weights, the optimizer's state, and what those leave out."""
-    model.save_weights(folder / WEIGHTS_FILE)
-    for name, variables in [(_LORA_FILE, _lora_weights(model)), (GENERATORS_FILE, _generator_states(model))]:
-        if variables:
-            numpy.savez(folder / name, *map(keras.ops.convert_to_numpy, variables))
-
-
-def shrink(folder: Path, smaller: Path) -> None:
-    """Write the weights file again, without the optimizer that the model was compiled with."""
-    with h5py.File(folder / WEIGHTS_FILE, "r") as whole, h5py.File(smaller / WEIGHTS_FILE, "w") as part:
-        part.attrs.update(whole.attrs)
-        for name in whole:
-            if name != "optimizer":
-                whole.copy(name, part)
-
-
-def load_weights(model: Any, folder: Path) -> None:
-    """Load the weights alone. The optimizer keeps its state, of which the learning rate is a part."""
-    factors = [variable for variable in _lora_weights(model) if variable.name.startswith("lora_")]
-    first_factors = [(each, keras.ops.copy(each)) for each in factors if each.name.endswith("_a")]
-    model.load_weights(folder / WEIGHTS_FILE, objects_to_skip=list(_optimizers(model)))
-    if not _assign(_lora_weights(model), folder / _LORA_FILE):
-        # The second factors are zero now, so the first change nothing that the model computes.
-        for variable, value in first_factors:
-            variable.assign(value)
-
-
-def complete_resume(model: Any, folder: Path) -> None:
-    """Load what the script's own `model.load_weights(callback.resume_path)` has left out."""
-    _assign(_lora_weights(model), folder / _LORA_FILE)
-    _assign(_generator_states(model), folder / GENERATORS_FILE)
-
-
-def _assign(variables: list[Any], file: Path) -> bool:
-    """Give `variables` the values in `file`, if that exists and is of a model with just such variables."""
-    if not file.exists():
-        return False
-    with numpy.load(file) as arrays:
-        values = list(arrays.values())
-    if [value.shape for value in values] != [tuple(variable.shape) for variable in variables]:
-        return False
-    for variable, value in zip(variables, values, strict=True):
-        # NumPy stores bfloat16 as raw bytes.
-        variable.assign(value.view(variable.dtype) if value.dtype.kind == "V" else value)
-    return True
-
-
-def _lora_weights(model: Any) -> list[Any]:
-    layers = (layer for layer in model._flatten_layers() if getattr(layer, "lora_enabled", False))
-    return [variable for layer in layers for variable in layer.weights]
-
-
-def _generator_states(model: Any) -> list[Any]:
-    return [variable for variable in model.variables if variable.name == "seed_generator_state"]
-
-
-def _optimizers(model: Any) -> Iterator[Any]:
-    """A model with a training step of its own, such as a GAN, may hold several, and so may the models inside it."""
-    for layer in model._flatten_layers():
-        for value in layer.__dict__.values():
-            yield from (each for each in plain_parts(value) or [value] if isinstance(each, keras.optimizers.Optimizer))
+_WEIGHTS_FILE = "model.weights.h5"
+_LORA_FILE = "lora.npz"
+_GENERATORS_FILE = "generators.npz"
 
 
 class RunCallback(keras.callbacks.Callback):
     """Logs each epoch's metrics, saves the weights and the optimizer's state, and stops `fit`."""
-
-    load_weights = staticmethod(load_weights)
 
     def __init__(self, driver: LoopDriver) -> None:
         super().__init__()  # pyright: ignore[reportUnknownMemberType]
@@ -106,18 +47,32 @@ class RunCallback(keras.callbacks.Callback):
     @property
     def resume_path(self) -> Path | None:
         """The file to pass to `model.load_weights` in a resumed run, or None."""
-        return self._driver.resume_path(WEIGHTS_FILE)
+        return self._driver.resume_path(_WEIGHTS_FILE)
+
+    @staticmethod
+    def load_weights(model: Any, folder: Path) -> None:
+        """Load the weights alone. The optimizer keeps its state, of which the learning rate is a part."""
+        factors = [variable for variable in _lora_weights(model) if variable.name.startswith("lora_")]
+        first_factors = [(each, keras.ops.copy(each)) for each in factors if each.name.endswith("_a")]
+        model.load_weights(folder / _WEIGHTS_FILE, objects_to_skip=list(_optimizers(model)))
+        if not _assign(_lora_weights(model), folder / _LORA_FILE):
+            # The second factors are zero now, so the first change nothing that the model computes.
+            for variable, value in first_factors:
+                variable.assign(value)
 
     def on_train_begin(self, logs: object = None) -> None:
         model: Any = self.model  # pyright: ignore[reportUnknownMemberType]
         self._keras_model = model
         self._during_fit.close()
-        save, load = partial(save_model, model), partial(load_weights, model)
-        self._driver.register(save, load, training_only=[GENERATORS_FILE], shrink=shrink)
-        if (folder := self._driver.resume_path()) and self._driver.step == self._driver.run.resumed_step:
-            complete_resume(model, folder)
+        save = partial(_save_model, model)
+        load = partial(self.load_weights, model)
+        self._driver.register(save, load, training_only=[_GENERATORS_FILE], shrink=_shrink)
+        folder = self._driver.resume_path()
+        if folder and self._driver.step == self._driver.run.resumed_step:
+            _complete_resume(model, folder)
         self._driver.log_settings(self._settings)
-        self._is_first_epoch, self._awaits_validation = True, False
+        self._is_first_epoch = True
+        self._awaits_validation = False
         self._during_fit.callback(intercept_method(model, "_should_eval", self._note_validation_freq))
         if not self._driver.can_train():
             self._skip_all_epochs(model)
@@ -175,14 +130,6 @@ class RunCallback(keras.callbacks.Callback):
             self._during_fit.callback(intercept_method(optimizer, "finalize_variable_values", answering(None)))
 
 
-h5py = import_framework("h5py")
-numpy = import_framework("numpy")
-
-WEIGHTS_FILE = "model.weights.h5"
-_LORA_FILE = "lora.npz"
-GENERATORS_FILE = "generators.npz"
-
-
 class KerasCallback(keras.callbacks.Callback):
     """Makes each `fit` a run of `config`, which is whatever `start` takes. With ``resume: true`` it resumes too.
 
@@ -196,7 +143,7 @@ class KerasCallback(keras.callbacks.Callback):
         self._is_fitting = False
 
     @property
-    def run(self) -> "Run[Any] | None":
+    def run(self) -> Run[Any] | None:
         """The run, once `fit` has begun. It stays after its end, for `run.restore` and the like."""
         return self._own.run
 
@@ -204,8 +151,10 @@ class KerasCallback(keras.callbacks.Callback):
         if self._is_fitting:
             self._own.end(RuntimeError("fit() has not returned"))
         given: Any = self
-        run, model = self._own.open(), given.model
-        self._inner, self._is_fitting = run.callback("keras"), True
+        model = given.model
+        run = self._own.open()
+        self._inner = run.callback("keras")
+        self._is_fitting = True
         self._inner.set_model(model)
         self._inner.set_params(given.params)
         if (path := self._inner.resume_path) is not None:
@@ -235,6 +184,60 @@ class KerasCallback(keras.callbacks.Callback):
 
     def on_train_end(self, logs: object = None) -> None:
         given: Any = self
-        given.model._initial_epoch, self._is_fitting = None, False
+        given.model._initial_epoch = None
+        self._is_fitting = False
         self._inner.on_train_end(logs)
         self._own.end()
+
+
+def _save_model(model: Any, folder: Path) -> None:
+    """Write the weights, the optimizer's state, and what those leave out."""
+    model.save_weights(folder / _WEIGHTS_FILE)
+    for name, variables in [(_LORA_FILE, _lora_weights(model)), (_GENERATORS_FILE, _generator_states(model))]:
+        if variables:
+            numpy.savez(folder / name, *map(keras.ops.convert_to_numpy, variables))
+
+
+def _shrink(folder: Path, smaller: Path) -> None:
+    """Write the weights file again, without the optimizer that the model was compiled with."""
+    with h5py.File(folder / _WEIGHTS_FILE, "r") as whole, h5py.File(smaller / _WEIGHTS_FILE, "w") as part:
+        part.attrs.update(whole.attrs)
+        for name in whole:
+            if name != "optimizer":
+                whole.copy(name, part)
+
+
+def _complete_resume(model: Any, folder: Path) -> None:
+    """Load what the script's own `model.load_weights(callback.resume_path)` has left out."""
+    _assign(_lora_weights(model), folder / _LORA_FILE)
+    _assign(_generator_states(model), folder / _GENERATORS_FILE)
+
+
+def _assign(variables: list[Any], file: Path) -> bool:
+    """Give `variables` the values in `file`, if that exists and is of a model with just such variables."""
+    if not file.exists():
+        return False
+    with numpy.load(file) as arrays:
+        values = list(arrays.values())
+    if [value.shape for value in values] != [tuple(variable.shape) for variable in variables]:
+        return False
+    for variable, value in zip(variables, values, strict=True):
+        # NumPy stores bfloat16 as raw bytes.
+        variable.assign(value.view(variable.dtype) if value.dtype.kind == "V" else value)
+    return True
+
+
+def _lora_weights(model: Any) -> list[Any]:
+    layers = (layer for layer in model._flatten_layers() if getattr(layer, "lora_enabled", False))
+    return [variable for layer in layers for variable in layer.weights]
+
+
+def _generator_states(model: Any) -> list[Any]:
+    return [variable for variable in model.variables if variable.name == "seed_generator_state"]
+
+
+def _optimizers(model: Any) -> Iterator[Any]:
+    """A model with a training step of its own, such as a GAN, may hold several, and so may the models inside it."""
+    for layer in model._flatten_layers():
+        for value in layer.__dict__.values():
+            yield from (each for each in plain_parts(value) or [value] if isinstance(each, keras.optimizers.Optimizer))

@@ -49,7 +49,10 @@ class RunCallback:
     def resume_path(self) -> Path | None:
         """The file to pass as `init_model=`, or None. It also serves `from_checkpoint`: no callback can load trees."""
         checkpoint = self._driver.run.resumed_from
-        return path if checkpoint and (path := checkpoint.path / "lightgbm" / _FILE).exists() else None
+        if checkpoint is None:
+            return None
+        path = checkpoint.path / "lightgbm" / _FILE
+        return path if path.exists() else None
 
     def __call__(self, env: Any) -> None:
         if env.iteration == env.begin_iteration:
@@ -71,7 +74,7 @@ class RunCallback:
         if self.resume_path is not None and not env.begin_iteration:
             raise ConfigError(f"the run starts from a checkpoint, but LightGBM starts afresh; pass {_HOW_TO_RESUME}")
         self._booster = None  # The trees of `from_checkpoint` have come through `init_model`.
-        self._driver.register(self._save, lambda folder: self._booster and self.load_weights(self._booster, folder))
+        self._driver.register(self._save, self._load)
         self._booster = env.model
         if env.begin_iteration and self._driver.step == self._driver.run.resumed_step:
             # A round that finds no split adds no tree, and LightGBM counts on from the trees in the file.
@@ -97,3 +100,7 @@ class RunCallback:
 
     def _save(self, folder: Path) -> None:
         self._booster.save_model(folder / _FILE, num_iteration=-1)
+
+    def _load(self, folder: Path) -> None:
+        if self._booster is not None:
+            self.load_weights(self._booster, folder)

@@ -27,10 +27,11 @@ class OwnRun:
         self._overrides = overrides
         self._is_open = False
 
-    def open(self) -> "Run[Any]":
+    def open(self) -> Run[Any]:
         """The run that is open, or else a new one."""
         if self.run is None or not self._is_open:
-            self.run, self._is_open = start(self._config, self._overrides), True
+            self.run = start(self._config, self._overrides)
+            self._is_open = True
             self.run.bus.subscribe(lambda _: setattr(self, "_is_open", False), RunEnded)
         return self.run
 
@@ -43,7 +44,7 @@ class OwnRun:
     def end(self, error: BaseException | None = None) -> None:
         """End the run as a ``with`` block does. Repeating it is harmless."""
         if self.run is not None:
-            self.run.__exit__(error and type(error), error, None)
+            self.run.__exit__(None if error is None else type(error), error, None)
 
     def log_evaluation(self, metrics: Mapping[str, Any], step: int, *, is_main: bool) -> None:
         """Record scores that come before any training in this process. All ranks must call it.

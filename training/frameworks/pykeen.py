@@ -54,7 +54,7 @@ class RunCallback(callbacks.TrainingCallback):
     def resume_path(self) -> Path | None:
         """The file for PyKEEN to resume from in a resumed run, or None. It is a copy, since PyKEEN overwrites it."""
         saved = self._driver.resume_path(_FILE)
-        return saved and Path(shutil.copy(saved, self._driver.run.dir / "pykeen-resume.pt"))
+        return None if saved is None else Path(shutil.copy(saved, self._driver.run.dir / "pykeen-resume.pt"))
 
     def register_training_loop(self, training_loop: Any) -> None:
         self._training_loop = loop = training_loop
@@ -87,13 +87,15 @@ class RunCallback(callbacks.TrainingCallback):
 
     def _skip_training(self, loop: Any) -> None:
         """PyKEEN looks at `_should_stop` only after an epoch. So that one trains nothing, and is then taken back."""
-        epoch, losses = loop._epoch, list(loop.losses_per_epochs)
+        epoch = loop._epoch
+        losses = list(loop.losses_per_epochs)
 
         def take_back(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if self not in args[0].callbacks:
                 function(*args, **kwargs)
                 return
-            loop._epoch, loop.losses_per_epochs = epoch, losses
+            loop._epoch = epoch
+            loop.losses_per_epochs = losses
             self._skipping.close()
 
         loop._should_stop = True
@@ -102,7 +104,8 @@ class RunCallback(callbacks.TrainingCallback):
         self._skipping.callback(intercept(callbacks.MultiTrainingCallback, "post_epoch", take_back))
 
     def _after_all_callbacks(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        everyone, loop = args[0].callbacks, self._training_loop
+        everyone = args[0].callbacks
+        loop = self._training_loop
         if self not in everyone:
             function(*args, **kwargs)
             return

@@ -56,9 +56,11 @@ class RunCallback(sb3.common.callbacks.BaseCallback):
         return self._driver.resume_path(_MODEL_FILE)
 
     def _on_training_start(self) -> None:
-        model, driver = self.model, self._driver
+        model = self.model
+        driver = self._driver
         driver.register(self._save, partial(self.load_weights, model), training_only=[_BUFFER_FILE], shrink=_shrink)
-        if (folder := driver.resume_path()) and driver.step == driver.run.resumed_step == model.num_timesteps:
+        folder = driver.resume_path()
+        if folder and driver.step == driver.run.resumed_step == model.num_timesteps:
             _load_normalization(model, folder)
             if (folder / _BUFFER_FILE).exists():
                 model.load_replay_buffer(folder / _BUFFER_FILE)
@@ -68,7 +70,8 @@ class RunCallback(sb3.common.callbacks.BaseCallback):
         self._is_updating = self._has_news = False
         self._listening.close()
         if driver.begin(model.num_timesteps, how):
-            model.logger.output_formats.append(writer := _Writer(self._hear))
+            writer = _Writer(self._hear)
+            model.logger.output_formats.append(writer)
             self._listening.callback(model.logger.output_formats.remove, writer)
 
     def _on_rollout_start(self) -> None:
@@ -88,13 +91,15 @@ class RunCallback(sb3.common.callbacks.BaseCallback):
         self._driver.end(save=False)
 
     def _hear(self, values: Mapping[str, Any]) -> None:
-        step, run = self.model.num_timesteps, self._driver.run
+        step = self.model.num_timesteps
         if not self._driver.is_training:
             return
         self._driver.log(values, step)
         for key, value in values.items():
-            if isinstance(value, sb3.common.logger.Image | sb3.common.logger.Figure):
-                run.log_image(key, value.figure if isinstance(value, sb3.common.logger.Figure) else value.image, step)
+            if isinstance(value, sb3.common.logger.Figure):
+                self._driver.run.log_image(key, value.figure, step)
+            elif isinstance(value, sb3.common.logger.Image):
+                self._driver.run.log_image(key, value.image, step)
         is_evaluation = any(key.startswith("eval/") for key in values)
         if is_evaluation and not any(key.startswith(_OF_TRAINING) for key in self._driver.monitored_keys):
             self._driver.check_evaluation()
@@ -104,7 +109,8 @@ class RunCallback(sb3.common.callbacks.BaseCallback):
             self._decide()
 
     def _decide(self, *, final: bool = False) -> None:
-        driver, step = self._driver, self.model.num_timesteps
+        driver = self._driver
+        step = self.model.num_timesteps
         self._has_news = False
         if not driver.is_training or (step <= driver.run.resumed_step and driver.run.loop_step is None):
             return
@@ -139,7 +145,8 @@ class _Writer(sb3.common.logger.KVWriter):
 
 def _load_normalization(model: Any, folder: Path) -> None:
     """A policy is of no use without the statistics by which its observations were scaled."""
-    if (normalization := model.get_vec_normalize_env()) is not None and (folder / _NORMALIZATION_FILE).exists():
+    normalization = model.get_vec_normalize_env()
+    if normalization is not None and (folder / _NORMALIZATION_FILE).exists():
         saved: dict[str, Any] = pickle.loads((folder / _NORMALIZATION_FILE).read_bytes()).__dict__
         for name in saved.keys() & {"obs_rms", "ret_rms"}:
             setattr(normalization, name, saved[name])
@@ -152,6 +159,7 @@ def _shrink(folder: Path, smaller: Path) -> None:
             content = whole.read(name)
             if name.endswith("optimizer.pth"):
                 state = torch.load(io.BytesIO(content), "cpu", weights_only=True)
-                torch.save(state | {"state": {}}, emptied := io.BytesIO())
+                emptied = io.BytesIO()
+                torch.save(state | {"state": {}}, emptied)
                 content = emptied.getvalue()
             slim.writestr(name, content)

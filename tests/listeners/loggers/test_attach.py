@@ -106,6 +106,25 @@ def test_an_attached_logger_can_be_copied_and_the_copy_is_not_heard(clone):
     assert heard == [(1, {"original": 1})]
 
 
+def test_a_method_of_an_attached_logger_can_be_pickled():
+    logger = CSVLogger("logs")
+    heard = heard_on(attach(logger))
+    pickle.loads(pickle.dumps(logger.log_metrics))({"copy": 1}, 1)
+    assert heard == []
+
+
+def test_a_hundred_loggers_of_one_class_are_each_heard_and_put_back():
+    original = CSVLogger.log_metrics
+    loggers = [CSVLogger("logs", version=number) for number in range(100)]
+    trackers = [attach(logger) for logger in loggers]
+    for number, (logger, tracker) in enumerate(zip(loggers, trackers, strict=True)):
+        heard = heard_on(tracker)
+        logger.log_metrics({"a": number}, 1)
+        tracker.detach()
+        assert heard == [(1, {"a": number})]
+    assert CSVLogger.log_metrics is original
+
+
 def test_attaching_keeps_no_logger_alive():
     logger = CSVLogger("logs")
     tracker, reference = attach(logger), weakref.ref(logger)

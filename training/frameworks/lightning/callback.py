@@ -14,6 +14,7 @@ from ....common.versions import check_version
 from ....listeners.loggers.patching import intercept, intercept_method
 from ....trackers.events import RunEnded
 from ..driver import LoopDriver
+from . import class_named, pl, torch
 from .checkpoints import (
     FILE_NAME,
     GENERATORS_PATTERN,
@@ -26,8 +27,9 @@ from .checkpoints import (
     start_from,
     write_file,
 )
-from .library import class_named, pl, torch
 from .logger import RunLogger
+
+_STEPS_KEY = "resultbus_steps"
 
 
 class RunCallback(pl.Callback):
@@ -39,8 +41,8 @@ class RunCallback(pl.Callback):
     def __init__(self, driver: LoopDriver) -> None:
         check_version("lightning", pl.__version__)
         self._driver = driver
-        self._values = Values(driver)
-        self._steps = StepCounter(None)
+        self._values = _Values(driver)
+        self._steps = _StepCounter(None)
         self._trainers: WeakSet[Any] = WeakSet()
         self._has_validated = False
         self._following = ExitStack()
@@ -66,7 +68,7 @@ class RunCallback(pl.Callback):
         if trainer.early_stopping_callbacks:
             self._driver.warn_of_rival("Lightning's EarlyStopping")
         if self._steps.trainer is not trainer:
-            self._steps = StepCounter(trainer)
+            self._steps = _StepCounter(trainer)
         self._register(trainer, pl_module)
         if not self._driver.can_train():
             trainer.should_stop = True  # From on_train_start it would be too late for the first batch.
@@ -91,7 +93,8 @@ class RunCallback(pl.Callback):
         self._has_validated = False
         if not self._driver.begin(self._steps.step, "ckpt_path=callback.resume_path to fit()"):
             trainer.should_stop = True  # The time ran out, or a signal came, since `setup`.
-        if (saved := self._driver.resume_path()) and self._steps.step == self._driver.run.resumed_step:
+        saved = self._driver.resume_path()
+        if saved and self._steps.step == self._driver.run.resumed_step:
             load_generators(trainer, saved)
         if hparams := dict(pl_module.hparams):
             self._driver.run.log_params(hparams)
@@ -177,7 +180,8 @@ class RunCallback(pl.Callback):
         Its hooks come before the module's, and perhaps before other callbacks'. Those may still log, or swap averaged
         weights in or out. An epoch ends only after its last hook, with the step of a ReduceLROnPlateau.
         """
-        fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        fit_loop = trainer.fit_loop
+        epoch_loop = fit_loop.epoch_loop
         self._following.enter_context(self._steps.watch_optimizers())
         self._follow(pl_module, "on_train_batch_end", after=partial(self._after_batch, trainer))
         self._follow(
@@ -191,7 +195,9 @@ class RunCallback(pl.Callback):
 
         def without_the_stop(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             """A stop makes Lightning validate out of turn, which would cost a paused run its time and its patience."""
-            should_stop, trainer.should_stop = trainer.should_stop, trainer.should_stop and not self._driver.is_pausing
+            should_stop = trainer.should_stop
+            if self._driver.is_pausing:
+                trainer.should_stop = False
             try:
                 return function(*args, **kwargs)
             finally:
@@ -224,7 +230,9 @@ class RunCallback(pl.Callback):
 
     def _after_batch(self, trainer: Any) -> None:
         self._steps.count_batch()
-        step, earlier_step, interval = self._steps.step, self._driver.step, trainer.log_every_n_steps
+        step = self._steps.step
+        earlier_step = self._driver.step
+        interval = trainer.log_every_n_steps
         if not self._driver.is_training or step == earlier_step:  # Gradients are accumulating.
             return
         self._driver.enter(step)
@@ -293,10 +301,7 @@ def _begin_epoch_as_if_unbroken(fit_loop: Any) -> None:
         fit_loop._resuming_from_checkpoint = False
 
 
-_KEY = "resultbus_steps"
-
-
-class StepCounter:
+class _StepCounter:
     """The run's step: `trainer.global_step`, plus the batches of any stretch in which Lightning counts no steps.
 
     Under manual optimization, Lightning counts only the steps that go through `self.optimizers()`. A module may step
@@ -347,10 +352,10 @@ class StepCounter:
 
     def save(self, checkpoint: dict[str, Any]) -> None:
         if self._counted_batches:
-            checkpoint[_KEY] = (self._counted_batches, self._counts_batches)
+            checkpoint[_STEPS_KEY] = (self._counted_batches, self._counts_batches)
 
     def load(self, checkpoint: dict[str, Any]) -> None:
-        self._counted_batches, self._counts_batches = checkpoint.get(_KEY, (0, False))
+        self._counted_batches, self._counts_batches = checkpoint.get(_STEPS_KEY, (0, False))
 
     def _count_batches(self) -> None:
         self._counts_batches = True
@@ -358,14 +363,15 @@ class StepCounter:
         self._batches_since_step = 0
 
     def _note_counted_step(self) -> None:
-        self._global_step, self._batches_since_step = self.trainer.global_step, 0
+        self._global_step = self.trainer.global_step
+        self._batches_since_step = 0
         self._yet_to_step = set(map(id, self.trainer.optimizers))
 
     def _note_step_of(self, optimizer: object, *_: object) -> None:
         self._yet_to_step.discard(id(optimizer))
 
 
-class Values:
+class _Values:
     """Finds what is new in `trainer.callback_metrics`, and logs it."""
 
     def __init__(self, driver: LoopDriver) -> None:
@@ -405,12 +411,14 @@ class Values:
 
     def _take_new(self, trainer: Any) -> dict[str, Any]:
         # A value stays in callback_metrics until it is replaced, so only a tensor with other memory is news.
-        seen, self._seen = self._seen, dict(trainer.callback_metrics)
+        seen = self._seen
+        self._seen = dict(trainer.callback_metrics)
         return {key: value for key, value in self._seen.items() if not _is_same(seen.get(key), value)}
 
     def _log(self, values: dict[str, Any], step: int) -> None:
         """Log `values`, after the latest value of each key that was not read, which is charted at its own step."""
-        unread, self._unread = self._unread, {}
+        unread = self._unread
+        self._unread = {}
         for key, (own_step, value) in unread.items():
             if key not in values:
                 self._driver.log({key: value}, step, charted_at=own_step)

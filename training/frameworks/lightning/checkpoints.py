@@ -1,7 +1,4 @@
-"""Lightning's part of a checkpoint: its file, its weights, the random generators, and a Trainer's `ckpt_path=`.
-
-With them, a run that resumes between two epochs gets the batches and the dropout of an unbroken one.
-"""
+"""Lightning's part of a checkpoint: its file, its weights, the random generators, and a Trainer's `ckpt_path=`."""
 
 import importlib
 import inspect
@@ -24,9 +21,11 @@ from ...checkpoints.wrappers import find_wrapped, with_keys_of
 from ...restoring import restore
 from ..driver import LoopDriver
 from ..finding import import_framework
-from .library import FABRIC, class_named, pl, torch
+from . import FABRIC, class_named, pl, torch
 
 FILE_NAME = "model.ckpt"
+GENERATORS_PATTERN = "generators-*.pkl"
+_ITEM = "lightning"
 _TRAINING_ONLY = ("optimizer_states", "lr_schedulers")
 
 
@@ -46,7 +45,7 @@ def shrink_file(folder: Path, smaller: Path) -> None:
         torch.save({key: part for key, part in checkpoint.items() if key not in _TRAINING_ONLY}, smaller / FILE_NAME)
 
 
-def read_file(path: Path) -> dict[str, Any]:
+def _read_file(path: Path) -> dict[str, Any]:
     """A checkpoint's contents on the CPU, without a Trainer. Sharded weights come whole."""
     if not path.is_dir():
         return torch.load(path, map_location="cpu", weights_only=False)
@@ -55,7 +54,7 @@ def read_file(path: Path) -> dict[str, Any]:
             f"{path} can be read only by a Trainer with the strategy that wrote it; "
             "for DeepSpeed's, Lightning's convert_zero_checkpoint_to_fp32_state_dict makes a single file"
         )
-    with unpickling():
+    with _unpickling():
         checkpoint = importlib.import_module(f"{FABRIC}.utilities.load")._load_distributed_checkpoint(path)
     if "state_dict" not in checkpoint:
         checkpoint["state_dict"] = checkpoint.pop("model")  # As FSDPStrategy calls it.
@@ -63,7 +62,7 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def unpickling() -> Generator[None]:
+def _unpickling() -> Generator[None]:
     """Inside, this thread's `torch.load` takes any object, such as a `Path` among the hparams, unless told otherwise.
 
     Lightning's own `weights_only` is missing before 2.6, and does not reach the sharding strategies.
@@ -97,8 +96,8 @@ def _without_threads(plugin: Any, driver: LoopDriver) -> ExitStack:
     while plugin is not None:
         if owner := class_named(plugin, "AsyncCheckpointIO"):
             undo.callback(intercept(owner, "save_checkpoint", save_now, only=plugin))
-        elif driver.is_taking_snapshot and (owner := class_named(plugin, "TorchCheckpointIO")) is plugin.__class__:
-            undo.callback(intercept(owner, "save_checkpoint", take_snapshot, only=plugin))
+        elif driver.is_taking_snapshot and class_named(plugin, "TorchCheckpointIO") is plugin.__class__:
+            undo.callback(intercept(plugin.__class__, "save_checkpoint", take_snapshot, only=plugin))
         plugin = getattr(plugin, "checkpoint_io", None)
     return undo
 
@@ -112,7 +111,7 @@ def load_without_trainer(model: Any, path: Path) -> None:
         raise ConfigError(f"cannot load {path} into a {type(model).__name__}; `model` has to be the LightningModule")
     inner = find_wrapped(model, lambda module: class_named(module, "LightningModule"))
     module = model if inner is None else inner
-    checkpoint = read_file(path)
+    checkpoint = _read_file(path)
     if hasattr(module, "configure_model") and not _is_built(module, checkpoint["state_dict"]):
         module.configure_model()
     _load_into(module, checkpoint, path)
@@ -120,13 +119,14 @@ def load_without_trainer(model: Any, path: Path) -> None:
 
 def load_with_trainer(trainer: Any, module: Any, path: Path) -> None:
     """Load into `module` what `trainer.validate(ckpt_path=path)` would."""
-    strategy, is_attached = trainer.strategy, trainer.lightning_module is module
+    strategy = trainer.strategy
+    is_attached = trainer.lightning_module is module
     if is_attached and _is_sharded(strategy):
         _load_shards(trainer, path)
     elif path.is_dir() or strategy.restore_checkpoint_after_setup:
-        _load_into(module, read_file(path), path)
+        _load_into(module, _read_file(path), path)
     else:
-        with unpickling():  # The Trainer's plugins may have a format of their own.
+        with _unpickling():  # The Trainer's plugins may have a format of their own.
             checkpoint = strategy.load_checkpoint(path)
         _load_into(module, checkpoint, path, strategy if is_attached else None)
     for callback in trainer.callbacks:
@@ -141,7 +141,8 @@ def start_from(trainer: Any, path: Path) -> Callable[[], None]:
     Lightning loads after `setup` and `configure_model`, which may build the layers. But they may also adapt layers that
     are there already, by a new head or by LoRA, after which the checkpoint fits no more. So both moments are tried.
     """
-    module, fitted = trainer.lightning_module, None
+    module = trainer.lightning_module
+    fitted = None
     with suppress(Exception):  # Whatever is wrong with the file shows at the second attempt.
         state = torch.load(path, map_location="cpu", weights_only=False, mmap=True)["state_dict"]
         if _is_built(module, state) and _fits(module, state):
@@ -158,7 +159,8 @@ def start_from(trainer: Any, path: Path) -> Callable[[], None]:
 def _load_into(module: Any, checkpoint: dict[str, Any], path: Path, strategy: Any = None) -> None:
     if hasattr(module, "on_load_checkpoint"):
         module.on_load_checkpoint(checkpoint)
-    state, strict = with_keys_of(module, checkpoint["state_dict"]), getattr(module, "strict_loading", True)
+    state = with_keys_of(module, checkpoint["state_dict"])
+    strict = getattr(module, "strict_loading", True)
     if strategy is None:
         module.load_state_dict(state, strict=strict)
     else:
@@ -172,14 +174,17 @@ def _load_into(module: Any, checkpoint: dict[str, Any], path: Path, strategy: An
 
 def _load_shards(trainer: Any, path: Path) -> None:
     """Have a sharding strategy load the weights, on all ranks. In `fit`, it would load its optimizers too."""
-    strategy, state = trainer.strategy, trainer.state
-    optimizers, function = strategy._optimizers, state.fn
-    strategy._optimizers, state.fn = [], pl.trainer.states.TrainerFn.VALIDATING
+    strategy = trainer.strategy
+    optimizers = strategy._optimizers
+    function = trainer.state.fn
+    strategy._optimizers = []
+    trainer.state.fn = pl.trainer.states.TrainerFn.VALIDATING
     try:
-        with unpickling():
+        with _unpickling():
             checkpoint = strategy.load_checkpoint(path)
     finally:
-        strategy._optimizers, state.fn = optimizers, function
+        strategy._optimizers = optimizers
+        trainer.state.fn = function
     trainer.lightning_module.on_load_checkpoint(checkpoint)
     strategy.load_model_state_dict(checkpoint, strict=trainer.lightning_module.strict_loading)
 
@@ -205,17 +210,18 @@ def _fits(module: Any, state: Mapping[str, Any]) -> bool:
     return shapes(with_keys_of(module, state)) == shapes(module.state_dict())
 
 
-GENERATORS_PATTERN = "generators-*.pkl"
-
-
 def save_generators(trainer: Any, folder: Path) -> None:
-    """Write this rank's."""
+    """Write this rank's random generators.
+
+    With them, a run that resumes between two epochs gets the batches and the dropout of an unbroken one.
+    """
     _generators_file(trainer, folder).write_bytes(pickle.dumps([each.state_dict() for each in _generators()]))
 
 
 def load_generators(trainer: Any, folder: Path) -> None:
-    """Load this rank's, if `folder` has them. It has none for a job with another number of ranks."""
-    if (file := _generators_file(trainer, folder)).is_file():
+    """Load this rank's generators, if `folder` has them. It has none for a job with another number of ranks."""
+    file = _generators_file(trainer, folder)
+    if file.is_file():
         for each, state in zip(_generators(), pickle.loads(file.read_bytes()), strict=True):
             each.load_state_dict(state)
 
@@ -226,9 +232,6 @@ def _generators_file(trainer: Any, folder: Path) -> Path:
 
 def _generators() -> list[GeneratorState]:
     return list(filter(None, map(generator_state, (random, import_framework("numpy.random"), torch))))
-
-
-_ITEM = "lightning"
 
 
 class CkptPath:
@@ -259,8 +262,9 @@ class CkptPath:
         connector = self._trainer._checkpoint_connector
         is_implied = ckpt_path is None and not model["model_provided"] and model["model_connected"]
         name = "best" if is_implied else ckpt_path
-        if _means_the_runs(self._trainer, name) and (path := self._path_of(name)):
-            return path
+        ours = self._path_of(name) if _means_the_runs(self._trainer, name) else None
+        if ours is not None:
+            return ours
         path = theirs(function, ckpt_path, **model)
         if ckpt_path is None and path and path == connector._hpc_resume_path and not self._takes_hpc(function, path):
             return None if model["model_provided"] else theirs(function, "best", **model)
@@ -271,7 +275,7 @@ class CkptPath:
         checkpoint = run.best_checkpoint if which == "best" else next(reversed(run.checkpoints), None)
         if checkpoint is None and which == "best" and self._trainer.checkpoint_callback is None:
             raise CheckpointError(f'cannot load ckpt_path="best": no checkpoint in {run.dir} has a monitored value')
-        return checkpoint and _verified_file(checkpoint.path, checkpoint.step)
+        return None if checkpoint is None else _verified_file(checkpoint.path, checkpoint.step)
 
     def _takes_hpc(self, function: str, path: str) -> bool:
         """Whether to go on from an ``hpc_ckpt_*.ckpt``, as Lightning does under SLURM when it is given no path.
@@ -290,7 +294,7 @@ class CkptPath:
     def _read(self, theirs: Callable[..., Any], checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
         folder = Path(os.path.realpath(checkpoint_path)).parent.parent
         is_own = any(checkpoint.location.resolve() == folder for checkpoint in self._driver.run.checkpoints)
-        with unpickling() if is_own else nullcontext():
+        with _unpickling() if is_own else nullcontext():
             return theirs(checkpoint_path, *args, **kwargs)
 
     def _load_weights(self, theirs: Callable[..., Any], checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
@@ -304,8 +308,10 @@ def options_for_stored_run(trainer: Any, ckpt_path: object, folder: Callable[[],
     """The arguments that make `trainer.test` load a checkpoint of the run in `folder`, if `ckpt_path` means one."""
     if not _means_the_runs(trainer, ckpt_path):
         return {}
-    takes_weights_only = "weights_only" in inspect.signature(trainer.test).parameters  # From Lightning 2.6 on.
-    return {"ckpt_path": _verified_file(folder(), ckpt_path)} | ({"weights_only": False} if takes_weights_only else {})
+    options: dict[str, Any] = {"ckpt_path": _verified_file(folder(), ckpt_path)}
+    if "weights_only" in inspect.signature(trainer.test).parameters:  # From Lightning 2.6 on.
+        options["weights_only"] = False
+    return options
 
 
 def _means_the_runs(trainer: Any, ckpt_path: object) -> bool:

@@ -3,14 +3,11 @@
 import math
 import weakref
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ....listeners.selection import log_numbers
 from ....trackers.values import to_params
-from .library import pl
-
-if TYPE_CHECKING:
-    from ...run import Run
+from . import pl
 
 
 class RunLogger(pl.loggers.Logger):
@@ -19,7 +16,7 @@ class RunLogger(pl.loggers.Logger):
     name = "resultbus"
     version = ""
 
-    def __init__(self, run: "Run[Any]") -> None:
+    def __init__(self, run: Any) -> None:
         super().__init__()  # pyright: ignore[reportUnknownMemberType]
         self.experiment = run
         """The run: `self.logger.experiment.log_image(...)`."""
@@ -39,7 +36,8 @@ class RunLogger(pl.loggers.Logger):
 
     def log_hyperparams(self, params: Any, *args: object, **kwargs: object) -> None:
         flat = to_params(params, None)
-        if (trainer := self._trainer_with_callback()) is not None and trainer.state.fn == "fit":
+        trainer = self._trainer_with_callback()
+        if trainer is not None and trainer.state.fn == "fit":
             of_module = to_params(dict(trainer.lightning_module.hparams), None)
             flat = {key: value for key, value in flat.items() if (key, value) not in of_module.items()}
         self.experiment.log_params(flat)
@@ -50,8 +48,10 @@ class RunLogger(pl.loggers.Logger):
             theirs = trainer._logger_connector._callback_metrics
             metrics = {key: value for key, value in metrics.items() if not _is_same(theirs.get(key), value)}
         if "epoch" in metrics:  # Lightning adds it to each of a step's calls.
-            is_repeated, self._last_epoch = self._last_epoch == (step, metrics["epoch"]), (step, metrics["epoch"])
-            metrics = {key: value for key, value in metrics.items() if not (is_repeated and key == "epoch")}
+            epoch_at_step = (step, metrics["epoch"])
+            if epoch_at_step == self._last_epoch:
+                metrics = {key: value for key, value in metrics.items() if key != "epoch"}
+            self._last_epoch = epoch_at_step
         log_numbers(self.experiment, metrics, step)
 
 

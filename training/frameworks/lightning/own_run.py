@@ -9,8 +9,8 @@ from ....listeners.loggers.patching import intercept, intercept_method
 from ...config.layers import Overrides
 from ...run import Run
 from ..own_run import Config, OwnRun
+from . import pl
 from .checkpoints import options_for_stored_run
-from .library import pl
 from .logger import RunLogger
 
 
@@ -30,7 +30,8 @@ class LightningCallback(pl.Callback):
         own = weakref.ref(self)
 
         def around_evaluation(evaluate: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            callback, trainer = own(), call[0]
+            callback = own()
+            trainer = call[0]
             if callback is not None and callback in trainer.callbacks and callback._inner not in trainer.callbacks:
                 kwargs = kwargs | options_for_stored_run(trainer, kwargs.get("ckpt_path"), callback._own.folder)
             return evaluate(*call, **kwargs)
@@ -39,7 +40,7 @@ class LightningCallback(pl.Callback):
             weakref.finalize(self, intercept(pl.Trainer, method, around_evaluation))
 
     @property
-    def run(self) -> "Run[Any] | None":
+    def run(self) -> Run[Any] | None:
         """The run, once `fit` has begun in this process. It stays after its end, for `run.restore` and the like."""
         return self._own.run
 
@@ -49,7 +50,8 @@ class LightningCallback(pl.Callback):
                 self._put_in(trainer, self._inner).setup(trainer, pl_module, stage)
             return
         # Only now have the processes been launched, and joined in a group.
-        run, self._has_fitted = self._own.open(), False
+        run = self._own.open()
+        self._has_fitted = False
         if all(isinstance(logger, RunLogger) for logger in trainer.loggers):
             trainer.loggers = [run.logger("lightning")]
         inner = self._put_in(trainer, run.callback("lightning"))
@@ -85,6 +87,7 @@ class LightningCallback(pl.Callback):
     def _put_in(self, trainer: Any, inner: Any) -> Any:
         """Have the run's callback come right before this one. The list is new, as Lightning is going through it."""
         others = [callback for callback in trainer.callbacks if callback is not self._inner]
-        place, self._inner = others.index(self), inner
+        place = others.index(self)
+        self._inner = inner
         trainer.callbacks = [*others[:place], inner, *others[place:]]
         return inner

@@ -1,5 +1,7 @@
-"""The callback for the Hugging Face Trainer. A step is an optimizer step."""
+"""The callbacks for the Hugging Face Trainer, and the packages that they build on. A step is an optimizer step."""
 
-from .callback import RunCallback
+from ..finding import import_framework
 
-__all__ = ["RunCallback"]
+transformers = import_framework("transformers")
+torch = import_framework("torch")
+safetensors = import_framework("safetensors.torch")

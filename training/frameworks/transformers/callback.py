@@ -16,16 +16,21 @@ from pathlib import Path
 from typing import Any
 
 from ....common.errors import ConfigError
+from ....common.plain import param_text, to_plain
 from ....common.versions import check_version
 from ....listeners.loggers.patching import intercept, intercept_method
 from ....trackers.events import LoopEnded, RunEnded
 from ...checkpoints.wrappers import without_wrappers
 from ..driver import LoopDriver
+from . import torch, transformers
 from .hooks import TRAINING_ONLY, Saves, TrainerHooks, without_batches
-from .library import changed_by_training, settings_of, torch, transformers
-from .weights import load_weights
+from .weights import changed_by_training, load_weights
 
 _TRAINING_KEYS = frozenset({"loss", "grad_norm", "learning_rate"})
+# Under fp16 a model can be beyond help while its weights are finite, because each update is skipped.
+_MOST_STEPS_WITHOUT_LOSS = 10
+# The labels of a model with a thousand classes are no setting, and MLflow would refuse them.
+_LONGEST_VALUE = 6000
 
 
 class RunCallback(transformers.TrainerCallback):
@@ -35,8 +40,8 @@ class RunCallback(transformers.TrainerCallback):
         check_version("transformers", transformers.__version__)
         self._driver = driver
         self._saves = Saves(driver.run.dir, driver.run.is_main)
-        self._losses = BatchLosses()
-        self._weights: WeightCheck | None = None
+        self._losses = _BatchLosses()
+        self._weights: _WeightCheck | None = None
         self._offset = self._offset_of_checkpoint()
         """How many steps the run is ahead of the Trainer, which counts anew when it lowers the batch size."""
         self._awaited_logs: set[str] = set()
@@ -54,7 +59,7 @@ class RunCallback(transformers.TrainerCallback):
     def resume_path(self) -> str | None:
         """The folder to pass as `resume_from_checkpoint=` in a resumed run, or None."""
         path = self._driver.resume_path()
-        return path and str(path)
+        return None if path is None else str(path)
 
     @staticmethod
     def load_weights(model: Any, folder: Path) -> None:
@@ -89,8 +94,9 @@ class RunCallback(transformers.TrainerCallback):
         is_finished = state.global_step >= state.max_steps
         self._is_idle = not self._driver.begin(self._step(state), how, is_finished=is_finished)
         control.should_training_stop = self._is_idle
-        self._driver.log_settings(partial(settings_of, args, model))
-        self._losses, self._weights = BatchLosses(), WeightCheck(model, args, self._driver.monitored_keys)
+        self._driver.log_settings(partial(_settings_of, args, model))
+        self._losses = _BatchLosses()
+        self._weights = _WeightCheck(model, args, self._driver.monitored_keys)
         self._awaited_logs = self._logs_to_await(args)
         self._follow(args)
 
@@ -185,7 +191,8 @@ class RunCallback(transformers.TrainerCallback):
 
     def _follow(self, args: Any) -> None:
         """Until training ends, hook into what the Trainer tells no callback of."""
-        undo, trainer = self._during_training, self._hooks.trainer
+        undo = self._during_training
+        trainer = self._hooks.trainer
         undo.close()
         undo.callback(intercept(transformers.trainer_callback.CallbackHandler, "call_event", self._after_all_callbacks))
         if trainer is None:
@@ -252,11 +259,24 @@ class RunCallback(transformers.TrainerCallback):
             self._saves.ask(self._hooks.trainer, args, state, control)
 
 
-# Under fp16 a model can be beyond help while its weights are finite, because each update is skipped.
-_MOST_STEPS_WITHOUT_LOSS = 10
+def _settings_of(args: Any, model: Any) -> dict[str, Any]:
+    """The arguments and the model's config, under the keys of ``report_to="mlflow"``, and any adapter's."""
+    model = without_wrappers(model)
+    config = getattr(model, "config", None)
+    of_model: dict[str, Any] = config.to_dict() if config and hasattr(config, "to_dict") else {}
+    of_training: dict[str, Any] = args.to_dict()
+    given = of_training | of_model | of_training  # The arguments win, and come first: the console shows only a few.
+    texts = {key: param_text(to_plain(value)) for key, value in given.items()}  # `to_dict` has masked the tokens.
+    settings = {
+        key: texts[key] if isinstance(value, Mapping) else value
+        for key, value in given.items()
+        if len(texts[key]) <= _LONGEST_VALUE
+    }
+    adapters: dict[str, Any] = getattr(model, "peft_config", None) or {}
+    return settings | {f"peft/{name}": of.to_dict() for name, of in adapters.items()}
 
 
-class WeightCheck:
+class _WeightCheck:
     """Knows whether a model's weights are finite. Make it when training begins."""
 
     def __init__(self, model: Any, args: Any, monitored_keys: Collection[str]) -> None:
@@ -297,7 +317,7 @@ class WeightCheck:
         return bool(count)
 
 
-class BatchLosses:
+class _BatchLosses:
     """Stands between `Trainer.training_step` and the filter, and gives the latest finite loss in place of a NaN."""
 
     def __init__(self) -> None:
@@ -311,13 +331,16 @@ class BatchLosses:
         loss = training_step(*call, **kwargs)
         self.is_latest_finite = math.isfinite(loss)  # The filter waits for the accelerator here anyway.
         if self.is_latest_finite:
-            self._latest_finite, self._has_new_loss, self._steps_without_loss = loss, True, 0
+            self._latest_finite = loss
+            self._has_new_loss = True
+            self._steps_without_loss = 0
         elif self._latest_finite is None:
             self._lacked_stand_in = True
         return loss if self._latest_finite is None else self._latest_finite
 
     def end_step(self) -> None:
-        self._steps_without_loss += not self.is_latest_finite
+        if not self.is_latest_finite:
+            self._steps_without_loss += 1
 
     def corrected(self, logs: Mapping[str, Any]) -> Mapping[str, Any]:
         """`logs` without a `loss` that the filter has made up, or with NaN for it if there has long been no other."""

@@ -18,8 +18,11 @@ from ....trackers.events import RunEnded
 from ...checkpoints.wrappers import without_wrappers
 from ..driver import LoopDriver
 from ..finding import import_framework
-from .library import holds_whole_model, torch, transformers
+from . import torch, transformers
 from .weights import load_weights, save_what_adapters_omit
+
+TRAINING_ONLY = ("optimizer.pt", "optimizer.bin", "optimizer_[0-9]*", "scheduler.pt", "scaler.pt", "rng_state*.pth")
+"""What the Trainer saves only so as to resume. DeepSpeed's folder is not among it, since it may hold the weights."""
 
 
 class TrainerHooks:
@@ -53,7 +56,8 @@ class TrainerHooks:
         return search(*call, **kwargs)
 
     def _train(self, train: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        trainer, run = call[0], self._driver.run
+        trainer = call[0]
+        run = self._driver.run
         if not self._is_ours(trainer):
             return train(*call, **kwargs)
         if run.stop is not None and self._driver.step > run.resumed_step and not self._driver.can_train():
@@ -70,9 +74,16 @@ class TrainerHooks:
             return train(*call, **kwargs)
 
 
+def _holds_whole_model(trainer: Any) -> bool:
+    """Whether each process has all the weights. FSDP, DeepSpeed and the like split them, and do their own loading."""
+    settings = ("is_fsdp_enabled", "is_fsdp_xla_enabled", "is_deepspeed_enabled", "is_tp_enabled")
+    is_split = any(getattr(trainer, name, False) for name in settings) or transformers.utils.is_sagemaker_mp_enabled()
+    return not is_split and not any(hasattr(parameter, "to_local") for parameter in trainer.model.parameters())
+
+
 def _load_to_resume(load: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Load the weights in the Trainer's place. It would pass over renamed keys, and knows only some adapters."""
-    if len(call) == 2 and not kwargs and holds_whole_model(call[0]):
+    if len(call) == 2 and not kwargs and _holds_whole_model(call[0]):
         load_weights(call[0].model, Path(call[1]), partly=True)  # A subclass may save without the frozen weights.
     else:
         load(*call, **kwargs)
@@ -110,10 +121,6 @@ def _is_not_about_empty_data(record: logging.LogRecord) -> bool:
     return "not to be a single sample" not in str(record.msg)
 
 
-TRAINING_ONLY = ("optimizer.pt", "optimizer.bin", "optimizer_[0-9]*", "scheduler.pt", "scaler.pt", "rng_state*.pth")
-"""What the Trainer saves only so as to resume. DeepSpeed's folder is not among it, since it may hold the weights."""
-
-
 class Saves:
     """A callback cannot save; it can only ask the Trainer to, after the step's logging and evaluation.
 
@@ -140,7 +147,7 @@ class Saves:
         if not control.should_save and not (args.push_to_hub and trainer is None):
             self._redirect(trainer, args, state)
         self._undo.callback(intercept_method(state, "save_to_json", partial(_save_state, state)))
-        if trainer is not None and holds_whole_model(trainer):
+        if trainer is not None and _holds_whole_model(trainer):
             self._undo.callback(intercept_method(trainer, "_save", partial(_save_model, trainer)))
             self._set(self, "_whole_model", without_wrappers(trainer.model))
         self._set(self, "_asked_for", Path(args.output_dir, f"checkpoint-{state.global_step}"))

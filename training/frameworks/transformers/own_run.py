@@ -8,7 +8,7 @@ from ....listeners.loggers.patching import intercept
 from ...config.layers import Overrides
 from ...run import Run
 from ..own_run import Config, OwnRun
-from .library import transformers
+from . import transformers
 
 
 class TrainerCallback(transformers.TrainerCallback):
@@ -30,7 +30,7 @@ class TrainerCallback(transformers.TrainerCallback):
         weakref.finalize(self, intercept(transformers.Trainer, "train", around_train))
 
     @property
-    def run(self) -> "Run[Any] | None":
+    def run(self) -> Run[Any] | None:
         """The run, once `train` has begun. It stays after its end, for `run.restore` and the like."""
         return self._own.run
 
@@ -48,7 +48,8 @@ class TrainerCallback(transformers.TrainerCallback):
         with self._own.open() as run:
             callbacks = trainer.callback_handler.callbacks
             callbacks[:] = [callback for callback in callbacks if callback is not self._inner]
-            self._inner, self._is_training = run.callback("transformers"), True
+            self._inner = run.callback("transformers")
+            self._is_training = True
             callbacks.insert(callbacks.index(self), self._inner)
             try:
                 # From the top, so that it passes the hooks that the run's callback has just put in.

@@ -1,4 +1,4 @@
-"""Loading the weights of a Trainer's checkpoint into a model that already exists.
+"""Loading the weights of a Trainer's checkpoint into a model that already exists, and saving what adapters omit.
 
 The Trainer's own loading passes over keys that do not match, and `from_pretrained` can only build a new model.
 """
@@ -7,26 +7,25 @@ import copy
 import importlib
 import json
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ....common.errors import warn
+from ....common.errors import first_few, warn
 from ....common.manifest import CheckpointError
 from ...checkpoints.wrappers import OUTSIDE_ADAPTERS, uncompiled, with_keys_of, without_wrapper_keys, without_wrappers
 from ..finding import import_framework
-from .library import (
-    Tensors,
-    changed_by_training,
-    find_file,
-    read_tensors,
-    require_fit,
-    safetensors,
-    torch,
-    transformers,
-)
+from . import safetensors, torch, transformers
 
 _MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# The keys of a PeftModel start with this. Those of a model with `add_adapter` do so only in the files.
+_PREFIX = "base_model.model."
+# These scale what an adapter adds. They change no shape, so the weights of another setting would seem to fit.
+_SCALES = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora", "scaling")
+
+_Tensors = dict[str, Any]
 
 
 def load_weights(model: Any, folder: Path, *, partly: bool = False) -> None:
@@ -37,22 +36,88 @@ def load_weights(model: Any, folder: Path, *, partly: bool = False) -> None:
     if not isinstance(model, torch.nn.Module):
         raise CheckpointError(f"{folder} holds the weights of a torch module, which a {type(model).__name__} is not")
     model = without_wrappers(model)
-    if saved_adapters(folder):
-        load_adapters(model, folder, partly=partly)
+    if _saved_adapters(folder):
+        _load_adapters(model, folder, partly=partly)
         return
-    if (file := find_file(folder, _MODEL_FILES)) is None:
+    if (file := _find_file(folder, _MODEL_FILES)) is None:
         advice = "FSDP's and DeepSpeed's shards have to be merged first, with their own tools"
         raise CheckpointError(f"{folder} holds no file with the model's weights; {advice}")
     own = model.state_dict(keep_vars=True)
-    saved = _in_format_of(model, own, read_tensors(file))
-    require_fit(folder, saved, own, _needed_keys(model, own, saved), partly=partly)
+    saved = _in_format_of(model, own, _read_tensors(file))
+    _require_fit(folder, saved, own, _needed_keys(model, own, saved), partly=partly)
     for keys in _tied_keys(own):
-        if len(both := [key for key in keys if key in saved]) > 1 and not _is_same(saved[both[0]], saved[both[-1]]):
+        both = [key for key in keys if key in saved]
+        if len(both) > 1 and not _is_same(saved[both[0]], saved[both[-1]]):
             raise CheckpointError(f"{both[0]} and {both[-1]} differ in {folder}, but the model ties them; untie them")
     model.load_state_dict(saved, strict=False)
 
 
-def _needed_keys(model: Any, own: Tensors, saved: Tensors) -> list[str]:
+def save_what_adapters_omit(model: Any, folder: Path) -> None:
+    """If `folder` holds adapters, add what else training changes, such as a head that was unfrozen by hand."""
+    if not _saved_adapters(folder):
+        return
+    names = set(getattr(model, "peft_config", ()))
+    omitted = {
+        key: tensor.detach().to("cpu", copy=True).contiguous()
+        for key, tensor in changed_by_training(model).items()
+        # An adapter's name is part of its keys. But of a prompt encoder, PEFT saves only the output.
+        if names.isdisjoint(key.split(".")) or key.startswith("prompt_encoder.")
+    }
+    if omitted:
+        safetensors.save_file(omitted, folder / OUTSIDE_ADAPTERS)
+
+
+def changed_by_training(model: Any) -> dict[str, Any]:
+    """The trainable parameters, and the running statistics of layers such as BatchNorm, by key."""
+    tensors = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
+    for name, module in model.named_modules():
+        if getattr(module, "track_running_stats", False):
+            tensors.update(module.named_buffers(name))
+    return tensors
+
+
+def _find_file(folder: Path, names: Collection[str]) -> Path | None:
+    """The first of the files `names` that is in `folder`, or the index of its shards."""
+    candidates = (folder / f"{name}{ending}" for name in names for ending in ("", ".index.json"))
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def _read_tensors(path: Path) -> _Tensors:
+    """The tensors in a file, or in all shards of an index. They are on the CPU."""
+    if path.suffix == ".json":
+        shards = sorted(set(json.loads(path.read_text("utf-8"))["weight_map"].values()))
+        return {key: tensor for shard in shards for key, tensor in _read_tensors(path.with_name(shard)).items()}
+    if path.suffix == ".safetensors":
+        return safetensors.load_file(path)
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _require_fit(folder: Path, saved: _Tensors, own: _Tensors, needed: Collection[str], *, partly: bool) -> None:
+    """Raise unless each of the `saved` tensors fits one of the model's `own`, and none of the `needed` is missing.
+
+    With `partly`, tensors that only one side has get a warning, as long as there is something to load.
+    """
+    shapes = {key: (_shape(tensor), _shape(own[key])) for key, tensor in saved.items() if key in own}
+    resized = [f"{key} is {old} there and {new} here" for key, (old, new) in shapes.items() if new not in (old, None)]
+    problems = {
+        "of another shape": resized,
+        "not in the checkpoint": [key for key in needed if key not in saved],
+        "not in the model": [key for key in saved if key not in own],
+    }
+    found = "; ".join(f"{problem}: {first_few(keys)}" for problem, keys in problems.items() if keys)
+    if not found:
+        return
+    if resized or not shapes or not partly:
+        raise CheckpointError(f"{folder} does not fit the model ({found}); build the model as it was when it was saved")
+    warn(f"only a part of the model is loaded from {folder} ({found}); for all of it, build it as it was when saved")
+
+
+def _shape(tensor: Any) -> list[int] | None:
+    """None for what takes any shape: a lazy layer's weight, or a module's extra state."""
+    return list(tensor.shape) if torch.is_tensor(tensor) and not torch.nn.parameter.is_lazy(tensor) else None
+
+
+def _needed_keys(model: Any, own: _Tensors, saved: _Tensors) -> list[str]:
     """The model's keys, without those that `save_pretrained` leaves out: constants, and all but one of tied weights."""
     spare = set[str](getattr(model, "_keys_to_ignore_on_save", None) or ())
     for keys in _tied_keys(own):
@@ -61,12 +126,12 @@ def _needed_keys(model: Any, own: Tensors, saved: Tensors) -> list[str]:
     return [key for key in own if key not in spare]
 
 
-def _tied_keys(own: Tensors) -> list[list[str]]:
+def _tied_keys(own: _Tensors) -> list[list[str]]:
     groups: defaultdict[object, list[str]] = defaultdict(list)
     for key, tensor in own.items():
         if torch.is_tensor(tensor):
             has_memory = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_sparse
-            address = has_memory and tensor.data_ptr()
+            address = tensor.data_ptr() if has_memory else None
             groups[(tensor.device, address, tensor.shape, tensor.stride()) if address else id(tensor)].append(key)
     return [keys for keys in groups.values() if len(keys) > 1]
 
@@ -75,7 +140,7 @@ def _is_same(one: Any, other: Any) -> bool:
     return torch.equal(one, other) or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
 
 
-def _in_format_of(model: Any, own: Tensors, saved: Tensors) -> Tensors:
+def _in_format_of(model: Any, own: _Tensors, saved: _Tensors) -> _Tensors:
     """`saved` under the model's keys. `save_pretrained` writes many models in an older format than they have."""
     as_saved = with_keys_of(model, saved)
     if not isinstance(model, transformers.PreTrainedModel) or _has_adapters(model):
@@ -94,7 +159,7 @@ def _has_adapters(model: Any) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
-def _has_same_keys(model: Any, own: Tensors, saved: Tensors) -> bool:
+def _has_same_keys(model: Any, own: _Tensors, saved: _Tensors) -> bool:
     return own.keys() >= saved.keys() >= set(_needed_keys(model, own, saved))
 
 
@@ -113,7 +178,7 @@ def _own_key_mapping(model: Any) -> dict[str, str]:
     return {renaming.source_patterns[0]: renaming.target_patterns[0] for renaming in renamings}
 
 
-def _through_from_pretrained(model: Any, saved: Tensors, key_mapping: dict[str, str] | None) -> Tensors:
+def _through_from_pretrained(model: Any, saved: _Tensors, key_mapping: dict[str, str] | None) -> _Tensors:
     """`saved` as `from_pretrained` converts it. It fills a blank copy, as the constructor may need anything."""
     blank = _blank_copy(model, {})
     blank.config = copy.deepcopy(model.config)
@@ -159,51 +224,29 @@ def _blank_copy(module: Any, copies: dict[int, Any]) -> Any:
     return twin
 
 
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-# The keys of a PeftModel start with this. Those of a model with `add_adapter` do so only in the files.
-_PREFIX = "base_model.model."
-# These scale what an adapter adds. They change no shape, so the weights of another setting would seem to fit.
-_SCALES = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora", "scaling")
-
-
-def saved_adapters(folder: Path) -> dict[str, Path]:
+def _saved_adapters(folder: Path) -> dict[str, Path]:
     """The file of each adapter in `folder`, by name. PEFT saves the one called ``default`` without a subfolder."""
     folders = {path.name: path for path in sorted(folder.iterdir()) if path.is_dir()} | {"default": folder}
-    return {name: file for name, path in folders.items() if (file := find_file(path, _ADAPTER_FILES))}
+    return {name: file for name, path in folders.items() if (file := _find_file(path, _ADAPTER_FILES))}
 
 
-def save_what_adapters_omit(model: Any, folder: Path) -> None:
-    """If `folder` holds adapters, add what else training changes, such as a head that was unfrozen by hand."""
-    if not saved_adapters(folder):
-        return
-    names = set(getattr(model, "peft_config", ()))
-    omitted = {
-        key: tensor.detach().to("cpu", copy=True).contiguous()
-        for key, tensor in changed_by_training(model).items()
-        # An adapter's name is part of its keys. But of a prompt encoder, PEFT saves only the output.
-        if names.isdisjoint(key.split(".")) or key.startswith("prompt_encoder.")
-    }
-    if omitted:
-        safetensors.save_file(omitted, folder / OUTSIDE_ADAPTERS)
-
-
-def load_adapters(model: Any, folder: Path, *, partly: bool) -> None:
+def _load_adapters(model: Any, folder: Path, *, partly: bool) -> None:
     """Load the adapters in `folder` into those of `model`. Which are active or trainable does not change."""
-    if not getattr(model, "peft_config", None):
+    if not _has_adapters(model):
         advice = "add them with get_peft_model or add_adapter first, as for training"
         raise CheckpointError(f"{folder} holds PEFT adapters, but the model has none; {advice}")
     peft = import_framework("peft")
     own = model.state_dict()
-    adapters: dict[str, Tensors] = {}
+    adapters: dict[str, _Tensors] = {}
     for name, file in _files_for(model, folder, partly=partly).items():
-        saved = _with_prefix_of(model, read_tensors(file))
+        saved = _with_prefix_of(model, _read_tensors(file))
         # With "auto", PEFT would ask the Hub about the base model. Embeddings that it did save are among `own`.
         current = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
-        require_fit(folder, saved, own | current, current, partly=partly)
+        _require_fit(folder, saved, own | current, current, partly=partly)
         _require_same_scale(file.with_name("adapter_config.json"), model.peft_config[name], partly=partly)
         adapters[name] = current | saved
     omitted = _read_omitted(model, folder)
-    require_fit(folder, omitted, own, (), partly=partly)
+    _require_fit(folder, omitted, own, (), partly=partly)
     for name, tensors in adapters.items():
         peft.set_peft_model_state_dict(model, tensors, adapter_name=name)
     model.load_state_dict(omitted, strict=False)
@@ -222,7 +265,8 @@ def _require_same_scale(config_file: Path, own: Any, *, partly: bool) -> None:
 
 def _files_for(model: Any, folder: Path, *, partly: bool) -> dict[str, Path]:
     """The file for each of the model's adapters that has one."""
-    files, active = saved_adapters(folder), _active_adapters(model)
+    files = _saved_adapters(folder)
+    active = _active_adapters(model)
     if len(files) == 1 and ("default" in files or not files.keys() <= model.peft_config.keys()):
         # A single adapter may go by any name. After `add_adapter`, the Trainer does not even save the name.
         files = dict.fromkeys(active[:1], *files.values())
@@ -241,7 +285,7 @@ def _active_adapters(model: Any) -> list[str]:
     return model.active_adapters() if isinstance(model, transformers.PreTrainedModel) else model.active_adapters
 
 
-def _with_prefix_of(model: Any, saved: Tensors) -> Tensors:
+def _with_prefix_of(model: Any, saved: _Tensors) -> _Tensors:
     """`saved` without the prefixes of the wrappers that `model` does not have."""
     saved = without_wrapper_keys(model, saved)
     if isinstance(model, transformers.PreTrainedModel):
@@ -249,7 +293,7 @@ def _with_prefix_of(model: Any, saved: Tensors) -> Tensors:
     return saved
 
 
-def _read_omitted(model: Any, folder: Path) -> Tensors:
+def _read_omitted(model: Any, folder: Path) -> _Tensors:
     if not (folder / OUTSIDE_ADAPTERS).exists():
         return {}
-    return with_keys_of(model, _with_prefix_of(model, read_tensors(folder / OUTSIDE_ADAPTERS)))
+    return with_keys_of(model, _with_prefix_of(model, _read_tensors(folder / OUTSIDE_ADAPTERS)))

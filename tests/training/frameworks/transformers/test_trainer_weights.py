@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from resultbus.trackers import ResultbusWarning
 from resultbus.training import CheckpointError, restore
-from resultbus.training.frameworks.transformers import RunCallback
+from resultbus.training.frameworks.transformers.callback import RunCallback
 from support.trainer import (
     CLASSES,
     EVERY_STEP,
