@@ -1,5 +1,6 @@
 """The tracker that stands for somebody else's logger, and the kinds of logger that can be attached."""
 
+import re
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -14,6 +15,8 @@ from ...trackers.base import ResultTracker
 from ...trackers.events import Event
 from ..selection import warn_of_no_number
 from .patching import intercept, owner_of
+
+_ARTICLE = re.compile(r"^(an?|the) ")
 
 # What one call logged: values by key, and the step, if one was given.
 Logged = tuple[Mapping[str, Any], Any]
@@ -168,7 +171,8 @@ def kind_of(logger: object) -> LoggerKind:
     if kind := next((_kinds[name] for name in names if name in _kinds), None):
         return kind
     what = f"the module {names[0]}" if isinstance(logger, ModuleType) else f"this {type(logger).__name__}"
-    supported = "; ".join(dict.fromkeys(kind.label for kind in _kinds.values()))
+    labels = {kind.label for kind in _kinds.values()}
+    supported = "; ".join(sorted(labels, key=lambda label: _ARTICLE.sub("", label).casefold()))
     raise ConfigError(
         f"cannot listen to {what}. Supported: a ResultTracker; {supported}. describe_logger() adds any other logger"
     )
