@@ -76,7 +76,9 @@ class PolicyConfig(ConfigModel):
     trackers: Any = None
     monitor: _Monitor = Field(default=None, description="The metric of each policy that names none of its own")
     stop: Entries = Field(default=[], description="Stoppers; any of them ends the loop")
-    checkpoints: _Checkpoints = Field(default=CheckpointConfig(), description="When to save and what to keep, or false")
+    checkpoints: _Checkpoints = Field(
+        default_factory=CheckpointConfig, description="When to save and what to keep, or false"
+    )
     distributed: Any = None
     mirror: Any = None
     system_metrics: Any = None
