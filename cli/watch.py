@@ -394,7 +394,9 @@ class _Supervisor:
 
     def _first_stop(self, interval: float) -> Stop | None:
         """Wait for a stop. Returns None if the job ends first, or without a job if the log or its run has ended."""
-        log, watcher, job = self._log, self._watcher, self._job
+        log = self._log
+        watcher = self._watcher
+        job = self._job
         is_announced = False
         began = time.monotonic()
         while True:
