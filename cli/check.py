@@ -15,7 +15,7 @@ from ..training.config.files import to_yaml
 from ..training.config.layers import Layers
 from ..training.config.params import require_settings_class
 from ..training.config.schema import json_schema
-from ..training.preflight import preflight
+from ..training.starting import preflight
 from . import options
 from .output import complain, listed
 

@@ -19,7 +19,7 @@ from ..common.errors import ConfigError, unknown
 from ..common.plain import param_text
 from ..listeners.logs.runs import RunRow, differing_params, monitor_of, read_runs, row_of
 from ..trackers.journal.state import Outcome
-from ..training.stopping import STOP_NAME
+from ..training.loop import STOP_NAME
 from . import options
 from .output import complain, counted, figure, say, say_json, table
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from .errors import report
 from .files import sync_file
+from .interrupts import Uninterrupted
 
 
 class AppendFile:
@@ -61,14 +62,6 @@ class AppendFile:
             self._failing = False
         return True
 
-    def ends_with(self, data: bytes) -> bool:
-        """Whether `data` is what was appended last, be it in the file or still in memory. Raises `OSError`."""
-        if len(self._backlog) >= len(data) or not self.path.exists():
-            return self._backlog.endswith(data)
-        with self.path.open("rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - len(data), 0))
-            return (file.read() + self._backlog).endswith(data)
-
     def size(self) -> int:
         """Write what is held in memory and return the file's size, or raise `OSError`."""
         self._write_backlog()
@@ -92,15 +85,8 @@ class AppendFile:
             self._writes_before.popleft()
         while self._backlog:
             file = self._file or self._open()
-            # Taken out first: if Ctrl-C arrives right after the write, the data must not be written a second time.
-            data, self._backlog = self._backlog, bytearray()
-            try:
-                written = file.write(data)
-            except OSError:
-                self._backlog = data
-                raise
-            if written < len(data):
-                self._backlog = data[written:]
+            with Uninterrupted():  # What has been written must not be written a second time.
+                del self._backlog[: file.write(self._backlog)]
 
     def _open(self) -> io.FileIO:
         self.path.parent.mkdir(parents=True, exist_ok=True)

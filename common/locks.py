@@ -1,4 +1,8 @@
-"""A lock between processes that ends with its holder, also on a file system without ``flock``."""
+"""A lock between processes that ends with its holder, also on a file system without ``flock``.
+
+filelock's `SoftFileLease` would be shorter, but it takes the lock from a holder that is alive and only suspended. That
+job would then write on in a folder that another has taken.
+"""
 
 import glob
 import json
@@ -6,6 +10,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Literal
@@ -19,6 +24,8 @@ _SILENCE_SECONDS = 60.0
 _POLL_SECONDS = 0.05
 # Whoever only looks whether a lock is held has it for a moment.
 _LOOK_SECONDS = 0.2
+# Long, since NFS remembers a file's date for up to a minute, and two machines' clocks may differ.
+_STALE_DATE_SECONDS = 120.0
 
 _Holder = Literal["alive", "gone", "unknown"]
 
@@ -33,6 +40,7 @@ class Lock:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._held = ExitStack()
+        self._has_claim = False
         self._last_change: dict[Path, tuple[bytes, float]] = {}
         """What each claim of another process said last, and since when."""
 
@@ -41,7 +49,10 @@ class Lock:
         return self._try_for(timeout) == "gone"
 
     def acquire_unless_in_use(self) -> bool:
-        """Take the lock unless a live process has it. Without ``flock``, finding that out can take a minute."""
+        """Take the lock for long, unless a live process has it. Without ``flock``, finding that out can take a minute.
+
+        The holder gives signs of life from then on, by which :meth:`is_held` can tell on another machine.
+        """
         holder = self._try_for(_LOOK_SECONDS)
         if holder == "unknown":
             holder = self._try_while_unknown(2 * _BEAT_SECONDS)
@@ -51,13 +62,29 @@ class Lock:
                 f"to tell. This job goes on if that one gives no sign of life for {_SILENCE_SECONDS:.0f} s"
             )
             holder = self._try_while_unknown(float("inf"))
+        if holder == "gone" and not self._has_claim:  # A claim has its heartbeat already.
+            self._held.enter_context(_Heartbeat(self._renew_date))
         return holder == "gone"
 
     def release(self) -> None:
         self._held.close()
 
-    def is_held(self) -> bool | None:
-        """Whether a live process has it, or None if this machine cannot tell. It waits for nothing, and writes nothing.
+    def is_held(self) -> bool:
+        """Whether a live process has it. It waits for nothing, and writes nothing."""
+        is_held = self._is_held_for_certain()
+        if is_held is not None:
+            return is_held
+        dates = [0.0]
+        for path in [self.path, *self._claims()]:
+            with suppress(OSError):
+                dates.append(path.stat().st_mtime)
+        return time.time() - max(dates) < _STALE_DATE_SECONDS
+
+    def _renew_date(self) -> None:
+        os.utime(self.path)
+
+    def _is_held_for_certain(self) -> bool | None:
+        """None if this machine cannot tell.
 
         A network file system may keep each machine's locks to itself, or keep the lock of a machine that has died.
         """
@@ -74,8 +101,11 @@ class Lock:
         except (ImportError, OSError):
             is_held = None
         with suppress(OSError):
-            if holders := {_look_up_process(claim.read_bytes()) for claim in self._claims()}:
-                return True if "alive" in holders else None if "unknown" in holders else False
+            holders = {_look_up_process(claim.read_bytes()) for claim in self._claims()}
+            if "alive" in holders:
+                return True
+            if holders:
+                return None if "unknown" in holders else False
         return is_held if is_on_local_disk(self.path) else None
 
     def _try_for(self, seconds: float) -> _Holder:
@@ -107,8 +137,9 @@ class Lock:
                 withdraw.callback(claim.remove)
                 claim.create()
                 if self._claims() == [claim.path]:
-                    claim.keep_beating()
+                    withdraw.enter_context(_Heartbeat(claim.renew))
                     self._held.push(withdraw.pop_all())
+                    self._has_claim = True
                     return "gone"
             time.sleep(os.urandom(1)[0] / 255 * _POLL_SECONDS)  # Not `random`, which the training may have seeded.
         return "alive" if "alive" in holders else "unknown"
@@ -134,8 +165,33 @@ class Lock:
         return holder
 
 
+class _Heartbeat:
+    """Calls `beat` again and again inside its block, from a thread, since a step may log nothing for hours."""
+
+    def __init__(self, beat: Callable[[], object]) -> None:
+        self._beat = beat
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="resultbus-heartbeat", daemon=True)
+
+    def __enter__(self) -> None:
+        with suppress(OSError):
+            self._beat()
+        with suppress(RuntimeError):  # No thread can start while Python exits.
+            self._thread.start()
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._thread.is_alive():  # In a forked child it is not.
+            self._stopped.set()
+            self._thread.join(_BEAT_SECONDS)
+
+    def _work(self) -> None:
+        while not self._stopped.wait(_BEAT_SECONDS):
+            with suppress(OSError):
+                self._beat()
+
+
 class _Claim:
-    """A file that names this process, and that a thread keeps changing so that other hosts can see that it is alive."""
+    """A file that names this process. It keeps changing, so that other hosts can see that the process is alive."""
 
     def __init__(self, lock: Path) -> None:
         import psutil
@@ -143,36 +199,26 @@ class _Claim:
         self.path = lock.with_name(f"{lock.name}.{os.urandom(8).hex()}.claim")
         self._process = {"host": _host(), "pid": os.getpid(), "started": psutil.Process().create_time()}
         self._beats = 0
-        self._removed = threading.Event()
-        self._thread = threading.Thread(target=self._beat, name="resultbus-lock", daemon=True)
+        self._is_lost = False
 
     def create(self) -> None:
         self._write("xb")
 
-    def keep_beating(self) -> None:
-        with suppress(RuntimeError):  # No thread can start while Python exits.
-            self._thread.start()
-
-    def remove(self) -> None:
-        if os.getpid() == self._process["pid"]:  # A forked child does not own it.
-            self._removed.set()
-            if self._thread.is_alive():
-                self._thread.join()
-            with suppress(OSError):
-                self.path.unlink()
-
-    def _beat(self) -> None:
-        while not self._removed.wait(_BEAT_SECONDS):
-            try:
-                self._write("r+b")
-            except FileNotFoundError:
+    def renew(self) -> None:
+        try:
+            self._write("r+b")
+        except FileNotFoundError:
+            if not self._is_lost:
+                self._is_lost = True
                 report(
                     f"this job has lost its lock in {self.path.parent}: the folder was moved, or the job stood still "
                     "for so long that another one took over. If two jobs write there now, end one of them"
                 )
-                return
-            except OSError:
-                continue
+
+    def remove(self) -> None:
+        if os.getpid() == self._process["pid"]:  # A forked child does not own it.
+            with suppress(OSError):
+                self.path.unlink()
 
     def _write(self, mode: str) -> None:
         self._beats += 1

@@ -45,9 +45,6 @@ def decide(
     `skipped` are the steps that the loop has jumped over. A save that was due at one of them is due now.
     """
     is_due = policies.checkpoints is not None and policies.checkpoints.is_due(step, skipped)
-    if is_due:
-        for timer in policies.timers:
-            timer.expect_save_of(step)
     stop = known_stop or find_stop(policies, step)
     is_last = final or stop is not None
     divergence = _divergence(policies, step) if is_due or is_last else None

@@ -123,11 +123,6 @@ class PolicySet:
         return self.checkpoints.schedule.alternatives() if self.checkpoints else []
 
     @cached_property
-    def timers(self) -> list[Any]:
-        """The stoppers that want to hear of a save before they are asked."""
-        return [stopper for stopper in with_named_members(self.stoppers) if hasattr(stopper, "expect_save_of")]
-
-    @cached_property
     def stoppers_with_metric(self) -> list[tuple[Callable[[Any], Stop | None], bool]]:
         """Each stopper, and whether it can be asked without a step."""
         return [(stopper, has_own_metric(stopper)) for stopper in self.stoppers]

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 
 from ..common import process
 from ..common.errors import FailureReporter, in_words, report, warn
+from ..common.interrupts import Uninterrupted
 from ..common.plain import to_text
 from ..common.settings.capture import ConfigTracker
 from ..common.settings.checks import Cadence, Texts
@@ -67,12 +68,11 @@ class ResultTracker(ConfigTracker, ABC):
         self._last_media_steps: dict[tuple[MediaKind, str], int] = {}
         self._warned: set[Hashable] = set()
         self._unwritten: deque[Event] = deque()
-        self._latest_event: Event | None = None
         self.is_writing = False
         """Internal. Whether a backend is in the middle of a write."""
         self._lost_events = False
         self._report_failure = FailureReporter(type(self).__name__)
-        self.thinning = Thinning.of(every, metrics) if (every, metrics) != (None, None) else Thinning()
+        self.thinning = Thinning() if every is None and metrics is None else Thinning.of(every, metrics)
         """Internal. `every` and `metrics`, with the keys that are exempt."""
         self._thinner = Thinner(self.thinning) if self.thinning.thins else None
 
@@ -118,7 +118,7 @@ class ResultTracker(ConfigTracker, ABC):
         if step is not None and (type(step) is not int or not 0 <= step < STEP_LIMIT):
             step = to_step(step)
         if values:
-            with self.bus.lock:
+            with self.bus.lock, Uninterrupted():
                 if self._run_started is None:
                     self.start_run()
                 step = self._next_step(values) if step is None else step
@@ -199,13 +199,8 @@ class ResultTracker(ConfigTracker, ABC):
         """Write a ready-made event to the backend, then publish it."""
         if process.pid != self._owner_pid and self._in_forked_child():
             return
-        with self.bus.lock:
+        with self.bus.lock, Uninterrupted():
             self._emit_locked(event)
-
-    def emit_unless_done(self, event: Event) -> None:
-        """Internal. Like `emit`, for a wrapping tracker that Ctrl-C has interrupted while it passed `event` on."""
-        if event is not self._latest_event:
-            self.emit(event)
 
     def past_events(self) -> Iterable[Event]:
         """Internal. What a listener that is built now has to hear first. Only a run that was resumed has any."""
@@ -233,6 +228,11 @@ class ResultTracker(ConfigTracker, ABC):
         return self._run_started is not None
 
     @property
+    def last_steps(self) -> Mapping[str, int]:
+        """Internal. The step of each key's latest value in this run. It follows what is logged later."""
+        return self._last_steps
+
+    @property
     def is_owned_here(self) -> bool:
         """Internal. False in a forked child."""
         return process.pid == self._owner_pid
@@ -250,7 +250,7 @@ class ResultTracker(ConfigTracker, ABC):
             return
         step = None if step is None else to_step(step)
         content = Content.of(kind, key, value)
-        with self.bus.lock:
+        with self.bus.lock, Uninterrupted():
             if self._run_started is None:
                 self.start_run()
             if step is None:
@@ -259,53 +259,30 @@ class ResultTracker(ConfigTracker, ABC):
             self._emit_locked(content.event(key, step, self.loop_step))
 
     def _emit_locked(self, event: Event) -> None:
+        """Write `event`, then have the receivers hear it. The caller holds the bus's lock, and holds Ctrl-C back."""
+        unwritten = self._unwritten
+        unwritten.append(event)
         # A signal handler, or a listener of an inner tracker, may log in the middle of a write. It waits its turn.
-        if self.is_writing or self._unwritten:
-            self._unwritten.append(event)
-            if self.is_writing:
-                return
-            event = self._unwritten.popleft()
-        while True:
+        while unwritten and not self.is_writing:
+            event = unwritten.popleft()
             if type(event) in _START_AND_END:
                 self._follow_run(event)
             try:
-                self.is_writing, self._latest_event = True, event
-                try:
-                    if self._thinner is None:
-                        self.write(event)
-                    else:
-                        self._write_thinned(self._thinner, event)
-                except Exception as error:
-                    self._note_failure(error)
-                self.bus._queue.append(event)  # pyright: ignore[reportPrivateUsage]
-                self.is_writing = False
-                self.bus._deliver_queue()  # pyright: ignore[reportPrivateUsage]
-            except BaseException:
-                self._finish_emitting(event)
-                raise
+                self.is_writing = True
+                self.bus.queue.append(event)
+                if self._thinner is None:
+                    self.write(event)
+                else:
+                    self._write_thinned(self._thinner, event)
+            except Exception as error:
+                self._note_failure(error)
             finally:
-                if not self._run_is_open:
-                    self._guarded(self.release)
-            if not self._unwritten:
-                return
-            event = self._unwritten.popleft()
-
-    def _finish_emitting(self, event: Event) -> None:
-        """After Ctrl-C, leave `event` both in the journal and with the listeners, or with neither.
-
-        The script may catch the interrupt and go on. Its decisions must then be those that its journal leads to.
-        """
-        queue = self.bus._queue  # pyright: ignore[reportPrivateUsage]
-        try:
-            if self.is_writing and not (queue and queue[-1] is event):
-                queue.append(event)
-                self._guarded(lambda: self._complete_write(event))
-        finally:
-            self.is_writing = False
-        self.bus._deliver_queue()  # pyright: ignore[reportPrivateUsage]
-
-    def _complete_write(self, event: Event) -> None:
-        """Store `event` unless the interrupted :meth:`write` has. Only a backend that can tell does anything."""
+                self.is_writing = False
+                try:
+                    self.bus.deliver()
+                finally:
+                    if not self._run_is_open:
+                        self._guarded(self.release)
 
     def _write_thinned(self, thinner: Thinner, event: Event) -> None:
         for kept in thinner.thin(event):

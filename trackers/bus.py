@@ -16,13 +16,6 @@ from ..common.errors import FailureReporter
 from .events import Event
 
 E = TypeVar("E", bound=Event)
-F = TypeVar("F", bound=Callable[..., object])
-
-
-def repeatable(receiver: F) -> F:
-    """Marks a receiver of ours that takes no harm from hearing an event twice. If Ctrl-C cuts it off, it does."""
-    cast("Any", receiver)._is_repeatable = True
-    return receiver
 
 
 class Subscription:
@@ -56,18 +49,19 @@ class Bus:
     - All of them have run when the log call returns, unless it is made from inside a receiver: that event is
       delivered after the current one, so every receiver sees the same order.
     - A receiver that raises is reported, and disturbs neither the publisher nor another receiver.
-    - If Ctrl-C interrupts a receiver, the later ones still hear the event before the interrupt is raised.
+    - Ctrl-C waits up to a second for the receivers. If it then interrupts one, the later ones still hear the event.
     - Any thread may log and subscribe. Events are delivered one at a time.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         """Internal. Held while an event is written and delivered."""
+        self.queue: deque[Event] = deque()
+        """Internal. The events that have their place in the order, and that the receivers have yet to hear."""
         self._signal = Signal()
         self._numbers = itertools.count()
         self._routes: dict[type[Event], list[Subscription]] = {}
-        self._queue: deque[Event] = deque()
-        self._delivering = False
+        self._is_delivering = False
 
     def subscribe(self, receiver: Callable[[E], object], event_type: type[E] = Event) -> Subscription:
         """Call `receiver` with each later event that is an instance of `event_type`."""
@@ -84,17 +78,18 @@ class Bus:
     def publish(self, event: Event) -> None:
         """Internal. Deliver `event`. This writes it to no backend; a tracker's `emit` does both."""
         with self.lock:
-            self._queue.append(event)
-            self._deliver_queue()
+            self.queue.append(event)
+            self.deliver()
 
-    def _deliver_queue(self) -> None:
-        """Call the receivers of each event in the queue, unless that is under way. The caller holds the lock."""
-        queue = self._queue
-        while queue and not self._delivering:
-            subscription = None
-            try:
-                self._delivering = True
-                event = queue[0]  # It stays there until all have heard it, so that Ctrl-C cannot lose it.
+    def deliver(self) -> None:
+        """Internal. Have the `queue` heard, unless that is under way. The caller holds the lock."""
+        if self._is_delivering:
+            return
+        interruption: BaseException | None = None
+        try:
+            self._is_delivering = True
+            while self.queue:
+                event = self.queue.popleft()
                 route = self._routes.get(type(event))
                 for subscription in self._route(type(event)) if route is None else route:
                     try:
@@ -102,27 +97,12 @@ class Bus:
                             subscription._receiver(event)
                     except Exception as error:
                         subscription._report(error)
-                self._delivering = False
-                del queue[0]
-            except BaseException:
-                self._finish_delivery(subscription)
-                raise
-
-    def _finish_delivery(self, interrupted: Subscription | None) -> None:
-        """Deliver the queue's first event to those who have not heard it, so that all policies agree on the log."""
-        try:
-            self._delivering = True
-            event = self._queue.popleft()
-            for subscription in self._route(type(event)):
-                has_heard = interrupted is not None and subscription._number <= interrupted._number
-                is_repeated = subscription is interrupted and hasattr(subscription._receiver, "_is_repeatable")
-                try:
-                    if subscription._is_active and (is_repeated or not has_heard):
-                        subscription._receiver(event)
-                except Exception as error:
-                    subscription._report(error)
+                    except BaseException as error:  # The later receivers go first, so that all agree on the log.
+                        interruption = error
         finally:
-            self._delivering = False
+            self._is_delivering = False
+        if interruption is not None:
+            raise interruption
 
     def _route(self, event_type: type[Event]) -> list[Subscription]:
         # blinker's order is arbitrary and its lookup costs microseconds, so each route is sorted once and kept.

@@ -37,14 +37,6 @@ class FileTracker(ResultTracker):
                 with suppress(OSError):  # Appending has reported it.
                     self._file.sync()
 
-    def lacks(self, event: Event) -> bool:
-        """Internal. Whether the latest event, whose writing was interrupted, is missing from the file."""
-        return self._file is not None and not self.thinning.thins and not self._file.ends_with(self._encode(event))
-
-    def _complete_write(self, event: Event) -> None:
-        if self.lacks(event):
-            self.write(event)
-
     def wait_until_stored(self, timeout: float) -> bool:
         with self.bus.lock:
             return self._file is None or self._file.catch_up()

@@ -1,13 +1,12 @@
 """A tracker that writes to several others."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
 
 from ..common.durations import countdown
 from ..common.errors import ConfigError
 from ..common.settings.checks import Cadence, Texts, as_list
 from .base import ResultTracker
-from .events import Event, RunEnded
+from .events import Event
 from .thinning import Thinning
 
 
@@ -27,7 +26,7 @@ class MultiTracker(ResultTracker):
             if not isinstance(tracker, ResultTracker):
                 raise ConfigError(f"expected a ResultTracker, got {tracker!r}; see make_tracker", "trackers", index)
         self.trackers: tuple[ResultTracker, ...] = tuple(dict.fromkeys(given))
-        if (every, metrics) != (None, None):
+        if every is not None or metrics is not None:
             self.thin_like(Thinning.of(every, metrics))
 
     def never_thin(self, keys: Iterable[str]) -> None:
@@ -40,18 +39,14 @@ class MultiTracker(ResultTracker):
             tracker.thin_like(other)
 
     def write(self, event: Event) -> None:
-        if type(event) is not RunEnded:
-            for tracker in self.trackers:
-                tracker.emit(event)
-            return
-        # Ctrl-C while one backend waits for its server must not leave the others open.
-        with ExitStack() as endings:
-            for tracker in reversed(self.trackers):
-                endings.callback(tracker.emit, event)
-
-    def _complete_write(self, event: Event) -> None:
+        interruption: BaseException | None = None
         for tracker in self.trackers:
-            tracker.emit_unless_done(event)
+            try:
+                tracker.emit(event)
+            except BaseException as error:  # Ctrl-C while one waits for its server must not leave the others open.
+                interruption = error
+        if interruption is not None:
+            raise interruption
 
     def wait_until_stored(self, timeout: float) -> bool:
         time_left = countdown(timeout)

@@ -27,7 +27,8 @@ class _Tally:
         if weight:  # The mean of an empty batch is NaN, and counts for nothing.
             sums = self.sums
             for key, value in values.items():
-                if (so_far := sums.get(key)) is None:
+                so_far = sums.get(key)
+                if so_far is None:
                     sums[key] = [value * weight, weight]
                 else:
                     so_far[0] += value * weight
@@ -47,8 +48,7 @@ class Means:
     """Adds values up until their step is closed. Whoever decides on the step then has them logged on `tracker`."""
 
     def __init__(self, tracker: ResultTracker, ranks: Ranks) -> None:
-        self.are_waiting = False
-        """Whether anything has yet to be logged."""
+        self._are_waiting = False
         self._tracker = tracker
         self._ranks = ranks
         self._open: _Tally | None = None
@@ -62,7 +62,8 @@ class Means:
         values, refused = to_metrics(metrics, prefix, unread)
         with self._tracker.bus.lock:
             if self._open is None:
-                self._open, self.are_waiting = _Tally(), True
+                self._open = _Tally()
+                self._are_waiting = True
             if unread or not (is_plain or type(weight) is float):
                 self._open.unread.append(({**values, **{key: _kept(each) for key, each in unread.items()}}, weight))
             else:
@@ -70,10 +71,15 @@ class Means:
         if refused:
             raise refusal(refused)
 
-    @property
-    def end_with_any_question(self) -> bool:
-        """Whether `run.should_stop` closes a step. Under `run.steps`, a script may ask that in the middle of one."""
-        return self._tracker.loop_step is None
+    def log_now(self, metrics: Mapping[str, Any], step: int | None, prefix: str | None) -> None:
+        """Log each key's mean over the ranks that give it. What is no number is refused afterwards, on its own rank."""
+        values, refused = to_metrics(metrics, prefix)
+        tally = _Tally()
+        tally.add(values, weight=1.0)
+        of_ranks = self._ranks.exchange("logging means", lambda: tally.sums)
+        self.log([(step, self._tracker.loop_step, sums)] for sums in of_ranks)
+        if refused:
+            raise refusal(refused)
 
     @property
     def open_keys(self) -> Collection[str]:
@@ -86,6 +92,8 @@ class Means:
 
     def close(self, step: int | None) -> None:
         """Take what has been added as that of `step`. In a run of one process it is logged now."""
+        if not self._are_waiting:
+            return
         with self._tracker.bus.lock:
             if self._open is not None:
                 self._closed.append((step, self._tracker.loop_step, self._open))
@@ -96,7 +104,8 @@ class Means:
     def take(self) -> Share:
         """This rank's sums for the steps that are closed."""
         with self._tracker.bus.lock:
-            closed, self._closed, self.are_waiting = self._closed, [], self._open is not None
+            closed, self._closed = self._closed, []
+            self._are_waiting = self._open is not None
         return [(step, loop_step, tally.read()) for step, loop_step, tally in closed]
 
     def log(self, shares: Iterable[Share]) -> None:
@@ -134,7 +143,9 @@ class Means:
 def _read_weight(weight: Any) -> Any:
     if is_on_accelerator(weight):
         return _kept(weight)
-    if not 0 <= (number := to_metrics({"weight": weight}, None)[0].get("weight", -1.0)) < math.inf:
+    values, _ = to_metrics({"weight": weight}, None)
+    number = values.get("weight", math.nan)
+    if not 0 <= number < math.inf:
         raise InvalidValueError(f"the weight must be a finite number that is not negative, got {describe(weight)}")
     return number
 

@@ -5,15 +5,12 @@ import itertools
 import os
 import pickle
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from ..common.errors import ResultbusError, in_words, warn
-from ..trackers.base import ResultTracker
-from ..trackers.values import refusal, to_metrics
 
 T = TypeVar("T")
 
@@ -162,17 +159,3 @@ def _warn_of_other_processes(missing: list[str]) -> None:
             f"lacks {', '.join(missing)}. For one run, set those (under srun, RANK=$SLURM_PROCID in each task), or "
             "call torch.distributed.init_process_group before start(). For separate runs, set `distributed: false`"
         )
-
-
-def log_rank_means(
-    tracker: ResultTracker, ranks: Ranks, metrics: Mapping[str, Any], step: int | None, prefix: str | None
-) -> None:
-    """Log each key's mean over the ranks that have it. What is no number is refused afterwards, on its own rank."""
-    values, refused = to_metrics(metrics, prefix)
-    by_key: dict[str, list[float]] = defaultdict(list)
-    for of_rank in ranks.exchange("logging means", lambda: dict(values)):
-        for key, value in of_rank.items():
-            by_key[key].append(value)
-    tracker.log_metrics({key: sum(of_key) / len(of_key) for key, of_key in by_key.items()}, step)
-    if refused:
-        raise refusal(refused)

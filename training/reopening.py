@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import ConfigError, JournalError, ResultbusError, located, report
-from ..common.locks import Lock
 from ..common.process import command, short_path
 from ..common.settings.checks import as_list
 from ..listeners.series import Point
@@ -17,19 +16,17 @@ from ..trackers.delivery.tracker import RemoteTracker
 from ..trackers.delivery.worker import Delivery
 from ..trackers.events import Event, LoopEnded, MonitorUpdated, RunEnded, RunStarted, Status, StepEnded
 from ..trackers.factory import make_trackers, tracker_resolver
+from ..trackers.journal.folder import FolderInUseError, RunFolder
 from ..trackers.journal.format import JOURNAL_NAME, read_from
-from ..trackers.journal.liveness import LOCK_NAME
-from ..trackers.journal.repair import repair
-from ..trackers.journal.state import RunState, valid_events
-from ..trackers.journal.tracker import JournalTracker
+from ..trackers.journal.state import valid_events
 from ..trackers.mirror.client import is_bucket_url
+from ..trackers.mirror.job import GIVE_UP_SECONDS
 from ..trackers.mirror.layout import MirrorRecord
 from ..trackers.mirror.writer import sync_mirror
 from ..trackers.multi import MultiTracker
 from .config.files import read_config
 from .config.record import CONFIG_NAME
 from .folder import own_journal
-from .mirroring import GIVE_UP_SECONDS
 
 
 def reopen(run_dir: str | os.PathLike[str]) -> "ReopenedRun":
@@ -49,20 +46,23 @@ class ReopenedRun(ResultTracker):
     def __init__(self, folder: Path) -> None:
         """Internal. Use :func:`reopen`."""
         super().__init__()
-        if not (journal := folder / JOURNAL_NAME).is_file():
+        journal = folder / JOURNAL_NAME
+        if not journal.is_file():
             raise JournalError(f"there is no run in {folder}")
         self.dir = folder
-        self._journal, self._backends = JournalTracker(), MultiTracker([])
+        self._backends = MultiTracker([])
         self._deliveries: list[Delivery] = []
         with ExitStack() as self._held:
-            if not (lock := Lock(folder / LOCK_NAME)).acquire_unless_in_use():
-                raise ConfigError(f"a job has the run in {folder} open; log through that, or wait for its end")
-            self._held.callback(lock.release)
-            repair(journal)
-            self._state = state = RunState.read(journal)
+            try:
+                run_folder = self._held.enter_context(RunFolder.open(folder))
+            except FolderInUseError:
+                advice = "log through that, or wait for its end"
+                raise ConfigError(f"a job has the run in {folder} open; {advice}") from None
+            self._state = state = run_folder.state
             if state.started is None:
                 raise JournalError(f"there is no run in {folder}")
             self._start = RunStarted(state.started.id, state.name, state.started.tags, folder)
+            self._journal = run_folder.append_to_journal(self._start)
             self._open_backends()
             self.start_run()
             for event in valid_events(read_from(journal, 0, (StepEnded, MonitorUpdated)), state.voids_in(journal)):
@@ -72,12 +72,12 @@ class ReopenedRun(ResultTracker):
     @property
     def best(self) -> Point | None:
         """The `step` and `value` of the monitored metric's best, as the run recorded them."""
-        return (best := self._state.best) and Point(*best)
+        best = self._state.best
+        return None if best is None else Point(*best)
 
     def write(self, event: Event) -> None:
         # The journal gets no start and no end: this is no job, and what it says of the run must stay true.
         if type(event) is RunStarted:
-            self._journal.rejoin(event)
             if self._state.loop_ended is None:  # It was killed. What follows must not pass for training.
                 self._journal.emit(LoopEnded(None))
         elif type(event) is not RunEnded:

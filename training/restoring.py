@@ -17,12 +17,11 @@ from ..trackers.backends.memory import UnrecordedTracker
 from ..trackers.journal.format import JOURNAL_NAME, is_line_end
 from ..trackers.journal.state import RunState
 from ..trackers.mirror.client import is_bucket_url, run_and_checkpoint
-from .checkpoints.in_bucket import checkpoint_at, for_the_script, naming_urls, replica_of
+from ..trackers.mirror.local import checkpoint_at, naming_urls, replica_of
 from .checkpoints.items import Item, Saver, as_item
 from .checkpoints.lineage import Lineage
 from .checkpoints.loader import Loader
-from .checkpoints.restore import Which, step_of
-from .checkpoints.store import Checkpoint
+from .checkpoints.store import Checkpoint, Which, step_of
 from .frameworks.finding import find_weights_loader
 from .ranks import Ranks
 
@@ -36,7 +35,7 @@ def restore(source: str | os.PathLike[str], which: Which = "best", /, **items: o
     """
     check_items(items)
     with naming_urls():
-        return for_the_script(load_into(choose_checkpoint(source, which), items))
+        return load_into(choose_checkpoint(source, which), items)
 
 
 def choose_checkpoint(source: str | os.PathLike[str], which: object) -> Path:

@@ -2,16 +2,16 @@
 
 import dataclasses
 import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from itertools import chain
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar, cast
+from typing import Any, Generic, Literal, Protocol, TypeVar, cast
 
 from ..common import process
 from ..common.durations import countdown, to_seconds
 from ..common.errors import in_words, located
-from ..common.plain import to_plain, to_text
+from ..common.plain import to_text
 from ..common.process import short_path
 from ..common.settings.checks import Duration
 from ..listeners.loggers.attach import AttachedLoggers
@@ -26,39 +26,34 @@ from ..trackers.events import (
     CheckpointRestored,
     Event,
     LoopStarted,
-    MetricsLogged,
-    MonitorUpdated,
     ParamsLogged,
     RunEnded,
     RunStarted,
     Status,
-    StepEnded,
-    frozen,
 )
 from ..trackers.exits import is_pruning, status_after
-from ..trackers.journal.format import JOURNAL_NAME
+from ..trackers.journal.folder import RunFolder
 from ..trackers.journal.state import RunState
-from ..trackers.journal.tracker import JournalTracker
+from ..trackers.mirror.local import naming_urls
 from ..trackers.multi import MultiTracker
 from ..trackers.values import STEP_LIMIT, to_count, to_step
-from .checkpoints.in_bucket import for_the_script, naming_urls
 from .checkpoints.lineage import events_for_listeners
-from .checkpoints.restore import Which, find_checkpoint
-from .checkpoints.store import Checkpoint
-from .config.models import RunConfig, params_of, policies_of
-from .config.record import as_record
+from .checkpoints.loader import named_checkpoint
+from .checkpoints.store import Checkpoint, Which
 from .evaluator.scores import Past
-from .folder import own_journal, require_latest_job
-from .frameworks.driver import LoopDriver
-from .frameworks.finding import find_callback, find_logger
-from .host import SystemSampler
-from .loop import Phase, Steps
-from .parts import Parts
-from .ranks import log_rank_means
+from .folder import require_latest_job
+from .loop import Loop, Phase, Steps
+from .ranks import Ranks
 
 ParamsT = TypeVar("ParamsT")
 
-_AT_EVERY_STEP = frozenset({MetricsLogged, MonitorUpdated, StepEnded})
+
+class Frameworks(Protocol):
+    """What makes a run's callbacks and loggers. They stand beside the run, which knows no framework."""
+
+    def callback(self, framework: str) -> Any: ...
+
+    def logger(self, framework: str) -> Any: ...
 
 
 class Run(ResultTracker, Generic[ParamsT]):
@@ -68,90 +63,98 @@ class Run(ResultTracker, Generic[ParamsT]):
     data, from which `start` makes the same run again.
     """
 
-    config_exclude = ("config", "params")
+    params: ParamsT
+    config: Any
+    dir: Path
 
-    def __init__(self, config: RunConfig, params: type[ParamsT] | None = None) -> None:
-        """Internal. Use :func:`start`."""
+    def __init__(self) -> None:
+        """Internal. Only a tracker so far, to which policies can subscribe. :func:`start` has it :meth:`take_over`."""
         super().__init__()
-        self._backends = MultiTracker([])
         self.trackers: tuple[ResultTracker, ...] = ()
-        self._private_journal: JournalTracker | None = None
-        self._journal_with_past: Path | None = None
-        self._was_asked_to_stop = False
-        self._sampler: SystemSampler | None = None
+        self.held = ExitStack()
+        """Internal. What the job has taken. It is let go, the latest first, at the end or after a failed start."""
+        self.after_finish: Callable[[], object] | None = None
+        """Internal. Called when the run has finished in good order, and all is stored."""
+        self.param_keys: set[str] = set()
+        """Internal. Those of the params that this job has logged."""
+        self._ranks = Ranks()
+        self._backends = MultiTracker([])
         self._attached_loggers = AttachedLoggers(self)
-        self._param_keys: set[str] = set()
-        self.bus.subscribe(lambda event: self._param_keys.update(event.params), ParamsLogged)
-        # Everything that can be wrong with the config shows before anything is written.
-        self._policies = policies_of(config, self)
-        self.params: ParamsT = params_of(config, params)
-        self.config = as_record(config, self.params, self._policies)
-        self._parts = parts = Parts(self, config, self._policies)
-        with parts.held:
-            origin = parts.claim()
-            self.dir, self.trackers = origin.dir, parts.trackers
-            source = {"resultbus.from_checkpoint": config.from_checkpoint} if config.from_checkpoint else {}
-            tags = frozen(to_plain(source | config.tags))
-            self._start = RunStarted(origin.run_id, to_plain(config.name), tags, self.dir)
-            self._connect_backends()
-            parts.assemble(origin, self._journal)
-            self._loop, self._checkpoints = parts.loop, parts.checkpoints
-            parts.begin(self._start)
-            if parts.lineage is not None:
-                self._journal_with_past = self.dir / JOURNAL_NAME
-            if config.system_metrics is not None and self.is_main:
-                seconds, standing = to_seconds(config.system_metrics), self._loop.standing
-                self._sampler = SystemSampler(self, self.dir, seconds, lambda: standing.latest_step)
-            parts.held = parts.held.pop_all()
+        self._first_start: RunStarted | None = None
+        self._was_asked_to_stop = False
+        self.bus.subscribe(lambda event: self.param_keys.update(event.params), ParamsLogged)
+
+    def take_over(
+        self,
+        started: RunStarted,
+        folder: RunFolder,
+        backends: Sequence[ResultTracker],
+        loop: Loop,
+        frameworks: Frameworks,
+    ) -> None:
+        """Internal. Become the run in `folder`, which `start_run` will open with the event `started`."""
+        self.dir = folder.path
+        self._start = started
+        self._folder = folder
+        self._loop = loop
+        self._checkpoints = loop.checkpoints
+        self._ranks = loop.ranks
+        self._frameworks = frameworks
+        self._backends = MultiTracker(backends)
+        self._backends.never_thin(self.thinning.monitored)
+
+    def note_earlier_jobs(self, first_start: RunStarted | None) -> None:
+        """Internal. Say that the journal has a past, which began with `first_start`."""
+        self._first_start = first_start
 
     @property
     def is_main(self) -> bool:
         """Whether this process is rank 0, which owns the folder and the trackers. True in a run of one process."""
-        return self._parts.ranks.is_main
+        return self._ranks.is_main
 
     @property
     def best(self) -> Point | None:
         """The `step` and `value` of the monitored metric's best, saved or not."""
-        return self._loop.decisions.best
+        return self._loop.best
 
     @property
     def stop(self) -> Stop | None:
         """Why the run stopped early, or None."""
-        return self._loop.stopping.stop
+        return self._loop.stop
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
         """The checkpoints that are kept, in step order."""
-        return [for_the_script(checkpoint) for checkpoint in self._checkpoints.all]
+        return self._checkpoints.all
 
     @property
     def best_checkpoint(self) -> Checkpoint | None:
         """The saved checkpoint with the best monitored value. It is never deleted."""
-        return (best := self._checkpoints.best) and for_the_script(best)
+        return self._checkpoints.best
 
     @property
     def resumed_from(self) -> Checkpoint | None:
         """The checkpoint from which this job goes on, if any: the run's latest, or else `from_checkpoint`."""
-        return (checkpoint := self._parts.registry.started_from) and for_the_script(checkpoint)
+        return self._loop.registry.started_from
 
     @property
     def resumed_step(self) -> int:
         """The step after which this job goes on. It is 0 in a new run, also with `from_checkpoint`."""
-        return self._parts.resumed_step
+        return self._loop.registry.resumed_step
 
     @property
     def timer(self) -> Timer | None:
         """The first timer among the stoppers, or None."""
-        return cast("Timer | None", next(iter(self._parts.timekeeper.timers), None))
+        return cast("Timer | None", next(iter(self._loop.timekeeper.timers), None))
 
     def stage(self, name: Literal["train", "validate", "test"]) -> AbstractContextManager[None]:
         """Inside, the run's timers count the time for this stage."""
-        return self._parts.timekeeper.stage(name)
+        return self._loop.timekeeper.stage(name)
 
     def log_rank_means(self, metrics: Mapping[str, Any], step: int | None = None, prefix: str | None = None) -> None:
         """Like `log_metrics`, with each key's mean over the ranks that give it. All ranks must call it."""
         if not self._in_forked_child():
-            log_rank_means(self, self._parts.ranks, metrics, step, prefix)
+            self._loop.means.log_now(metrics, step, prefix)
 
     def average(self, metrics: Mapping[str, Any], prefix: str | None = None, weight: Any = 1) -> None:
         """Add each value to its key's weighted mean, which is logged once: before the decisions of this step.
@@ -176,7 +179,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         array, which is restored in place. Or it is a random generator: one of Python, NumPy or torch, or `random`,
         `numpy.random` or `torch` for their global ones.
         """
-        self._parts.registry.register(items)
+        self._loop.registry.register(items)
 
     def attach(self, logger: object, **options: Any) -> AttachedTracker:
         """Log to this run whatever is logged through a foreign `logger`, until the run ends. See `listeners.attach`."""
@@ -192,7 +195,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         self._require_open()
         with located("wait"):
             seconds = 0.0 if wait is None else to_seconds(wait)
-        first_start = (self._parts.lineage and self._parts.lineage.state.started) or self._start
+        first_start = self._first_start or self._start
         is_new = not self._loop.step and not self.checkpoints
         past = Past(first_start.time, dict(self._last_steps), is_new)
         self._loop.late_scores.follow(source, prefix, seconds, past)
@@ -204,16 +207,14 @@ class Run(ResultTracker, Generic[ParamsT]):
         ``stable_baselines3``. The callback's `resume_path` is what the framework resumes from, or None. A package can
         add a framework through the entry point group ``resultbus.frameworks``.
         """
-        name, make_callback = find_callback(framework)
-        parts = self._loop, self._policies, self._parts.registry, self._checkpoints, self._parts.timekeeper
-        return make_callback(LoopDriver(name, self, *parts, self._last_steps.keys(), self._param_keys))
+        return self._frameworks.callback(framework)
 
     def logger(self, framework: str) -> Any:
         """The run as a logger for ``lightning`` and Fabric, or as a tracker for the `log_with` of ``accelerate``.
 
         A logger only records. Beside :meth:`callback`, a value that reaches both is stored once.
         """
-        return find_logger(framework)(self)
+        return self._frameworks.logger(framework)
 
     def steps(self, n: int) -> Steps:
         """Count from 1 to `n`. After each body, save a checkpoint if one is due, and end if a stopper says so.
@@ -221,9 +222,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         The step at which the loop ends is saved, except after divergence. After `break` or an exception nothing is
         saved, with a warning if the best has no checkpoint. Another call counts on from where this one ended.
         """
-        last = to_count(n, "the number of steps")
-        self._loop.take_back_failed_step()
-        return Steps(lambda: self._walk(last), max(0, last - self._loop.step))
+        return self._loop.steps(to_count(n, "the number of steps"))
 
     def checkpoint(self, step: int, *, force: bool = False) -> Checkpoint | None:
         """Save `step` if a schedule or `force` says so, then delete what no keeper wants. Returns its checkpoint.
@@ -235,8 +234,7 @@ class Run(ResultTracker, Generic[ParamsT]):
             return None
         if self.is_main and not self._run_is_open:
             require_latest_job(self.dir, self._start)
-        checkpoint = self._loop.decisions.checkpoint(to_count(step, "a checkpoint's step"), force=force)
-        return checkpoint and for_the_script(checkpoint)
+        return self._loop.checkpoint(to_count(step, "a checkpoint's step"), force=force)
 
     def should_stop(self, step: int | None = None) -> Stop | None:
         """The `Stop`, if training should end by `step`. The first one is final, and is recorded in every tracker."""
@@ -251,11 +249,11 @@ class Run(ResultTracker, Generic[ParamsT]):
                 f"asked about step {step}, but the loop has ended, so new values change no decision; "
                 "to train on, use run.steps() again",
             )
-        return self._loop.decisions.should_stop(step)
+        return self._loop.should_stop(step)
 
     def request_stop(self, reason: str = "requested") -> None:
         """End the loop after the current step, which is saved. Safe in a signal handler and from any thread."""
-        self._loop.stopping.request(to_text(reason) or "requested")
+        self._loop.request_stop(to_text(reason) or "requested")
 
     def restore(self, which: Which | Checkpoint | os.PathLike[str] = "best") -> Checkpoint:
         """Load a checkpoint into the registered items, also after the run has ended. Raises `CheckpointError`."""
@@ -264,8 +262,8 @@ class Run(ResultTracker, Generic[ParamsT]):
         if self._loop.phase is not Phase.RUNNING:
             self._loop.means.close(None)  # They describe the weights that are about to go.
         with naming_urls():
-            checkpoint = find_checkpoint(which, self._checkpoints, self._policies.monitor, list(self._last_steps))
-            self._parts.registry.restore(checkpoint)
+            checkpoint = named_checkpoint(which) or self._checkpoints.choose(which)
+            self._loop.registry.restore(checkpoint)
         if self._run_is_open:
             self.emit(CheckpointRestored(checkpoint.step))
         if self.stop is not None and self._loop.phase is not Phase.RUNNING:
@@ -279,15 +277,19 @@ class Run(ResultTracker, Generic[ParamsT]):
         """
         time_left = countdown(timeout)
         is_stored = super().flush() if timeout is None else super().flush(timeout)
-        return self.is_owned_here and self._parts.mirror.wait(time_left()) and is_stored
+        if not self.is_owned_here:
+            return False
+        are_copied = [copy.wait(time_left()) for copy in self._folder.copies]
+        return is_stored and all(are_copied)
 
     def end_training(self) -> None:
         """Internal. Have what is logged from now on change no decision, until a loop begins."""
         self._loop.end()
 
     def past_events(self) -> Iterable[Event]:
-        if (journal := self._journal_with_past) is None:
+        if self._first_start is None:
             return ()
+        journal = self._folder.journal
         state = RunState.read(journal)
         past = events_for_listeners(journal, state.voids_in(journal), state.checkpoints)
         # A listener that is built after the loop is meant for what comes next, so it must count that.
@@ -298,22 +300,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         self._backends.never_thin(self.thinning.monitored)
 
     def write(self, event: Event) -> None:
-        journal = self._private_journal
-        if journal is None or type(event) not in _AT_EVERY_STEP or not self._run_is_open:
-            self._backends.write(event)
-            return
-        # Nobody else has this journal, so these need not pass through its queue and its bus.
-        try:
-            journal.write(event)
-        finally:
-            for tracker in self.trackers:
-                tracker.emit(event)
-
-    def _complete_write(self, event: Event) -> None:
-        if self._journal.lacks(event):
-            self._journal.emit(event)
-        for tracker in self.trackers:
-            tracker.emit_unless_done(event)
+        self._backends.write(event)
 
     def wait_until_stored(self, timeout: float) -> bool:
         time_left = countdown(timeout)
@@ -322,30 +309,20 @@ class Run(ResultTracker, Generic[ParamsT]):
 
     def release(self) -> None:
         self._attached_loggers.close()
-        self._parts.release()
+        with self.held:  # The copies come first, while the folder is still this job's.
+            for copy in self._folder.copies:
+                copy.finish()
 
     def views(self) -> list[tuple[str, str]]:
-        return self._backends.views() + self._parts.mirror.views()
+        return self._backends.views() + [view for copy in self._folder.copies for view in copy.views()]
 
     def __repr__(self) -> str:
-        best = self.best and f"best {self.best.value:.6g} at step {self.best.step}"
-        state = f"stopped ({self.stop.reason})" if self.stop else "open" if self._run_is_open else "ended"
-        return f"<Run {short_path(self.dir)}: {', '.join(filter(None, [state, best]))}>"
-
-    def _connect_backends(self) -> None:
-        self._journal = journal = own_journal(self.trackers, self.dir) or JournalTracker()
-        if self.is_main:
-            # The journal comes first: remote backends read it, and it must not depend on another backend's fate.
-            self._backends = MultiTracker([journal, *self.trackers])
-            self._backends.never_thin(self.thinning.monitored)
-            if journal not in self.trackers:  # `write` goes straight to it, so the run's lock has to guard its file.
-                self._private_journal, journal.bus.lock = journal, self.bus.lock
-
-    def _walk(self, last: int) -> Iterator[int]:
-        self._require_open()
-        if self._loop.phase is Phase.RUNNING:
-            raise RuntimeError(f"the run is already counting, at step {self.loop_step}; loops cannot be nested")
-        return self._loop.walk(last)
+        state = "open" if self._run_is_open else "ended"
+        if self.stop is not None:
+            state = f"stopped ({self.stop.reason})"
+        if self.best is not None:
+            state += f", best {self.best.value:.6g} at step {self.best.step}"
+        return f"<Run {short_path(self.dir)}: {state}>"
 
     def _require_open(self) -> None:
         if self._run_started is not None and not self._run_is_open:
@@ -358,23 +335,27 @@ class Run(ResultTracker, Generic[ParamsT]):
     def _describe_end(self, status: Status, error: str | None) -> RunEnded:
         best = self._checkpoints.best
         ended = super()._describe_end(status, error)
-        return dataclasses.replace(ended, best_checkpoint=best and self._checkpoints.relative_path(best))
+        return dataclasses.replace(
+            ended, best_checkpoint=None if best is None else self._checkpoints.relative_path(best)
+        )
 
     def _await_scores_of_own_loop(self) -> None:
         """Wait for the evaluator in a loop of the user's own, which ends only with a restore or with the run."""
-        if self._parts.ranks.size == 1 and self._run_is_open and self._loop.phase is not Phase.RUNNING:
+        if self._ranks.size == 1 and self._run_is_open and self._loop.phase is not Phase.RUNNING:
             self._loop.await_scores()
 
     def _warn_of_unused_policies(self) -> None:
         """Warn if a loop of the user's own never asked to stop or to save. A few values are no training."""
         if self._loop.step or max(self._last_steps.values(), default=0) < 3:
             return
-        can_stop = any(not isinstance(stopper, KeepsTime) or stopper.duration for stopper in self._policies.stoppers)
+        can_stop = any(
+            not isinstance(stopper, KeepsTime) or stopper.duration for stopper in self._loop.policies.stoppers
+        )
         if can_stop and not self._was_asked_to_stop:
             self.warn_once(
                 "never asked", "the run could not stop, since neither run.steps nor run.should_stop was used"
             )
-        elif self._checkpoints.is_enabled and self._parts.registry.items and not self.checkpoints:
+        elif self._checkpoints.is_enabled and self._loop.registry.items and not self.checkpoints:
             advice = "count with run.steps, or call run.checkpoint with the step that you log"
             self.warn_once("never saved", f"the run has saved no checkpoint; {advice}")
 
@@ -393,26 +374,17 @@ class Run(ResultTracker, Generic[ParamsT]):
             self._wind_up(status_after(failure), to_text(in_words(failure)))
             raise
         self._wind_up(status, error)
-        if self._parts.ray_reporter is not None and status == "finished":
-            self._parts.ray_reporter.finish()
+        if status == "finished" and self.after_finish is not None:
+            self.after_finish()
 
     def _wind_up(self, status: Status, error: str | None) -> None:
         try:
-            if self._sampler is not None:
-                self._sampler.stop()
             if status == "finished":
                 self._await_scores_of_own_loop()
             self._loop.end(left_early=self._loop.phase is Phase.RUNNING)
             if self._run_is_open and self.is_owned_here:
-                if status == "finished" or self._parts.ranks.size == 1:
-                    self._loop.means.finish()
-                self._parts.ranks.leave(error)  # Before any wait for delivery, which the others must not share.
-                self._loop.late_scores.close()
-                self._loop.standing.announce()
-                last_step = self._loop.step or self._loop.standing.latest_step
-                self._loop.stopping.accept_request(last_step)
+                self._loop.close(is_finished=status == "finished", error=error)
                 if status == "finished":
                     self._warn_of_unused_policies()
-                self._parts.timekeeper.log_totals(last_step)
         finally:
             super()._end_as(status, error)

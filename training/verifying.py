@@ -23,8 +23,8 @@ from ..trackers.journal.state import RunState, valid_media
 from ..trackers.mirror import stubs
 from ..trackers.mirror.client import is_bucket_url, run_and_checkpoint
 from ..trackers.mirror.layout import LostObjectError
+from ..trackers.mirror.local import fetch_items
 from ..trackers.mirror.pull import Replica
-from .checkpoints.in_bucket import fetch_items
 
 Verdict = Literal["damaged", "intact", "partly unchecked"]
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from ...common.errors import JournalError, ResultbusError
+from ...trackers.journal.folder import RunFolder
 from ...trackers.journal.format import JOURNAL_NAME
 from ...trackers.journal.glance import Glance, glance
-from ...trackers.journal.liveness import is_alive
 from ...trackers.journal.state import Outcome, RunState
 from ...trackers.mirror.client import checked_url, is_bucket_url
 from ...trackers.mirror.pull import Replica
@@ -62,7 +62,8 @@ def row_of(folder: Path) -> RunRow:
         if not (journal := folder / JOURNAL_NAME).is_file():
             raise JournalError(f"{journal} is no file")
         seen = glance(journal)
-        if not (is_running := not seen.state.has_job_ended and is_alive(folder)) and not seen.state.has_job_ended:
+        is_running = not seen.state.has_job_ended and RunFolder(folder).is_in_use()
+        if not is_running and not seen.state.has_job_ended:
             seen = glance(journal)  # It may have ended in between.
         return _row(str(folder), seen, is_running=is_running)
     except (ResultbusError, OSError) as error:

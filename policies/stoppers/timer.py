@@ -52,9 +52,6 @@ class _Stopwatch:
         self._steps_timed = 0
         self._longest_step = self._mean_step = 0.0
         self._longest_save = 0.0
-        self._longest_wait = 0.0
-        """The longest that the loop has waited for a save. For one in the background, that is less than it took."""
-        self._step_to_save: int | None = None
 
     def time_elapsed(self, stage: str | None = None) -> float:
         """The seconds spent in ``train``, ``validate`` or ``test`` within the scope; without `stage`, all of them."""
@@ -102,18 +99,11 @@ class _Stopwatch:
         yield
         seconds = self._now() - began
         self._longest_save = max(self._longest_save, seconds)
-        self._longest_wait = max(self._longest_wait, seconds)
         self._step_began += seconds
-        self._step_to_save = None
 
     def expect_save(self, seconds: float) -> None:
         """Tell the look-ahead that saving may take this long, though the loop has not had to wait for it."""
         self._longest_save = max(self._longest_save, seconds)
-
-    def expect_save_of(self, step: int) -> None:
-        """Internal. Say, before the first question about `step`, that it is saved right after the answer."""
-        if step != self._last_timed_step:
-            self._step_to_save = step
 
     def restart_step(self, steps_done: int) -> None:
         """Tell the look-ahead that the next step begins now, and what came before was setting up."""
@@ -228,8 +218,6 @@ class Timer(_Stopwatch, GatedStopper):
             return None
         self._time_step(step)
         elapsed = self.time_elapsed()
-        if step == self._step_to_save:  # That save follows whatever the answer is, so its time is as good as spent.
-            elapsed += self._longest_wait
         ahead = self._time_to_stop_later()
         if elapsed < self.duration and elapsed + ahead <= self.duration:
             return None

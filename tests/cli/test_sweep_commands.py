@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from resultbus.common import locks
 from resultbus.listeners import LogError, read_runs
 from resultbus.trackers import CheckpointDeleted, ResultbusWarning
-from resultbus.trackers.journal import glance, liveness
+from resultbus.trackers.journal import glance
 from resultbus.trackers.journal.state import RunState
 from resultbus.training import CheckpointError, reopen, restore
 from support import ROOT, Model, contents, python_command, quiet_run, read_journal, train, wait_for
@@ -162,13 +162,13 @@ def test_a_job_on_another_host_is_alive_for_as_long_as_its_heart_beats(has_locks
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(locks, "is_on_local_disk", lambda path: False)
-    monkeypatch.setattr(liveness, "_BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(locks, "_BEAT_SECONDS", 0.01)
     if not has_locks:
         monkeypatch.setattr(fcntl, "flock", no_locks)
 
     def status_after_an_hour_of_silence(folder):
-        for name in (".lock", "journal.jsonl"):
-            os.utime(Path(folder, name), (0, time.time() - 3600))
+        for path in Path(folder).iterdir():
+            os.utime(path, (0, time.time() - 3600))
         return read_runs(folder)[0]["status"]
 
     with quiet_run(dir="live", monitor=None)[0]:

@@ -17,21 +17,19 @@ from typing import NamedTuple
 
 from resultbus import training
 from resultbus.trackers.delivery.feed import Feed
-from resultbus.training.checkpoints import pruning
 from resultbus.training.checkpoints.manager import CheckpointManager
-from resultbus.training.checkpoints.pruning import Pruner
 from resultbus.training.checkpoints.store import CheckpointStore
 
 ACTIVITIES = {
     "starting": [(training, "start")],
     "logging": [(training.Run, "log_metrics")],
-    "saving": [(CheckpointManager, "_save")],
+    "saving": [(CheckpointManager, "save")],
     "writing": [(CheckpointStore, "commit")],
-    "pruning": [(Pruner, "prune"), (pruning, "slim"), (CheckpointStore, "delete")],
+    "pruning": [(CheckpointManager, "_prune"), (CheckpointStore, "slim"), (CheckpointStore, "delete")],
     "delivering": [(Feed, "advance")],
     "ending": [(training.Run, "_end_as")],
 }
-"""The functions of each. With background saves, writing and most of pruning are in another thread."""
+"""The functions of each. Writing and most of pruning are in another thread."""
 _GATEWAYS = (io.FileIO, io.BufferedWriter, socket.socket, sqlite3.Connection, sqlite3.Cursor)
 _WRITING_FUNCTIONS = {io.open, os.fsync, os.mkdir, os.open, os.rename, os.replace, os.rmdir, os.truncate, os.unlink}
 

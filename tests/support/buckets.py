@@ -251,8 +251,9 @@ def step(run, model, number, loss):
 def die(run):
     """Leave the bucket as a kill would. What the run still writes to its folder is undone."""
     shutil.copytree(run.dir, "frozen", ignore=shutil.ignore_patterns(".mirroring"))
-    run._parts.mirror._mirror.close()
-    run._parts.mirror._is_open = run._parts.mirror._is_whole = False
+    (mirror,) = run._folder.copies
+    mirror._mirror.close()
+    mirror._is_open = mirror._is_whole = False
     run.end_run(success=False)
     for path in run.dir.iterdir():
         shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -68,7 +68,9 @@ def saving_gigabytes(monkeypatch, *, free, steps, total=10**12, **checkpoints):
             file.truncate(10**9)
 
     def usage(_):
-        return SimpleNamespace(total=total, free=(free - len(run.checkpoints)) * (10**9 + 1000))
+        return SimpleNamespace(
+            total=total, free=(free - len(list(run.dir.glob("checkpoints/step-*")))) * (10**9 + 1000)
+        )
 
     monkeypatch.setattr(shutil, "disk_usage", usage)
     run, _ = quiet_run(checkpoints=checkpoints)

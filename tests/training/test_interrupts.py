@@ -7,6 +7,7 @@ import random
 import shutil
 import signal
 import sys
+import time
 from collections import Counter
 from contextlib import suppress
 
@@ -14,7 +15,7 @@ import pytest
 
 import resultbus
 from resultbus.policies import replay
-from resultbus.trackers import CheckpointDeleted, CheckpointSaved, RunStopped
+from resultbus.trackers import CheckpointDeleted, CheckpointSaved, MetricsLogged, RunStopped
 from resultbus.training import restore
 from support import LOSS, Model, kept, quiet_run, read_journal, readers
 
@@ -27,8 +28,16 @@ POLICIES = {
 OUR_FOLDER = resultbus.__path__[0]
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell ignores it for what runs in the background."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+
+
 class Interrupter:
-    """Raises `KeyboardInterrupt` once, on reaching the line `target`. It notes each line of ours that is reached.
+    """Sends this process SIGINT once, on reaching the line `target`. It notes each line of ours that is reached.
 
     A line counts anew for each step and for each function that leads to it, since much else is under way then.
     """
@@ -56,7 +65,7 @@ class Interrupter:
             self.lines[line] = None
             if line == self._target:
                 self._target = None
-                raise KeyboardInterrupt
+                signal.raise_signal(signal.SIGINT)
         return self._on_line
 
 
@@ -129,7 +138,7 @@ def test_an_interrupt_at_each_line_of_a_background_save(monkeypatch):
 
     expected = outcome(survey := Interrupter())
     assert expected["run"][2:] == ([5, 6], 5)
-    files = ("manager.py", "advice.py", "worker.py", "pruning.py", "kept.py", "in_flight.py", "writing.py")
+    files = ("manager.py", "worker.py", "writing.py")
     lines = [line for line in survey.lines if line[0] == 6 and line[2].endswith(files)]
     assert len(lines) > 100
     assert [line for line in lines if outcome(Interrupter(line)) != expected] == []
@@ -138,7 +147,7 @@ def test_an_interrupt_at_each_line_of_a_background_save(monkeypatch):
 def test_real_signals_inside_log_calls_shift_no_value():
     run, _ = quiet_run(checkpoints=False, trackers=[])
     steps, rng, best = itertools.count(1), random.Random(0), None
-    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    previous = signal.signal(signal.SIGVTALRM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         with run:
             for trial in range(1, 100):
@@ -154,6 +163,21 @@ def test_real_signals_inside_log_calls_shift_no_value():
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
     assert replay(run.dir, monitor=LOSS).best == run.best
+
+
+def test_a_slow_receiver_can_be_interrupted_and_the_later_ones_still_hear_the_event():
+    def slow(event):
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(200)
+
+    run, _ = quiet_run(checkpoints=False)
+    heard = []
+    for receiver in (slow, heard.append):
+        run.bus.subscribe(receiver, MetricsLogged)
+    with run:
+        with pytest.raises(KeyboardInterrupt):
+            run.log_metrics({"loss": 1}, 1)
+        assert (len(heard), run.best) == (1, (1, 1))
 
 
 def test_a_script_that_catches_an_interrupt_in_its_last_pruning_still_ends_with_what_the_keepers_want():

@@ -39,8 +39,8 @@ DECISIONS = """
     rounds = []
     def count(run, step):
         if step == 1:
-            gather = run._parts.ranks._gather_equal
-            run._parts.ranks._gather_equal = lambda topic, *more: rounds.append(topic) or gather(topic, *more)
+            gather = run._ranks._gather_equal
+            run._ranks._gather_equal = lambda topic, *more: rounds.append(topic) or gather(topic, *more)
     for name, stop in {"plain": [], "sparse": {"type": "max_steps", "steps": 99, "check_every": 5}}.items():
         train(name, [1] * 12, count, stop=stop, checkpoints={"save": {"type": "explicit", "steps": 3}})
         say(**{f"{name} rounds": [int(topic.split()[-1]) for topic in rounds if topic.startswith("deciding")]})
@@ -325,8 +325,8 @@ IN_BACKGROUND = """
     say(left=sorted(path.name for path in run.best_checkpoint.path.iterdir()))
 
     # Rank 0 takes long to slim. Rank 1 must not load meanwhile.
-    from resultbus.training.checkpoints import pruning
-    pruning.slim = lambda *arguments, slim=pruning.slim: time.sleep(0.3) or slim(*arguments)
+    from resultbus.training.checkpoints import store
+    store.slim = lambda *arguments, slim=store.slim: time.sleep(0.3) or slim(*arguments)
     with start({"dir": "own", "trackers": [], "monitor": LOSS, "checkpoints": CHECKPOINTS}) as run:
         run.register(model=model, optimizer=(optimizer := Model()))
         for step in (1, 2):

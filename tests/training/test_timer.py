@@ -5,8 +5,6 @@ import time
 import pytest
 
 from resultbus.policies import Timer
-from resultbus.policies.decide import decide
-from resultbus.policies.offline.build import policies_outside_a_run
 from resultbus.trackers import ConfigError, InvalidValueError
 from support import Clock, kept, quiet_run, readers
 
@@ -75,23 +73,6 @@ def test_the_look_ahead_goes_by_the_longest_step_and_save_but_forgets_the_first_
         clock.now += seconds
         answers.append(timer(step))
     assert next(filter(None, answers)).step == stops_at
-
-
-@pytest.mark.parametrize("timer", [{"duration": 105, "reserve": 1}, {"duration": 80}])
-def test_a_timer_allows_for_the_save_that_follows_its_answer(timer):
-    """A step takes 10 seconds and its save 30."""
-    clock = Clock()
-    config = {"stop": {"type": "timer", **timer}, "checkpoints": {"save": {"type": "every", "frequency": 1}}}
-    policies = policies_outside_a_run(config, clock)[1]
-    for step in range(1, 9):
-        clock.now += 10
-        stop = decide(policies, step).stop
-        with policies.stoppers[0].saving():
-            clock.now += 30
-        assert bool(decide(policies, step).stop) == bool(stop), "and does not count it twice"
-        if stop:
-            break
-    assert (step, clock.now) == (2, 80)
 
 
 def test_stages_are_measured_apart_and_their_totals_are_logged():

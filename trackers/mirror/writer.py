@@ -8,12 +8,9 @@ from typing import Literal
 
 from ...common.durations import countdown
 from ...common.errors import ConfigError, ResultbusError
-from ...common.locks import Lock
 from ..delivery.worker import Delivery
+from ..journal.folder import FolderInUseError, RunFolder
 from ..journal.format import JOURNAL_NAME
-from ..journal.liveness import LOCK_NAME
-from ..journal.repair import repair
-from ..journal.state import RunState
 from .client import Bucket, checked_url
 from .layout import Head, MirrorRecord, read_head
 from .lease import Committer, Lease, await_turn
@@ -150,10 +147,9 @@ def sync_mirror(
 
     Raises `ConfigError` if the two have gone different ways or another job is writing there, and `MirrorError`.
     """
-    journal, lock = folder / JOURNAL_NAME, Lock(folder / LOCK_NAME)
 
     def admit(bucket: Bucket, head: Head | None) -> str:
-        relation = JournalCopy(journal).compared_with(bucket, head) if head else "has it all"
+        relation = JournalCopy(folder / JOURNAL_NAME).compared_with(bucket, head) if head else "has it all"
         if relation == "behind":
             raise _BucketIsAheadError
         if relation == "diverged":
@@ -162,11 +158,11 @@ def sync_mirror(
 
     checked_url(record.url)
     with ExitStack() as held:
-        if not lock.acquire_unless_in_use():
+        try:
+            started = held.enter_context(RunFolder.open(folder)).state.started
+        except FolderInUseError:
             return "in use"
-        held.callback(lock.release)
-        repair(journal)
-        if (started := RunState.read(journal).started) is None:
+        if started is None:
             return "up to date"
         run_id = started.id
         try:

@@ -2,21 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ...common.errors import ConfigError, ResultbusError
 from ...common.files import file_identity
-from ...common.locks import Lock
 from ...common.manifest import CHECKPOINT_FOLDER, Manifest, is_stub, named_checkpoints, size_of
 from ...listeners.logs.runs import RunRow, best_first, monitor_of
 from ...trackers.events import CheckpointDeleted, RunStarted
+from ...trackers.journal.folder import RunFolder
 from ...trackers.journal.format import JOURNAL_NAME
-from ...trackers.journal.liveness import LOCK_NAME
-from ...trackers.journal.repair import repair
 from ...trackers.journal.state import RunState
-from ...trackers.journal.tracker import JournalTracker
 from ..ranks import Ranks
 from ..restoring import choose_checkpoint, ranked_checkpoints
 from .store import Checkpoint, CheckpointStore, list_checkpoints
@@ -34,7 +31,7 @@ class Cleaning(NamedTuple):
 
     @property
     def bytes_freed(self) -> int:
-        return sum(size_of(checkpoint.path) for checkpoint in self.doomed)
+        return sum(size_of(checkpoint.location) for checkpoint in self.doomed)
 
 
 def plan_cleaning(
@@ -60,20 +57,15 @@ def plan_cleaning(
 
 def carry_out(cleaning: Cleaning) -> None:
     """Delete the doomed checkpoints, and journal that. Raises `ConfigError` if a job has been in the folder since."""
-    folder = Path(cleaning.row["run"]).expanduser().absolute()
-    journal, lock = folder / JOURNAL_NAME, Lock(folder / LOCK_NAME)
-    with ExitStack() as held:
-        held.callback(lock.release)
-        if not lock.acquire_unless_in_use() or journal.stat().st_size != cleaning.journal_bytes:
-            raise ConfigError(f"a job has gone on in {folder} meanwhile, so it is left alone")
-        repair(journal)
-        started = RunStarted(_id_of(folder), dir=folder)
-        (tracker := JournalTracker()).rejoin(started)
-        held.callback(tracker.release)
-        store = CheckpointStore(folder, started.id, tracker.position, Ranks())
+    with RunFolder.open(Path(cleaning.row["run"]).expanduser().absolute()) as folder:
+        if folder.journal.stat().st_size != cleaning.journal_bytes or folder.state.started is None:
+            raise ConfigError(f"a job has gone on in {folder.path} meanwhile, so it is left alone")
+        run_id = folder.state.started.id
+        journal = folder.append_to_journal(RunStarted(run_id, dir=folder.path))
+        store = CheckpointStore(folder.path, run_id, journal.position, Ranks())
         for checkpoint in cleaning.doomed:
             store.delete(checkpoint)  # First, since the disk may be too full for even one more line.
-            tracker.emit(CheckpointDeleted(checkpoint.step, checkpoint.path.relative_to(folder).as_posix()))
+            journal.emit(CheckpointDeleted(checkpoint.step, store.relative_path(checkpoint)))
         store.clear_leftovers()
 
 
@@ -81,14 +73,14 @@ def _sparing_shared(plans: list[Cleaning]) -> list[Cleaning]:
     """Doom no checkpoint that stays under another path, as when a copy of a run links to that run's checkpoints."""
     staying: set[object] = set()
     for plan in plans:
-        doomed = {checkpoint.path for checkpoint in plan.doomed}
+        doomed = {checkpoint.location for checkpoint in plan.doomed}
         for _, path in named_checkpoints(Path(plan.row["run"]).expanduser().absolute() / CHECKPOINT_FOLDER):
             if path not in doomed:
                 with suppress(FileNotFoundError):  # A live run has just deleted it.
                     staying.add(file_identity(path))
     spared: list[Cleaning] = []
     for plan in plans:
-        shared = [checkpoint for checkpoint in plan.doomed if file_identity(checkpoint.path) in staying]
+        shared = [checkpoint for checkpoint in plan.doomed if file_identity(checkpoint.location) in staying]
         own = [checkpoint for checkpoint in plan.doomed if checkpoint not in shared]
         spared.append(plan._replace(doomed=own, kept=[*plan.kept, *shared]))
     return spared
@@ -118,7 +110,7 @@ def _plan(row: RunRow, has_place: bool, *, best_only: bool) -> Cleaning:
     best = choose_checkpoint(folder, "best")
     if not is_stub(best):
         Manifest.read(best).verify(best, None)
-    kept = [checkpoint for checkpoint in found if checkpoint.path == best or not best_only]
+    kept = [checkpoint for checkpoint in found if checkpoint.location == best or not best_only]
     return Cleaning(row, [checkpoint for checkpoint in found if checkpoint not in kept], kept, None, journal_bytes)
 
 

@@ -27,7 +27,7 @@ from ...trackers.events import (
 )
 from ...trackers.journal.format import JOURNAL_NAME, read_from
 from ...trackers.journal.state import RunState, Void, leads_to, valid_events
-from .in_bucket import fetch_items
+from ...trackers.mirror.local import fetch_items
 from .store import Checkpoint, list_checkpoints
 
 _FOR_LISTENERS = {
@@ -83,7 +83,7 @@ class Lineage:
         kept = {
             saved.step: saved for saved, of in found if leads_to(of.journal_position, latest.journal_position, voids)
         }
-        paths = tuple((step, kept[step].path.relative_to(run_dir).as_posix()) for step in sorted(kept))
+        paths = tuple((step, kept[step].location.relative_to(run_dir).as_posix()) for step in sorted(kept))
         checkpoints = [saved for saved, _ in found if kept.get(saved.step) is saved]
         resumed = RunResumed(latest.step, latest.journal_position, latest.time, paths)
         return cls(journal, state, checkpoints, damage, resumed, slim)
@@ -109,9 +109,9 @@ def events_for_listeners(journal: Path, voids: Sequence[Void], checkpoints: Mapp
 
 def _problem_with(checkpoint: Checkpoint, manifest: Manifest, only: Collection[str] | None) -> CheckpointError | None:
     try:
-        fetch_items(checkpoint.path, only)
+        fetch_items(checkpoint.location, only)
         with showing_reading("Checking", manifest, only):
-            manifest.verify(checkpoint.path, only)
+            manifest.verify(checkpoint.location, only)
     except CheckpointError as error:
         return error
     return None

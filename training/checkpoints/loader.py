@@ -1,17 +1,19 @@
 """Loading a checkpoint into the registered items."""
 
+import os
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import cast
 
 from ...common.errors import ConfigError, warn
 from ...common.manifest import CHECKPOINT_FOLDER, MANIFEST_NAME, CheckpointError, Manifest, named_checkpoints
 from ...common.terminal import showing_reading
 from ...trackers.mirror.client import is_bucket_url
+from ...trackers.mirror.local import checkpoint_at, fetch_items, stub_in
 from ..ranks import Ranks
-from .in_bucket import fetch_items, stub_in
 from .items import Item, fits, is_generator, load_item
-from .store import described_by
+from .store import Checkpoint, described_by
 
 _FETCHED_FOLDER = ".from_checkpoint"
 
@@ -54,12 +56,12 @@ class Loader:
         """Raise unless there is an item for everything that is to be loaded."""
         for name in self.stored:
             if name not in items:
-                path = self.checkpoint.path
+                path = self.checkpoint.location
                 raise CheckpointError(f"{path} holds {name!r}, but nothing is registered under that name{advice}")
 
     def load(self, items: Mapping[str, Item], ranks: Ranks) -> None:
         """Load this rank's `items`. Nothing is loaded unless all of them fit and are intact."""
-        path = self.checkpoint.path
+        path = self.checkpoint.location
         if not self.stored:
             raise CheckpointError(f"{path} is empty: nothing was registered when it was saved")
         wanted = {name: stored for name, stored in self.stored.items() if name in items}
@@ -81,7 +83,7 @@ class Loader:
             self._warn_of_missing([name for name in items if name not in self.stored])
 
     def _warn_of_missing(self, names: list[str]) -> None:
-        path, dropped = self.checkpoint.path, self.manifest.dropped or {}
+        path, dropped = self.checkpoint.location, self.manifest.dropped or {}
         if unsaved := [name for name in names if name not in dropped]:
             warn(f"{', '.join(unsaved)}: not in {path}, so not restored; it was registered after that save")
         if not self._expects_slim and (lost := [name for name in names if name in dropped]):
@@ -90,13 +92,24 @@ class Loader:
 
     def _verify(self, names: Collection[str], ranks: Ranks) -> None:
         if unverified := set(names) - self._verified:
-            fetch_items(self.checkpoint.path, unverified)
+            fetch_items(self.checkpoint.location, unverified)
             with self._progress("Checking", unverified, ranks):
-                self.manifest.verify(self.checkpoint.path, unverified)
+                self.manifest.verify(self.checkpoint.location, unverified)
             self._verified |= unverified
 
     def _progress(self, verb: str, names: Collection[str], ranks: Ranks) -> AbstractContextManager[None]:
         return showing_reading(verb, self.manifest, names) if ranks.is_main else nullcontext()
+
+
+def named_checkpoint(which: object) -> Checkpoint | None:
+    """The checkpoint of any run that `which` is, or whose path or URL it is. None for a word or a step."""
+    if isinstance(which, Checkpoint):
+        return which
+    if is_bucket_url(which):
+        return Loader(checkpoint_at(str(which))).checkpoint
+    if isinstance(which, os.PathLike) or (isinstance(which, str) and len(Path(which).parts) > 1):
+        return Loader(Path(cast("str", which)).expanduser().absolute()).checkpoint
+    return None
 
 
 def _found(source: Path | str, run_dir: Path) -> AbstractContextManager[Path]:

@@ -1,166 +1,296 @@
-"""Carrying out what the schedules and keepers decide."""
+"""A run's checkpoints: saving one, pruning the others, and announcing each change."""
 
+import math
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from ...common.durations import countdown
 from ...common.errors import in_words, report, warn
+from ...common.interrupts import Uninterrupted
+from ...common.manifest import CheckpointError, is_stub
 from ...common.terminal import showing_progress
-from ...listeners.view import MetricView
-from ...policies.policy_set import CheckpointRules
+from ...listeners.counting import CountingRule
+from ...listeners.selection import closest_keys
+from ...policies.policy_set import CheckpointRules, PolicySet
 from ...trackers.base import ResultTracker
-from ...trackers.events import CheckpointStarted
+from ...trackers.events import (
+    CheckpointDeleted,
+    CheckpointSaved,
+    CheckpointSlimmed,
+    CheckpointStarted,
+    FrozenDict,
+    MetricsLogged,
+)
 from ...trackers.journal.state import RunState
 from ..timekeeping import Timekeeper
-from .advice import Advice
-from .in_flight import SaveInFlight
-from .kept import KeptCheckpoints
-from .pruning import Pruner
 from .registry import Registry
-from .step_metrics import StepMetrics
-from .store import Checkpoint, CheckpointStore
-from .worker import BackgroundWorker, Worker
+from .store import Checkpoint, CheckpointStore, step_of
+from .worker import Worker
 from .writing import DiskWriter, Memory, SnapshotWriter
 
 
+class StepMetrics:
+    """Remembers the latest value of each key that counts, so that a checkpoint can carry those of its step.
+
+    Values that come for a step which has been saved go to `on_late_values`.
+    """
+
+    def __init__(self, tracker: ResultTracker, on_late_values: Callable[[int, Mapping[str, float]], object]) -> None:
+        self._lock = tracker.bus.lock
+        self._on_late_values = on_late_values
+        self._counting = CountingRule()
+        self._latest_logs: dict[str, MetricsLogged] = {}
+        tracker.bus.subscribe(self._hear, MetricsLogged)
+        for kind in CountingRule.EVENT_TYPES:
+            tracker.bus.subscribe(self._counting.note, kind)
+
+    def at(self, step: int) -> Mapping[str, float]:
+        """The latest value of each key, where that was logged for `step`."""
+        with self._lock:
+            logs = self._latest_logs.items()
+            return FrozenDict({key: log.metrics[key] for key, log in logs if log.counted_step == step})
+
+    def _hear(self, event: MetricsLogged) -> None:
+        step = self._counting.admit(event)
+        if step is not None:
+            for key in event.metrics:
+                self._latest_logs[key] = event
+            if step in self._counting.saved_steps:
+                self._on_late_values(step, event.metrics)
+
+
+@dataclass
+class _Save:
+    """One save, from the moment at which its items are staged until the pruning after it is done."""
+
+    step: int
+    metrics: Mapping[str, float]
+    began: float
+    ended: float | None = None
+    path: Future[Path] | None = None
+    is_in_flight: bool = True
+    """Until its checkpoint has been announced, or its failure."""
+
+
 class CheckpointManager:
-    """Saves and prunes a run's checkpoints, and announces each change on the run's tracker.
+    """Carries out what the schedules and keepers of `policies` decide, and announces each change on `tracker`.
 
-    Without `rules`, none is saved. All ranks take part in a save. Rank 0 does the rest, and the others know its
-    checkpoints as of the latest decision.
+    All ranks take part in a save. Rank 0 does the rest, and the others know its checkpoints as of the latest decision.
 
-    In the background, one save is in flight at a time. The keepers are asked right after its snapshot, as they would
-    be after a blocking save. The worker does what they say once the save is complete, and announces each change.
+    The keepers are asked in the loop's thread, and the `Worker` does what they say. A blocking save waits for each of
+    the worker's tasks, and a background save for none. So both keep the same checkpoints.
     """
 
     def __init__(
         self,
         tracker: ResultTracker,
-        run_dir: Path,
         store: CheckpointStore,
         registry: Registry,
-        rules: CheckpointRules | None,
-        monitor: MetricView | None,
+        policies: PolicySet,
         timekeeper: Timekeeper,
     ) -> None:
-        self._registry = registry
-        self._ranks = ranks = registry.ranks
+        self.registry = registry
+        self.agreed_best_step: int | None = None
+        """Rank 0's `best_step`, as all ranks were last told it."""
         self._tracker = tracker
         self._store = store
         self._timekeeper = timekeeper
-        self._rules = rules
-        self._monitor = monitor if ranks.is_main else None
-        self._kept = KeptCheckpoints(tracker, run_dir, store, self._monitor)
-        in_background = rules is not None and rules.entries.background
-        self._memory = Memory() if in_background else None
-        self._worker = BackgroundWorker(tracker.bus.lock) if in_background else Worker()
-        self._ranks_of_worker = ranks.for_another_thread() if in_background else ranks
-        self._pruner = None
-        if rules is not None and ranks.is_main:
-            self._pruner = Pruner(tracker, self._kept, store, registry, rules, self._worker)
-        self._in_flight: SaveInFlight | None = None
-        self._untimed: SaveInFlight | None = None
+        self._ranks = registry.ranks
+        self._rules = policies.checkpoints
+        self._selection = policies.monitor
+        self._monitor = policies.monitor_view if self._ranks.is_main else None
+        in_background = self._rules is not None and self._rules.entries.background
+        self._worker = Worker(tracker.bus.lock, in_background=in_background)
+        self._memory = Memory()
+        # The worker's exchanges must not mix with those of the loop.
+        self._ranks_of_worker = self._ranks if self._rules is None else self._ranks.for_another_thread()
+
+        self._kept: Mapping[int, Checkpoint] = {}
+        """In the order of saving. It is replaced and never changed, so any thread may go through it."""
+        self._dropped_steps: set[int] = set()
+        self._latest_save: _Save | None = None
+        self._owes_pruning = False
         self._loop_thread: threading.Thread | None = None
         """The one that last saved or pruned. A job that has done neither may only be looking, and deletes nothing."""
-        self._owes_pruning = False
-        self._agreed_best_step: int | None = None
-        self._advice = Advice(tracker, self._kept, registry, rules)
-        if ranks.is_main:  # Also in a new run: a power cut may have taken the whole journal of the last one.
+        self._ranked_by_earlier_job: set[int] = set()
+        self._slimmed_for: dict[int, frozenset[str]] = {}
+        self._announced_items: dict[str, tuple[str, ...]] = {}
+
+        if self._ranks.is_main:  # Also in a new run: a power cut may have taken the whole journal of the last one.
             store.clear_leftovers()
-        if rules is not None:
+        if self._rules is not None:
             self._step_metrics = StepMetrics(tracker, self._add_late_values)
+
+    # What there is
 
     @property
     def is_enabled(self) -> bool:
         return self._rules is not None
 
     @property
+    def has_failed(self) -> bool:
+        """Whether :meth:`finish_saving` has the error of a background save to raise."""
+        return self._worker.failure is not None
+
+    @property
     def all(self) -> list[Checkpoint]:
         """The checkpoints that exist, in step order. It waits for a save that is in flight."""
         self.wait()
-        return [checkpoint for _, checkpoint in sorted(self._kept.by_step.items()) if self._store.exists(checkpoint)]
+        return [checkpoint for _, checkpoint in sorted(self._kept.items()) if self._store.exists(checkpoint)]
 
     @property
     def best(self) -> Checkpoint | None:
         """The checkpoint with the best score. It waits for a save that is in flight."""
         self.wait()
-        return None if (step := self.best_step) is None else self._kept.by_step.get(step)
+        step = self.best_step
+        return None if step is None else self._kept.get(step)
 
     @property
     def best_step(self) -> int | None:
         """The step of `best`, which may still be in flight. Ranks other than 0 know it as of the latest decision."""
         if not self._ranks.is_main:
-            return self._agreed_best_step
-        return self._kept.best_step(also=(in_flight := self._in_flight) and in_flight.step)
+            return self.agreed_best_step
+        if self._monitor is None:
+            return None
+        steps, kept = self._steps(), self._kept
+        existing = (step for step in self._monitor.ranked(steps) if step not in kept or self._store.exists(kept[step]))
+        return next(existing, None)
 
     @property
     def newest_unscored(self) -> int | None:
         """The step of the newest checkpoint, if there is a monitor and that has no value for it."""
         self.wait()
-        newest = max(self._kept.by_step, default=None)
-        return newest if self._monitor and newest is not None and self._monitor.score(newest) is None else None
+        if self._monitor is None or not self._kept:
+            return None
+        newest = max(self._kept)
+        return newest if self._monitor.score(newest) is None else None
 
-    @property
-    def has_failed(self) -> bool:
-        """Whether :meth:`finish_saving` has the error of a background save to raise."""
-        return self._worker.failure is not None
+    def of_step(self, step: int) -> Checkpoint | None:
+        """The checkpoint of `step`. If that is in flight, asking for its `path` waits."""
+        save = self._in_flight()
+        if save is not None and save.step == step and save.path is not None:
+            return Checkpoint(step, save.path, save.metrics)
+        return self._kept.get(step)
 
-    def note_agreed_best(self, step: int | None) -> None:
-        """Rank 0's `best_step`, which all ranks have just been told."""
-        self._agreed_best_step = step
+    def can_save(self, step: int) -> bool:
+        """Whether saving is on, and `step` was never saved."""
+        return self._rules is not None and self.of_step(step) is None and step not in self._dropped_steps
 
-    def agreed_best_step(self) -> int | None:
-        """The best step that all ranks know of, so that they restore the same checkpoint."""
-        latest, agreed = self.best_step, self._agreed_best_step
-        if self._ranks.size == 1 or latest == agreed:
-            return latest
-        warn(
-            f"step {latest} has become the best since the ranks last agreed, so all restore step {agreed}; "
-            "call run.should_stop(step) on all ranks after logging"
-        )
-        return agreed
+    def choose(self, which: object) -> Checkpoint:
+        """The ``"best"`` or ``"last"`` checkpoint, or that of a step. Raises `CheckpointError`."""
+        existing = {checkpoint.step: checkpoint for checkpoint in self.all}
+        if not existing:
+            why = "no checkpoint has been saved" if self.is_enabled else "the config says `checkpoints: false`"
+            raise CheckpointError(f"cannot restore {which!r}: {why}")
+        best_step = self._best_step_of_all_ranks() if which == "best" else None
+        return existing[step_of(which, existing, best_step, self._why_no_best())]
 
     def relative_path(self, checkpoint: Checkpoint) -> str:
         """Its path inside the run folder, as events give it."""
-        return self._kept.relative_path(checkpoint)
+        return self._store.relative_path(checkpoint)
 
     def take_over(self, checkpoints: list[Checkpoint], earlier: RunState) -> None:
         """Go on with the `checkpoints` of the run's earlier jobs, whose journal says `earlier`."""
-        self._kept.replace_all({checkpoint.step: checkpoint for checkpoint in checkpoints})
-        if self._pruner is not None:
-            self._pruner.take_over(earlier)
-            self._owes_pruning = earlier.status != "finished"
+        self._kept = {checkpoint.step: checkpoint for checkpoint in checkpoints}
+        self._owes_pruning = earlier.status != "finished"
+        paths = set(map(self.relative_path, checkpoints))
+        self._announced_items = {path: items for path, items in earlier.slim_checkpoints.items() if path in paths}
+        standing = earlier.standing
+        if standing is not None and standing.best_step is not None:
+            for checkpoint in checkpoints:
+                score = checkpoint.metrics.get(standing.metric, math.nan)
+                if checkpoint.step == standing.best_step or (checkpoint.step <= standing.step and math.isfinite(score)):
+                    self._ranked_by_earlier_job.add(checkpoint.step)
 
-    def share(self) -> None:
-        """Tell the other ranks which checkpoints there are."""
-        topic = "listing the checkpoints"
-        saved, self._agreed_best_step = self._ranks.from_main(topic, lambda: (self._kept.by_step, self.best_step))
-        self._adopt(saved)
+    def share(self, topic: str = "listing the checkpoints", first: Callable[[], object] = bool) -> None:
+        """Tell all ranks which checkpoints there are, after rank 0 has done `first`. All of them must call it."""
+
+        def tell() -> tuple[Mapping[int, Checkpoint], int | None]:
+            first()
+            return self._kept, self.best_step
+
+        of_main, self.agreed_best_step = self._ranks.from_main(topic, tell)
+        if not self._ranks.is_main:
+            with self._tracker.bus.lock:
+                # This rank's worker may have added the latest save before that of rank 0 has.
+                own_latest = dict(list(self._kept.items())[-1:])
+                self._kept = {**of_main, **{step: of_main.get(step, own) for step, own in own_latest.items()}}
+
+    # Saving
+
+    def save(self, step: int, steps_left: int | None = None) -> None:
+        """Stage, commit and prune, on all ranks. A loop with only `steps_left` needs no room for more saves than that.
+
+        A failure leaves the earlier checkpoints untouched. It is raised here, or after a background save by
+        :meth:`finish_saving`.
+        """
+        self._loop_thread = threading.current_thread()
+        self.registry.end_loading()
+        self._warn_of_missing_items()
+        with self._timekeeper.saving(), self._progress(step):
+            self._worker.wait()  # One save is in flight at a time.
+            self._raise_failure()
+            self._owes_pruning = True
+            save = self._stage_and_commit(step)
+            if not self._worker.in_background:
+                self._raise_failure()
+
+        def prune() -> None:
+            self._warn_of_changed_score(step)
+            self._check_space(self._prune(), steps_left)
+
+        def note_end(_: object) -> None:
+            save.ended = time.monotonic()
+
+        try:
+            self.share("pruning", first=prune)
+        finally:
+            if self._worker.in_background:  # The other ranks must not load a checkpoint while rank 0 slims it.
+                self._worker.submit(partial(self._ranks_of_worker.exchange, "pruning", bool), note_end)
+
+    def rescore(self, step: int) -> None:
+        """Prune again if `step` has been saved already, since its score may be new."""
+        if self._ranks.is_main and self.of_step(step) is not None:
+            self._warn_of_changed_score(step)
+            self._prune_soon()
+
+    def prune_by_late_scores(self) -> None:
+        """Delete what is no longer wanted, after scores have come for earlier steps."""
+        self._prune_soon()
+        best = None if self._monitor is None else self._monitor.best
+        if best is not None and best.step in self._dropped_steps:
+            problem = f"step {best.step} scored best after its checkpoint was deleted"
+            self._tracker.warn_once("scored too late", f"{problem}; a larger `checkpoints.pending` keeps more")
 
     def catch_up(self) -> None:
-        """Do the pruning that a kill, Ctrl-C or a busy worker has put off. It does not wait for a save."""
-        if (save := self._untimed) is not None:
-            self._untimed = None if self._worker.is_idle else save
-            # A stop may have to wait for one save that has just begun, and then for its own.
-            self._timekeeper.expect_save(2 * save.seconds)
+        """Do the pruning that a kill, Ctrl-C or a busy worker has put off. It does not wait for a background save."""
+        save = self._latest_save
+        if save is not None:
+            if self._worker.in_background:
+                # A stop may have to wait for one save that has just begun, and then for its own.
+                self._timekeeper.expect_save(2 * ((save.ended or time.monotonic()) - save.began))
+            else:
+                self._worker.wait()  # Ctrl-C may have ended the wait for it.
+            if self._worker.is_idle:
+                self._latest_save = None
         if self._owes_pruning and self._worker.is_idle:
             self._prune()
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Wait until the checkpoints are as blocking saves would have left them, and say whether they are.
-
-        A failure is kept for :meth:`finish_saving`.
-        """
-        if self._memory is None or not self._tracker.is_owned_here:
+        """Wait until the worker has done all, and say whether it has. A failure is kept for :meth:`finish_saving`."""
+        if not self._tracker.is_owned_here:
             return True
-        in_flight, time_left = self._in_flight, countdown(timeout)
-        with self._progress(f"Saving step {in_flight.step}") if in_flight else nullcontext():
+        time_left, save = countdown(timeout), self._in_flight()
+        with nullcontext() if save is None else self._progress(save.step):
             if not self._worker.wait(time_left()):
                 return False
-        if threading.current_thread() is self._loop_thread:
+        if self._worker.in_background and threading.current_thread() is self._loop_thread:
             self.catch_up()
         return self._worker.wait(time_left()) and not self.has_failed
 
@@ -170,138 +300,254 @@ class CheckpointManager:
             if threading.current_thread() is self._loop_thread:
                 self.catch_up()
             self.wait()
-            self._worker.raise_failure()
+            self._raise_failure()
 
     def settle(self) -> None:
         """Like :meth:`finish_saving`, after which all ranks know the same checkpoints. All of them must call it."""
-        if self._memory is not None:
+        if self._worker.in_background:
             self.finish_saving()
             self.share()
 
     def close(self) -> None:
         """At the end of the run, free the snapshot's memory. Any later save blocks."""
-        self._loop_thread = None
-        if self._memory is not None:
-            self._memory = self._in_flight = None
-            self._worker.close()  # If Ctrl-C has ended the wait for a save, the next job finds what that completes.
+        self._worker.close()  # If Ctrl-C has ended the wait for a save, the next job finds what that completes.
+        self._loop_thread = self._latest_save = None
+        self._memory = Memory()
+        if self._ranks_of_worker is not self._ranks:
             self._ranks_of_worker.leave()
-
-    def prune_by_late_scores(self) -> None:
-        """Delete what is no longer wanted, after scores have come for earlier steps."""
-        self._prune_soon()
-        if self._monitor is not None and (best := self._monitor.best) and best.step in self._kept.dropped_steps:
-            message = (
-                f"step {best.step} scored best after its checkpoint was deleted; "
-                "a larger `checkpoints.pending` keeps more"
-            )
-            self._tracker.warn_once("scored too late", message)
-
-    def can_save(self, step: int) -> bool:
-        """Whether saving is on, and `step` was never saved."""
-        return self._rules is not None and not self._is_in_flight(step) and not self._kept.was_saved(step)
-
-    def carry_out(self, step: int, *, save: bool) -> Checkpoint | None:
-        """Save `step` if `save`, which must be the same on all ranks, and prune. Returns the step's checkpoint."""
-        if save:
-            begun = self._save(step)
-            try:
-                saved, self._agreed_best_step = self._ranks.from_main("pruning", partial(self._tidy_up, step, begun))
-                self._adopt(saved)
-            finally:
-                if begun is not None:  # The other ranks must not load a checkpoint while rank 0 slims it.
-                    self._worker.submit(partial(self._ranks_of_worker.exchange, "pruning", bool), begun.note_end)
-        elif self._ranks.is_main and (self._is_in_flight(step) or step in self._kept.by_step):
-            self._advice.check_score(step)
-            self._prune_soon()  # Its score may be new.
-        in_flight = self._in_flight
-        return in_flight.promise() if in_flight and in_flight.step == step else self._kept.by_step.get(step)
 
     def warn_of_unsaved_work(self) -> None:
         """Warn, after a loop was left early, if the best step has no checkpoint, or without a monitor if none has."""
-        if self._rules is not None and self._ranks.is_main:
-            self._advice.check_for_unsaved_work()
+        if self._rules is None or not self._ranks.is_main:
+            return
+        advice = "run.checkpoint(step, force=True) before `break` saves that step"
+        if self._monitor is None:
+            if self.registry.items and not self._kept:
+                warn(f"the loop was left early, and no checkpoint has been saved; {advice}")
+            return
+        best = self._monitor.best
+        if best is not None and best.step not in self._kept:
+            what = f"the best {self._monitor.selection.key} ({best.value:.6g} at step {best.step})"
+            warn(f"the loop was left early, and {what} has no checkpoint; {advice}")
 
-    def _save(self, step: int) -> SaveInFlight | None:
-        self._loop_thread = threading.current_thread()
-        self._registry.end_loading()
-        self._advice.check_items()
-        with self._timekeeper.saving(), self._progress(f"Saving step {step}"):
-            self._worker.wait()
-            self._worker.raise_failure()
-            self._owes_pruning = self._ranks.is_main
-            return self._save_now(step) if self._memory is None else self._save_in_background(step, self._memory)
-
-    def _save_now(self, step: int) -> None:
+    def _stage_and_commit(self, step: int) -> _Save:
+        if self._worker.in_background:
+            self._tracker.emit(CheckpointStarted(step))  # It fixes the score, since the loop goes on before the save.
+            writer = SnapshotWriter(self._memory)
+        else:
+            writer = DiskWriter()
+        metrics = self._step_metrics.at(step)
+        self._latest_save = None
         try:
-            draft = self._store.stage(step, self._registry.items, self._step_metrics.at(step), DiskWriter())
-            self._kept.add(self._store.commit(draft, self._ranks))
+            draft = self._store.stage(step, self.registry.items, metrics, writer)
+            with Uninterrupted():
+                save = self._latest_save = _Save(step, metrics, time.monotonic())
+                commit = partial(self._store.commit, draft, self._ranks_of_worker)
+                save.path = self._worker.submit(commit, then=partial(self._announce_save, save))
         except BaseException:
-            self._store.discard()
-            # Ctrl-C may come when the checkpoint is complete. If the script goes on, that one must count.
-            if checkpoint := self._store.completed_despite_error(step):
-                self._kept.add(checkpoint)
-            raise
-
-    def _save_in_background(self, step: int, memory: Memory) -> SaveInFlight:
-        save = None
-        try:
-            self._tracker.emit(CheckpointStarted(step))
-            metrics = self._step_metrics.at(step)
-            draft = self._store.stage(step, self._registry.items, metrics, SnapshotWriter(memory))
-            save = SaveInFlight(step, metrics, partial(self._store.commit, draft, self._ranks_of_worker))
-            self._in_flight = self._untimed = save
-            self._worker.submit(save.commit, partial(self._land, save))
-        except BaseException:
-            if save is None or not self._worker.has(save.commit):  # Or else Ctrl-C came after the thread began.
-                self._in_flight = self._untimed = None
+            if self._latest_save is None:  # Or else the draft is the worker's, which completes or discards it.
                 self._store.discard()
             raise
         return save
 
-    def _land(self, save: SaveInFlight, result: Callable[[], Checkpoint]) -> None:
-        try:
-            self._kept.add(result())
-        except Exception as error:
-            self._worker.failure, self._in_flight = error, None
-            if self._ranks.is_main:  # The next decision may be an hour away, and the job may not live to see it.
+    def _announce_save(self, save: _Save, commit: Future[Path]) -> None:
+        error = commit.exception()
+        if error is not None:
+            self._worker.failure = error
+            save.is_in_flight = False
+            # The next decision may be an hour away, and the job may not live to see it.
+            if self._worker.in_background and self._ranks.is_main:
                 report(f"the checkpoint of step {save.step} could not be written ({in_words(error)})")
-        else:
-            self._kept.add_late_values(save.step, save.metrics)
-            self._in_flight = None
+            return
+        checkpoint = Checkpoint(save.step, commit.result(), save.metrics)
+        self._kept = {**self._kept, save.step: checkpoint}
+        save.is_in_flight = False
+        is_best = self._ranks.is_main and self.best_step == save.step
+        self._tracker.emit(CheckpointSaved(save.step, self.relative_path(checkpoint), is_best))
 
-    def _is_in_flight(self, step: int) -> bool:
-        return (in_flight := self._in_flight) is not None and in_flight.step == step
+    def _add_late_values(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Give the checkpoint of `step` the values that it does not have yet."""
+        save, checkpoint = self._in_flight(), self._kept.get(step)
+        if save is not None and save.step == step:
+            save.metrics = FrozenDict({**metrics, **save.metrics})
+        elif checkpoint is not None and not metrics.keys() <= checkpoint.metrics.keys():
+            with_all = Checkpoint(step, checkpoint.location, FrozenDict({**metrics, **checkpoint.metrics}))
+            self._kept = {**self._kept, step: with_all}
 
-    def _adopt(self, of_main: Mapping[int, Checkpoint]) -> None:
-        """Take over rank 0's list. This rank's thread may have added the latest save before that of rank 0 has."""
-        if not self._ranks.is_main:
-            with self._tracker.bus.lock:
-                latest = list(self._kept.by_step.items())[-1:]
-                self._kept.replace_all({**of_main, **{step: of_main.get(step, own) for step, own in latest}})
+    def _raise_failure(self) -> None:
+        failure, self._worker.failure = self._worker.failure, None
+        if failure is not None:
+            raise failure
 
-    def _tidy_up(self, step: int, in_flight: SaveInFlight | None) -> tuple[Mapping[int, Checkpoint], int | None]:
-        """Prune and check the disk after the save of `step`. Returns what the other ranks need to know."""
-        self._advice.check_score(step)
-        self._advice.check_space(step, self._prune(in_flight), self._store, self._worker)
-        return self._kept.by_step, self.best_step
+    def _in_flight(self) -> _Save | None:
+        save = self._latest_save
+        return save if save is not None and save.is_in_flight else None
+
+    def _steps(self) -> list[int]:
+        """Those of the checkpoints, in the order of saving. A save in flight counts as the newest."""
+        save = self._in_flight()  # First, since it may become one of the others at any moment.
+        return list(dict.fromkeys([*self._kept, *([] if save is None else [save.step])]))
+
+    def _progress(self, step: int) -> AbstractContextManager[None]:
+        return showing_progress(f"Saving step {step}", "write") if self._ranks.is_main else nullcontext()
+
+    # Pruning
 
     def _prune_soon(self) -> None:
-        self._owes_pruning = self._pruner is not None
+        self._owes_pruning = True
         self.catch_up()
 
-    def _prune(self, in_flight: SaveInFlight | None = None) -> int:
+    def _prune(self) -> int:
+        """Have the worker delete and slim what is no longer wanted. Returns how many checkpoints stay whole."""
+        self._loop_thread = threading.current_thread()
         try:
-            self._loop_thread = threading.current_thread()
             self._owes_pruning = False  # First, since a receiver of a deletion may ask for the checkpoints.
-            return self._pruner.prune(in_flight) if self._pruner else 0
+            return self._prune_by(self._rules) if self._rules is not None and self._ranks.is_main else 0
         except BaseException:
             self._owes_pruning = True
             raise
 
-    def _progress(self, label: str) -> AbstractContextManager[None]:
-        return showing_progress(label, "write") if self._ranks.is_main else nullcontext()
+    def _prune_by(self, rules: CheckpointRules) -> int:
+        # One that was removed by hand must not take a place among the best from one that exists.
+        for checkpoint in self._store.missing(self._kept.values()):
+            self._drop(checkpoint)
+        save, monitor = self._latest_save, self._monitor
+        steps, kept = self._steps(), self._kept
+        if not steps:
+            return 0
+        wanted = rules.steps_to_keep(steps, monitor)
+        wanted_in_part = rules.items_to_keep(steps, monitor)
+        whole = wanted - wanted_in_part.keys()
+        # A monitor that was changed, misspelt or left out must not cost the earlier best before there is a new one.
+        if self._ranked_by_earlier_job and (monitor is None or not monitor.ranked(steps)):
+            whole |= self._ranked_by_earlier_job
+        unscored: list[Checkpoint] = []
+        if rules.pending and monitor is not None:
+            unscored = [kept[step] for step in sorted(kept) if monitor.score(step) is None]
+        successor = save.path if save is not None and save.step in steps else None
 
-    def _add_late_values(self, step: int, metrics: Mapping[str, float]) -> None:
-        if (save := self._in_flight) is not None and save.step == step:
-            save.metrics = {**metrics, **save.metrics}
-        self._kept.add_late_values(step, metrics)
+        def may_touch(checkpoint: Checkpoint) -> bool:
+            """Asked by the worker, when the checkpoint's turn has come."""
+            if successor is not None and successor.exception() is not None:
+                return False
+            if checkpoint not in unscored:
+                return True
+            # An evaluator may be busy with it, so that it may turn out to be the best. But claims must not pile up.
+            claimed = list(filter(self._store.is_claimed, unscored))
+            return checkpoint not in claimed[-rules.pending - 1 :]
+
+        for step in sorted(kept.keys() - whole):
+            if step in wanted:
+                self._slim(kept[step], wanted_in_part[step], may_touch)
+            else:
+                self._delete(kept[step], may_touch)
+        return len(whole.intersection(steps))
+
+    def _delete(self, checkpoint: Checkpoint, may_touch: Callable[[Checkpoint], bool]) -> None:
+        def delete() -> bool:
+            is_due = may_touch(checkpoint)
+            if is_due:
+                self._store.delete(checkpoint)
+            return is_due
+
+        def announce(deletion: Future[bool]) -> None:
+            error = deletion.exception()
+            if error is not None:
+                report(f"cannot delete the checkpoint {checkpoint.location} ({error}); it is left alone")
+            if error is not None or deletion.result():
+                self._drop(checkpoint)
+
+        self._worker.submit(delete, announce)
+
+    def _slim(self, checkpoint: Checkpoint, names: frozenset[str], may_touch: Callable[[Checkpoint], bool]) -> None:
+        # A name may be misspelt, which has had its warning. Or a resumed job has not registered its items yet.
+        if self._slimmed_for.get(checkpoint.step) == names or not all(map(self.registry.knows, names)):
+            return
+        if is_stub(checkpoint.location):  # It takes no room here, and the loop must not wait for a download.
+            return
+        path, shrinks = self.relative_path(checkpoint), self.registry.shrinks
+
+        def slim() -> tuple[str, ...] | None:
+            return self._store.slim(checkpoint, names, shrinks) if may_touch(checkpoint) else None
+
+        def announce(slimming: Future[tuple[str, ...] | None]) -> None:
+            error = slimming.exception()
+            if error is not None:  # It may be a framework's, and must not end the training.
+                report(f"cannot slim the checkpoint {checkpoint.location} ({error}); it is left alone")
+                self._slimmed_for[checkpoint.step] = names
+                return
+            items_left = slimming.result()
+            if items_left is not None:
+                self._slimmed_for[checkpoint.step] = names
+            if items_left and items_left != self._announced_items.get(path):
+                self._announced_items[path] = items_left
+                self._tracker.emit(CheckpointSlimmed(checkpoint.step, path, items_left))
+
+        self._worker.submit(slim, announce)
+
+    def _drop(self, checkpoint: Checkpoint) -> None:
+        """Stop managing a checkpoint. It is announced as deleted only if it is really gone."""
+        with self._tracker.bus.lock, Uninterrupted():
+            if checkpoint.step not in self._kept:
+                return
+            self._dropped_steps.add(checkpoint.step)
+            self._kept = {step: other for step, other in self._kept.items() if step != checkpoint.step}
+            if not self._store.exists(checkpoint):
+                self._tracker.emit(CheckpointDeleted(checkpoint.step, self.relative_path(checkpoint)))
+
+    # Telling the author of a script whose checkpoints will not be what they expect
+
+    def _warn_of_missing_items(self) -> None:
+        items = self.registry.items
+        named: Collection[str] = () if self._rules is None else self._rules.named_items
+        unknown = sorted(name for name in named if not self.registry.knows(name))
+        if not items:
+            advice = "call run.register(model=model), or set `checkpoints: false`"
+            problem = "checkpoints are empty because nothing is registered"
+            self._tracker.warn_once("nothing registered", f"{problem}; {advice}")
+        elif unknown:
+            problem = f"a keeper's `items` has {unknown[0]!r}, but only {', '.join(items)} are registered"
+            self._tracker.warn_once("unknown items", f"{problem}, so its checkpoints stay whole")
+
+    def _warn_of_changed_score(self, step: int) -> None:
+        if self._monitor is None:
+            return
+        score, value = self._monitor.score(step), self._monitor.value_at(step)
+        if score is not None and value is not None and math.isfinite(value) and value != score:
+            self._tracker.warn_once(
+                "saved before its value",
+                f"step {step} was saved when {self._monitor.selection.key} was {score:.6g}, and is now {value:.6g}; "
+                "a step is saved only once, and keeps its first score",
+            )
+
+    def _check_space(self, whole: int, steps_left: int | None) -> None:
+        """Warn if the disk has no room for the whole checkpoints to come, beyond the `whole` that there are."""
+        most_kept = 0 if self._rules is None else self._rules.most_kept
+        more = max(most_kept - whole, 0) + 1
+        if steps_left is not None:
+            more = min(more, steps_left)
+
+        def warn_of(problem: Future[str | None]) -> None:
+            if text := problem.result():
+                self._tracker.warn_once("disk space", text)
+
+        self._worker.submit(partial(self._store.space_problem, more), warn_of)  # After the deletions.
+
+    def _best_step_of_all_ranks(self) -> int | None:
+        """The best step that all ranks know of, so that they restore the same checkpoint."""
+        latest, agreed = self.best_step, self.agreed_best_step
+        if self._ranks.size == 1 or latest == agreed:
+            return latest
+        warn(
+            f"step {latest} has become the best since the ranks last agreed, so all restore step {agreed}; "
+            "call run.should_stop(step) on all ranks after logging"
+        )
+        return agreed
+
+    def _why_no_best(self) -> str:
+        if self._selection is None:
+            return "there is no monitor"
+        key, logged_keys = self._selection.key, list(self._tracker.last_steps)
+        if key not in logged_keys:
+            return f"{key!r} was never logged, and {closest_keys(key, logged_keys)}"
+        return f"no checkpoint has a finite {key!r}"

@@ -25,10 +25,15 @@ class Registry:
     def __init__(self, loader: Loader | None, ranks: Ranks, *, is_own: bool) -> None:
         self.ranks = ranks
         self.items: dict[str, Item] = {}
-        self.started_from = loader and loader.checkpoint
+        self.started_from = None if loader is None else loader.checkpoint
         self.is_own = is_own
         self._reloads: Callable[[Item], bool] = is_generator
         self._loader = loader
+
+    @property
+    def resumed_step(self) -> int:
+        """The step after which this job goes on. Another run's checkpoint does not count."""
+        return self.started_from.step if self.started_from is not None and self.is_own else 0
 
     @property
     def shrinks(self) -> dict[str, Shrink]:
@@ -97,7 +102,7 @@ class Registry:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Load `checkpoint` into the items."""
-        loader = Loader(checkpoint.path, expects_slim=True)
+        loader = Loader(checkpoint.location, expects_slim=True)
         loader.require_registered(self.items)
         loader.load(self.items, self.ranks)
 

@@ -7,9 +7,11 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 from ...common.checksums import GrowingChecksum, checksum_of_file
 from ...common.files import sync_file, sync_tree
@@ -27,25 +29,63 @@ from ...common.manifest import (
 from ...trackers.events import FrozenDict
 from ...trackers.journal.format import JOURNAL_NAME, media_in
 from ...trackers.media import MEDIA_FOLDER
+from ...trackers.mirror.local import fetch_items
 from ..ranks import Ranks
-from .items import Item, PerRank, Saver, is_generator, part_of_rank, save_item
+from .items import Item, PerRank, Saver, Shrink, is_generator, part_of_rank, save_item
+from .slimming import slim
 from .writing import DiskWriter, writing_through
 
 _CLAIM_NAME = ".claimed"
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """A complete checkpoint: its step, its folder, and the first value of each metric known for that step."""
+Which = Literal["best", "last"] | int
 
-    step: int
-    path: Path
-    metrics: Mapping[str, float]
+
+class Checkpoint:
+    """A complete checkpoint, or one that a background save is about to complete."""
+
+    def __init__(self, step: int, path: "Path | Future[Path]", metrics: Mapping[str, float]) -> None:
+        self._step = step
+        self._path = path
+        self._metrics = metrics
+
+    @property
+    def step(self) -> int:
+        """The step after which it was saved."""
+        return self._step
+
+    @property
+    def path(self) -> Path:
+        """Its folder. Asking waits for a background save, and fetches any files that are only in the run's mirror."""
+        fetch_items(self.location)
+        return self.location
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """The first value of each metric known for its step."""
+        return self._metrics
 
     @property
     def location(self) -> Path:
-        """Internal. Its `path`, without fetching any files that are only in the run's mirror."""
-        return self.path
+        """Internal. Its `path`, without fetching anything. So listing, comparing and printing it download nothing."""
+        return self._path.result() if isinstance(self._path, Future) else self._path
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Checkpoint):
+            return NotImplemented
+        return (self.step, self.location, self.metrics) == (other.step, other.location, other.metrics)
+
+    def __hash__(self) -> int:
+        return hash(self.step)
+
+    def __repr__(self) -> str:
+        return f"Checkpoint(step={self.step!r}, path={self.location!r}, metrics={self.metrics!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"step": self.step, "path": self.location, "metrics": self.metrics}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__init__(**state)
 
 
 def described_by(manifest: Manifest, path: Path) -> Checkpoint:
@@ -80,14 +120,15 @@ class CheckpointStore:
         self._media_synced = 0
         self._journal_checksum = GrowingChecksum(self._journal)
         self._partial: Path | None = None
-        self._latest: Checkpoint | None = None
+        self._latest: Path | None = None
 
     def stage(self, step: int, items: Mapping[str, Item], metrics: Mapping[str, float], writer: DiskWriter) -> Draft:
         """Take the state of `items`, into `writer` and a folder with a temporary name. Training may go on after this.
 
         All ranks call it. A failure on any of them is raised on all, and then :meth:`discard` has to be called.
         """
-        ranks, label = self._ranks, f".partial-{step:08}-{uuid.uuid4().hex[:8]}"
+        ranks = self._ranks
+        label = f".partial-{step:08}-{uuid.uuid4().hex[:8]}"
         together = [name for name, item in items.items() if isinstance(item, Saver) and item.all_ranks]
         per_rank = [name for name, item in items.items() if isinstance(item, PerRank)]
         alone = [name for name in items if name not in together and (ranks.is_main or name in per_rank)]
@@ -115,7 +156,7 @@ class CheckpointStore:
         )
         return Draft(folder, manifest, writer, [part_of_rank(folder / name, ranks) for name in per_rank])
 
-    def commit(self, draft: Draft, ranks: Ranks) -> Checkpoint:
+    def commit(self, draft: Draft, ranks: Ranks) -> Path:
         """Write the rest of `draft`, sync it, and give it its name. It counts once all ranks are done, and not before.
 
         It talks only through `ranks`, so any thread may call it. A failure discards the draft, and is raised on all.
@@ -141,23 +182,18 @@ class CheckpointStore:
         if self._ranks.is_main and self._partial is not None:
             shutil.rmtree(self._partial, ignore_errors=True)
 
-    def completed_despite_error(self, step: int) -> Checkpoint | None:
-        """After a save has raised: the checkpoint of `step`, if it had got its name and is safely on the disk."""
-        if (checkpoint := self._latest) is not None and checkpoint.step == step and self.exists(checkpoint):
-            with suppress(OSError):
-                self._sync_names()
-                return checkpoint
-        return None
-
     def clear_leftovers(self) -> None:
-        """Remove what a kill or Ctrl-C has left of a save or a deletion. The latest draft is no leftover."""
+        """Remove what a kill has left of a save or a deletion."""
         for leftover in [*self._folder.glob(".partial-*"), *self._folder.glob(".deleting-*")]:
-            if leftover != self._partial:
-                shutil.rmtree(leftover, ignore_errors=True)
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def relative_path(self, checkpoint: Checkpoint) -> str:
+        """Its path inside the run folder, as events give it."""
+        return checkpoint.location.relative_to(self._folder.parent).as_posix()
 
     def exists(self, checkpoint: Checkpoint) -> bool:
         """Whether its folder is still there. Somebody may have removed it by hand."""
-        return checkpoint.path.exists()
+        return checkpoint.location.exists()
 
     def missing(self, checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
         """Those of `checkpoints` that do not exist. It lists the folder once, however many there are."""
@@ -166,33 +202,38 @@ class CheckpointStore:
                 names = {entry.name for entry in entries if entry.is_dir()}
         except OSError:
             names = set[str]()
-        return [each for each in checkpoints if each.path.name not in names and not self.exists(each)]
+        return [each for each in checkpoints if each.location.name not in names and not self.exists(each)]
 
     def is_claimed(self, checkpoint: Checkpoint) -> bool:
         """Whether an evaluator has begun on it."""
-        return (checkpoint.path / _CLAIM_NAME).exists()
+        return (checkpoint.location / _CLAIM_NAME).exists()
 
     def delete(self, checkpoint: Checkpoint) -> None:
         """Remove a checkpoint. Raises `OSError`, or `CheckpointError` if its folder may now be the user's."""
-        self.own_manifest(checkpoint)
+        self._own_manifest(checkpoint)
         # Renamed first, so that a crash cannot leave half a checkpoint under a checkpoint's name.
         doomed = self._folder / f".deleting-{checkpoint.step:08}-{uuid.uuid4().hex[:8]}"
-        shutil.rmtree(checkpoint.path.rename(doomed))
+        shutil.rmtree(checkpoint.location.rename(doomed))
 
-    def own_manifest(self, checkpoint: Checkpoint) -> Manifest:
+    def slim(self, checkpoint: Checkpoint, names: Collection[str], shrinks: Mapping[str, Shrink]) -> tuple[str, ...]:
+        """Leave only the items `names`. Returns those that it has, or none if it is still whole."""
+        return slim(checkpoint.location, self._own_manifest(checkpoint), names, shrinks)
+
+    def _own_manifest(self, checkpoint: Checkpoint) -> Manifest:
         """Raises `CheckpointError` unless the checkpoint is still the one that this run saved."""
-        if checkpoint.path.is_symlink():
+        if checkpoint.location.is_symlink():
             raise CheckpointError("it has been replaced by a link")
-        if (manifest := Manifest.read(checkpoint.path)).run_id != self._run_id:
+        manifest = Manifest.read(checkpoint.location)
+        if manifest.run_id != self._run_id:
             raise CheckpointError("it has been replaced by that of another run")
         return manifest
 
     def space_problem(self, more: int) -> str | None:
         """A warning if the disk has no room for `more` further checkpoints as large as the latest."""
-        if (checkpoint := self._latest) is None:
+        if self._latest is None:
             return None
         try:
-            size, disk = size_of(checkpoint.path), shutil.disk_usage(checkpoint.path)
+            size, disk = size_of(self._latest), shutil.disk_usage(self._latest)
         except OSError:
             return None
         # Some network and FUSE file systems give zeros, which mean that they do not know.
@@ -206,7 +247,7 @@ class CheckpointStore:
             "make room, or keep fewer"
         )
 
-    def _complete(self, draft: Draft, checksums: Mapping[Path, str]) -> Checkpoint:
+    def _complete(self, draft: Draft, checksums: Mapping[Path, str]) -> Path:
         folder, manifest = draft.folder, draft.manifest
         self._sync_media(manifest.journal_position)
         sync_file(self._journal)
@@ -216,10 +257,10 @@ class CheckpointStore:
             item.bytes = size_of(folder / item.path)
         (folder / MANIFEST_NAME).write_bytes(manifest.to_bytes())
         sync_tree(folder)
-        self._latest = checkpoint = described_by(manifest, self._free_path(manifest.step))
-        folder.rename(checkpoint.path)
-        self._sync_names()
-        return checkpoint
+        self._latest = folder.rename(self._free_path(manifest.step))
+        sync_file(self._folder)
+        sync_file(self._folder.parent)
+        return self._latest
 
     def _sync_media(self, end: int) -> None:
         """What was logged before a checkpoint will not be logged again, so it has to survive a power cut too."""
@@ -231,10 +272,6 @@ class CheckpointStore:
                     sync_file(path)
         self._media_synced = end
 
-    def _sync_names(self) -> None:
-        sync_file(self._folder)
-        sync_file(self._folder.parent)
-
     def _free_path(self, step: int) -> Path:
         """The step's own name, unless the user has something there."""
         suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
@@ -245,7 +282,8 @@ class CheckpointStore:
 def _checksums_of_the_rest(folder: Path, known: Collection[Path], ranks: Ranks) -> dict[Path, str]:
     """Those of the files that a `Saver` wrote. They have to be read again, so the ranks share the work."""
     topic = "computing checksums"
-    if not (files := ranks.from_main(topic, lambda: [file for file in files_in(folder) if file not in known])):
+    files = ranks.from_main(topic, lambda: [file for file in files_in(folder) if file not in known])
+    if not files:
         return {}
     own = files[ranks.rank :: ranks.size]
     shares = ranks.exchange(topic, lambda: {file: checksum_of_file(file) for file in own})
@@ -272,6 +310,21 @@ def list_checkpoints(
             if path.exists():  # Or else a job that is training has just deleted it.
                 damage.append(error)
     return sorted(found, key=lambda entry: entry[1].journal_position), damage
+
+
+def step_of(which: object, existing: Collection[int], best_step: int | None, why_no_best: str) -> int:
+    """The one among the `existing` steps that `which` means. Raises `CheckpointError`."""
+    wanted = which
+    if which == "best":
+        wanted = best_step
+    elif which == "last":
+        wanted = max(existing)
+    for step in existing:
+        if step == wanted:
+            return step
+    choices = f"'last' or one of the steps {', '.join(map(str, existing))}"
+    why = f"{why_no_best}; restore" if which == "best" else "expected 'best',"
+    raise CheckpointError(f"cannot restore {which!r}: {why} {choices}")
 
 
 def claim(checkpoint: Path) -> None:

@@ -12,6 +12,8 @@ from typing import IO, Any
 from ...common.manifest import CheckpointError
 
 _PACKAGES = ("resultbus.trackers", "resultbus.listeners", "resultbus.policies", "resultbus.training")
+# In checkpoints of the release 578b7ec, this function stands around a `Checkpoint` whose files were still in a bucket.
+_CHECKPOINT_OF_A_MIRROR = "_fetched_on_demand"
 
 
 class Unpickler(pickle.Unpickler):
@@ -23,12 +25,16 @@ class Unpickler(pickle.Unpickler):
         except (ImportError, AttributeError):
             if not module.startswith("resultbus."):
                 raise
-        return _our_class(name)
+        return _as_it_is if name == _CHECKPOINT_OF_A_MIRROR else _our_class(name)
 
 
 def load(file: IO[bytes], **options: Any) -> Any:
     """Like `pickle.load`."""
     return Unpickler(file, **options).load()
+
+
+def _as_it_is(checkpoint: object) -> object:
+    return checkpoint
 
 
 def _our_class(name: str) -> type:

@@ -1,121 +1,92 @@
-"""Doing a checkpoint's disk work beside the loop, in order, without losing a result or an error."""
+"""Doing the disk work of checkpoints in order, and handing each outcome back to the run."""
 
-import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent import futures
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor, TimeoutError  # Not the builtin before Python 3.11.
+from contextlib import AbstractContextManager, suppress
+from typing import Any, TypeVar
 
 from ...common.durations import countdown
+from ...common.interrupts import Uninterrupted
 
 T = TypeVar("T")
 
 
 class Worker:
-    """Does each task at once, in the caller's thread."""
+    """Runs tasks one after the other on a thread, for which the process waits when it exits.
 
-    failure: BaseException | None = None
-    """What a task has raised in the background, until :meth:`raise_failure` raises it."""
+    A task must not take the run's `lock`. Its `then` runs under that lock, in whichever thread waits for it first: so
+    a receiver on the bus, which holds the lock, can wait too. `in_background`, a second thread does the waiting.
+    Otherwise :meth:`submit` does.
+    """
+
+    def __init__(self, lock: AbstractContextManager[object], *, in_background: bool) -> None:
+        self.in_background = in_background
+        self.failure: BaseException | None = None
+        """What has gone wrong where nobody could be told, until somebody takes it."""
+        self._lock = lock
+        self._disk = ThreadPoolExecutor(1, "resultbus-checkpoint")
+        self._waiter = ThreadPoolExecutor(1, "resultbus-checkpoint-events")
+        self._tasks: deque[tuple[Future[Any], Callable[[Future[Any]], object]]] = deque()
 
     @property
     def is_idle(self) -> bool:
-        return True
+        with self._lock:  # Or else a `then` may be half done.
+            return not self._tasks
 
-    def submit(self, task: Callable[[], T], then: Callable[[Callable[[], T]], object]) -> None:
-        """Do `task` after the earlier ones. `then` gets a function that returns its result or raises its error."""
-        then(task)
+    def submit(self, task: Callable[[], T], then: Callable[[Future[T]], object]) -> Future[T]:
+        """Do `task` after the earlier ones, and give `then` its future once that is done."""
+        with Uninterrupted():
+            try:
+                future = self._disk.submit(task)
+            except RuntimeError:  # The worker is closed, or Python is exiting.
+                self.wait()
+                future = _done_here(task)
+            self._tasks.append((future, then))
+            if self.in_background:
+                with suppress(RuntimeError):
+                    self._waiter.submit(self._wait_in_background)
+                    return future
+            self.wait()
+        return future
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until all tasks and their `then` are done, and say whether they are."""
-        return True
-
-    def raise_failure(self) -> None:
-        if (failure := self.failure) is not None:
-            self.failure = None
-            raise failure
-
-    def has(self, task: object) -> bool:
-        """Whether `task` was submitted, and its `then` is still to come."""
-        return False
-
-    def close(self) -> None:
-        """Do all later tasks at once. Those that are under way end by themselves, without their `then`."""
-
-
-class _Task(NamedTuple):
-    work: object
-    outcome: "futures.Future[Any]"
-    then: Callable[[Callable[[], Any]], object]
-
-
-class BackgroundWorker(Worker):
-    """Gives each task a thread, for which the process waits when it exits.
-
-    A task's `then` runs under `lock`, in that thread or in one that waits for it, whichever has the lock first. So
-    waiting is safe also for a receiver on the bus, which holds the lock, as long as no task itself takes that. After
-    Ctrl-C a `then` may be called again.
-    """
-
-    def __init__(self, lock: AbstractContextManager[object]) -> None:
-        self._lock = lock
-        self._tasks: deque[_Task] = deque()
-        self._is_closed = False
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._tasks
-
-    def submit(self, task: Callable[[], T], then: Callable[[Callable[[], T]], object]) -> None:
-        if self._is_closed:
-            super().submit(task, then)
-            return
-        earlier, own = list(self._tasks), _Task(task, futures.Future(), then)
-
-        def work() -> None:
-            if own.outcome.set_running_or_notify_cancel():
-                futures.wait([each.outcome for each in earlier])
-                try:
-                    own.outcome.set_result(task())
-                except BaseException as error:
-                    own.outcome.set_exception(error)
-                self._hand_over()
-
-        try:
-            self._tasks.append(own)
-            try:
-                threading.Thread(target=work, name="resultbus-checkpoint", daemon=False).start()
-            except RuntimeError:  # Python starts no thread while it exits.
-                work()
-        except BaseException:
-            if own.outcome.cancel() and own in self._tasks:  # Ctrl-C came before the thread began.
-                self._tasks.remove(own)
-            raise
-
-    def wait(self, timeout: float | None = None) -> bool:
         time_left = countdown(timeout)
-        while tasks := list(self._tasks):
-            if futures.wait([each.outcome for each in tasks], time_left()).not_done:
+        while True:
+            with self._lock, Uninterrupted():
+                while self._tasks and self._tasks[0][0].done():
+                    future, then = self._tasks.popleft()
+                    then(future)
+                if not self._tasks:
+                    return True
+                unfinished, _ = self._tasks[0]
+            try:
+                unfinished.exception(time_left())
+            except TimeoutError:
                 return False
-            self._hand_over()
-        return True
-
-    def has(self, task: object) -> bool:
-        return any(each.work == task for each in list(self._tasks))
 
     def close(self) -> None:
+        """Do any later task in the caller's thread. Those under way end by themselves, without their `then`."""
         with self._lock:
-            self._is_closed, self.failure = True, None
+            self.in_background = False
+            self.failure = None
             self._tasks.clear()
+        self._disk.shutdown(wait=False)
+        self._waiter.shutdown(wait=False)
 
-    def _hand_over(self) -> None:
-        with self._lock:
-            while self._tasks and (task := self._tasks[0]).outcome.done():
-                try:
-                    task.then(task.outcome.result)
-                except BaseException as error:
-                    if not isinstance(error, Exception) and error is not task.outcome.exception():
-                        raise  # Ctrl-C, in the thread that waits.
-                    self.failure = self.failure or error
-                if task in self._tasks:  # A receiver that waited has done all this already.
-                    self._tasks.remove(task)
+    def _wait_in_background(self) -> None:
+        while not self.is_idle:
+            try:
+                self.wait()
+            except BaseException as error:
+                self.failure = self.failure or error
+
+
+def _done_here(task: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+    try:
+        future.set_result(task())
+    except Exception as error:
+        future.set_exception(error)
+    return future

@@ -20,7 +20,6 @@ from ...trackers.mirror import stubs
 from ...trackers.mirror.client import MirrorError, checked_url, is_bucket_url
 from ...trackers.mirror.layout import Head
 from ...trackers.mirror.pull import NoRunError, Replica
-from ..checkpoints.in_bucket import for_the_script
 from ..checkpoints.store import Checkpoint, claim
 from ..restoring import check_items, load_into
 
@@ -50,7 +49,7 @@ def follow_checkpoints(
         if found is not None:
             after = found[0]
             if checkpoint is not None:
-                yield for_the_script(checkpoint)
+                yield checkpoint
                 waiting_since = time.monotonic()
         elif time.monotonic() - waiting_since > seconds:
             raise TimeoutError(f"{run_dir} has had no new checkpoint for {format_duration(seconds)}, and has not ended")

@@ -4,25 +4,19 @@ import signal
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...common.errors import ConfigError, FailureReporter
 from ...common.manifest import CheckpointError
 from ...listeners.loggers.patching import intercept
 from ...listeners.selection import log_numbers, warn_of_absence
 from ...policies.abilities import CatchesSignals
-from ...policies.policy_set import PolicySet
 from ...trackers.events import RunEnded
 from ...trackers.values import to_params
 from ..checkpoints.items import FrameworkSaver
-from ..checkpoints.manager import CheckpointManager
-from ..checkpoints.registry import Registry
 from ..checkpoints.writing import is_taking_snapshot, save_with_torch
 from ..loop import Loop, Phase
-from ..timekeeping import Timekeeper
-
-if TYPE_CHECKING:
-    from ..run import Run
+from ..run import Run
 
 
 class LoopDriver:
@@ -32,18 +26,8 @@ class LoopDriver:
     step, and :meth:`end` when training is over. With several ranks, each rank makes the same calls.
     """
 
-    def __init__(
-        self,
-        name: str,
-        run: "Run[Any]",
-        loop: Loop,
-        policies: PolicySet,
-        registry: Registry,
-        checkpoints: CheckpointManager,
-        timekeeper: Timekeeper,
-        logged_keys: Collection[str],
-        param_keys: Collection[str],
-    ) -> None:
+    def __init__(self, name: str, run: Run[Any], loop: Loop) -> None:
+        policies = loop.policies
         self.run = run
         """The run, for all that is not about the loop: `log_params`, `attach`, `stage`, `stop` and so on."""
         self.monitored_keys = policies.monitored_keys
@@ -55,11 +39,8 @@ class LoopDriver:
         self._name = name
         self._loop = loop
         self._policies = policies
-        self._registry = registry
-        self._checkpoints = checkpoints
-        self._timekeeper = timekeeper
-        self._logged_keys = logged_keys
-        self._param_keys = param_keys
+        self._registry = loop.registry
+        self._timekeeper = loop.timekeeper
         self._awaited_keys = set(policies.monitored_keys - policies.keys_with_deadline)
         self._first_step = 1
 
@@ -76,7 +57,7 @@ class LoopDriver:
     @property
     def is_pausing(self) -> bool:
         """Whether the run has stopped so as to go on in another job, as after a preemption."""
-        return self._loop.stopping.is_pausing
+        return self._loop.is_pausing
 
     def resume_path(self, file_name: str = "") -> Path | None:
         """In a resumed run, the folder that the framework saved last, or a file in it. Otherwise None."""
@@ -138,7 +119,7 @@ class LoopDriver:
         If the run is further than the framework, this raises a `ConfigError` that says to pass `how_to_resume`.
         """
         self.run.start_run()  # Refuses a run that has ended.
-        if self._is_under_run_steps():
+        if self._loop.is_under_run_steps:
             raise RuntimeError("the run is in a loop already; a framework's callback replaces run.steps()")
         if self._loop.phase is Phase.RUNNING:
             self._loop.end(left_early=True)  # Most frameworks tell their callbacks nothing of an exception.
@@ -171,7 +152,7 @@ class LoopDriver:
         is_baseline = self.is_training and step < self._first_step
         if self.is_training and not is_baseline:
             self.enter(step)
-        elif not self._is_under_run_steps():
+        elif not self._loop.is_under_run_steps:
             self._loop.end()
         self._awaited_keys -= log_numbers(self.run, metrics, step if charted_at is None else charted_at)
         if is_baseline:
@@ -188,7 +169,8 @@ class LoopDriver:
             except Exception as error:
                 FailureReporter(f"Reading the settings of {self._name}")(error)
             else:
-                self.run.log_params({key: value for key, value in settings.items() if key not in self._param_keys})
+                taken = self.run.param_keys
+                self.run.log_params({key: value for key, value in settings.items() if key not in taken})
 
     def forget_means(self) -> None:
         """Drop what `run.average` has got since the last decision, as after an evaluation that is only a trial."""
@@ -201,8 +183,8 @@ class LoopDriver:
         """
         if self._awaited_keys and self.is_training and not self._loop.late_scores.is_used:
             awaited, self._awaited_keys = self._awaited_keys, set[str]()
-            for key in sorted(awaited.difference(self._logged_keys, self._loop.means.open_keys)):
-                warn_of_absence(self.run, key, self._logged_keys)
+            for key in sorted(awaited.difference(self.run.last_steps, self._loop.means.open_keys)):
+                warn_of_absence(self.run, key, self.run.last_steps)
 
     def warn_of_no_evaluation(self, prefix: str, advice: str) -> None:
         """Internal. Say that the framework will not evaluate, if a monitored key starts with the `prefix` of that."""
@@ -219,7 +201,7 @@ class LoopDriver:
         self.enter(step)
         if self.is_training:
             self._timekeeper.set_inside_epoch(inside_epoch)
-            self._loop.decisions.decide(step, final=final)
+            self._loop.end_step(step, final=final, announce=False)
         return self.run.stop is not None
 
     def plan(self, *, final: bool = False, inside_epoch: bool = False) -> bool:
@@ -231,9 +213,9 @@ class LoopDriver:
         if not self.is_training or self.run.loop_step is None:
             return False
         self._timekeeper.set_inside_epoch(inside_epoch)
-        is_due = self._loop.decisions.plan(self.step, final=final)
+        is_due = self._loop.plan(self.step, final=final)
         if not is_due:
-            self._checkpoints.carry_out(self.step, save=False)
+            self._loop.checkpoints.rescore(self.step)
         return is_due
 
     def leave(self) -> None:
@@ -245,7 +227,7 @@ class LoopDriver:
         if not self.is_training:
             return
         if save and self.run.loop_step is not None:
-            self._loop.decisions.decide(self.step, final=True)
+            self._loop.end_step(self.step, final=True)
         self._loop.leave()
         if save:
             self._loop.await_scores()
@@ -288,11 +270,9 @@ class LoopDriver:
 
     def require_same_ranks(self, count: int) -> None:
         """Raise unless the run was started in each of the `count` processes in which the framework trains."""
-        if count != (size := self._registry.ranks.size):
+        size = self._loop.ranks.size
+        if count != size:
             raise ConfigError(
                 f"{self._name} trains in {count} processes, but the run was started in {size}; "
                 "launch the script with torchrun, so that every process calls start()"
             )
-
-    def _is_under_run_steps(self) -> bool:
-        return self._loop.phase is Phase.RUNNING and self._loop.driver is None

@@ -6,18 +6,13 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...common.errors import ConfigError
 from ...listeners.loggers.patching import intercept_method
-from ...policies.policy_set import PolicySet
-from ..checkpoints.manager import CheckpointManager
-from ..checkpoints.step_metrics import StepMetrics
+from ..checkpoints.manager import StepMetrics
 from ..loop import Loop, Phase
-from ..ranks import Ranks
-
-if TYPE_CHECKING:
-    from ..run import Run
+from ..run import Run
 
 
 class RayTask:
@@ -31,11 +26,13 @@ class RayTask:
     @classmethod
     def find(cls) -> "RayTask | None":
         of_tune: Any = sys.modules.get("ray.train._internal.session")
-        if of_tune is not None and (session := of_tune.get_session()) is not None and session.world_rank is None:
+        session = None if of_tune is None else of_tune.get_session()
+        if session is not None and session.world_rank is None:
             return cls(session.storage, session)
         of_train: Any = sys.modules.get("ray.train.v2._internal.execution.context")
-        with suppress(RuntimeError):  # This is the process that launches the workers.
-            return of_train and cls(of_train.get_train_context().get_storage(), None)
+        if of_train is not None:
+            with suppress(RuntimeError):  # This is the process that launches the workers.
+                return cls(of_train.get_train_context().get_storage(), None)
         return None
 
     def lasting(self, folder: Path) -> Path:
@@ -55,32 +52,23 @@ class RayReporter:
     be saved is saved before the report.
     """
 
-    def __init__(
-        self,
-        task: RayTask,
-        run: "Run[Any]",
-        loop: Loop,
-        policies: PolicySet,
-        checkpoints: CheckpointManager,
-        ranks: Ranks,
-        *,
-        reports: bool,
-    ) -> None:
+    def __init__(self, task: RayTask, run: Run[Any], loop: Loop, *, reports: bool) -> None:
         self._task = task
         self._run = run
         self._loop = loop
-        self._monitor = policies.monitor_view
-        self._checkpoints = checkpoints
+        self._monitor = loop.policies.monitor_view
+        self._checkpoints = loop.checkpoints
         self._metrics = StepMetrics(run, lambda step, values: None)
-        self._ranks = ranks
+        self._ranks = loop.ranks
         self._last_report: Callable[[], object] | None = None
         self._hooks = ExitStack()
         if task.session is not None:
             self._hooks.callback(intercept_method(task.session, "report", self._around_report))
         if reports:
             loop.after_step = self._report_step
+        run.after_finish = self._finish
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         """Make the report that was put off. The run has ended, so Tune may now end the process."""
         self.close()
         with suppress(SystemExit):
@@ -98,7 +86,8 @@ class RayReporter:
         metrics, library = {"step": step, **self._metrics.at(step)}, self._task.library
 
         def send() -> None:
-            library.report(metrics, checkpoint=saved and library.Checkpoint.from_directory(saved.path))
+            checkpoint = None if saved is None else library.Checkpoint.from_directory(saved.path)
+            library.report(metrics, checkpoint=checkpoint)
 
         if self._task.session is not None and (self._run.stop is not None or step == self._loop.last_step):
             self._last_report = send  # Tune ends a trial at its last step too, which would cut off the test after it.
@@ -117,7 +106,7 @@ class RayReporter:
         return self._monitor.selection.key in self._metrics.at(step)
 
     def _around_report(self, report: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        step, is_walking = self._loop.step, self._loop.phase is Phase.RUNNING and self._loop.driver is None
+        step, is_walking = self._loop.step, self._loop.is_under_run_steps
         is_last = is_walking and step == self._loop.last_step
         if is_walking and self._monitor is not None and self._is_evaluated(step):  # The script reports inside its step.
             self._run.checkpoint(step, force=is_last)
@@ -128,6 +117,6 @@ class RayReporter:
             if is_last:  # The trial has done all its steps, so the script may as well end in good order.
                 return None
             if self._loop.phase is not Phase.ENDED:
-                self._loop.stopping.request("pruned")
-                self._loop.stopping.accept_request(step or self._loop.standing.latest_step)
+                self._loop.request_stop("pruned")
+                self._loop.accept_request(step or self._loop.latest_logged_step)
             raise

@@ -17,7 +17,7 @@ from ...common.settings.checks import Name, PathSetting, PositiveCount, checked
 from ...common.terminal import showing_progress, showing_reading
 from ...trackers.journal.format import JOURNAL_NAME
 from ...trackers.mirror.client import PathOrUrl
-from ..checkpoints.in_bucket import fetch_items, for_the_script, naming_urls
+from ...trackers.mirror.local import fetch_items, naming_urls
 from ..checkpoints.store import Checkpoint, described_by
 from ..checkpoints.wrappers import OUTSIDE_ADAPTERS
 from ..restoring import choose_checkpoint, folder_for, ranked_checkpoints
@@ -79,7 +79,7 @@ def _export(paths: list[Path], item: str, target: Path) -> list[Checkpoint]:
             for name in models[path].tensors if len(paths) > 1 else ():
                 models[path].tensors[name] = moved_to_disk(models[path].tensors[name], Path(scratch, "waiting"))
         _write(models, Path(scratch, "output"), target)
-    return [for_the_script(described_by(manifest, path)) for path, manifest in manifests.items()]
+    return [described_by(manifest, path) for path, manifest in manifests.items()]
 
 
 def _chosen(source: Path | str, which: object, average: int) -> list[Path]:

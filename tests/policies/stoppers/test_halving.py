@@ -130,7 +130,7 @@ def test_it_hears_of_a_sibling_that_starts_later_but_not_of_its_void_steps():
     def known():
         return [marks.get(3) for marks in watching._marks]
 
-    watching = run._policies.stoppers[0]._look.__self__
+    watching = run._loop.policies.stoppers[0]._look.__self__
     with sibling:
         for step in sibling.steps(4):
             sibling.log_metrics({"loss": -step})
@@ -181,7 +181,7 @@ def test_the_loop_does_not_wait_for_siblings_that_are_slow_to_read(monkeypatch):
             run.log_metrics({"loss": 5})
             if step == 3:
                 may_read.set()
-                assert run._policies.stoppers[0]._look.__self__._has_read_all.wait(60)
+                assert run._loop.policies.stoppers[0]._look.__self__._has_read_all.wait(60)
     assert run.stop.step == replay(run.dir, **run.config).stop.step == 3
 
 

@@ -13,11 +13,11 @@ import pytest
 
 from resultbus.listeners import read_log
 from resultbus.trackers import CheckpointSaved, MirrorUpdated
+from resultbus.trackers.mirror import job
 from resultbus.trackers.mirror import lease as committer
 from resultbus.trackers.mirror import push as wanted
 from resultbus.trackers.mirror.layout import read_blob
 from resultbus.training import Saver, restore, start
-from resultbus.training import mirroring as job
 from support import LOSS, Model, change_a_byte, contents, kept, quiet_run, read_journal, run_python, train, wait_for
 from support.buckets import is_file_of, step
 from support.cli import resultbus

@@ -116,7 +116,7 @@ def test_a_job_goes_back_to_a_checkpoint_whose_best_has_arrived(s3, job, reports
     step(run, model, 2, 2)
     step(run, model, 3, 3)
     gate.await_request()
-    run._parts.mirror._mirror._committer.advance()
+    run._folder.copies[0]._mirror._committer.advance()
     die(run)
     s3.come_back()
     run, model = job("second")

@@ -329,7 +329,7 @@ def test_a_savers_files_are_written_at_once_and_checked_later(disk):
 
 def test_a_timers_reserve_covers_the_save_in_flight_and_the_last_one(disk, monkeypatch):
     clock = Clock()
-    monkeypatch.setattr("resultbus.training.checkpoints.in_flight.time", type("time", (), {"monotonic": clock}))
+    monkeypatch.setattr("resultbus.training.checkpoints.manager.time", type("time", (), {"monotonic": clock}))
     run, _ = quiet_run(
         monitor=None, stop=Timer(100, reserve=1, clock=clock), **in_background(save=lambda step: step == 1)
     )

@@ -209,7 +209,7 @@ def framework_job(model, steps):
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="its pathlib does not call the patched functions of os")
 def test_a_kill_at_any_call_of_slimming_leaves_the_weights_and_the_next_job_finishes_it(monkeypatch):
-    monkeypatch.setattr("resultbus.training.run.find_callback", lambda name: (name, lambda driver: driver))
+    monkeypatch.setattr("resultbus.training.starting.find_callback", lambda name: (name, lambda driver: driver))
     framework_job(Model(), 1)
     shutil.move("run", "start")
     for number in itertools.count():

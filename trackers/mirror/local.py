@@ -1,20 +1,18 @@
-"""Checkpoints whose files are in a bucket: finding them by URL, and fetching them when they are needed."""
+"""A mirror as local folders, which are all that the core sees: a URL becomes a folder, and a stub gets its files."""
 
 import shutil
 import threading
 from collections.abc import Collection, Generator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from ...common import process
 from ...common.manifest import CheckpointError, is_stub
 from ...common.terminal import showing_progress
-from ...trackers.mirror import stubs
-from ...trackers.mirror.client import Bucket, run_and_checkpoint
-from ...trackers.mirror.layout import Head, read_head
-from ...trackers.mirror.pull import NoRunError, Replica
-from .store import Checkpoint
+from . import stubs
+from .client import Bucket, run_and_checkpoint
+from .layout import Head, read_head
+from .pull import NoRunError, Replica
 
 _MOST_CHOICES_LISTED = 10
 # They last until the process exits, since the script may keep a checkpoint's path.
@@ -25,15 +23,8 @@ def fetch_items(checkpoint: Path, only: Collection[str] | None = None) -> None:
     """Download the items `only`, or all, unless they are here. Raises `CheckpointError` or `MirrorError`."""
     if is_stub(checkpoint):
         sizes, total = list[int](), sum(stubs.absent_items(checkpoint, only).values())
-        with showing_progress(f"Fetching {checkpoint.name}", lambda: (sum(sizes), total)):
+        with naming_urls(), showing_progress(f"Fetching {checkpoint.name}", lambda: (sum(sizes), total)):
             stubs.fetch(checkpoint, only, sizes.append)
-
-
-def for_the_script(checkpoint: Checkpoint) -> Checkpoint:
-    """`checkpoint`, such that its files are there as soon as the script asks for its `path`."""
-    if type(checkpoint) is not Checkpoint or not is_stub(checkpoint.path):
-        return checkpoint
-    return _fetched_on_demand(checkpoint)
 
 
 def replica_of(url: str) -> tuple[Path, Head]:
@@ -92,33 +83,3 @@ def _one_of(head: Head, url: str, path: str | None) -> str:
     choices = ", ".join(f"{url}/{each}" for each in sorted(head.checkpoints)[-_MOST_CHOICES_LISTED:])
     problem = f"{url}/{path} does not exist" if path else f"{url} is not one checkpoint"
     raise CheckpointError(f"{problem}; choose from {choices}" if choices else f"{url} has no checkpoint")
-
-
-class _CheckpointInBucket(Checkpoint):
-    """Listing, comparing and printing it download nothing."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name != "path":
-            raise AttributeError(name)
-        with naming_urls():
-            fetch_items(self.location)
-        return self.location
-
-    @property
-    def location(self) -> Path:
-        return vars(self)["_stub"].path
-
-    def __eq__(self, other: object) -> bool:
-        return other == vars(self)["_stub"]
-
-    def __repr__(self) -> str:
-        return repr(vars(self)["_stub"])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _fetched_on_demand, (vars(self)["_stub"],)
-
-
-def _fetched_on_demand(stub: Checkpoint) -> Checkpoint:
-    checkpoint = object.__new__(_CheckpointInBucket)
-    vars(checkpoint).update(step=stub.step, metrics=stub.metrics, _stub=stub)
-    return checkpoint

@@ -6,21 +6,17 @@ from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import cast
 
-from ..common.errors import ConfigError, JournalError, ResultbusError, located, report
-from ..common.process import command
-from ..common.terminal import showing_progress
-from ..policies.base import Stop, Stopper
-from ..trackers.base import ResultTracker
-from ..trackers.events import SUPERSEDED, CheckpointSaved, MirrorUpdated, RunStarted, StepEnded
-from ..trackers.journal.format import JOURNAL_NAME, end_of_whole_lines, skim
-from ..trackers.mirror.client import Bucket
-from ..trackers.mirror.layout import Head, MirrorRecord
-from ..trackers.mirror.pull import bring_into_line
-from ..trackers.mirror.writer import Mirror, sync_mirror
-from .config.models import MirrorConfig
-from .timekeeping import Timekeeper
+from ...common.errors import ConfigError, JournalError, ResultbusError, located, report
+from ...common.process import command
+from ...common.terminal import showing_progress
+from ..base import ResultTracker
+from ..events import CheckpointSaved, MirrorUpdated, RunStarted, StepEnded
+from ..journal.format import JOURNAL_NAME, end_of_whole_lines, skim
+from .client import Bucket
+from .layout import Head, MirrorRecord
+from .pull import bring_into_line
+from .writer import Mirror, sync_mirror
 
 GIVE_UP_SECONDS = 30.0
 # The lag is announced in steps of this. Up to one of them is no more than the pause between two commits.
@@ -29,36 +25,12 @@ _SILENT_WAIT_SECONDS = 10.0
 
 
 class JobMirror:
-    """What a run asks of its mirror. This class is for a job without one, as is each rank but the first."""
+    """A job's `FolderCopy`. It takes `url` over for a job that has locked `folder`, and fetches a run to `resume`."""
 
-    run_id: str | None = None
-    """The id that the bucket has for the run, even if a job died before any of its journal got there."""
-    stoppers: tuple[Stopper, ...] = ()
-
-    def follow(self, run: ResultTracker, timekeeper: Timekeeper) -> None:
-        """Begin to copy the run folder, and to tell `run` how far that is."""
-
-    def wait(self, timeout: float | None) -> bool:
-        """Say whether the bucket has everything after `timeout` seconds, or for None once it makes no progress."""
-        return True
-
-    def finish(self) -> None:
-        """At the end of the run, and after each event that comes later: wait for the bucket, and let it go."""
-
-    def abandon(self) -> None:
-        """Let the bucket go after a failed start. It is harmless after :meth:`finish`."""
-
-    def views(self) -> list[tuple[str, str]]:
-        return []
-
-
-class ActiveJobMirror(JobMirror):
-    """Takes the bucket over for a job that has locked `folder`, and fetches the run if it is to `resume`."""
-
-    def __init__(self, config: MirrorConfig, folder: Path, *, resume: bool) -> None:
-        self._folder, lease = folder, cast("float", config.lease)
+    def __init__(self, url: str, lease: float, folder: Path, *, resume: bool) -> None:
+        self._folder = folder
         with located("mirror"), ExitStack() as undo:
-            self._record = MirrorRecord.for_job(folder, config.url_for(folder), lease)
+            self._record = MirrorRecord.for_job(folder, url, lease)
             self._mirror = mirror = Mirror(folder, self._record, partial(_admit, folder, resume=resume))
             self._is_open = self._is_whole = True
             undo.callback(self.abandon)
@@ -66,14 +38,22 @@ class ActiveJobMirror(JobMirror):
                 bring_into_line(folder, mirror.bucket, mirror.head)
             undo.pop_all()
         self.run_id = mirror.head.run_id
-        self.stoppers = (_Superseded(mirror),)
+        """The id that the bucket has for the run, even if a job died before any of its journal got there."""
         self._finished_at = 0
         self._announced: tuple[int | None, int] = (None, 0)
 
-    def follow(self, run: ResultTracker, timekeeper: Timekeeper) -> None:
+    def why_superseded(self) -> str | None:
+        """If the run has gone on elsewhere, so that this job must stop, a sentence that says so."""
+        successor = self._mirror.successor
+        if successor is None:
+            return None
+        return f"While this job gave no sign of life, {successor} has taken over the run in {self._mirror.url}."
+
+    def follow(self, run: ResultTracker, expect_upload: Callable[[float], object]) -> None:
+        """Begin to copy the folder. `run` is told how far that is, and `expect_upload` how long a checkpoint takes."""
         self._mirror.follow()
         for kind in (StepEnded, CheckpointSaved):  # In the loop's own time, so that no log call pays for it.
-            run.bus.subscribe(lambda _: self._announce(run, timekeeper), kind)
+            run.bus.subscribe(lambda _: self._announce(run, expect_upload), kind)
 
     def wait(self, timeout: float | None) -> bool:
         if not self._is_open:
@@ -104,6 +84,7 @@ class ActiveJobMirror(JobMirror):
                 report(f"{self._mirror.url} does not have the whole run yet{why}. Copy the rest with: {rest}")
 
     def abandon(self) -> None:
+        """Let the bucket go after a failed start. It is harmless after :meth:`finish`."""
         if self._is_open:
             self._is_open = self._is_whole = False
             try:
@@ -114,13 +95,13 @@ class ActiveJobMirror(JobMirror):
     def views(self) -> list[tuple[str, str]]:
         return [("Mirror", self._mirror.url)]
 
-    def _announce(self, run: ResultTracker, timekeeper: Timekeeper) -> None:
+    def _announce(self, run: ResultTracker, expect_upload: Callable[[float], object]) -> None:
         if not self._is_open:
             return
         seconds, step = self._mirror.seconds_behind, self._mirror.newest_step
         if (standing := (step, int(seconds // _LAG_SECONDS))) != self._announced:
             self._announced = standing
-            timekeeper.expect_upload(self._mirror.upload_seconds)
+            expect_upload(self._mirror.upload_seconds)
             run.emit(MirrorUpdated(step, standing[1] * _LAG_SECONDS))
 
     @contextmanager
@@ -137,19 +118,6 @@ class ActiveJobMirror(JobMirror):
 
         with showing_progress(f"Copying to {self._mirror.url}", lambda: (meter.done, meter.total)):
             yield say_once
-
-
-class _Superseded(Stopper):
-    """Stops a job whose run has gone on elsewhere. The stop is not resumable, so that no script requeues it."""
-
-    def __init__(self, mirror: Mirror) -> None:
-        self._mirror = mirror
-
-    def __call__(self, step: int | None = None) -> Stop | None:
-        if (successor := self._mirror.successor) is None:
-            return None
-        why = f"While this job gave no sign of life, {successor} has taken over the run in {self._mirror.url}."
-        return Stop(step or 0, SUPERSEDED, why)
 
 
 def _admit(folder: Path, bucket: Bucket, head: Head | None, *, resume: bool) -> str:
