@@ -14,7 +14,7 @@ from ..trackers.base import ResultTracker
 from .base import CheckpointKeeper, Policy, Stopper, divergence_checks_of, listeners_of, make_members
 from .config import CheckpointConfig, PolicyConfig
 from .keepers import UnionCheckpointKeeper, keeper_resolver, limit_to_items
-from .policy_set import CheckpointEntries, CheckpointRules, PolicySet
+from .policy_set import CheckpointRules, PolicySet
 from .schedules import UnionCheckpointSchedule, schedule_resolver
 from .stoppers.combined import stopper_resolver
 from .stoppers.gate import Clock, Gated, GatedStopper
@@ -25,22 +25,21 @@ P = TypeVar("P", bound=Policy)
 def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = time.monotonic) -> PolicySet:
     """The policies of a config, listening to `tracker`. Raises :class:`ConfigError` with the place of a bad entry."""
     builder = _Builder(tracker, config.monitor, clock)
-    section = config.checkpoints or CheckpointConfig()
+    entries = config.checkpoints or CheckpointConfig()
     # Keepers come first, since a best schedule takes its `top` from them.
-    keepers, kept_by = builder.build(keeper_resolver, section.keep, "checkpoints", "keep")
-    schedules, saved_by = builder.build(schedule_resolver, section.save, "checkpoints", "save")
+    keepers, kept_by = builder.build(keeper_resolver, entries.keep, "checkpoints", "keep")
+    schedules, saved_by = builder.build(schedule_resolver, entries.save, "checkpoints", "save")
     stoppers, stopped_by = builder.build(stopper_resolver, config.stop, "stop")
     monitor = config.monitor or next(iter(kept_by + saved_by + stopped_by), None)
 
     rules = None
     if config.checkpoints is not False:
         best_of_each = _best_entries([monitor, *kept_by, *saved_by], config.monitor)
-        entries = CheckpointEntries(**dict(section))
         if entries.keep is None:
-            entries = entries._replace(keep=[*best_of_each, "last"])
+            entries = entries.model_copy(update={"keep": [*best_of_each, "last"]})
             keepers, _ = builder.build(keeper_resolver, entries.keep)
         if entries.save is None:
-            entries = entries._replace(save=[*best_of_each, {"type": "time", "interval": "10m"}])
+            entries = entries.model_copy(update={"save": [*best_of_each, {"type": "time", "interval": "10m"}]})
             schedules, _ = builder.build(schedule_resolver, entries.save)
         keeper = UnionCheckpointKeeper(keepers)
         most_kept = _most_kept(keeper, monitor) + entries.pending

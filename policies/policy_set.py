@@ -5,26 +5,18 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from ..listeners.selection import MetricSelection
 from ..listeners.view import MetricView
 from .base import CheckpointKeeper, Policy, Stop, call, has_own_metric, listeners_of, with_named_members
+from .config import CheckpointConfig
 from .keepers import UnionCheckpointKeeper
 from .schedules import UnionCheckpointSchedule
 
 A = TypeVar("A")
 
 NO_STEPS = range(0)
-
-
-class CheckpointEntries(NamedTuple):
-    """A config's `checkpoints`. None stands for the default."""
-
-    save: list[Any] | None = None
-    keep: list[Any] | None = None
-    pending: int = 0
-    background: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,7 +31,7 @@ class CheckpointRules:
     keeper: UnionCheckpointKeeper
     pending: int
     most_kept: int
-    entries: CheckpointEntries
+    entries: CheckpointConfig
 
     def is_due(self, step: int, skipped: range) -> bool:
         """Whether a schedule says to save `step`, or one of the steps that were `skipped` right before it."""

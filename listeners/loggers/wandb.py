@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any, NamedTuple, cast
 
-from ...common.settings.nesting import Walk
+from ...common.plain import Walker
 from ...trackers.values import join_key, to_step
 from .tracker import AttachedTracker, Logged, LoggerKind, add_kind, listen_to_methods
 
@@ -79,7 +79,7 @@ class _Rows:
         self._has_counted = True
         if not self._axes.by_name:
             return [(values, None)]
-        self._waiting += _leaves(values, Walk())
+        self._waiting += _Leaves().of(values)
         if commit is not False:
             return self.end_row()
         known = {None, *self._axes_in_row}
@@ -107,14 +107,29 @@ class _Rows:
         return [(metrics, step) for step, metrics in by_step.items()]
 
 
-def _leaves(data: Mapping[str, Any], walk: Walk, above: tuple[str, ...] = ()) -> Iterator[_Value]:
-    for name, value in data.items():
-        path = (*above, str(name))
-        inner = cast("Mapping[str, Any]", value)
-        if isinstance(value, Mapping) and not walk.obstacle(inner, len(inner), len(above)):
-            yield from _leaves(inner, walk, path)
+class _Leaves(Walker):
+    """Collects the values of a nested row. A mapping without an end counts as a value, which the tracker refuses."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._found: list[_Value] = []
+
+    def of(self, row: Mapping[str, Any]) -> list[_Value]:
+        self.copy(row, dict(row.items()))
+        return self._found
+
+    def convert(self, value: Any) -> None:
+        if type(value) is not float and isinstance(value, Mapping):
+            self.copy(value, value)
         else:
-            yield _Value(reduce(join_key, path), ".".join(path), cast("Any", value))
+            self._add(value)
+
+    def turn_back(self, parts: Any, note: str) -> None:
+        self._add(parts)
+
+    def _add(self, value: Any) -> None:
+        names = [str(name) for name in self.path]
+        self._found.append(_Value(reduce(join_key, names), ".".join(names), value))
 
 
 def _dotted(data: Mapping[str, Any], monitored: Collection[str]) -> Iterator[tuple[str, Any]]:

@@ -14,7 +14,6 @@ from ..policy_set import PolicySet
 from ..stoppers.gate import Clock
 
 POLICY_KEYS = ("monitor", "stop", "checkpoints")
-OTHER_KEYS = tuple(key for key in PolicyConfig.model_fields if key not in POLICY_KEYS)
 
 
 def policies_outside_a_run(

@@ -32,7 +32,7 @@ def as_record(config: RunConfig, params: object, policies: PolicySet) -> dict[st
     """What starts the same run again: with the defaults, with each ready-made object's config, and without secrets."""
     settings = as_settings(config)
     if policies.checkpoints is not None:
-        settings["checkpoints"] = policies.checkpoints.entries._asdict()
+        settings["checkpoints"] = dict(policies.checkpoints.entries)
     given = settings.pop("params")
     described = _Described().convert(settings)
     described["trackers"] = _without_secrets(described["trackers"])

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import ConfigError
-from ...common.settings.nesting import plain_parts
+from ...common.plain import plain_parts
 from ...common.versions import check_version
 from ...listeners.loggers.patching import answering, intercept_method
 from ...trackers.events import RunEnded

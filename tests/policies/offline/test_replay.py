@@ -6,7 +6,7 @@ import pytest
 
 from resultbus.listeners import MissingMetricError
 from resultbus.policies import EarlyStopping, replay
-from resultbus.policies.offline.build import OTHER_KEYS, POLICY_KEYS
+from resultbus.policies.config import PolicyConfig
 from resultbus.trackers import ConfigError, JournalTracker, MemoryTracker, MetricsLogged
 from resultbus.training import RunConfig, start
 from support import LOSS, NAN, Model, kept, log_points, quiet_run, train
@@ -153,7 +153,7 @@ def test_replaying_a_run_folder_imports_nothing_that_its_config_names():
 
 
 def test_bad_arguments_are_refused():
-    assert {*POLICY_KEYS, *OTHER_KEYS} == set(RunConfig.model_fields)
+    assert list(PolicyConfig.model_fields) == list(RunConfig.model_fields)
     with pytest.raises(
         MissingMetricError, match=r"^log.csv: has no metric 'los' to go by; the closest keys are 'loss'"
     ):
