@@ -10,6 +10,7 @@ from rich.filesize import decimal
 
 from ..common.errors import ConfigError, ResultbusError
 from ..common.manifest import MODEL
+from ..common.text import counted
 from ..listeners.logs.folders import has_journal
 from ..listeners.logs.runs import row_of
 from ..trackers.journal.format import JOURNAL_NAME
@@ -18,7 +19,7 @@ from ..training.checkpoints.cleaning import Cleaning, carry_out, plan_cleaning
 from ..training.verifying import Finding, Verdict
 from ..training.weights.export import export_weights
 from . import options
-from .output import complain, counted, figure, listed, progress_bar, say, table
+from .output import complain, figure, listed, progress_bar, say, table
 
 
 def clean(

@@ -14,7 +14,7 @@ from ..common.durations import to_seconds
 from ..common.errors import ConfigError, located
 from ..listeners.logs.base import Hints, hints_of
 from ..listeners.logs.runs import RunRow, read_runs
-from ..policies.offline.build import POLICY_KEYS, policies_outside_a_run
+from ..policies.build import POLICY_KEYS, policies_outside_a_run
 from ..policies.stoppers.combined import stopper_resolver
 from ..trackers.mirror.client import is_bucket_url
 from ..training.config.layers import Layers

@@ -72,11 +72,6 @@ def at_step(point: Point | None) -> str:
     return "none" if point is None else f"{figure(point.value)} at step {point.step}"
 
 
-def counted(count: int, noun: str) -> str:
-    """A number with its noun, as in ``1 run`` and ``2 runs``."""
-    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
-
-
 def listed(steps: Iterable[int]) -> str:
     """Steps in their order, or the first and the last of many."""
     steps = sorted(steps)

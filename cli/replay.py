@@ -15,10 +15,9 @@ from ..listeners.logs.base import Hints, LogError, Reading, Request
 from ..listeners.logs.detect import as_path
 from ..listeners.logs.reading import Log, Summary, each_run
 from ..listeners.series import Point
-from ..policies.abilities import ComparesWithSiblings
-from ..policies.offline.build import policies_outside_a_run
-from ..policies.offline.replay import Outcome, Replay, Replayer
-from ..policies.offline.sweep import Sweep
+from ..policies.base import ComparesWithSiblings
+from ..policies.build import policies_outside_a_run
+from ..policies.offline.replay import Outcome, Replay, Replayer, Sweep
 from ..policies.offline.tracks import Track
 from ..trackers.events import Event
 from ..trackers.journal.format import JOURNAL_NAME

@@ -17,11 +17,12 @@ from rich.text import Text
 
 from ..common.errors import ConfigError, unknown
 from ..common.plain import param_text
+from ..common.text import counted
 from ..listeners.logs.runs import RunRow, differing_params, monitor_of, read_runs, row_of
 from ..trackers.journal.state import Outcome
 from ..training.loop import STOP_NAME
 from . import options
-from .output import complain, counted, figure, say, say_json, table
+from .output import complain, figure, say, say_json, table
 
 _REFRESH_SECONDS = 1.0
 _POLL_SECONDS = 0.2

@@ -17,7 +17,7 @@ from typing import Any, cast
 from pydantic import BaseModel
 
 from .secrets import redact
-from .settings.classpaths import ARGTYPES, CLASSPATH, importable_name
+from .settings.classes import ARGTYPES, CLASSPATH, importable_name
 
 MAX_DEPTH = 32
 """How many levels of nested data are taken apart."""

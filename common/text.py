@@ -1,4 +1,4 @@
-"""Text as people save and spell it. Config files and logs become text here."""
+"""Text as people save, spell and count in it. Config files and logs become text here."""
 
 import codecs
 import functools
@@ -26,6 +26,11 @@ def decoder_for(head: bytes, errors: str = "strict", *, keeps_line_ends: bool = 
 def letters(name: str) -> str:
     """`name` without case and separators."""
     return re.sub(r"[\W_]", "", name.casefold())
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as ``1 step`` or ``2 steps``."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def is_binary(head: bytes) -> bool:

@@ -13,8 +13,7 @@ from pydantic import Field
 from ..common.errors import ConfigError, InvalidValueError, ResultbusError, closest, located, unknown
 from ..common.settings.capture import CLASSPATH, ConfigTracker, arguments_in
 from ..common.settings.checks import Amount, Count, Name, PositiveCount, Text, check_names, checked
-from ..common.settings.classpaths import classpath_of
-from ..common.settings.recipe import Recipe
+from ..common.settings.classes import Recipe, classpath_of
 from ..common.text import letters
 from ..trackers.base import ResultTracker
 from ..trackers.events import MetricsLogged

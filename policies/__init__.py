@@ -1,7 +1,15 @@
 """Policies: they answer "save now?", "still keep?" and "stop?" from what was logged, and touch no file."""
 
-from .abilities import CatchesSignals, ComparesWithSiblings, CountsPatience, KeepsTime
-from .base import CheckpointKeeper, CheckpointSchedule, Stop, Stopper
+from .base import (
+    CatchesSignals,
+    CheckpointKeeper,
+    CheckpointSchedule,
+    ComparesWithSiblings,
+    CountsPatience,
+    KeepsTime,
+    Stop,
+    Stopper,
+)
 from .keepers import (
     BestCheckpointKeeper,
     ExplicitCheckpointKeeper,
@@ -10,8 +18,7 @@ from .keepers import (
     UnionCheckpointKeeper,
     keeper_resolver,
 )
-from .offline.replay import Replay, replay
-from .offline.sweep import replay_sweep
+from .offline.replay import Replay, replay, replay_sweep
 from .schedules import (
     BestCheckpointSchedule,
     EveryCheckpointSchedule,

@@ -1,25 +1,30 @@
-"""Building a run's policies from its config."""
+"""Building the policies of a config: for a run, or for a log that somebody else writes or wrote."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, TypeVar, cast
 
 from ..common.errors import ConfigError, located
-from ..common.settings.recipe import Recipe
+from ..common.settings.capture import config_of
+from ..common.settings.classes import Recipe
 from ..common.settings.resolver import Resolver
 from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.selection import MetricSelection
+from ..trackers.backends.memory import UnrecordedTracker
 from ..trackers.base import ResultTracker
-from .base import CheckpointKeeper, Policy, Stopper, divergence_checks_of, listeners_of, make_members
-from .config import CheckpointConfig, PolicyConfig
+from .base import CatchesSignals, CheckpointKeeper, Policy, Stopper, divergence_checks_of, listeners_of, make_members
+from .config import CheckpointConfig, PolicyConfig, read_as
+from .decide import CheckpointRules, PolicySet
 from .keepers import UnionCheckpointKeeper, keeper_resolver, limit_to_items
-from .policy_set import CheckpointRules, PolicySet
 from .schedules import UnionCheckpointSchedule, schedule_resolver
 from .stoppers.combined import stopper_resolver
 from .stoppers.gate import Clock, Gated, GatedStopper
 
 P = TypeVar("P", bound=Policy)
+
+
+POLICY_KEYS = ("monitor", "stop", "checkpoints")
 
 
 def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = time.monotonic) -> PolicySet:
@@ -53,6 +58,23 @@ def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = 
     views = [view, *(listener.view for listener in listeners_of([*keepers, *schedules]))] if rules else []
     ranking = {each.selection.key: each for each in views if each}
     return PolicySet(view, stoppers, rules, divergence_checks_of(stoppers), keys, with_deadline, [*ranking.values()])
+
+
+def policies_outside_a_run(
+    config: Mapping[str, Any], clock: Clock = time.monotonic
+) -> tuple[UnrecordedTracker, PolicySet]:
+    """The policies of `config`, and the tracker that they hear. A ready-made one is built again for that tracker."""
+    given = read_as(PolicyConfig, config)
+    checkpoints = given.checkpoints
+    if checkpoints is not False:
+        lists = {"save": _as_configs(checkpoints.save), "keep": _as_configs(checkpoints.keep)}
+        checkpoints = checkpoints.model_copy(update=lists)
+    rebuilt = given.model_copy(update={"stop": _as_configs(given.stop), "checkpoints": checkpoints})
+    tracker = UnrecordedTracker()
+    policies = build_policies(rebuilt, tracker, clock)
+    for stopper in policies.stoppers_that(CatchesSignals):
+        stopper.signals = ()  # They would be this process's, and not the job's.
+    return tracker, policies
 
 
 def _best_entries(selections: Iterable[MetricSelection | None], run_monitor: MetricSelection | None) -> list[object]:
@@ -145,3 +167,9 @@ class _Builder:
             if any(listener.selection.key == selection.key for listener in listeners_of([keeper]))
         )
         return max([1, *counts])
+
+
+def _as_configs(entries: list[Any] | None) -> list[Any] | None:
+    if entries is None:
+        return None
+    return [config_of(entry) if isinstance(entry, Policy) else entry for entry in entries]

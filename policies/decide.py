@@ -3,12 +3,153 @@
 These functions only answer. Saving, deleting and ending the loop are up to the caller.
 """
 
-from typing import NamedTuple
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
+from ..listeners.selection import MetricSelection
+from ..listeners.view import MetricView
 from ..trackers.events import DIVERGENCE
 from ..trackers.journal.state import RunState
-from .base import Stop, highest_priority_stop
-from .policy_set import NO_STEPS, PolicySet
+from .base import (
+    CheckpointKeeper,
+    Policy,
+    Stop,
+    call,
+    has_own_metric,
+    highest_priority_stop,
+    listeners_of,
+    with_named_members,
+)
+from .config import CheckpointConfig
+from .keepers import UnionCheckpointKeeper
+from .schedules import UnionCheckpointSchedule
+
+A = TypeVar("A")
+
+NO_STEPS = range(0)
+
+
+@dataclass(frozen=True)
+class CheckpointRules:
+    """When to save, what to keep, and how many unscored checkpoints wait for their score.
+
+    `most_kept` is how many whole checkpoints that comes to, without those of keepers that cannot say.
+    `entries` are those of the config, with the defaults filled in.
+    """
+
+    schedule: UnionCheckpointSchedule
+    keeper: UnionCheckpointKeeper
+    pending: int
+    most_kept: int
+    entries: CheckpointConfig
+
+    def is_due(self, step: int, skipped: range) -> bool:
+        """Whether a schedule says to save `step`, or one of the steps that were `skipped` right before it."""
+        if not skipped:
+            return self.schedule(step)
+        # Each schedule is asked, and about the earlier steps first, since one may remember what it was asked.
+        was_due = [any(map(rule, _due_among(rule, skipped) or ())) for rule in self.schedule.alternatives()]
+        return self.schedule(step) or any(was_due)
+
+    def steps_to_keep(self, saved: Sequence[int], monitor: MetricView | None) -> set[int]:
+        """Which of the steps `saved`, in the order of saving, stay: the keepers', the newest, the best, the pending."""
+        steps = tuple(sorted(saved))
+        return {*self.keeper(steps), *self._always_whole(saved, monitor), *_best_of(steps, monitor)}
+
+    def items_to_keep(self, saved: Sequence[int], monitor: MetricView | None) -> dict[int, frozenset[str]]:
+        """Those of the steps `saved` that only keepers with `items` want, each with the items that one of them names.
+
+        The newest and the pending stay whole. So does the best, unless a keeper of the best wants it.
+        """
+        if not self.named_items:
+            return {}
+        steps = tuple(sorted(saved))
+        wanting: dict[int, list[Any]] = defaultdict(list)
+        for keeper in self.keeper.alternatives():
+            for step in keeper(steps):
+                wanting[step].append(keeper)
+        whole = self._always_whole(saved, monitor)
+        for step in _best_of(steps, monitor):
+            if not any(getattr(keeper, "keeps_best", 0) for keeper in wanting[step]):
+                whole.add(step)
+        return {
+            step: frozenset(name for keeper in wanting[step] for name in _items_of(keeper))
+            for step in steps
+            if step not in whole and wanting[step] and all(map(_items_of, wanting[step]))
+        }
+
+    @cached_property
+    def named_items(self) -> frozenset[str]:
+        """The names in all the keepers' `items`."""
+        return frozenset(name for keeper in self.keeper.alternatives() for name in _items_of(keeper))
+
+    def _always_whole(self, saved: Sequence[int], monitor: MetricView | None) -> set[int]:
+        # The highest step and the latest save differ only if the user's steps went back. Then both are the newest.
+        whole = {max(saved), saved[-1]}
+        if self.pending:
+            unscored = sorted(step for step in saved if monitor is None or monitor.score(step) is None)
+            whole.update(unscored[-self.pending :])
+        return whole
+
+
+@dataclass(frozen=True)
+class PolicySet:
+    """All policies of a run, which :func:`decide` asks together.
+
+    The monitor defines the run's best. It is the config's, or else the first metric that a policy names.
+    """
+
+    monitor_view: MetricView | None = None
+    stoppers: Sequence[Callable[[Any], Stop | None]] = ()
+    checkpoints: CheckpointRules | None = None
+    divergence_checks: Sequence[Callable[[int], Stop | None]] = ()
+    monitored_keys: frozenset[str] = frozenset()
+    """The keys that any decision depends on."""
+    keys_with_deadline: frozenset[str] = frozenset()
+    """Those of them whose monitor has `expect_within`, and so says by when they must be logged."""
+    ranking_views: Sequence[MetricView] = ()
+    """The metrics by which checkpoints are saved or kept."""
+
+    def __post_init__(self) -> None:
+        if self.monitor_view is not None:
+            rules = [self.checkpoints.schedule, self.checkpoints.keeper] if self.checkpoints else []
+            self.monitor_view.share_records(listener.view for listener in listeners_of([*self.stoppers, *rules]))
+
+    @property
+    def monitor(self) -> MetricSelection | None:
+        return self.monitor_view.selection if self.monitor_view else None
+
+    @cached_property
+    def schedules(self) -> list[Any]:
+        """The schedules of which any one saves a step."""
+        return self.checkpoints.schedule.alternatives() if self.checkpoints else []
+
+    @cached_property
+    def stoppers_with_metric(self) -> list[tuple[Callable[[Any], Stop | None], bool]]:
+        """Each stopper, and whether it can be asked without a step."""
+        return [(stopper, has_own_metric(stopper)) for stopper in self.stoppers]
+
+    def without_schedule(self) -> "PolicySet":
+        """The same policies for a step whose scheduled save is done. They save it only if it is the last."""
+        if self.checkpoints is None:
+            return self
+        return replace(self, checkpoints=replace(self.checkpoints, schedule=UnionCheckpointSchedule([])))
+
+    def stoppers_that(self, ability: type[A]) -> list[A]:
+        """The stoppers with one of the protocols in `base.py`, also those inside other stoppers."""
+        return [stopper for stopper in with_named_members(self.stoppers) if isinstance(stopper, ability)]
+
+    def is_quiet(self, step: int, skipped: range = NO_STEPS) -> bool:
+        """Whether the numbers of `step` and of those `skipped` rule out a stop, and any save that can't wait."""
+        if not self.stoppers:  # Then only a request can stop the run, and that must not wait for the next save.
+            return False
+        steps = range(skipped.start if skipped else step, step + 1)
+        due_steps = (_due_among(rule, steps) for rule in [*self.stoppers, *self.schedules])
+        return all(due is not None and not due for due in due_steps)
 
 
 class Decision(NamedTuple):
@@ -88,3 +229,26 @@ def inherited_stop(policies: PolicySet, state: RunState) -> Stop | None:
 
 def _divergence(policies: PolicySet, step: int) -> Stop | None:
     return highest_priority_stop(check(step) for check in policies.divergence_checks)
+
+
+def _due_among(rule: object, steps: range) -> Sequence[int] | None:
+    """Those of `steps` at which `rule` has to be asked, in order, or None if it cannot say."""
+    # A subclass that answers in a way of its own may say yes at other steps than the `due_steps` that it inherits.
+    answering = next((cls for cls in type(rule).__mro__ if vars(cls).keys() & {"__call__", "due_steps"}), object)
+    due = call(Policy.due_steps, rule, steps[-1]) if "due_steps" in vars(answering) else None
+    if due is None:
+        return None
+    if isinstance(due, range) and due.step > 0:  # Steps may count tokens, so neither is gone through one by one.
+        return due[bisect_left(due, steps.start) : bisect_left(due, steps.stop)]
+    if len(steps) < len(due):
+        return [step for step in steps if step in due]
+    return sorted(step for step in due if step in steps)
+
+
+def _best_of(steps: Sequence[int], monitor: MetricView | None) -> list[int]:
+    return monitor.ranked(steps)[:1] if monitor else []
+
+
+def _items_of(keeper: object) -> frozenset[str]:
+    """The items to which a keeper is limited. Empty if it wants all, as a plain function does."""
+    return (keeper.keeps_items if isinstance(keeper, CheckpointKeeper) else None) or frozenset()

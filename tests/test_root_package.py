@@ -4,7 +4,7 @@ import pytest
 
 import resultbus
 from resultbus import training
-from resultbus.common.settings.classpaths import classpath_of
+from resultbus.common.settings.classes import classpath_of
 from support import run_python
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..common.errors import ConfigError, located
 from ..common.settings.checks import as_list, check_arguments
-from ..common.settings.recipe import Recipe
+from ..common.settings.classes import Recipe
 from ..common.settings.resolver import Resolver
 from .backends.console.tracker import ConsoleTracker
 from .backends.csv import CSVTracker

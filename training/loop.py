@@ -20,10 +20,8 @@ from ..common.interrupts import Uninterrupted
 from ..common.plain import to_text
 from ..common.process import Departure, is_interactive
 from ..listeners.series import Point
-from ..policies.abilities import CatchesSignals, CountsPatience
-from ..policies.base import Stop, Stopper, highest_priority_stop, listeners_of
-from ..policies.decide import Decision, Jumps, decide, find_stop, has_baseline, is_save_due
-from ..policies.policy_set import PolicySet
+from ..policies.base import CatchesSignals, CountsPatience, Stop, Stopper, highest_priority_stop, listeners_of
+from ..policies.decide import Decision, Jumps, PolicySet, decide, find_stop, has_baseline, is_save_due
 from ..trackers.base import ResultTracker
 from ..trackers.events import LoopEnded, LoopStarted, MetricsLogged, MonitorUpdated, RunStopped, StepEnded
 from ..trackers.journal.folder import RunFolder

@@ -18,8 +18,7 @@ from ..listeners.loggers.attach import AttachedLoggers
 from ..listeners.loggers.tracker import AttachedTracker
 from ..listeners.logs.reading import Source
 from ..listeners.series import Point
-from ..policies.abilities import KeepsTime
-from ..policies.base import Stop
+from ..policies.base import KeepsTime, Stop
 from ..policies.stoppers.timer import Timer
 from ..trackers.base import ResultTracker
 from ..trackers.events import (

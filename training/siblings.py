@@ -12,13 +12,13 @@ from ..listeners.logs.folders import has_journal, run_folders, subfolders
 from ..listeners.logs.journal import JournalReader
 from ..listeners.selection import MetricSelection
 from ..listeners.series import Series
-from ..policies.abilities import ComparesWithSiblings
+from ..policies.base import ComparesWithSiblings
 from ..policies.offline.tracks import Feed
 from ..policies.stoppers.halving import sighting
 from ..trackers.base import ResultTracker
 from ..trackers.events import MediaLogged, MetricsLogged, MonitorUpdated, RunStarted, StepEnded
 from ..trackers.journal.format import JOURNAL_NAME
-from ..trackers.journal.glance import glance
+from ..trackers.journal.state import glance
 
 Marks = dict[float, tuple[float, float]]
 

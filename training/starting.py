@@ -10,9 +10,8 @@ from typing import Any, TypeVar, cast, overload
 from ..common.durations import to_seconds
 from ..common.errors import ConfigError, located
 from ..common.plain import to_plain
-from ..policies.abilities import CatchesSignals, ComparesWithSiblings, KeepsTime
-from ..policies.base import Stop
-from ..policies.policy_set import PolicySet
+from ..policies.base import CatchesSignals, ComparesWithSiblings, KeepsTime, Stop
+from ..policies.decide import PolicySet
 from ..trackers.backends.memory import MemoryTracker
 from ..trackers.base import ResultTracker
 from ..trackers.events import OWN_PREFIX, SUPERSEDED, RunStarted, frozen

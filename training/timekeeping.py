@@ -4,7 +4,7 @@ import time
 from collections.abc import Generator
 from contextlib import ExitStack, contextmanager
 
-from ..policies.abilities import KeepsTime
+from ..policies.base import KeepsTime
 from ..policies.stoppers.timer import checked_stage
 from ..trackers.base import ResultTracker
 from ..trackers.events import Event, LoopEnded, LoopStarted, StepEnded, TimeMeasured, frozen

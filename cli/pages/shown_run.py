@@ -11,7 +11,7 @@ from ...listeners.logs.reading import Log
 from ...listeners.logs.runs import row_of
 from ...listeners.series import Point
 from ...policies.base import Stop
-from ...policies.offline.build import policies_outside_a_run
+from ...policies.build import policies_outside_a_run
 from ...policies.offline.tracks import Strays, Track, Tracks
 from ...trackers.events import Event, JobDescribed, MediaLogged, MetricsLogged, RunStopped
 from ...trackers.thinning import Thinning

@@ -20,8 +20,7 @@ from ..plain import (
     plain_parts,
     recorded_config,
 )
-from .classpaths import ARGTYPES, CLASSPATH, classpath_of, import_named, importable_name
-from .recipe import Recipe, by_name, signature_of
+from .classes import ARGTYPES, CLASSPATH, Recipe, by_name, classpath_of, import_named, importable_name, signature_of
 
 T = TypeVar("T", bound="ConfigTracker")
 

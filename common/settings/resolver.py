@@ -8,7 +8,7 @@ from class_resolver import ClassResolver
 
 from ..errors import ConfigError, located, refuse_misspelt, unknown
 from .capture import arguments_in, class_named
-from .recipe import Recipe
+from .classes import Recipe
 
 T = TypeVar("T")
 

@@ -11,8 +11,7 @@ from typing import Any, Literal, TypedDict
 from ...common.errors import JournalError, ResultbusError
 from ...trackers.journal.folder import RunFolder
 from ...trackers.journal.format import JOURNAL_NAME
-from ...trackers.journal.glance import Glance, glance
-from ...trackers.journal.state import Outcome, RunState
+from ...trackers.journal.state import Glance, Outcome, RunState, glance
 from ...trackers.mirror.client import checked_url, is_bucket_url
 from ...trackers.mirror.pull import Replica
 from .base import LogError

@@ -16,8 +16,8 @@ from ...trackers.events import (
     StepEnded,
 )
 from ..base import Stop, listeners_of
+from ..build import policies_outside_a_run
 from ..decide import decide, inherited_stop
-from .build import policies_outside_a_run
 from .tracks import Feed
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...common.errors import ConfigError
 from ...common.settings.checks import Amount, Cadence, Count, Number, PositiveCount, checked
+from ...common.text import counted
 from ...listeners.adapter import ResultListenerAdapter
 from ...listeners.series import Point
 from ...trackers.events import DIVERGENCE
@@ -206,11 +207,6 @@ class MaxSteps(GatedStopper):
 
     def _needs_step(self) -> bool:
         return True
-
-
-def counted(count: int, noun: str) -> str:
-    """Such as ``1 step`` or ``2 steps``."""
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _told_apart(one: float, other: float) -> tuple[str, str]:

@@ -11,12 +11,12 @@ from pydantic import Field
 
 from ...common.errors import ConfigError
 from ...common.settings.checks import Cadence, Count, Number, PathSetting, PositiveCount, checked
+from ...common.text import counted
 from ...listeners.adapter import ResultListenerAdapter
 from ...listeners.series import Series
 from ...trackers.base import ResultTracker
 from ...trackers.events import SiblingsSeen
 from ..base import Metric, Stop, TrackerOrLogger
-from .basic import counted
 from .gate import GatedStopper
 
 _DEFAULT_GRACE = 0.1

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from resultbus.common import locks
 from resultbus.listeners import LogError, read_runs
 from resultbus.trackers import CheckpointDeleted, ResultbusWarning
-from resultbus.trackers.journal import glance
+from resultbus.trackers.journal import state as glance
 from resultbus.trackers.journal.state import RunState
 from resultbus.training import CheckpointError, reopen, restore
 from support import ROOT, Model, contents, python_command, quiet_run, read_journal, train, wait_for

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from resultbus.listeners import MetricSelection, MissingMetricError, ResultListenerAdapter
-from resultbus.policies.offline.build import policies_outside_a_run
+from resultbus.policies.build import policies_outside_a_run
 from resultbus.trackers import MemoryTracker, ResultbusWarning
 from support import INF, LOSS, NAN
 

@@ -22,7 +22,7 @@ from resultbus.policies import (
     Timer,
     replay,
 )
-from resultbus.policies.offline.build import policies_outside_a_run
+from resultbus.policies.build import policies_outside_a_run
 from resultbus.trackers import ConfigError, MemoryTracker, MonitorUpdated
 from support import LOSS, NAN, kept, quiet_run, read_journal, train
 from support.cli import resultbus

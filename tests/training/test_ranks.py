@@ -326,7 +326,7 @@ IN_BACKGROUND = """
 
     # Rank 0 takes long to slim. Rank 1 must not load meanwhile.
     from resultbus.training.checkpoints import store
-    store.slim = lambda *arguments, slim=store.slim: time.sleep(0.3) or slim(*arguments)
+    store._slim = lambda *arguments, slim=store._slim: time.sleep(0.3) or slim(*arguments)
     with start({"dir": "own", "trackers": [], "monitor": LOSS, "checkpoints": CHECKPOINTS}) as run:
         run.register(model=model, optimizer=(optimizer := Model()))
         for step in (1, 2):

@@ -17,7 +17,7 @@ from ...common.manifest import CheckpointError, is_stub
 from ...common.terminal import showing_progress
 from ...listeners.counting import CountingRule
 from ...listeners.selection import closest_keys
-from ...policies.policy_set import CheckpointRules, PolicySet
+from ...policies.decide import CheckpointRules, PolicySet
 from ...trackers.base import ResultTracker
 from ...trackers.events import (
     CheckpointDeleted,

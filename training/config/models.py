@@ -28,7 +28,7 @@ from ...listeners.selection import MetricSelection
 from ...policies.build import build_policies
 from ...policies.config import CheckpointConfig as CheckpointConfig
 from ...policies.config import ConfigModel, Entries, PolicyConfig
-from ...policies.policy_set import PolicySet
+from ...policies.decide import PolicySet
 from ...trackers.base import ResultTracker
 from ...trackers.mirror.client import PathOrUrl, checked_url, run_and_checkpoint
 from ..checkpoints.store import Checkpoint

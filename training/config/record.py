@@ -12,9 +12,9 @@ from ...common.files import replace_durably
 from ...common.plain import Walker, as_mapping, fields_of, recorded_config, to_plain, to_text
 from ...common.secrets import HIDDEN
 from ...common.settings.capture import ConfigTracker
-from ...common.settings.classpaths import CLASSPATH, classpath_of
+from ...common.settings.classes import CLASSPATH, classpath_of
 from ...listeners.selection import MetricSelection
-from ...policies.policy_set import PolicySet
+from ...policies.decide import PolicySet
 from ...trackers.bus import Bus
 from ...trackers.events import CheckpointSaved, CheckpointStarted, LoopStarted
 from ...trackers.factory import tracker_resolver

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from ...common.plain import to_plain
-from ...common.settings.recipe import signature_of
+from ...common.settings.classes import signature_of
 from ...common.settings.resolver import Resolver
 from ...listeners.selection import MetricSelection
 from ...policies.base import Stopper

@@ -12,8 +12,7 @@ from pydantic_core import core_schema
 from ...common.errors import ConfigError, located, refuse_misspelt
 from ...common.plain import as_mapping
 from ...common.settings.capture import ConfigTracker, arguments_in, class_named, config_of, from_config
-from ...common.settings.classpaths import ARGTYPES, CLASSPATH, import_named
-from ...common.settings.recipe import Recipe, signature_of
+from ...common.settings.classes import ARGTYPES, CLASSPATH, Recipe, import_named, signature_of
 from .params import adapter_for, is_settings_class, validated, validated_by
 
 MODULE = "module"

@@ -11,7 +11,7 @@ from ...common.errors import report, warn
 from ...listeners.logs.base import FIRST_DATE, LogError, Request
 from ...listeners.logs.reading import Log, Source
 from ...policies.base import listeners_of
-from ...policies.policy_set import PolicySet
+from ...policies.decide import PolicySet
 from ...trackers.base import ResultTracker
 from ...trackers.events import FrozenDict, MetricsLogged
 from ...trackers.values import join_key

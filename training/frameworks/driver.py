@@ -10,7 +10,7 @@ from ...common.errors import ConfigError, FailureReporter
 from ...common.manifest import CheckpointError
 from ...listeners.loggers.patching import intercept
 from ...listeners.selection import log_numbers, warn_of_absence
-from ...policies.abilities import CatchesSignals
+from ...policies.base import CatchesSignals
 from ...trackers.events import RunEnded
 from ...trackers.values import to_params
 from ..checkpoints.items import FrameworkSaver

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import ConfigError, MissingExtraError, unknown
-from ...common.settings.classpaths import import_named
+from ...common.settings.classes import import_named
 
 _CALLBACK_MODULES = {
     "keras": "keras",
