@@ -2,19 +2,14 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from ..common.errors import ConfigError, report
+from ..common.errors import report
 from ..common.manifest import MANIFEST_NAME, MODEL, CheckpointError, Manifest
-from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.logs.folders import has_journal, subfolders
 from ..listeners.logs.runs import best_first, row_of
-from ..listeners.selection import MetricSelection
-from ..trackers.backends.memory import UnrecordedTracker
-from ..trackers.journal.format import JOURNAL_NAME, is_line_end
+from ..trackers.journal.format import JOURNAL_NAME
 from ..trackers.journal.state import RunState
 from ..trackers.mirror.client import is_bucket_url, run_and_checkpoint
 from ..trackers.mirror.local import checkpoint_at, naming_urls, replica_of
@@ -42,7 +37,7 @@ def choose_checkpoint(source: str | os.PathLike[str], which: object) -> Path:
     """The folder of the checkpoint that :func:`restore` would load."""
     path = folder_for(source)
     if not (path / MANIFEST_NAME).is_file():
-        return _in_folder(path, which, _best_in_bucket if is_bucket_url(source) else _best_path)
+        return _in_folder(path, which, _best_in_bucket if is_bucket_url(source) else Lineage.best_path)
     step = Manifest.read(path).step
     step_of(which, [step], step, "")  # Raises if `which` asks for another step.
     return path
@@ -58,7 +53,7 @@ def folder_for(source: str | os.PathLike[str]) -> Path:
 
 def ranked_checkpoints(run_dir: Path) -> dict[Path, float | None]:
     """The score of each of a run's checkpoints that has a finite one, by its folder. The best comes first."""
-    return {run_dir / path: score for path, score in _ranked_paths(_lineage_in(run_dir)).items()}
+    return {run_dir / path: score for path, score in _lineage_in(run_dir).ranking().items()}
 
 
 def check_items(items: Mapping[str, object]) -> None:
@@ -116,57 +111,12 @@ def _is_unreadable(checkpoint: Path) -> bool:
     return False
 
 
-def _best_path(lineage: Lineage) -> str | None:
-    """The path in the run folder of the best checkpoint, which somebody may have removed."""
-    state, paths = lineage.state, dict(lineage.resumed.checkpoints)
-    is_each_announced = paths.items() <= state.checkpoints.items()
-    # A job that ended in good order has named its best. After any other, the last save or score may be unannounced.
-    if is_each_announced and (state.status == "finished" or _is_best_removed(state, paths)):
-        return state.best_checkpoint
-    if not is_line_end(lineage.journal, lineage.resumed.position):
-        report(f"{lineage.journal} was cut or edited, so the newest checkpoints may be without their scores")
-    return next(iter(_ranked_paths(lineage)), state.best_checkpoint)
-
-
 def _best_in_bucket(lineage: Lineage) -> str | None:
     """A mirror's journal is ahead of its checkpoints, so there the run's best may be still to come."""
     announced = lineage.state.best_checkpoint
     if announced is None or (lineage.journal.parent / announced).exists():
-        return _best_path(lineage)
-    best = next(iter(_ranked_paths(lineage)), None)
+        return lineage.best_path()
+    best = next(iter(lineage.ranking()), None)
     if best is not None:
         report(f"the run's best, {announced}, has not reached its mirror; {best} is the best that has")
     return best
-
-
-def _ranked_paths(lineage: Lineage) -> dict[str, float | None]:
-    """The score of each checkpoint that has a finite one, by its path in the run folder. The best comes first."""
-    if (monitor := _monitor_of(lineage.state.config)) is None:
-        return {}
-    tracker, paths = UnrecordedTracker(), dict(lineage.resumed.checkpoints)
-    scores = ResultListenerAdapter(tracker, monitor).view
-    with tracker.muted():
-        for event in lineage.events():
-            tracker.bus.publish(event)
-    return {paths[step]: scores.score(step) for step in scores.ranked(paths)}
-
-
-def _is_best_removed(state: RunState, paths: Mapping[int, str]) -> bool:
-    """Whether the journal's best is missing, though the run has deleted no checkpoint at that path."""
-    return state.best_checkpoint in state.checkpoints.values() and state.best_checkpoint not in paths.values()
-
-
-def _monitor_of(config: Mapping[str, Any]) -> MetricSelection | None:
-    """The monitor among a run's logged settings. Reading it there imports none of the classes that the config names."""
-    settings: dict[str, Any] = {}
-    for key, value in config.items():
-        match key.split("/"):
-            case ["monitor", name]:
-                settings[name] = value
-            case ["monitor", "smooth", kind]:
-                settings["smooth"] = {kind: value}
-            case _:
-                pass
-    with suppress(ConfigError):
-        return MetricSelection.of(settings)
-    return None

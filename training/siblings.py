@@ -91,10 +91,8 @@ class Lookout:
             state = glance(folder / JOURNAL_NAME).state
             if state.started is None or not state.config:
                 return None  # It is still starting.
-            is_alike = [state.config.get(f"monitor/{name}") for name in ("metric", "mode")] == [
-                self._monitor.key,
-                self._monitor.mode,
-            ]
+            theirs, own = state.monitor, self._monitor
+            is_alike = theirs is not None and (theirs.metric, theirs.mode) == (own.key, own.mode)
             is_sibling = is_alike and state.started.id != self._own_id
             self._siblings[folder] = _Sibling(folder, state.started.id, self._stopper) if is_sibling else None
         return self._siblings[folder]
@@ -121,11 +119,10 @@ class _Sibling:
 
     def _read_on(self) -> Series:
         key = self._selection.key
-        reader, feed, series = self._reading or (
-            JournalReader(self._journal, Request([key], marks_void=True), _UNNEEDED_EVENTS, key),
-            Feed[None]([key]),
-            Series(self._selection),
-        )
+        if self._reading is None:
+            reader = JournalReader(self._journal, Request([key], marks_void=True), _UNNEEDED_EVENTS, key)
+            self._reading = (reader, Feed[None]([key]), Series(self._selection))
+        reader, feed, series = self._reading
         self._reading = None  # After an error, it is read from the start.
         for event in reader.poll(final=False):
             if type(event) is MetricsLogged:

@@ -76,7 +76,7 @@ def read_run(source: str, policies: Mapping[str, Any], hints: Hints, patterns: l
     state = log.summary.state
     keys = [key for key in is_charted if chosen.lets_through(key)]
     run = ShownRun(log.name, curves, keys, media=media, job=state.job, params=state.params, readings=log.readings)
-    run.mode = state.config.get("monitor/mode")
+    run.mode = state.monitor.mode if state.monitor else None
     if log.folder is not None:
         row = row_of(log.folder)
         run.status = status_cell(row["status"], row["reason"])
@@ -84,7 +84,8 @@ def read_run(source: str, policies: Mapping[str, Any], hints: Hints, patterns: l
     replayed_key = log.replay.metric if log.replay else None
     for key in sorted(strays.keys() - {replayed_key}):
         strays[key].report(log.name, key)
-    if (replay := log.replay) is not None:
+    replay = log.replay
+    if replay is not None:
         monitor = policies_outside_a_run(policies)[1].monitor
         run.is_simulated = True
         run.mode = monitor.mode if monitor else None
@@ -99,7 +100,8 @@ def read_run(source: str, policies: Mapping[str, Any], hints: Hints, patterns: l
         return run
     run.stop = state.stop
     run.kept = sorted(state.checkpoints)
-    if (standing := state.standing) is not None:
+    standing = state.standing
+    if standing is not None:
         # Which key a run monitored is known only from its log, so that is read again for it.
         run.metric = standing.metric
         events = Log(source, Request(marks_void=True)).read()
@@ -110,7 +112,8 @@ def read_run(source: str, policies: Mapping[str, Any], hints: Hints, patterns: l
 
 def without_values(source: str, error: ResultbusError) -> ShownRun:
     """A run that could not be read, or that has ended before it logged anything. Only one of ours gets a row."""
-    if (folder := run_folder(source)) is None:
+    folder = run_folder(source)
+    if folder is None:
         raise error
     row = row_of(folder)
     return ShownRun(source, {}, [], status=status_cell(row["status"], row["reason"]), params=row["params"])

@@ -105,17 +105,19 @@ def _row(run: str, seen: Glance, *, is_running: bool) -> RunRow:
     state = seen.state
     if state.started is None and not is_running:
         raise JournalError("its journal holds no run")
-    (best_step, best_value), status = state.best or (None, None), "running" if is_running else state.outcome
-    reason = state.stop.reason if state.stop and status in ("stopped", "paused") else state.ended and state.ended.error
-    monitor, mode = (state.config.get(f"monitor/{name}") for name in ("metric", "mode"))
+    best_step, best_value = state.best or (None, None)
+    status = "running" if is_running else state.outcome
+    reason = state.ended.error if state.ended else None
+    if state.stop is not None and status in ("stopped", "paused"):
+        reason = state.stop.reason
     return RunRow(
         run=run,
         name=state.name,
         status=status,
         reason=reason,
         step=seen.step,
-        monitor=monitor if isinstance(monitor, str) else None,
-        mode=mode if isinstance(mode, str) else None,
+        monitor=state.monitor.metric if state.monitor else None,
+        mode=state.monitor.mode if state.monitor else None,
         best_step=best_step,
         best_value=best_value,
         age=None if seen.time is None else max(time.time() - seen.time, 0.0),

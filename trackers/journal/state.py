@@ -39,6 +39,18 @@ from ..events import (
 )
 from .format import HEADER, JOURNAL_NAME, event_in, is_line_end, mentions, read_from, skim, start_of
 
+Outcome = Literal["finished", "stopped", "paused", "failed", "killed"]
+
+_ABOUT_TRAINING = (MetricsLogged, MediaLogged, StepEnded, MonitorUpdated, RunStopped, CheckpointStarted)
+_ABOUT_THE_LOOP = (LoopStarted, LoopEnded, CheckpointRestored, RunResumed)
+_END_OF_TRAINING = (LoopEnded, CheckpointRestored, RunStarted, RunResumed)
+
+# A script logs its params before it trains.
+_HEAD_BYTES = 1 << 16
+# How far the lines about a stop may lie before those of the last step.
+_SLACK_BYTES = 1 << 14
+_AT_THE_END = (RunStarted, RunResumed, MonitorUpdated, RunStopped, StepEnded, LoopEnded, RunEnded, MetricsLogged)
+
 
 class Void(NamedTuple):
     """The part of a journal that one resume went back over: the lines that end after byte `start`, and by `end`.
@@ -58,11 +70,6 @@ class Voided(Event):
     event: Event
 
 
-_ABOUT_TRAINING = (MetricsLogged, MediaLogged, StepEnded, MonitorUpdated, RunStopped, CheckpointStarted)
-_ABOUT_THE_LOOP = (LoopStarted, LoopEnded, CheckpointRestored, RunResumed)
-_END_OF_TRAINING = (LoopEnded, CheckpointRestored, RunStarted, RunResumed)
-
-
 def valid_events(entries: Iterable[tuple[Event | None, int]], voids: Sequence[Void]) -> Iterator[Event]:
     """The events of `entries`, which pair each with the position after it. A void one comes as a :class:`Voided`.
 
@@ -70,13 +77,15 @@ def valid_events(entries: Iterable[tuple[Event | None, int]], voids: Sequence[Vo
     its end, its params, its time and its checkpoints.
     """
     ahead = [Void(None, sys.maxsize, sys.maxsize), *_in_force(voids)]  # The next one last, and one that never comes.
-    void, was_training = ahead.pop(), True
+    void = ahead.pop()
     valid_up_to = void.start
+    was_training = True
     for event, position in entries:
         if position > valid_up_to:
             while position > void.end:
-                void, was_training = ahead.pop(), True
+                void = ahead.pop()
                 valid_up_to = void.start
+                was_training = True
             if event is not None and position > void.start:
                 was_training = was_training and not isinstance(event, _END_OF_TRAINING)
                 if _is_void(event, void.step, was_training=was_training):
@@ -110,7 +119,12 @@ def _is_void(event: Event, resumed_step: int | None, *, was_training: bool) -> b
     return not (is_done and (was_training or isinstance(event, RunStopped)))
 
 
-Outcome = Literal["finished", "stopped", "paused", "failed", "killed"]
+class Monitor(NamedTuple):
+    """The metric by which a run ranks. `settings` has these two and the rest, as `MetricSelection.of` takes them."""
+
+    metric: str
+    mode: str
+    settings: Mapping[str, Any]
 
 
 @dataclass
@@ -127,7 +141,9 @@ class RunState:
     job: JobDescribed | None = None
     """Where the latest job ran, and what."""
     config: Mapping[str, Any] = field(default_factory=dict[str, Any])
-    """The latest job's config by flat key, such as ``monitor/mode``."""
+    """The latest job's config by flat key, such as ``checkpoints/pending``."""
+    monitor: Monitor | None = None
+    """The latest job's monitor."""
     params: dict[str, Any] = field(default_factory=dict[str, Any])
     """The latest value of each of the user's params, by flat key."""
     status: Status | Literal["running"] | None = None
@@ -152,6 +168,7 @@ class RunState:
     slim_checkpoints: dict[str, tuple[str, ...]] = field(default_factory=dict[str, tuple[str, ...]])
     """The items that are left of each of them that was slimmed, by its path."""
     best_checkpoint: str | None = None
+    """The path of the one that the run last announced as its best. A kill may have left a better one unannounced."""
     last_saved_step: int | None = None
     resumes: list[tuple[RunResumed, int]] = field(default_factory=list[tuple[RunResumed, int]])
     """Each resume with the position after its line, if positions were given."""
@@ -173,9 +190,11 @@ class RunState:
     @property
     def outcome(self) -> Outcome:
         """What has become of the latest job, unless it is still running. One that wrote no end was killed."""
-        if self.status == "finished":
-            return "paused" if self.is_paused else "stopped" if self.stop else "finished"
-        return "failed" if self.status == "failed" else "killed"
+        if self.status != "finished":
+            return "failed" if self.status == "failed" else "killed"
+        if self.stop is None:
+            return "finished"
+        return "paused" if self.is_paused else "stopped"
 
     @property
     def best(self) -> tuple[int, float] | None:
@@ -224,10 +243,12 @@ class RunState:
             case ParamsLogged():
                 self._note_params(event)
             case LoopStarted():
-                self.loop, self.loop_ended = event, None
+                self.loop = event
+                self.loop_ended = None
                 self._divergence = self.inherited_divergence = None
             case LoopEnded():
-                self.loop, self.loop_ended = None, event
+                self.loop = None
+                self.loop_ended = event
             case TimeMeasured():
                 self.time_spent = event
             case MirrorUpdated():
@@ -236,7 +257,8 @@ class RunState:
                 self.stop = event
                 self._divergence = event if event.reason == DIVERGENCE else None
             case RunEnded():
-                self.status, self.ended = event.status, event
+                self.status = event.status
+                self.ended = event
                 self.best_checkpoint = event.best_checkpoint or self.best_checkpoint
             case _:
                 pass
@@ -252,7 +274,8 @@ class RunState:
         if not voids or self._is_the_original(journal, voids):
             return voids
         starts: dict[float, int] = {}
-        times, before = sorted({resume.void_since for resume, _ in self.resumes}, reverse=True), 0
+        times = sorted({resume.void_since for resume, _ in self.resumes}, reverse=True)
+        before = 0
         for event, position in read_from(journal, 0):
             while times and event is not None and event.time > times[-1]:
                 starts[times.pop()] = before
@@ -270,7 +293,9 @@ class RunState:
     def _note_start(self, event: RunStarted) -> None:
         if self.started is None or event.id != self.started.id:
             vars(self).update(vars(RunState(event)))
-        self.name, self.jobs, self.status = event.name, self.jobs + 1, "running"
+        self.name = event.name
+        self.jobs += 1
+        self.status = "running"
         self.stop = self.loop = self.loop_ended = self.mirror = self.ended = None
 
     def _note_params(self, event: ParamsLogged) -> None:
@@ -278,25 +303,44 @@ class RunState:
         own = {key.removeprefix(start): value for key, value in event.params.items() if key.startswith(start)}
         if "dir" in own:  # Each job logs its whole config at once. Other params under the prefix are the user's.
             self.config = own
+            self.monitor = _monitor_in(own)
         else:
             self.params.update(event.params)
 
     def _note_resume(self, event: RunResumed, position: int | None) -> None:
-        self.checkpoints, self.last_saved_step = dict(event.checkpoints), event.step
+        self.checkpoints = dict(event.checkpoints)
+        self.last_saved_step = event.step
         if self.best_checkpoint not in self.checkpoints.values():
             self.best_checkpoint = None
-        self.stop, self.inherited_divergence = None, self._divergence
+        self.stop = None
+        self.inherited_divergence = self._divergence
         if position is not None:
             self.resumes.append((event, position))
 
     def _note_save(self, event: CheckpointSaved) -> None:
-        self.checkpoints[event.step], self.last_saved_step = event.path, event.step
+        self.checkpoints[event.step] = event.path
+        self.last_saved_step = event.step
         self.slim_checkpoints.pop(event.path, None)  # The name may be that of one which was removed by hand.
         if event.is_best:
             self.best_checkpoint = event.path
         # A loop of the user's own announces no start, but this shows that it has trained past the divergence.
         if self._divergence is not None and event.step > self._divergence.step:
             self._divergence = self.inherited_divergence = None
+
+
+def _monitor_in(config: Mapping[str, Any]) -> Monitor | None:
+    """A job logs its monitor as plain settings, even if only a policy names it. So reading it imports nothing."""
+    settings: dict[str, Any] = {}
+    for key, value in config.items():
+        match key.split("/"):
+            case ["monitor", name]:
+                settings[name] = value
+            case ["monitor", "smooth", kind]:
+                settings["smooth"] = {kind: value}
+            case _:
+                pass
+    metric, mode = settings.get("metric"), settings.get("mode")
+    return Monitor(metric, mode, settings) if isinstance(metric, str) and isinstance(mode, str) else None
 
 
 def valid_media(journal: Path, end: int = sys.maxsize) -> list[MediaLogged]:
@@ -306,13 +350,6 @@ def valid_media(journal: Path, end: int = sys.maxsize) -> list[MediaLogged]:
     entries = read_from(journal, 0, (MetricsLogged, StepEnded, MonitorUpdated), end=end)
     valid = valid_events(entries, RunState.read(journal).voids_in(journal))
     return [event for event in valid if type(event) is MediaLogged]
-
-
-# A script logs its params before it trains.
-_HEAD_BYTES = 1 << 16
-# How far the lines about a stop may lie before those of the last step.
-_SLACK_BYTES = 1 << 14
-_AT_THE_END = (RunStarted, RunResumed, MonitorUpdated, RunStopped, StepEnded, LoopEnded, RunEnded, MetricsLogged)
 
 
 class Glance(NamedTuple):
@@ -330,45 +367,53 @@ def glance(journal: Path) -> Glance:
         if content[: len(HEADER)] != HEADER or journal.with_name("config.1.yaml").exists():
             return _folded(event for event, _ in read_from(journal, 0) if event is not None)
         head = [event for _, event in sorted([*_first(content, RunStarted), *_first(content, ParamsLogged)])]
-        start = _start_of_tail(content, has_monitor="monitor/metric" in _folded(iter(head)).state.config)
+        start = _start_of_tail(content, has_monitor=_folded(head).state.monitor is not None)
         tail = sorted(found for kind in _AT_THE_END if (found := _last(content, kind, start)))
-    return _folded(iter([*head, *(event for _, event in tail)]))
+    return _folded([*head, *(event for _, event in tail)])
 
 
-def _folded(events: Iterator[Event]) -> Glance:
-    state, step, logged_at, time = RunState(), None, None, None
+def _folded(events: Iterable[Event]) -> Glance:
+    state = RunState()
+    step = logged_at = time = None
     for event in events:
         state.note(event)
         if isinstance(event, StepEnded | LoopEnded | RunResumed | MonitorUpdated) and event.step is not None:
             step = event.step
         elif type(event) is MetricsLogged:
             logged_at = event.counted_step
-        time = event.time if state.ended in (None, event) else time
+        if state.ended in (None, event):
+            time = event.time
     return Glance(state, logged_at if step is None else step, time)
 
 
 def _start_of_tail(content: Content, *, has_monitor: bool) -> int:
     """A little before the latest line that shows training. Whatever has ended the run comes after that."""
-    if has_monitor and (found := _last(content, MonitorUpdated, 0)):
-        return max(found[0] - _SLACK_BYTES, 0)
-    end = max(len(content) - _SLACK_BYTES, 0)
-    places = ((LoopEnded, end), (StepEnded, 0), (LoopEnded, 0))
-    found = next(filter(None, (_last(content, kind, start) for kind, start in places)), None)
-    return max((found[0] if found else len(content)) - _SLACK_BYTES, 0)
+    near_end = max(len(content) - _SLACK_BYTES, 0)
+    searches: list[tuple[type[Event], int]] = [(LoopEnded, near_end), (StepEnded, 0), (LoopEnded, 0)]
+    if has_monitor:
+        searches.insert(0, (MonitorUpdated, 0))
+    for kind, start in searches:
+        if found := _last(content, kind, start):
+            return max(found[0] - _SLACK_BYTES, 0)
+    return near_end
 
 
 def _first(content: Content, kind: type[Event]) -> Iterator[tuple[int, Event]]:
-    begin, position = b"\n" + start_of(kind), 0
-    while (position := content.find(begin, position, _HEAD_BYTES) + 1) > 0:
-        if (event := _event_at(content, position)) is not None:
-            yield position, event
+    begin = b"\n" + start_of(kind)
+    line_break = content.find(begin, 0, _HEAD_BYTES)
+    while line_break >= 0:
+        if event := _event_at(content, line_break + 1):
+            yield line_break + 1, event
+        line_break = content.find(begin, line_break + 1, _HEAD_BYTES)
 
 
 def _last(content: Content, kind: type[Event], start: int) -> tuple[int, Event] | None:
-    begin, end = b"\n" + start_of(kind), len(content)
-    while (end := content.rfind(begin, start, end)) >= 0:
-        if (event := _event_at(content, end + 1)) is not None:  # Or else it is torn.
-            return end + 1, event
+    begin = b"\n" + start_of(kind)
+    line_break = content.rfind(begin, start)
+    while line_break >= 0:
+        if event := _event_at(content, line_break + 1):  # Or else it is torn.
+            return line_break + 1, event
+        line_break = content.rfind(begin, start, line_break)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Finding the checkpoints of a run on disk, and the events that led to the latest of them.
+"""Finding the checkpoints of a run on disk, the events that led to the latest of them, and which is the best.
 
 The disk says which checkpoints exist, and not the journal: a job may die between completing one and announcing it.
 Resuming and `restore(folder)` both start here, so they find the same checkpoints and rank them alike.
@@ -8,8 +8,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ...common.errors import ConfigError, report
 from ...common.manifest import CheckpointError, Manifest
 from ...common.terminal import showing_reading
+from ...listeners.adapter import ResultListenerAdapter
+from ...listeners.selection import MetricSelection
+from ...trackers.backends.memory import UnrecordedTracker
 from ...trackers.events import (
     CheckpointRestored,
     CheckpointSaved,
@@ -25,7 +29,7 @@ from ...trackers.events import (
     SiblingsSeen,
     StepEnded,
 )
-from ...trackers.journal.format import JOURNAL_NAME, read_from
+from ...trackers.journal.format import JOURNAL_NAME, is_line_end, read_from
 from ...trackers.journal.state import RunState, Void, leads_to, valid_events
 from ...trackers.mirror.local import fetch_items
 from .store import Checkpoint, list_checkpoints
@@ -94,6 +98,41 @@ class Lineage:
             self.state, resumes=[*self.state.resumes, (self.resumed, self.journal.stat().st_size + 1)]
         )
         return events_for_listeners(self.journal, as_if_resumed.voids_in(self.journal), dict(self.resumed.checkpoints))
+
+    def ranking(self) -> dict[str, float | None]:
+        """The score of each checkpoint that has a finite one, by its path in the run folder. The best comes first.
+
+        It hears the journal again through the `MetricView` by which a live run ranks, so the two cannot disagree.
+        """
+        if self.state.monitor is None:
+            return {}
+        try:
+            monitor = MetricSelection.of(self.state.monitor.settings)
+        except ConfigError:  # A later version may rank in a way that this one does not know.
+            return {}
+        tracker = UnrecordedTracker()
+        view = ResultListenerAdapter(tracker, monitor).view
+        with tracker.muted():
+            for event in self.events():
+                tracker.bus.publish(event)
+        paths = dict(self.resumed.checkpoints)
+        return {paths[step]: view.score(step) for step in view.ranked(paths)}
+
+    def best_path(self) -> str | None:
+        """The first of the :meth:`ranking`, unless the run has had the last word. Somebody may have removed that one.
+
+        A job that ended in good order has named its best. After any other, the last save or score may be unannounced.
+        """
+        state = self.state
+        announced = state.best_checkpoint
+        on_disk = dict(self.resumed.checkpoints)
+        is_each_announced = on_disk.items() <= state.checkpoints.items()
+        is_removed_by_hand = announced in state.checkpoints.values() and announced not in on_disk.values()
+        if is_each_announced and (state.status == "finished" or is_removed_by_hand):
+            return announced
+        if not is_line_end(self.journal, self.resumed.position):
+            report(f"{self.journal} was cut or edited, so the newest checkpoints may be without their scores")
+        return next(iter(self.ranking()), announced)
 
 
 def events_for_listeners(journal: Path, voids: Sequence[Void], checkpoints: Mapping[int, str]) -> Iterator[Event]:
