@@ -40,7 +40,8 @@ class Uninterrupted:
         handler = _get_handler(_SIGINT)
         if type(handler) is Uninterrupted or not callable(handler):  # An outer block holds it, or it is ignored.
             return
-        self._handler, self._is_holding = handler, True
+        self._handler = handler
+        self._is_holding = True
         try:
             _set_handler(_SIGINT, self)
         except ValueError:  # This is not the main thread.

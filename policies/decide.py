@@ -6,7 +6,7 @@ These functions only answer. Saving, deleting and ending the loop are up to the 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -133,12 +133,6 @@ class PolicySet:
         """Each stopper, and whether it can be asked without a step."""
         return [(stopper, has_own_metric(stopper)) for stopper in self.stoppers]
 
-    def without_schedule(self) -> "PolicySet":
-        """The same policies for a step whose scheduled save is done. They save it only if it is the last."""
-        if self.checkpoints is None:
-            return self
-        return replace(self, checkpoints=replace(self.checkpoints, schedule=UnionCheckpointSchedule([])))
-
     def stoppers_that(self, ability: type[A]) -> list[A]:
         """The stoppers with one of the protocols in `base.py`, also those inside other stoppers."""
         return [stopper for stopper in with_named_members(self.stoppers) if isinstance(stopper, ability)]
@@ -175,7 +169,13 @@ class Jumps:
 
 
 def decide(
-    policies: PolicySet, step: int, *, final: bool = False, known_stop: Stop | None = None, skipped: range = NO_STEPS
+    policies: PolicySet,
+    step: int,
+    *,
+    final: bool = False,
+    known_stop: Stop | None = None,
+    skipped: range = NO_STEPS,
+    by_schedule: bool = True,
 ) -> Decision:
     """Decide on `step`, whose values have been logged. `final` says that the loop has no further step.
 
@@ -183,9 +183,10 @@ def decide(
     as the newest checkpoint, they would push the last good one out. `known_stop` is a reason to stop that comes from
     elsewhere, such as a request or another rank. With it, the stoppers are not asked.
 
-    `skipped` are the steps that the loop has jumped over. A save that was due at one of them is due now.
+    `skipped` are the steps that the loop has jumped over. A save that was due at one of them is due now. A caller that
+    has asked the schedules already turns `by_schedule` off.
     """
-    is_due = policies.checkpoints is not None and policies.checkpoints.is_due(step, skipped)
+    is_due = by_schedule and policies.checkpoints is not None and policies.checkpoints.is_due(step, skipped)
     stop = known_stop or find_stop(policies, step)
     is_last = final or stop is not None
     divergence = _divergence(policies, step) if is_due or is_last else None

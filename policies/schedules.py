@@ -61,7 +61,7 @@ class BestCheckpointSchedule(CheckpointSchedule):
     def __call__(self, step: int | None = None) -> bool:
         """Whether to save `step`. Without it, the answer is for the latest value, so ask right after logging that."""
         step = self.listener.view.expect_value(step)
-        return any(point.step == step for point in self._leaders())
+        return step in [point.step for point in self._leaders()]
 
     def in_words(self) -> str | None:
         rank = "the best" if self.top == 1 else f"among the best {self.top}"

@@ -202,6 +202,13 @@ class ResultTracker(ConfigTracker, ABC):
         with self.bus.lock, Uninterrupted():
             self._emit_locked(event)
 
+    def pass_on(self, event: Event) -> None:
+        """Internal. Like `emit`, for the `write` of a wrapping tracker, during which Ctrl-C is held back already."""
+        if process.pid != self._owner_pid and self._in_forked_child():
+            return
+        with self.bus.lock:
+            self._emit_locked(event)
+
     def past_events(self) -> Iterable[Event]:
         """Internal. What a listener that is built now has to hear first. Only a run that was resumed has any."""
         return ()
@@ -260,7 +267,7 @@ class ResultTracker(ConfigTracker, ABC):
 
     def _emit_locked(self, event: Event) -> None:
         """Write `event`, then have the receivers hear it. The caller holds the bus's lock, and holds Ctrl-C back."""
-        unwritten = self._unwritten
+        bus, unwritten = self.bus, self._unwritten
         unwritten.append(event)
         # A signal handler, or a listener of an inner tracker, may log in the middle of a write. It waits its turn.
         while unwritten and not self.is_writing:
@@ -269,7 +276,8 @@ class ResultTracker(ConfigTracker, ABC):
                 self._follow_run(event)
             try:
                 self.is_writing = True
-                self.bus.queue.append(event)
+                if bus.has_receivers:
+                    bus.queue.append(event)
                 if self._thinner is None:
                     self.write(event)
                 else:
@@ -279,7 +287,8 @@ class ResultTracker(ConfigTracker, ABC):
             finally:
                 self.is_writing = False
                 try:
-                    self.bus.deliver()
+                    if bus.queue:
+                        bus.deliver()
                 finally:
                     if not self._run_is_open:
                         self._guarded(self.release)

@@ -58,6 +58,8 @@ class Bus:
         """Internal. Held while an event is written and delivered."""
         self.queue: deque[Event] = deque()
         """Internal. The events that have their place in the order, and that the receivers have yet to hear."""
+        self.has_receivers = False
+        """Internal. Whether anybody has ever subscribed. To most backends nobody does."""
         self._signal = Signal()
         self._numbers = itertools.count()
         self._routes: dict[type[Event], list[Subscription]] = {}
@@ -72,6 +74,7 @@ class Bus:
         with self.lock:
             subscription = Subscription(receiver, next(self._numbers), self._remove)
             self._signal.connect(subscription, sender=event_type, weak=False)
+            self.has_receivers = True
             self._routes = {}
         return subscription
 

@@ -115,7 +115,6 @@ class Loop:
             self._deciding = replace(policies, stoppers=[*stoppers, *policies.stoppers, _StopFile(folder.path)])
         else:  # It stores nothing, and of all reasons to stop it can only know of a signal.
             self._deciding = PolicySet(stoppers=cast("list[Stopper]", policies.stoppers_that(CatchesSignals)))
-        self._deciding_without_schedule = self._deciding.without_schedule()
         self._counting_patience = _counting_patience(self._deciding)
         self._jumps = Jumps(self.step)
         self._open_step: int | None = None
@@ -161,13 +160,13 @@ class Loop:
         # cannot cost the best checkpoint.
         def ask_schedules_then_stoppers() -> Decision:
             self._gather(step)
-            if self._is_scheduled(step) and self._prepare_to_save(step):
+            if is_save_due(self._deciding, step, self._jumps.skipped_before(step)) and self._prepare_to_save(step):
                 return _ScheduledSave(save=True, stop=None)
-            return self._decide(self._deciding_without_schedule, step, final)
+            return self._decide(step, final=final, by_schedule=False)
 
         def ask_stoppers() -> Decision:
             self._gather(step)
-            return self._decide(self._deciding_without_schedule, step, final)
+            return self._decide(step, final=final, by_schedule=False)
 
         # Gather. The means of all ranks are logged on the way to the first decision.
         self.means.close(step)
@@ -192,7 +191,7 @@ class Loop:
 
         def ask() -> Decision:
             self._gather(step)
-            return self._decide(self._deciding, step, final)
+            return self._decide(step, final=final, by_schedule=True)
 
         self.means.close(step)
         return self._agree_on_step(step, ask, final=final).save
@@ -202,11 +201,11 @@ class Loop:
 
         def ask() -> Decision:
             self._gather(step)
-            is_due = force or self._is_scheduled(step)
+            is_due = force or is_save_due(self._deciding, step, skipped)
             return Decision(is_due and self._prepare_to_save(step), None)
 
         self.means.close(step)
-        self._jumps.skipped_before(step)  # A forced save is a step too.
+        skipped = self._jumps.skipped_before(step)
         self._save_or_rescore(step, self._agree(f"asking to save step {step}", ask))
         if self.stop is not None:
             self._settle(step)
@@ -214,18 +213,10 @@ class Loop:
 
     def should_stop(self, step: int | None) -> Stop | None:
         """The stopping half of :meth:`end_step`: the run's stop, which is looked for now if it has none."""
-
-        def ask() -> Decision:
-            self._catch_up()
-            self._announce_standing()
-            latest_step = self.latest_logged_step if step is None else step
-            stop = self._known_stop(latest_step) or find_stop(self._deciding, step, latest_step)
-            return _NOTHING if stop is None else Decision(False, stop)
-
         if self._tracker.loop_step is None:  # Under `run.steps`, a script may ask in the middle of a step.
             self.means.close(step)
         if self.stop is None:
-            self._agree("asking whether to stop", ask)
+            self._agree("asking whether to stop", partial(self._find_stop, step))
         if self.stop is not None:
             self.checkpoints.finish_saving()
         return self.stop
@@ -244,19 +235,27 @@ class Loop:
         self.late_scores.catch_up()
         self.checkpoints.catch_up()
 
-    def _is_scheduled(self, step: int) -> bool:
-        return is_save_due(self._deciding, step, self._jumps.skipped_before(step))
-
-    def _decide(self, policies: PolicySet, step: int, final: bool) -> Decision:
+    def _decide(self, step: int, *, final: bool, by_schedule: bool) -> Decision:
         self._announce_standing()
-        skipped = self._jumps.skipped_before(step)
-        save, stop = decide(policies, step, final=final, known_stop=self._known_stop(step), skipped=skipped)
-        return Decision(save and self._prepare_to_save(step), stop)
+        skipped, known_stop = self._jumps.skipped_before(step), self._known_stop(step)
+        decision = decide(
+            self._deciding, step, final=final, known_stop=known_stop, skipped=skipped, by_schedule=by_schedule
+        )
+        if decision.save and not self._prepare_to_save(step):
+            return Decision(False, decision.stop)
+        return decision
+
+    def _find_stop(self, step: int | None) -> Decision:
+        self._catch_up()
+        self._announce_standing()
+        latest_step = self.latest_logged_step if step is None else step
+        stop = self._known_stop(latest_step) or find_stop(self._deciding, step, latest_step)
+        return _NOTHING if stop is None else Decision(False, stop)
 
     def _agree_on_step(self, step: int, ask: Callable[[], Decision], *, final: bool) -> Decision:
         """Like :meth:`_agree`. But at a step at which no policy is due, several ranks do not talk."""
-        skipped = self._jumps.skipped_before(step)
-        if self.ranks.size > 1 and not final and self.stop is None and self.policies.is_quiet(step, skipped):
+        may_skip_talking = self.ranks.size > 1 and not final and self.stop is None
+        if may_skip_talking and self.policies.is_quiet(step, self._jumps.skipped_before(step)):
             self._announce_standing()
             return _NOTHING
         decision = self._agree(f"deciding on step {step}", ask)
@@ -270,7 +269,8 @@ class Loop:
             if self.checkpoints.has_failed:
                 self.checkpoints.finish_saving()
             decision = ask()
-            self._accept(decision.stop)
+            if decision.stop is not None:
+                self._accept(decision.stop)
             return decision
 
         def answer() -> tuple[Any, ...]:
@@ -292,7 +292,8 @@ class Loop:
         self.checkpoints.agreed_best_step = of_main.best_checkpoint_step
         if of_main.is_scheduled:  # The other ranks' stops wait until rank 0 can say whether its own comes first.
             return _ScheduledSave(save=True, stop=None)
-        self._accept(highest_priority_stop(answer.stop for answer in answers))
+        if stop := highest_priority_stop(answer.stop for answer in answers):
+            self._accept(stop)
         return Decision(of_main.save, of_main.stop)
 
     def _prepare_to_save(self, step: int) -> bool:
@@ -337,7 +338,8 @@ class Loop:
 
     def accept_request(self, step: int) -> None:
         """Record a request that came too late for any decision."""
-        self._accept(self._requested_stop(step))
+        if stop := self._requested_stop(step):
+            self._accept(stop)
 
     def _known_stop(self, step: int) -> Stop | None:
         """A stop for which no stopper has to be asked: the run's, an earlier job's, or one that was requested."""
@@ -347,10 +349,8 @@ class Loop:
         reason = self._requested_reason
         return None if reason is None else _Request(step, reason, f"run.request_stop({reason!r}) was called.")
 
-    def _accept(self, stop: Stop | None) -> None:
+    def _accept(self, stop: Stop) -> None:
         """Make `stop` the run's and announce it, unless the run has one."""
-        if stop is None:
-            return
         with self._tracker.bus.lock, Uninterrupted():
             if self.stop is None:
                 is_requested = type(stop) is _Request

@@ -62,28 +62,34 @@ _DAMAGE = (ValueError, TypeError, KeyError, AttributeError)
 _BLOCK = 65536
 
 _METRICS = core_schema.dict_schema(core_schema.str_schema(), core_schema.float_schema())
-# It writes any record. Knowing what `metrics` holds saves it looking up the type of each key and value.
-_SERIALIZER = SchemaSerializer(
-    core_schema.typed_dict_schema(
-        {"metrics": core_schema.typed_dict_field(_METRICS)}, total=False, extra_behavior="allow"
+# Knowing what `metrics` holds saves the serializer looking up the type of each key and value.
+_FIELD_SCHEMAS = {
+    "metrics": _METRICS,
+    "dir": core_schema.any_schema(
+        serialization=core_schema.plain_serializer_function_ser_schema(to_text, when_used="unless-none")
     ),
-    core_schema.CoreConfig(ser_json_inf_nan="strings"),
-)
+}
 
 
 def encode(event: Event) -> bytes:
     """One line of the journal; nothing for an event of the user's own. NaN and infinity become JSON strings."""
-    event_type = type(event)
-    if event_type not in _NAMES:
+    if type(event) not in _NAMES:
         return b""
-    record: dict[str, object] = {"event": _NAMES[event_type]}
-    for name in _STORED_FIELDS[event_type]:
-        record[name] = getattr(event, name)
     if type(event) is MetricsLogged and not isinstance(event.metrics, dict):
-        record["metrics"] = dict(event.metrics)
-    elif type(event) is events.RunStarted and event.dir is not None:
-        record["dir"] = to_text(event.dir)
-    return _SERIALIZER.to_json(record) + b"\n"
+        event = dataclasses.replace(event, metrics=dict(event.metrics))
+    start, serializer = _encoder_of(type(event))
+    return start + serializer.to_json(event).removeprefix(b"{") + b"\n"
+
+
+@functools.cache
+def _encoder_of(event_type: type[Event]) -> tuple[bytes, SchemaSerializer]:
+    """How the lines of this kind of event begin, and what writes its stored fields."""
+    names = _STORED_FIELDS[event_type]
+    fields = [core_schema.dataclass_field(name, _FIELD_SCHEMAS.get(name, core_schema.any_schema())) for name in names]
+    arguments = core_schema.dataclass_args_schema(event_type.__name__, fields)
+    config = core_schema.CoreConfig(ser_json_inf_nan="strings")
+    schema = core_schema.dataclass_schema(event_type, arguments, names, slots=True, config=config)
+    return start_of(event_type), SchemaSerializer(schema, config)
 
 
 def check_header(line: bytes, path: Path) -> None:
