@@ -43,7 +43,8 @@ def _read(duration: object) -> float:
         return float(duration)
     if isinstance(duration, str):
         text = duration.strip().lower()
-        if text and (match := _CLOCK.fullmatch(text) or _UNITS.fullmatch(text)):
+        match = _CLOCK.fullmatch(text) or _UNITS.fullmatch(text)
+        if text and match:
             return sum(float(count or 0) * unit for count, unit in zip(match.groups(), _UNIT_SECONDS, strict=True))
     raise ValueError(duration)
 

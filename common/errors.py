@@ -77,8 +77,8 @@ def needs_extra(extra: str) -> Generator[None]:
 
 def first_few(names: list[str], count: int = 5) -> str:
     """The first `count` of `names` for a message, and how many more there are."""
-    more = len(names) - count
-    return ", ".join(names[:count]) + f" and {more} more" * (more > 0)
+    listed = ", ".join(names[:count])
+    return f"{listed} and {len(names) - count} more" if len(names) > count else listed
 
 
 def closest(word: str, choices: Iterable[str], count: int, cutoff: float = 0) -> list[str]:
@@ -102,8 +102,8 @@ def refuse_misspelt(given: Iterable[object], *names: str) -> None:
     """For a mapping that has none of the keys `names`: raise if one of the `given` keys is nearly one of them."""
     keys = [str(key) for key in given]
     for name in names:
-        for typo in closest(name, keys, 1, cutoff=0.7):
-            raise ConfigError(f"unknown setting {typo!r}; did you mean {name!r}?", typo)
+        if typos := closest(name, keys, 1, cutoff=0.7):
+            raise ConfigError(f"unknown setting {typos[0]!r}; did you mean {name!r}?", typos[0])
 
 
 def in_words(error: BaseException | None) -> str:

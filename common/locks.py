@@ -131,7 +131,10 @@ class Lock:
 
     def _try_claim(self) -> _Holder:
         """Claim the lock if its holder is gone. Of those who try at once, each sees the others, and all try again."""
-        while not (holders := {self._holder_of(claim) for claim in self._claims()} - {"gone"}):
+        while True:
+            holders = {self._holder_of(claim) for claim in self._claims()} - {"gone"}
+            if holders:
+                return "alive" if "alive" in holders else "unknown"
             with ExitStack() as withdraw:
                 claim = _Claim(self.path)
                 withdraw.callback(claim.remove)
@@ -142,7 +145,6 @@ class Lock:
                     self._has_claim = True
                     return "gone"
             time.sleep(os.urandom(1)[0] / 255 * _POLL_SECONDS)  # Not `random`, which the training may have seeded.
-        return "alive" if "alive" in holders else "unknown"
 
     def _claims(self) -> list[Path]:
         return list(self.path.parent.glob(f"{glob.escape(self.path.name)}.*.claim"))

@@ -81,3 +81,9 @@ def test_only_our_own_classes_are_looked_for():
         unpickling.load(io.BytesIO(b"cthe_users_module\nStop\n."))
     with pytest.raises(CheckpointError, match="holds a Unknown"):
         unpickling.load(io.BytesIO(b"cresultbus.gone\nUnknown\n."))
+
+
+def test_a_checkpoint_that_was_still_in_its_bucket_when_578b7ec_pickled_it():
+    inner = pickle.dumps(Checkpoint(2, Path("run/checkpoints/step-00000002"), {}), protocol=2)[2:-1]
+    stored = b"\x80\x02cresultbus.training.checkpoints.in_bucket\n_fetched_on_demand\n" + inner + b"\x85R."
+    assert unpickling.load(io.BytesIO(stored)) == Checkpoint(2, Path("run/checkpoints/step-00000002"), {})

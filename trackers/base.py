@@ -296,7 +296,8 @@ class ResultTracker(ConfigTracker, ABC):
     def _write_thinned(self, thinner: Thinner, event: Event) -> None:
         for kept in thinner.thin(event):
             self.write(kept)
-        if type(event) is RunEnded and (keys := thinner.keys_if_none_matched()):
+        keys = thinner.keys_if_none_matched() if type(event) is RunEnded else None
+        if keys:
             patterns = ", ".join(self.thinning.metrics or ())
             report(f"the `metrics` of {type(self).__name__} ({patterns}) matched none of {', '.join(keys[:10])}")
 

@@ -21,7 +21,9 @@ _hooked_pid: int | None = None
 def status_after(error: BaseException | None) -> Status:
     """The status of a run that `error` ended. Ctrl-C, and the exit codes that stand for a signal, mean killed."""
     if isinstance(error, SystemExit):
-        return "finished" if not error.code else "killed" if error.code in _KILLED_EXIT_CODES else "failed"
+        if not error.code:
+            return "finished"
+        return "killed" if error.code in _KILLED_EXIT_CODES else "failed"
     if error is None or is_pruning(error):
         return "finished"
     return "killed" if isinstance(error, KeyboardInterrupt) else "failed"

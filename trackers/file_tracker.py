@@ -28,7 +28,9 @@ class FileTracker(ResultTracker):
     def write(self, event: Event) -> None:
         if type(event) is RunStarted:
             self._file = self._file_for(event)
-        if self._file is not None and (data := self._encode(event)):
+        if self._file is None:
+            return
+        if data := self._encode(event):
             if type(event) is MediaLogged and self._keeps_media:
                 append_with_content(self._file, data, event)
                 return

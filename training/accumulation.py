@@ -41,6 +41,7 @@ class History:
 
 
 def _batches_per_update(value: object) -> int:
-    if (count := to_count(value, "gradient_accumulation")) == 0:
+    count = to_count(value, "gradient_accumulation")
+    if count == 0:
         raise InvalidValueError("gradient_accumulation must be at least 1, got 0")
     return count

@@ -54,11 +54,13 @@ def describe_job(run: ResultTracker) -> None:
     """Record where this job came from. It is recorded again if a loop begins with more frameworks imported."""
     command = to_text(shlex.join(redact_command(sys.orig_argv)))[:_LONGEST_COMMAND]
     describe = functools.partial(JobDescribed, to_text(socket.gethostname()), command, **_git_facts(_script_folder()))
-    recorded: list[FrozenDict[str]] = []
+    recorded: FrozenDict[str] | None = None
 
     def record(_: object = None) -> None:
-        if [versions := _versions()] != recorded:
-            recorded[:] = [versions]
+        nonlocal recorded
+        versions = _versions()
+        if versions != recorded:
+            recorded = versions
             run.emit(describe(versions))
 
     record()
@@ -178,7 +180,8 @@ def _of_the_machine(folder: Path) -> dict[str, float]:
 
 def _of_the_gpus() -> dict[str, float]:
     """NVIDIA's program comes with its driver, and asking it neither needs a package nor touches CUDA."""
-    if (program := shutil.which("nvidia-smi")) is None:
+    program = shutil.which("nvidia-smi")
+    if program is None:
         return {}
     words = [program, f"--query-gpu=index,{','.join(_OF_A_GPU)}", "--format=csv,noheader,nounits"]
     try:

@@ -153,7 +153,8 @@ def find_ranks() -> Ranks:
 def _warn_of_other_processes(missing: list[str]) -> None:
     """Warn if a launcher has started several processes. They may be meant as separate runs, so they are not joined."""
     size_variable = next((name for name in _SIZE_VARIABLES if name in os.environ), "")
-    if (size := os.environ.get(size_variable, "").strip()).isdecimal() and int(size) > 1:
+    size = os.environ.get(size_variable, "").strip()
+    if size.isdecimal() and int(size) > 1:
         warn(
             f"this is one of {size} processes ({size_variable}), but it starts a run of its own, since the environment "
             f"lacks {', '.join(missing)}. For one run, set those (under srun, RANK=$SLURM_PROCID in each task), or "

@@ -67,6 +67,16 @@ DECISIONS = """
         run.should_stop(2)
         say(late=[before, run.restore("best").step, len(warned)])
 
+    def broken(step):
+        return step == 2 and 1 / 0
+    try:
+        with start({"dir": "broken", "monitor": LOSS, "stop": broken, "trackers": []}) as run:
+            run.register(model=Model())
+            for step in run.steps(3):
+                run.log_metrics({"loss": -step})
+    except Exception as error:
+        say(broken=[type(error).__name__, [checkpoint.step for checkpoint in run.checkpoints]])
+
     if RANK == 0:
         start({"dir": "alone", "distributed": False, "trackers": []}).end_run()
 """
@@ -109,6 +119,10 @@ def test_rank_0_alone_has_a_folder_and_saves_what_is_replicated(decisions):
 def test_a_step_costs_one_collective_and_with_check_every_none_between_checks_and_saves(decisions):
     for rank in decisions[1:]:
         assert (rank["plain rounds"], rank["sparse rounds"]) == (list(range(1, 13)), [3, 5, 10, 12])
+
+
+def test_a_stopper_that_raises_does_not_cost_the_best_checkpoint(decisions):
+    assert [rank["broken"] for rank in decisions[1:]] == [["ZeroDivisionError", [2]], ["RankError", [2]]]
 
 
 def test_a_loop_of_ones_own_in_which_only_rank_0_logs(decisions):

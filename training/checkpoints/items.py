@@ -87,7 +87,8 @@ class Saver:
 
     def __post_init__(self) -> None:
         for name in ("save", "load"):
-            if not callable(function := getattr(self, name)):
+            function = getattr(self, name)
+            if not callable(function):
                 raise ConfigError(f"expected a function of a directory, got {function!r}", name)
 
 
@@ -121,7 +122,8 @@ def as_item(name: str, item: object) -> Item:
         return inner if isinstance(inner, PerRank) else PerRank(inner)
     if _is_item(item):
         return generator_state(item) or cast("Item", item)
-    if (plain := plain_state(name, item, _is_item)) is None:
+    plain = plain_state(name, item, _is_item)
+    if plain is None:
         raise ConfigError(
             f"cannot register {name!r}: a {type(item).__name__} has no state_dict() and load_state_dict(), and cannot "
             "be restored in place; put it in a dict and register that, or register Saver(save=..., load=...) for it"
@@ -157,7 +159,8 @@ def save_item(name: str, item: Item, checkpoint: Path, ranks: Ranks) -> StoredIt
     sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     if ranks.size > 1 and sharded is not None and _contains(state, sharded) and name != _name_of_rank(ranks):
         raise ConfigError(f"{name!r} is sharded, so rank 0 has only a part of it; register it with sharded()")
-    if (torch := sys.modules.get("torch")) is not None and _contains(state, torch.Tensor):
+    torch = sys.modules.get("torch")
+    if torch is not None and _contains(state, torch.Tensor):
         save_with_torch(state, checkpoint / f"{name}.pt")
         return StoredItem(format="torch", path=f"{name}.pt", bytes=0, pretrained=pretrained_files(item))
     with create_file(checkpoint / f"{name}.pkl") as file:
@@ -167,7 +170,8 @@ def save_item(name: str, item: Item, checkpoint: Path, ranks: Ranks) -> StoredIt
 
 def part_of_rank(folder: Path, ranks: Ranks) -> Path:
     """This rank's file or directory in the `folder` of a `PerRank` item."""
-    if (own := next(folder.glob(f"{_name_of_rank(ranks)}*"), None)) is None:
+    own = next(folder.glob(f"{_name_of_rank(ranks)}*"), None)
+    if own is None:
         raise CheckpointError(f"{folder} has lost the part of rank {ranks.rank}")
     return own
 

@@ -45,7 +45,8 @@ def plain_state(name: str, candidate: Any, is_item: Callable[[object], bool]) ->
     is_of_a_module = isinstance(value, OrderedDict) and "_metadata" in vars(value)
     if is_of_a_module or (isinstance(value, dict) and {"state", "param_groups"} <= value.keys()):
         raise ConfigError(f"cannot register {name!r}: this is the result of state_dict(); register the object itself")
-    if (inner := next(filter(is_item, _leaves(value)), None)) is not None:
+    inner = next(filter(is_item, _leaves(value)), None)
+    if inner is not None:
         raise ConfigError(
             f"cannot register {name!r}: it holds a {type(inner).__name__}, which restoring would replace by a copy; "
             "register that under a name of its own"

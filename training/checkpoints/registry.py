@@ -123,7 +123,7 @@ def reset_by_schedulers(loaded: Mapping[str, Item], new: Mapping[str, Item]) -> 
     return optimizers | {
         name: item
         for name, item in loaded.items()
-        if isinstance(inner := of_this_rank(item), Saver) or scheduled & _optimizers_inside(inner)
+        if isinstance(of_this_rank(item), Saver) or scheduled & _optimizers_inside(of_this_rank(item))
     }
 
 

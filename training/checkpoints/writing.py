@@ -26,7 +26,8 @@ class DiskWriter:
     def create(self, path: Path) -> Generator[Any]:
         """A new binary file, which can be written to and asked to `tell`."""
         with path.open("wb") as file:
-            yield (writer := ChecksummingWriter(file))
+            writer = ChecksummingWriter(file)
+            yield writer
         self._checksums[path] = writer.checksum
 
     def finish(self) -> dict[Path, str]:
@@ -96,7 +97,8 @@ class _FileInMemory:
         self._start = memory.used
 
     def write(self, data: Any) -> int:
-        self._memory.append(view := as_bytes(data))
+        view = as_bytes(data)
+        self._memory.append(view)
         return len(view)
 
     def tell(self) -> int:

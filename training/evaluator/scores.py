@@ -160,7 +160,8 @@ class LateScores:
             self._followers.append(Follower(Log(source, Request(keys)), prefix, past))
 
     def _warn_of_unfit_config(self) -> None:
-        if (rules := self._policies.checkpoints) is None:
+        rules = self._policies.checkpoints
+        if rules is None:
             return
         if not rules.pending:
             warn(

@@ -253,7 +253,8 @@ class LoopDriver:
         """
 
         def interceptor(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            stage = stage_of(args[0]) if stage_of else "validate" if self.is_training else "test"
+            usual_stage = "validate" if self.is_training else "test"
+            stage = usual_stage if stage_of is None else stage_of(args[0])
             with self._timekeeper.stage(stage) if stage else nullcontext():
                 return function(*args, **kwargs)
 
