@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .errors import report
 from .files import sync_file
-from .interrupts import Uninterrupted
+from .interrupts import uninterrupted
 
 
 class AppendFile:
@@ -85,7 +85,7 @@ class AppendFile:
             self._writes_before.popleft()
         while self._backlog:
             file = self._file or self._open()
-            with Uninterrupted():  # What has been written must not be written a second time.
+            with uninterrupted:  # What has been written must not be written a second time.
                 del self._backlog[: file.write(self._backlog)]
 
     def _open(self) -> io.FileIO:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypeVar
 
 from ..common import process
 from ..common.errors import FailureReporter, in_words, report, warn
-from ..common.interrupts import Uninterrupted
+from ..common.interrupts import uninterrupted
 from ..common.plain import to_text
 from ..common.settings.capture import ConfigTracker
 from ..common.settings.checks import Cadence, Texts
@@ -118,7 +118,7 @@ class ResultTracker(ConfigTracker, ABC):
         if step is not None and (type(step) is not int or not 0 <= step < STEP_LIMIT):
             step = to_step(step)
         if values:
-            with self.bus.lock, Uninterrupted():
+            with self.bus.lock, uninterrupted:
                 if self._run_started is None:
                     self.start_run()
                 step = self._next_step(values) if step is None else step
@@ -199,14 +199,7 @@ class ResultTracker(ConfigTracker, ABC):
         """Write a ready-made event to the backend, then publish it."""
         if process.pid != self._owner_pid and self._in_forked_child():
             return
-        with self.bus.lock, Uninterrupted():
-            self._emit_locked(event)
-
-    def pass_on(self, event: Event) -> None:
-        """Internal. Like `emit`, for the `write` of a wrapping tracker, during which Ctrl-C is held back already."""
-        if process.pid != self._owner_pid and self._in_forked_child():
-            return
-        with self.bus.lock:
+        with self.bus.lock, uninterrupted:
             self._emit_locked(event)
 
     def past_events(self) -> Iterable[Event]:
@@ -257,7 +250,7 @@ class ResultTracker(ConfigTracker, ABC):
             return
         step = None if step is None else to_step(step)
         content = Content.of(kind, key, value)
-        with self.bus.lock, Uninterrupted():
+        with self.bus.lock, uninterrupted:
             if self._run_started is None:
                 self.start_run()
             if step is None:
@@ -291,7 +284,12 @@ class ResultTracker(ConfigTracker, ABC):
                         bus.deliver()
                 finally:
                     if not self._run_is_open:
-                        self._guarded(self.release)
+                        self._let_go()
+
+    def _let_go(self) -> None:
+        if self._run_started is not None:
+            uninterrupted.unwrap_at_exit()
+        self._guarded(self.release)
 
     def _write_thinned(self, thinner: Thinner, event: Event) -> None:
         for kept in thinner.thin(event):

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple, cast
 
 from ..common.durations import Pacer
 from ..common.errors import warn
-from ..common.interrupts import Uninterrupted
+from ..common.interrupts import uninterrupted
 from ..common.plain import to_text
 from ..common.process import Departure, is_interactive
 from ..listeners.series import Point
 from ..policies.base import CatchesSignals, CountsPatience, Stop, Stopper, highest_priority_stop, listeners_of
-from ..policies.decide import Decision, Jumps, PolicySet, decide, find_stop, has_baseline, is_save_due
+from ..policies.decide import Jumps, PolicySet, decide, find_stop, has_baseline, is_save_due
 from ..trackers.base import ResultTracker
 from ..trackers.events import LoopEnded, LoopStarted, MetricsLogged, MonitorUpdated, RunStopped, StepEnded
 from ..trackers.journal.folder import RunFolder
@@ -34,8 +34,6 @@ from .timekeeping import Timekeeper
 STOP_NAME = "STOP"
 # A local disk answers in microseconds.
 _SLOW_DISK_SECONDS = 0.0005
-
-_NOTHING = Decision(save=False, stop=None)
 
 
 class Phase(Enum):
@@ -55,8 +53,15 @@ class Phase(Enum):
         return self in (Phase.NEW, Phase.RUNNING)
 
 
-class _ScheduledSave(Decision):
-    """The answer that a schedule wants the step saved. The stoppers have not been asked yet."""
+class _Verdict(NamedTuple):
+    """Whether to save and to stop. If the save `is_scheduled`, the stoppers have yet to be asked."""
+
+    save: bool = False
+    stop: Stop | None = None
+    is_scheduled: bool = False
+
+
+_NOTHING = _Verdict()
 
 
 class _Answer(NamedTuple):
@@ -158,13 +163,13 @@ class Loop:
 
         # A scheduled save comes before the stoppers are asked. So they see the time that it took, and one that raises
         # cannot cost the best checkpoint.
-        def ask_schedules_then_stoppers() -> Decision:
+        def ask_schedules_then_stoppers() -> _Verdict:
             self._gather(step)
             if is_save_due(self._deciding, step, self._jumps.skipped_before(step)) and self._prepare_to_save(step):
-                return _ScheduledSave(save=True, stop=None)
+                return _Verdict(save=True, is_scheduled=True)
             return self._decide(step, final=final, by_schedule=False)
 
-        def ask_stoppers() -> Decision:
+        def ask_stoppers() -> _Verdict:
             self._gather(step)
             return self._decide(step, final=final, by_schedule=False)
 
@@ -176,7 +181,7 @@ class Loop:
 
         # Save.
         self._save_or_rescore(step, decision)
-        if type(decision) is _ScheduledSave:
+        if decision.is_scheduled:
             self._agree(f"going on after step {step}", ask_stoppers)
         if final or self.stop is not None:
             self._settle(step)
@@ -189,7 +194,7 @@ class Loop:
     def plan(self, step: int, *, final: bool) -> bool:
         """Like :meth:`end_step` up to the save, which is left to the caller. Returns whether `step` has to be saved."""
 
-        def ask() -> Decision:
+        def ask() -> _Verdict:
             self._gather(step)
             return self._decide(step, final=final, by_schedule=True)
 
@@ -199,10 +204,10 @@ class Loop:
     def checkpoint(self, step: int, *, force: bool) -> Checkpoint | None:
         """The saving half of :meth:`end_step`: the checkpoint of `step`, if a schedule or `force` gives it one."""
 
-        def ask() -> Decision:
+        def ask() -> _Verdict:
             self._gather(step)
             is_due = force or is_save_due(self._deciding, step, skipped)
-            return Decision(is_due and self._prepare_to_save(step), None)
+            return _Verdict(is_due and self._prepare_to_save(step), None)
 
         self.means.close(step)
         skipped = self._jumps.skipped_before(step)
@@ -235,24 +240,24 @@ class Loop:
         self.late_scores.catch_up()
         self.checkpoints.catch_up()
 
-    def _decide(self, step: int, *, final: bool, by_schedule: bool) -> Decision:
+    def _decide(self, step: int, *, final: bool, by_schedule: bool) -> _Verdict:
         self._announce_standing()
         skipped, known_stop = self._jumps.skipped_before(step), self._known_stop(step)
         decision = decide(
             self._deciding, step, final=final, known_stop=known_stop, skipped=skipped, by_schedule=by_schedule
         )
-        if decision.save and not self._prepare_to_save(step):
-            return Decision(False, decision.stop)
-        return decision
+        if decision.save or decision.stop is not None:
+            return _Verdict(decision.save and self._prepare_to_save(step), decision.stop)
+        return _NOTHING
 
-    def _find_stop(self, step: int | None) -> Decision:
+    def _find_stop(self, step: int | None) -> _Verdict:
         self._catch_up()
         self._announce_standing()
         latest_step = self.latest_logged_step if step is None else step
         stop = self._known_stop(latest_step) or find_stop(self._deciding, step, latest_step)
-        return _NOTHING if stop is None else Decision(False, stop)
+        return _NOTHING if stop is None else _Verdict(False, stop)
 
-    def _agree_on_step(self, step: int, ask: Callable[[], Decision], *, final: bool) -> Decision:
+    def _agree_on_step(self, step: int, ask: Callable[[], _Verdict], *, final: bool) -> _Verdict:
         """Like :meth:`_agree`. But at a step at which no policy is due, several ranks do not talk."""
         may_skip_talking = self.ranks.size > 1 and not final and self.stop is None
         if may_skip_talking and self.policies.is_quiet(step, self._jumps.skipped_before(step)):
@@ -263,7 +268,7 @@ class Loop:
             decision = self._agree(f"stopping at step {step}", ask)  # Another rank's stop makes this the last step.
         return decision
 
-    def _agree(self, topic: str, ask: Callable[[], Decision]) -> Decision:
+    def _agree(self, topic: str, ask: Callable[[], _Verdict]) -> _Verdict:
         """Rank 0's answer to `ask`. On the way, all ranks take the same one of their stops, and learn rank 0's best."""
         if self.ranks.size == 1:  # Nobody has to be told, and some loops ask after each batch.
             if self.checkpoints.has_failed:
@@ -275,9 +280,8 @@ class Loop:
 
         def answer() -> tuple[Any, ...]:
             decision, best, checkpoints = ask(), self.best, self.checkpoints
-            is_scheduled = type(decision) is _ScheduledSave
             plain_best = None if best is None else (best.step, best.value)
-            return tuple(_Answer(*decision, is_scheduled, plain_best, checkpoints.best_step, checkpoints.has_failed))
+            return tuple(_Answer(*decision, plain_best, checkpoints.best_step, checkpoints.has_failed))
 
         # A rank with means to log sends those in place of its answer. So a run without any pays nothing for them.
         messages: list[Any] = self.ranks.exchange(topic, lambda: self.means.take() or answer())
@@ -291,10 +295,10 @@ class Loop:
         self._best_of_main = None if of_main.best is None else Point(*of_main.best)
         self.checkpoints.agreed_best_step = of_main.best_checkpoint_step
         if of_main.is_scheduled:  # The other ranks' stops wait until rank 0 can say whether its own comes first.
-            return _ScheduledSave(save=True, stop=None)
+            return _Verdict(save=True, is_scheduled=True)
         if stop := highest_priority_stop(answer.stop for answer in answers):
             self._accept(stop)
-        return Decision(of_main.save, of_main.stop)
+        return _Verdict(of_main.save, of_main.stop)
 
     def _prepare_to_save(self, step: int) -> bool:
         """Whether `step` can still be saved."""
@@ -303,7 +307,7 @@ class Loop:
         self.late_scores.catch_up(now=True)  # The save prunes, and a score that has come may make one the best.
         return True
 
-    def _save_or_rescore(self, step: int, decision: Decision) -> None:
+    def _save_or_rescore(self, step: int, decision: _Verdict) -> None:
         if not decision.save:
             self.checkpoints.rescore(step)
         elif self.phase is Phase.RUNNING and self.last_step is not None:
@@ -351,7 +355,7 @@ class Loop:
 
     def _accept(self, stop: Stop) -> None:
         """Make `stop` the run's and announce it, unless the run has one."""
-        with self._tracker.bus.lock, Uninterrupted():
+        with self._tracker.bus.lock, uninterrupted:
             if self.stop is None:
                 is_requested = type(stop) is _Request
                 self.stop = Stop(**vars(stop)) if is_requested else stop
@@ -376,7 +380,7 @@ class Loop:
 
     def begin(self, first: int, last: int | None, driver: object | None = None) -> None:
         """Start counting at step `first`. A framework passes its `driver`, and no `last` step."""
-        with self._tracker.bus.lock, Uninterrupted():
+        with self._tracker.bus.lock, uninterrupted:
             self.phase = Phase.RUNNING
             self.driver = driver
             self.last_step = last
@@ -399,7 +403,7 @@ class Loop:
     def await_scores(self) -> None:
         """Wait until the evaluator has scored the last checkpoint. A job that is being preempted does not wait."""
 
-        def wait() -> Decision:
+        def wait() -> _Verdict:
             self.late_scores.await_last_score()
             return _NOTHING
 
@@ -414,7 +418,7 @@ class Loop:
         try:
             self.checkpoints.wait()  # First, since an evaluator takes the end of the loop for the end of its saves.
         finally:
-            with self._tracker.bus.lock, Uninterrupted():
+            with self._tracker.bus.lock, uninterrupted:
                 self._announce_standing()
                 if self.ranks.size == 1:  # Or else a stop needs all ranks, which may not be here.
                     step = self._tracker.loop_step
@@ -503,7 +507,7 @@ class Loop:
     def _has_baseline(self) -> bool:
         """Whether rank 0 has an evaluation from before training."""
         self.means.close(0)
-        return self._agree("looking for a baseline", lambda: Decision(has_baseline(self._deciding), None)).save
+        return self._agree("looking for a baseline", lambda: _Verdict(has_baseline(self._deciding), None)).save
 
     def _warn_of_no_steps(self, last: int) -> None:
         if self.stop is None:

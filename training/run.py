@@ -67,7 +67,7 @@ class Run(ResultTracker, Generic[ParamsT]):
     dir: Path
 
     def __init__(self) -> None:
-        """Internal. Only a tracker so far, to which policies can subscribe. :func:`start` has it :meth:`take_over`."""
+        """Internal. Only a tracker, to which policies can subscribe, until :func:`start` calls :meth:`assemble`."""
         super().__init__()
         self.trackers: tuple[ResultTracker, ...] = ()
         self.held = ExitStack()
@@ -83,7 +83,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         self._was_asked_to_stop = False
         self.bus.subscribe(lambda event: self.param_keys.update(event.params), ParamsLogged)
 
-    def take_over(
+    def assemble(
         self,
         started: RunStarted,
         folder: RunFolder,

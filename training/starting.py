@@ -135,7 +135,7 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
     backends = [journal, *own.trackers] if ranks.is_main else []
     started = _describe_start(config, origin)
     run.trackers = own.trackers
-    run.take_over(started, folder, backends, loop, _Frameworks(run, loop))
+    run.assemble(started, folder, backends, loop, _Frameworks(run, loop))
     if ray_task is not None:
         run.held.callback(RayReporter(ray_task, run, loop, reports=config.report_to_ray).close)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...common import process
 from ...common.errors import ConfigError, located, warn
+from ...common.interrupts import handler_of
 from ...common.process import kills_torchrun, read_signal
 from ...common.settings.checks import Cadence, Count, as_list, checked
 from ..base import Stop
@@ -55,7 +56,8 @@ class Preemption(GatedStopper):
         self._listening_pid = process.pid
         for number in self.signals:
             try:
-                earlier = signal.signal(number, self._on_signal)
+                earlier = handler_of(number)
+                signal.signal(number, self._on_signal)
             except (ValueError, OSError) as error:
                 self.detach()
                 raise ConfigError(f"the preemption stopper cannot catch {number.name}: {error}") from None
@@ -68,7 +70,7 @@ class Preemption(GatedStopper):
         self._listening_pid = None
         with suppress(ValueError):  # Not the main thread. The next signal does it.
             for number, earlier in self._earlier.items():
-                if signal.getsignal(number) == self._on_signal:
+                if handler_of(number) == self._on_signal:
                     signal.signal(number, earlier)
 
     def __enter__(self) -> "Preemption":

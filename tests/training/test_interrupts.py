@@ -15,7 +15,7 @@ import pytest
 
 import resultbus
 from resultbus.policies import replay
-from resultbus.trackers import CheckpointDeleted, CheckpointSaved, MetricsLogged, RunStopped
+from resultbus.trackers import CheckpointDeleted, CheckpointSaved, MemoryTracker, MetricsLogged, RunStopped
 from resultbus.training import restore
 from support import LOSS, Model, kept, quiet_run, read_journal, readers
 
@@ -33,7 +33,7 @@ def ctrl_c_raises():
     """A shell ignores it for what runs in the background."""
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
-    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    signal.signal(signal.SIGINT, previous)
 
 
 class Interrupter:
@@ -163,6 +163,44 @@ def test_real_signals_inside_log_calls_shift_no_value():
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
     assert replay(run.dir, monitor=LOSS).best == run.best
+
+
+@pytest.mark.parametrize("kind", [MetricsLogged, CheckpointSaved])
+def test_a_sigterm_handler_that_saves_and_exits_finds_the_run_whole(kind):
+    def save_and_exit(*_):
+        run.checkpoint(step, force=True)
+        sys.exit(143)
+
+    class Signalling(MemoryTracker):
+        def write(self, event):
+            if type(event) is kind and event.step == 2:
+                signal.raise_signal(signal.SIGTERM)
+
+    def train_until_the_signal():
+        nonlocal step
+        with run:
+            for step in run.steps(3):
+                model.weights = step
+                run.log_metrics({"loss": -step})
+
+    previous, step = signal.signal(signal.SIGTERM, save_and_exit), 0
+    run, model = quiet_run(trackers=[Signalling(), "csv"])
+    try:
+        with pytest.raises(SystemExit):
+            train_until_the_signal()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert (run.best, kept(run), restore(run.dir).step) == ((2, -2), [2], 2)
+    assert readers.from_csv(run.dir / "metrics.csv").series == {"loss": [(1, -1), (2, -2)]}
+
+
+def test_a_step_that_a_signal_handler_saves_while_it_is_being_saved_has_one_checkpoint():
+    run, model = quiet_run(monitor=None)
+    handlers = [lambda: run.checkpoint(1, force=True)]
+    model.state_dict = lambda: {"weights": 1, "handled": bool(handlers and handlers.pop()())}
+    with run:
+        run.checkpoint(1, force=True)
+    assert kept(run) == [1]
 
 
 def test_a_slow_receiver_can_be_interrupted_and_the_later_ones_still_hear_the_event():

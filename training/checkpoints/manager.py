@@ -9,10 +9,11 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from ...common.durations import countdown
 from ...common.errors import in_words, report, warn
-from ...common.interrupts import Uninterrupted
+from ...common.interrupts import uninterrupted
 from ...common.manifest import CheckpointError, is_stub
 from ...common.terminal import showing_progress
 from ...listeners.counting import CountingRule
@@ -71,7 +72,7 @@ class _Save:
 
     step: int
     metrics: Mapping[str, float]
-    began: float
+    began: float = 0.0
     ended: float | None = None
     path: Future[Path] | None = None
     is_in_flight: bool = True
@@ -83,8 +84,8 @@ class CheckpointManager:
 
     All ranks take part in a save. Rank 0 does the rest, and the others know its checkpoints as of the latest decision.
 
-    The keepers are asked in the loop's thread, and the `Worker` does what they say. A blocking save waits for each of
-    the worker's tasks, and a background save for none. So both keep the same checkpoints.
+    The keepers are asked in the loop's thread, and the `Worker` does what they say. It does so at once for a
+    blocking save, and later for a background save. So both keep the same checkpoints.
     """
 
     def __init__(
@@ -109,7 +110,7 @@ class CheckpointManager:
         self._worker = Worker(tracker.bus.lock, in_background=in_background)
         self._memory = Memory()
         # The worker's exchanges must not mix with those of the loop.
-        self._ranks_of_worker = self._ranks if self._rules is None else self._ranks.for_another_thread()
+        self._ranks_of_worker = self._ranks.for_another_thread() if in_background else self._ranks
 
         self._kept: Mapping[int, Checkpoint] = {}
         """In the order of saving. It is replaced and never changed, so any thread may go through it."""
@@ -136,7 +137,7 @@ class CheckpointManager:
     @property
     def has_failed(self) -> bool:
         """Whether :meth:`finish_saving` has the error of a background save to raise."""
-        return self._worker.failure is not None
+        return self._worker.has_failed
 
     @property
     def all(self) -> list[Checkpoint]:
@@ -175,12 +176,15 @@ class CheckpointManager:
         """The checkpoint of `step`. If that is in flight, asking for its `path` waits."""
         save = self._in_flight()
         if save is not None and save.step == step and save.path is not None:
-            return Checkpoint(step, save.path, save.metrics)
+            return Checkpoint(step, cast("Path", save.path), save.metrics)
         return self._kept.get(step)
 
     def can_save(self, step: int) -> bool:
         """Whether saving is on, and `step` was never saved."""
-        return self._rules is not None and self.of_step(step) is None and step not in self._dropped_steps
+        save = self._in_flight()
+        if save is not None and save.step == step:
+            return False
+        return self._rules is not None and step not in self._kept and step not in self._dropped_steps
 
     def choose(self, which: object) -> Checkpoint:
         """The ``"best"`` or ``"last"`` checkpoint, or that of a step. Raises `CheckpointError`."""
@@ -208,11 +212,13 @@ class CheckpointManager:
                 if checkpoint.step == standing.best_step or (checkpoint.step <= standing.step and math.isfinite(score)):
                     self._ranked_by_earlier_job.add(checkpoint.step)
 
-    def share(self, topic: str = "listing the checkpoints", first: Callable[[], object] = bool) -> None:
-        """Tell all ranks which checkpoints there are, after rank 0 has done `first`. All of them must call it."""
+    def share(self) -> None:
+        """Tell all ranks which checkpoints there are. All of them must call it."""
+        self._share_after("listing the checkpoints", lambda: None)
 
+    def _share_after(self, topic: str, task_of_main: Callable[[], object]) -> None:
         def tell() -> tuple[Mapping[int, Checkpoint], int | None]:
-            first()
+            task_of_main()
             return self._kept, self.best_step
 
         of_main, self.agreed_best_step = self._ranks.from_main(topic, tell)
@@ -235,11 +241,9 @@ class CheckpointManager:
         self._warn_of_missing_items()
         with self._timekeeper.saving(), self._progress(step):
             self._worker.wait()  # One save is in flight at a time.
-            self._raise_failure()
+            self._worker.raise_failure()
             self._owes_pruning = True
             save = self._stage_and_commit(step)
-            if not self._worker.in_background:
-                self._raise_failure()
 
         def prune() -> None:
             self._warn_of_changed_score(step)
@@ -249,7 +253,7 @@ class CheckpointManager:
             save.ended = time.monotonic()
 
         try:
-            self.share("pruning", first=prune)
+            self._share_after("pruning", prune)
         finally:
             if self._worker.in_background:  # The other ranks must not load a checkpoint while rank 0 slims it.
                 self._worker.submit(partial(self._ranks_of_worker.exchange, "pruning", bool), note_end)
@@ -271,12 +275,9 @@ class CheckpointManager:
     def catch_up(self) -> None:
         """Do the pruning that a kill, Ctrl-C or a busy worker has put off. It does not wait for a background save."""
         save = self._latest_save
-        if save is not None:
-            if self._worker.in_background:
-                # A stop may have to wait for one save that has just begun, and then for its own.
-                self._timekeeper.expect_save(2 * ((save.ended or time.monotonic()) - save.began))
-            else:
-                self._worker.wait()  # Ctrl-C may have ended the wait for it.
+        if save is not None and self._worker.in_background:
+            # A stop may have to wait for one save that has just begun, and then for its own.
+            self._timekeeper.expect_save(2 * ((save.ended or time.monotonic()) - save.began))
             if self._worker.is_idle:
                 self._latest_save = None
         if self._owes_pruning and self._worker.is_idle:
@@ -300,7 +301,7 @@ class CheckpointManager:
             if threading.current_thread() is self._loop_thread:
                 self.catch_up()
             self.wait()
-            self._raise_failure()
+            self._worker.raise_failure()
 
     def settle(self) -> None:
         """Like :meth:`finish_saving`, after which all ranks know the same checkpoints. All of them must call it."""
@@ -336,34 +337,45 @@ class CheckpointManager:
             writer = SnapshotWriter(self._memory)
         else:
             writer = DiskWriter()
-        metrics = self._step_metrics.at(step)
-        self._latest_save = None
+        save = _Save(step, self._step_metrics.at(step))
+        draft = None
         try:
-            draft = self._store.stage(step, self.registry.items, metrics, writer)
-            with Uninterrupted():
-                save = self._latest_save = _Save(step, metrics, time.monotonic())
+            draft = self._store.stage(step, self.registry.items, save.metrics, writer)
+            with uninterrupted:
+                if not self.can_save(step):  # A signal handler has saved it meanwhile.
+                    self._store.discard(draft.folder)
+                    return save
+                save.began = time.monotonic()
+                self._latest_save = save
                 commit = partial(self._store.commit, draft, self._ranks_of_worker)
-                save.path = self._worker.submit(commit, then=partial(self._announce_save, save))
+                save.path = self._worker.submit(commit, then=partial(self._land, save))
         except BaseException:
-            if self._latest_save is None:  # Or else the draft is the worker's, which completes or discards it.
-                self._store.discard()
+            if draft is not None and self._worker.is_idle:
+                save.is_in_flight = False
+                self._store.discard(draft.folder)
+                # Ctrl-C may come when the checkpoint is complete. If the script goes on, that one must count.
+                completed = self._store.completed_despite_error(draft)
+                if completed is not None and step not in self._kept:
+                    self._add(Checkpoint(step, completed, save.metrics))
             raise
         return save
 
-    def _announce_save(self, save: _Save, commit: Future[Path]) -> None:
-        error = commit.exception()
-        if error is not None:
-            self._worker.failure = error
-            save.is_in_flight = False
+    def _land(self, save: _Save, commit: Future[Path]) -> None:
+        try:
+            self._add(Checkpoint(save.step, commit.result(), save.metrics))
+        except Exception as error:
             # The next decision may be an hour away, and the job may not live to see it.
             if self._worker.in_background and self._ranks.is_main:
                 report(f"the checkpoint of step {save.step} could not be written ({in_words(error)})")
-            return
-        checkpoint = Checkpoint(save.step, commit.result(), save.metrics)
-        self._kept = {**self._kept, save.step: checkpoint}
-        save.is_in_flight = False
-        is_best = self._ranks.is_main and self.best_step == save.step
-        self._tracker.emit(CheckpointSaved(save.step, self.relative_path(checkpoint), is_best))
+            raise
+        finally:
+            save.is_in_flight = False
+
+    def _add(self, checkpoint: Checkpoint) -> None:
+        with self._tracker.bus.lock, uninterrupted:
+            self._kept = {**self._kept, checkpoint.step: checkpoint}
+            is_best = self._ranks.is_main and self.best_step == checkpoint.step
+            self._tracker.emit(CheckpointSaved(checkpoint.step, self.relative_path(checkpoint), is_best))
 
     def _add_late_values(self, step: int, metrics: Mapping[str, float]) -> None:
         """Give the checkpoint of `step` the values that it does not have yet."""
@@ -374,14 +386,9 @@ class CheckpointManager:
             with_all = Checkpoint(step, checkpoint.location, FrozenDict({**metrics, **checkpoint.metrics}))
             self._kept = {**self._kept, step: with_all}
 
-    def _raise_failure(self) -> None:
-        failure, self._worker.failure = self._worker.failure, None
-        if failure is not None:
-            raise failure
-
     def _in_flight(self) -> _Save | None:
         save = self._latest_save
-        return save if save is not None and save.is_in_flight else None
+        return save if save is not None and save.is_in_flight and save.step not in self._kept else None
 
     def _steps(self) -> list[int]:
         """Those of the checkpoints, in the order of saving. A save in flight counts as the newest."""
@@ -410,6 +417,7 @@ class CheckpointManager:
     def _prune_by(self, rules: CheckpointRules) -> int:
         # One that was removed by hand must not take a place among the best from one that exists.
         for checkpoint in self._store.missing(self._kept.values()):
+            self._store.clear_leftovers(of_saves=False)  # Or Ctrl-C has cut its deletion short.
             self._drop(checkpoint)
         save, monitor = self._latest_save, self._monitor
         steps, kept = self._steps(), self._kept
@@ -487,7 +495,7 @@ class CheckpointManager:
 
     def _drop(self, checkpoint: Checkpoint) -> None:
         """Stop managing a checkpoint. It is announced as deleted only if it is really gone."""
-        with self._tracker.bus.lock, Uninterrupted():
+        with self._tracker.bus.lock, uninterrupted:
             if checkpoint.step not in self._kept:
                 return
             self._dropped_steps.add(checkpoint.step)

@@ -42,39 +42,37 @@ _WAITING = ".slimming"
 Which = Literal["best", "last"] | int
 
 
-class Checkpoint:
-    """A complete checkpoint, or one that a background save is about to complete."""
+@dataclass(frozen=True)
+class _Fields:
+    step: int
+    path: Path
+    metrics: Mapping[str, float]
 
-    def __init__(self, step: int, path: "Path | Future[Path]", metrics: Mapping[str, float]) -> None:
-        self._step = step
-        self._path = path
-        self._metrics = metrics
 
-    @property
-    def step(self) -> int:
-        """The step after which it was saved."""
-        return self._step
+class Checkpoint(_Fields):
+    """A complete checkpoint: its step, its folder, and the first value of each metric known for that step.
+
+    Asking for its `path` waits for a background save, and fetches any files that are only in the run's mirror.
+    """
 
     @property
     def path(self) -> Path:
-        """Its folder. Asking waits for a background save, and fetches any files that are only in the run's mirror."""
+        """Its folder."""
         fetch_items(self.location)
         return self.location
 
-    @property
-    def metrics(self) -> Mapping[str, float]:
-        """The first value of each metric known for its step."""
-        return self._metrics
+    @path.setter
+    def path(self, path: "Path | Future[Path]") -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        vars(self)["path"] = path  # Only the constructor gets here, since the fields are frozen.
 
     @property
     def location(self) -> Path:
         """Internal. Its `path`, without fetching anything. So listing, comparing and printing it download nothing."""
-        return self._path.result() if isinstance(self._path, Future) else self._path
+        path: Path | Future[Path] = vars(self)["path"]
+        return path.result() if isinstance(path, Future) else path
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Checkpoint):
-            return NotImplemented
-        return (self.step, self.location, self.metrics) == (other.step, other.location, other.metrics)
+        return self.__reduce__() == other.__reduce__() if isinstance(other, Checkpoint) else NotImplemented
 
     def __hash__(self) -> int:
         return hash(self.step)
@@ -82,11 +80,8 @@ class Checkpoint:
     def __repr__(self) -> str:
         return f"Checkpoint(step={self.step!r}, path={self.location!r}, metrics={self.metrics!r})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"step": self.step, "path": self.location, "metrics": self.metrics}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__init__(**state)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (self.step, self.location, self.metrics)
 
 
 def described_by(manifest: Manifest, path: Path) -> Checkpoint:
@@ -94,7 +89,7 @@ def described_by(manifest: Manifest, path: Path) -> Checkpoint:
     return Checkpoint(manifest.step, path, FrozenDict(manifest.metrics))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Draft:
     """A checkpoint whose state has been taken, but which is not on the disk yet, or not safely."""
 
@@ -104,6 +99,8 @@ class Draft:
     writer: DiskWriter
     own_parts: list[Path]
     """What this rank has saved as its part of a `PerRank` item."""
+    path: Path | None = None
+    """The name that rank 0 is giving it."""
 
 
 class CheckpointStore:
@@ -120,13 +117,12 @@ class CheckpointStore:
         self._journal_position = journal_position
         self._media_synced = 0
         self._journal_checksum = GrowingChecksum(self._journal)
-        self._partial: Path | None = None
         self._latest: Path | None = None
 
     def stage(self, step: int, items: Mapping[str, Item], metrics: Mapping[str, float], writer: DiskWriter) -> Draft:
         """Take the state of `items`, into `writer` and a folder with a temporary name. Training may go on after this.
 
-        All ranks call it. A failure on any of them is raised on all, and then :meth:`discard` has to be called.
+        All ranks call it. A failure on any of them removes the folder, and is raised on all.
         """
         ranks = self._ranks
         label = f".partial-{step:08}-{uuid.uuid4().hex[:8]}"
@@ -136,7 +132,6 @@ class CheckpointStore:
         alone.sort(key=lambda name: is_generator(items[name]))  # Last, since saving another item may draw from them.
         folder = self._folder / ranks.from_main(f"saving {sorted(together + per_rank)} at step {step}", lambda: label)
         stored: dict[str, StoredItem] = {}
-        self._partial = folder
 
         def write(names: list[str]) -> None:
             folder.mkdir(parents=True, exist_ok=True)
@@ -144,18 +139,22 @@ class CheckpointStore:
                 for name in names:
                     stored[name] = save_item(name, items[name], folder, ranks)
 
-        # One by one, since each may hold collectives, which a rank that has just failed would never enter.
-        for names in [[], *([name] for name in together), alone]:
-            ranks.exchange(f"saving step {step}", functools.partial(write, names))
-        manifest = Manifest(
-            run_id=self._run_id,
-            step=step,
-            items={name: stored[name] for name in items if name in stored},
-            metrics=dict(metrics),
-            journal_position=ranks.from_main(f"saving step {step}", self._journal_position),
-            time=time.time(),
-        )
-        return Draft(folder, manifest, writer, [part_of_rank(folder / name, ranks) for name in per_rank])
+        try:
+            # One by one, since each may hold collectives, which a rank that has just failed would never enter.
+            for names in [[], *([name] for name in together), alone]:
+                ranks.exchange(f"saving step {step}", functools.partial(write, names))
+            manifest = Manifest(
+                run_id=self._run_id,
+                step=step,
+                items={name: stored[name] for name in items if name in stored},
+                metrics=dict(metrics),
+                journal_position=ranks.from_main(f"saving step {step}", self._journal_position),
+                time=time.time(),
+            )
+            return Draft(folder, manifest, writer, [part_of_rank(folder / name, ranks) for name in per_rank])
+        except BaseException:
+            self.discard(folder)
+            raise
 
     def commit(self, draft: Draft, ranks: Ranks) -> Path:
         """Write the rest of `draft`, sync it, and give it its name. It counts once all ranks are done, and not before.
@@ -175,18 +174,27 @@ class CheckpointStore:
             checksums |= _checksums_of_the_rest(draft.folder, checksums, ranks)
             return ranks.from_main(f"completing step {draft.manifest.step}", lambda: self._complete(draft, checksums))
         except BaseException:
-            self.discard()
+            self.discard(draft.folder)
             raise
 
-    def discard(self) -> None:
-        """Remove the latest draft, unless it was committed."""
-        if self._ranks.is_main and self._partial is not None:
-            shutil.rmtree(self._partial, ignore_errors=True)
+    def discard(self, draft_folder: Path) -> None:
+        """Remove a draft, unless it was committed."""
+        if self._ranks.is_main:
+            shutil.rmtree(draft_folder, ignore_errors=True)
 
-    def clear_leftovers(self) -> None:
-        """Remove what a kill has left of a save or a deletion."""
-        for leftover in [*self._folder.glob(".partial-*"), *self._folder.glob(".deleting-*")]:
-            shutil.rmtree(leftover, ignore_errors=True)
+    def completed_despite_error(self, draft: Draft) -> Path | None:
+        """After a commit has raised: the checkpoint's folder, if that had got its name and is safely on the disk."""
+        if draft.path is not None and draft.path.exists():
+            with suppress(OSError):
+                self._sync_names()
+                return draft.path
+        return None
+
+    def clear_leftovers(self, *, of_saves: bool = True) -> None:
+        """Remove what a kill or Ctrl-C has left of deletions, and unless one may be under way, `of_saves`."""
+        for pattern in (".deleting-*", ".partial-*") if of_saves else (".deleting-*",):
+            for leftover in list(self._folder.glob(pattern)):
+                shutil.rmtree(leftover, ignore_errors=True)
 
     def relative_path(self, checkpoint: Checkpoint) -> str:
         """Its path inside the run folder, as events give it."""
@@ -258,10 +266,14 @@ class CheckpointStore:
             item.bytes = size_of(folder / item.path)
         (folder / MANIFEST_NAME).write_bytes(manifest.to_bytes())
         sync_tree(folder)
-        self._latest = folder.rename(self._free_path(manifest.step))
+        draft.path = self._free_path(manifest.step)
+        self._latest = folder.rename(draft.path)
+        self._sync_names()
+        return draft.path
+
+    def _sync_names(self) -> None:
         sync_file(self._folder)
         sync_file(self._folder.parent)
-        return self._latest
 
     def _sync_media(self, end: int) -> None:
         """What was logged before a checkpoint will not be logged again, so it has to survive a power cut too."""

@@ -1,10 +1,12 @@
 """Background saves. The disk is held or broken at will, so that a save is in flight for as long as a test needs."""
 
+import dataclasses
 import errno
 import os
 import pickle
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -365,3 +367,38 @@ def test_a_save_after_the_end_blocks():
     run, _ = train([1], **in_background(keep="last"), monitor=None)
     assert type(run.checkpoint(2, force=True)) is Checkpoint
     assert kept(run) == [2]
+
+
+def test_a_save_for_which_no_thread_can_start_blocks_and_leaves_the_next_alone(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    run, _ = quiet_run(monitor=None, **in_background(keep={"type": "last", "keep": 2}))
+    with run:
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", refuse)
+            run.checkpoint(1, force=True)
+            assert on_disk(run) == [1]
+        run.checkpoint(2, force=True)
+    assert kept(run) == [1, 2]
+
+
+def test_between_saves_no_thread_is_left_and_asking_for_the_checkpoints_takes_no_lock():
+    run, _ = quiet_run(monitor=None, **in_background())
+    with run:
+        run.checkpoint(1, force=True)
+        run.flush()
+        wait_for(lambda: not any("checkpoint" in thread.name for thread in threading.enumerate()))
+        with run.bus.lock, ThreadPoolExecutor(1) as other_thread:
+            assert len(other_thread.submit(lambda: run.checkpoints).result(30)) == 1
+
+
+def test_a_checkpoint_is_a_frozen_dataclass_also_while_it_is_in_flight(disk):
+    run, _ = quiet_run(monitor=None, **in_background())
+    with run:
+        saving = run.checkpoint(1, force=True)
+        disk.free_soon()
+        assert dataclasses.asdict(saving) == {"step": 1, "path": run.dir / "checkpoints/step-00000001", "metrics": {}}
+    assert dataclasses.replace(saving, step=2) == Checkpoint(2, saving.path, {})
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        saving.path = run.dir
