@@ -16,7 +16,7 @@ from ..listeners.logs.base import Hints, hints_of
 from ..listeners.logs.runs import RunRow, read_runs
 from ..policies.build import POLICY_KEYS, policies_outside_a_run
 from ..policies.stoppers.combined import stopper_resolver
-from ..trackers.mirror.client import is_bucket_url
+from ..trackers.mirror import is_bucket_url
 from ..training.config.layers import Layers
 from ..training.config.models import as_settings
 

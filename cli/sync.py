@@ -7,13 +7,11 @@ import typer
 
 from ..common.errors import ResultbusError
 from ..trackers.delivery.feed import Feed
-from ..trackers.delivery.sync import feeds_of_mirror, saved_feeds
+from ..trackers.delivery.sync import feeds_of
 from ..trackers.delivery.worker import Delivery
 from ..trackers.journal.format import find_journal
-from ..trackers.mirror.client import checked_url, is_bucket_url
-from ..trackers.mirror.layout import MirrorRecord
-from ..trackers.mirror.pull import Replica
-from ..trackers.mirror.writer import sync_mirror
+from ..trackers.mirror import local_folder, naming_urls
+from ..trackers.mirror.writer import MirrorRecord, sync_mirror
 from .options import seconds_in
 from .output import complain, progress_bar, say
 
@@ -44,9 +42,10 @@ def sync(
 def _sync_run(run: str, seconds: float, unreachable: set[str]) -> int:
     """Deliver one run, and return its exit status. One that is bad must not hold the others up."""
     try:
-        replica = Replica(checked_url(run)) if is_bucket_url(run) else None
-        feeds = saved_feeds(Path(run)) if replica is None else feeds_of_mirror(replica)
-        folder = find_journal(Path(run).resolve()).parent if replica is None else replica.folder
+        source = local_folder(run, "cursors")
+        with naming_urls():
+            feeds = feeds_of(source)
+        folder = find_journal(source.path.resolve()).parent
         record = MirrorRecord.read(folder)
     except (ResultbusError, OSError) as error:
         complain(error)
@@ -65,15 +64,15 @@ def _sync_run(run: str, seconds: float, unreachable: set[str]) -> int:
             unreachable.add(place)
             complain(f"{run}: {place} does not have the whole run yet; run this command again later")
     # Last, so that the mirror gets the cursors as they are now.
-    return status if record is None or _copy(run, folder, record, seconds) else 1
+    if record is not None and not _copy(run, folder, record, seconds):
+        status = 1
+    return status
 
 
 def _copy(run: str, folder: Path, record: MirrorRecord, give_up_after: float) -> bool:
     try:
         with progress_bar(record.url) as progress:
-            outcome = sync_mirror(
-                folder, record, give_up_after, lambda meter: progress(meter.done / max(meter.total, 1))
-            )
+            outcome = sync_mirror(folder, record, give_up_after, progress)
     except (ResultbusError, OSError) as error:
         complain(f"{run}: {error}")
         return False

@@ -20,8 +20,6 @@ FORMAT = "resultbus-checkpoint"
 VERSION = 1
 MODEL = "model"
 """The name that also stands for the weights in a framework's save."""
-STUB_MARK = Path(".in-bucket", "url")
-"""In a checkpoint of which some items are still only in the run's mirror."""
 
 
 class CheckpointError(ResultbusError, LookupError):
@@ -34,7 +32,8 @@ class NewerCheckpointError(CheckpointError):
 
 def _inside_the_checkpoint(name: str) -> str:
     # A manifest may come from anybody, and must not make us read other files.
-    if (path := path_of(name)).anchor or not path.parts or ".." in path.parts:
+    path = path_of(name)
+    if path.anchor or not path.parts or ".." in path.parts:
         raise ValueError(f"{name!r} is not inside the checkpoint")
     return name
 
@@ -64,12 +63,11 @@ class StoredItem(BaseModel):
         return [entry for entry in entries if any(fnmatchcase(entry.name, pattern) for pattern in patterns)]
 
     def require_whole(self, checkpoint: Path) -> None:
-        """Raise if it is gone or has shrunk, as after a copy that was cut off. One that is in the mirror is not."""
+        """Raise if it is gone or has shrunk, as after a copy that was cut off."""
         if not (checkpoint / self.path).exists():
-            if is_stub(checkpoint):
-                return
             raise CheckpointError(f"{checkpoint} has lost {self.path}")
-        if (size := size_of(checkpoint / self.path)) < self.bytes:
+        size = size_of(checkpoint / self.path)
+        if size < self.bytes:
             raise CheckpointError(f"{checkpoint} has only {size} of the {self.bytes} bytes of {self.path}")
 
 
@@ -126,16 +124,19 @@ class Manifest(BaseModel):
         None if one of the names means nothing there, as after a typing error, or if nothing would be left.
         """
         called = {name: self.item_called(name) for name in names}
-        if not any(called.values()) or not all(own or name in (self.dropped or ()) for name, own in called.items()):
+        dropped = self.dropped or {}
+        if not any(called.values()) or not all(own or name in dropped for name, own in called.items()):
             return None
         slim = self.model_copy(deep=True)
         for name, item in self.items.items():
             if name not in called.values():
                 del slim.items[name]
                 slim.note_dropped(name, [checkpoint / item.path], checkpoint)
-            elif name not in (*names, *(self.dropped or ())) and (entries := item.training_only_entries(checkpoint)):
-                slim.items[name].bytes = max(item.bytes - sum(map(size_of, entries)), 0)
-                slim.note_dropped(name, entries, checkpoint)
+            elif name not in names and name not in dropped:  # A framework's save, of which only `model` is wanted.
+                entries = item.training_only_entries(checkpoint)
+                if entries:
+                    slim.items[name].bytes = max(item.bytes - sum(map(size_of, entries)), 0)
+                    slim.note_dropped(name, entries, checkpoint)
         return slim
 
     def note_dropped(self, item: str, paths: Collection[Path], checkpoint: Path) -> None:
@@ -169,7 +170,8 @@ class Manifest(BaseModel):
                 return [file for item in items for file in _verify_by_crc(checkpoint, item)]
             entries = {item.path for item in items}
             for name, checksum in self.checksums.items():
-                if (path := path_of(name)).parts[0] in entries:
+                path = path_of(name)
+                if path.parts[0] in entries:
                     _require_checksum(checkpoint, path, [checksum, (self.earlier_checksums or {}).get(name)])
         except OSError as error:
             raise CheckpointError(f"cannot read {checkpoint}: {error}") from error
@@ -189,7 +191,8 @@ class Manifest(BaseModel):
             fields = json.loads((checkpoint / MANIFEST_NAME).read_bytes())
             if fields["format"] != FORMAT:
                 raise CheckpointError(f"{checkpoint} is not a resultbus checkpoint")
-            if (version := int(fields["version"])) > VERSION:
+            version = int(fields["version"])
+            if version > VERSION:
                 raise NewerCheckpointError(
                     f"{checkpoint} has checkpoint format {version}; this resultbus reads up to {VERSION}. Upgrade it."
                 )
@@ -207,9 +210,19 @@ class Manifest(BaseModel):
         raise CheckpointError(f"cannot read the manifest of {checkpoint}: {problem}")
 
 
-def is_stub(checkpoint: Path) -> bool:
-    """Whether some of its items have to be fetched from the run's mirror before they can be read."""
-    return (checkpoint / STUB_MARK).is_file()
+def named_checkpoints(folder: Path) -> Iterator[tuple[int, Path]]:
+    """The step and path of each checkpoint in `folder`, by its name. A copy under another name is the user's."""
+    for manifest in sorted(folder.glob(f"step-*/{MANIFEST_NAME}")):
+        if match := re.fullmatch(r"step-([0-9]{8,})(-[0-9]+)?", manifest.parent.name):
+            yield int(match[1]), manifest.parent
+
+
+def manifest_bytes(checkpoint: Path) -> bytes | None:
+    """The content of its manifest, which tells one version of a checkpoint from another. None if it cannot be read."""
+    try:
+        return (checkpoint / MANIFEST_NAME).read_bytes()
+    except OSError:
+        return None
 
 
 def files_in(path: Path) -> Iterator[Path]:
@@ -255,10 +268,3 @@ def _verify_by_crc(checkpoint: Path, item: StoredItem) -> list[Path]:
             name = file.relative_to(checkpoint).as_posix()
             raise CheckpointError(f"{checkpoint} is damaged: {name} fails the CRC check of torch's archive")
     return unchecked
-
-
-def named_checkpoints(folder: Path) -> Iterator[tuple[int, Path]]:
-    """The step and path of each checkpoint in `folder`, by its name. A copy under another name is the user's."""
-    for manifest in sorted(folder.glob(f"step-*/{MANIFEST_NAME}")):
-        if match := re.fullmatch(r"step-([0-9]{8,})(-[0-9]+)?", manifest.parent.name):
-            yield int(match[1]), manifest.parent

@@ -2,7 +2,7 @@
 
 from ..common.manifest import CheckpointError
 from ..common.settings.capture import ConfigTracker, from_config
-from ..trackers.mirror.client import MirrorError
+from ..trackers.mirror import MirrorError
 from .accumulation import History
 from .checkpoints.items import PerRank, Saver
 from .checkpoints.sharding import sharded

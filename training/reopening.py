@@ -19,10 +19,8 @@ from ..trackers.factory import make_trackers, tracker_resolver
 from ..trackers.journal.folder import FolderInUseError, RunFolder
 from ..trackers.journal.format import JOURNAL_NAME, read_from
 from ..trackers.journal.state import valid_events
-from ..trackers.mirror.client import is_bucket_url
-from ..trackers.mirror.job import GIVE_UP_SECONDS
-from ..trackers.mirror.layout import MirrorRecord
-from ..trackers.mirror.writer import sync_mirror
+from ..trackers.mirror import is_bucket_url
+from ..trackers.mirror.writer import GIVE_UP_SECONDS, MirrorRecord, sync_mirror
 from ..trackers.multi import MultiTracker
 from .config.files import read_config
 from .config.record import CONFIG_NAME
@@ -93,7 +91,8 @@ class ReopenedRun(ResultTracker):
         with self._held:
             self._journal.release()
             arrived = [delivery.finish(GIVE_UP_SECONDS) for delivery in deliveries]
-        if not all([*arrived, self._is_mirrored()]):
+        is_mirrored = self._sync_mirror()
+        if not (all(arrived) and is_mirrored):
             rest = command("resultbus", "sync", short_path(self.dir))
             report(f"not all that was added to {self.dir} has been delivered yet. Deliver the rest with: {rest}")
 
@@ -106,14 +105,15 @@ class ReopenedRun(ResultTracker):
             config: Any = read_config(self.dir / CONFIG_NAME)
             entries = [(entry, tracker_resolver.recipe(entry)) for entry in as_list(config.get("trackers", []))]
             remote = [recipe for _, recipe in entries if issubclass(recipe.cls, RemoteTracker)]
-            trackers = make_trackers([entry for entry, of in entries if not issubclass(of.cls, RemoteTracker)])
+            trackers = make_trackers([entry for entry, recipe in entries if not issubclass(recipe.cls, RemoteTracker)])
         self._backends = MultiTracker([each for each in trackers if each is not own_journal(trackers, self.dir)])
         if any(recipe.settings.get("offline") for recipe in remote):
             report(f"this run is logged offline. Deliver it with: {command('resultbus', 'sync', short_path(self.dir))}")
         elif remote:
             self._deliveries = [Delivery(feed) for feed in saved_feeds(self.dir)]
 
-    def _is_mirrored(self) -> bool:
+    def _sync_mirror(self) -> bool:
+        """Returns whether the run's mirror has everything, if there is one."""
         try:
             record = MirrorRecord.read(self.dir)
             return record is None or sync_mirror(self.dir, record, GIVE_UP_SECONDS) == "up to date"

@@ -33,7 +33,7 @@ from ..trackers.events import (
 from ..trackers.exits import is_pruning, status_after
 from ..trackers.journal.folder import RunFolder
 from ..trackers.journal.state import RunState
-from ..trackers.mirror.local import naming_urls
+from ..trackers.mirror import naming_urls
 from ..trackers.multi import MultiTracker
 from ..trackers.values import STEP_LIMIT, to_count, to_step
 from .checkpoints.lineage import events_for_listeners

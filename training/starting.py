@@ -19,8 +19,8 @@ from ..trackers.factory import make_trackers, try_trackers
 from ..trackers.journal.folder import RunFolder
 from ..trackers.journal.format import JOURNAL_NAME
 from ..trackers.journal.tracker import JournalTracker
-from ..trackers.mirror.client import is_bucket_url, require_client
-from ..trackers.mirror.job import JobMirror
+from ..trackers.mirror import is_bucket_url, require_client
+from ..trackers.mirror.writer import JobMirror
 from .checkpoints.lineage import Lineage
 from .checkpoints.loader import Loader
 from .checkpoints.manager import CheckpointManager

@@ -1,7 +1,7 @@
 """Checking a run folder, or its mirror, for damage. It is only read, and nothing is unpickled or imported."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -13,18 +13,23 @@ from ..common.manifest import (
     CheckpointError,
     Manifest,
     NewerCheckpointError,
+    manifest_bytes,
     named_checkpoints,
 )
 from ..listeners.logs.folders import has_journal
-from ..trackers.events import MediaLogged
 from ..trackers.journal.format import JOURNAL_NAME, damaged_lines
 from ..trackers.journal.repair import lines_as_written
 from ..trackers.journal.state import RunState, valid_media
-from ..trackers.mirror import stubs
-from ..trackers.mirror.client import is_bucket_url, run_and_checkpoint
-from ..trackers.mirror.layout import LostObjectError
-from ..trackers.mirror.local import fetch_items
-from ..trackers.mirror.pull import Replica
+from ..trackers.mirror import (
+    LocalFolder,
+    LostObjectError,
+    fetch_items,
+    items_here,
+    local_folder,
+    naming_urls,
+    url_of,
+    with_urls,
+)
 
 Verdict = Literal["damaged", "intact", "partly unchecked"]
 
@@ -39,71 +44,58 @@ class Finding(NamedTuple):
 
 def verify(source: Path | str) -> Iterator[Finding]:
     """Check a run or one checkpoint, by its folder or its URL. Raises if it is neither, or is of a later version."""
-    return _verify_mirror(str(source)) if is_bucket_url(source) else _verify_folder(Path(source))
-
-
-def _verify_mirror(url: str) -> Iterator[Finding]:
-    """Download one checkpoint after the other, so that the disk needs room for only one."""
-    run_url, only = run_and_checkpoint(url)
-    replica = Replica(run_url)
-    folder, journal = replica.folder, replica.folder / JOURNAL_NAME
-
-    def by_url(finding: Finding) -> Finding:
-        return finding._replace(problem=finding.problem.replace(str(folder), run_url))
-
-    try:
-        head = replica.update()
-    except LostObjectError as error:
-        yield Finding(journal, "damaged", str(error))
-        return
-    if only is None:
-        state, finding = _verify_journal(journal, [folder / path for path in head.checkpoints])
-        if finding.verdict == "intact":
-            finding = _with_media(journal, replica.fetch_media(valid_media(journal, head.media_until)))
-        yield by_url(finding)
-        for path in sorted({*state.checkpoints.values()} - head.checkpoints.keys()):
-            yield Finding(folder / path, "partly unchecked", f"{path} has not reached {run_url}")
-    elif only not in head.checkpoints:
-        raise CheckpointError(f"{url} does not exist")
-    for path in [only] if only else sorted(head.checkpoints):
+    with naming_urls(), closing(local_folder(source, "checkpoints")) as folder:
         try:
-            fetch_items(folder / path)
-            yield by_url(_verify_checkpoint(folder / path))
-        except NewerCheckpointError:
-            raise
-        except CheckpointError as error:
-            # A job that is training may have deleted or slimmed it meanwhile.
-            if replica.update_journal().checkpoints.get(path) == head.checkpoints[path]:
-                yield by_url(Finding(folder / path, "damaged", str(error)))
-        stubs.remove(folder / path)
+            folder.refresh()
+        except LostObjectError as error:
+            yield Finding(folder.path / JOURNAL_NAME, "damaged", str(error))
+            return
+        is_checkpoint = (folder.path / MANIFEST_NAME).is_file()
+        findings = [_verify_beside_a_job(folder, folder.path)] if is_checkpoint else _verify_run(folder)
+        for finding in findings:
+            yield finding._replace(problem=with_urls(finding.problem))
 
 
-def _verify_folder(source: Path) -> Iterator[Finding]:
-    if (source / MANIFEST_NAME).is_file():
-        yield _verify_checkpoint(source)
-        return
-    on_disk = [path for _, path in named_checkpoints(source / CHECKPOINT_FOLDER)]
-    if not on_disk and not has_journal(source):
-        raise CheckpointError(f"{source} is neither a run folder nor a checkpoint")
-    journal = source / JOURNAL_NAME
+def _verify_run(folder: LocalFolder) -> Iterator[Finding]:
+    journal = folder.path / JOURNAL_NAME
+    on_disk = [path for _, path in named_checkpoints(folder.path / CHECKPOINT_FOLDER)]
+    if not on_disk and not has_journal(folder.path):
+        raise CheckpointError(f"{folder.path} is neither a run folder nor a checkpoint")
     state, finding = _verify_journal(journal, on_disk)
     if finding.verdict == "intact":
-        finding = _with_media(journal, [event for event in valid_media(journal) if not event.is_in(source)])
+        lost = [event.path for event in folder.fetch_media(valid_media(journal, folder.media_until))]
+        if lost:
+            problem = f"{journal} names files that are gone or have changed: {first_few(lost)}"
+            finding = Finding(journal, "damaged", problem)
     yield finding
-    for path in sorted(
-        {*on_disk, *(source / CHECKPOINT_FOLDER / Path(each).name for each in state.checkpoints.values())}
-    ):
-        finding = _verify_checkpoint(path)
-        if finding.verdict == "damaged" and _is_slim(path):  # A job that is training may have slimmed it meanwhile.
-            finding = _verify_checkpoint(path)
-        # Or it may have deleted it.
+
+    announced = {folder.path / CHECKPOINT_FOLDER / Path(path).name for path in state.checkpoints.values()}
+    awaited = set(filter(folder.is_awaited, announced))
+    for path in sorted(awaited):
+        yield Finding(path, "partly unchecked", f"{CHECKPOINT_FOLDER}/{path.name} has not reached {folder.name}")
+    for path in sorted({*on_disk, *announced} - awaited):
+        finding = _verify_beside_a_job(folder, path)
+        # A job that is training may have deleted it meanwhile.
         if finding.verdict != "damaged" or path.exists() or _is_still_announced(journal, path):
             yield finding
 
 
+def _verify_beside_a_job(folder: LocalFolder, path: Path) -> Finding:
+    """Look again at a checkpoint that seems damaged, if a job that is training may have slimmed or replaced it."""
+    before = manifest_bytes(path)
+    finding = _verify_checkpoint(folder, path)
+    if finding.verdict == "damaged":
+        folder.refresh()
+        if _is_slim(path) or manifest_bytes(path) != before:
+            finding = _verify_checkpoint(folder, path)
+    folder.evict(path)  # So the disk needs room for only one.
+    return finding
+
+
 def _verify_journal(journal: Path, checkpoints: list[Path]) -> tuple[RunState, Finding]:
     try:
-        damaged, state = list(damaged_lines(journal)), RunState.read(journal)
+        damaged = list(damaged_lines(journal))
+        state = RunState.read(journal)
     except NewerJournalError:
         raise
     except (JournalError, OSError) as error:
@@ -111,17 +103,10 @@ def _verify_journal(journal: Path, checkpoints: list[Path]) -> tuple[RunState, F
     if damaged:
         lines = "a damaged line" if len(damaged) == 1 else f"{len(damaged)} damaged lines, the first"
         return state, Finding(journal, "damaged", f"{journal} has {lines} at byte {damaged[0]}")
-    if (unexplained := _first_without_its_past(checkpoints, journal, state)) is not None:
+    if unexplained := _first_without_its_past(checkpoints, journal, state):
         problem = f"{journal} was cut or changed: it no longer has the lines that led to {unexplained}"
         return state, Finding(journal, "damaged", problem)
     return state, Finding(journal, "intact")
-
-
-def _with_media(journal: Path, lost: list[MediaLogged]) -> Finding:
-    if not lost:
-        return Finding(journal, "intact")
-    names = first_few([event.path for event in lost])
-    return Finding(journal, "damaged", f"{journal} names files that are gone or have changed: {names}")
 
 
 def _first_without_its_past(checkpoints: list[Path], journal: Path, state: RunState) -> Path | None:
@@ -143,21 +128,24 @@ def _first_without_its_past(checkpoints: list[Path], journal: Path, state: RunSt
     return None
 
 
-def _verify_checkpoint(path: Path) -> Finding:
+def _verify_checkpoint(folder: LocalFolder, path: Path) -> Finding:
     if not path.exists():
         return Finding(path, "damaged", f"{path} is gone, though the run has not deleted it")
     try:
-        manifest, absent = Manifest.read(path), stubs.absent_items(path)
-        unchecked = manifest.verify(path, [name for name, item in manifest.items.items() if item.path not in absent])
+        if folder.is_remote:  # A run's own folder is only read, so there nothing is fetched.
+            fetch_items(path)
+        manifest = Manifest.read(path)
+        here = items_here(path, manifest)
+        unchecked = manifest.verify(path, here)
     except NewerCheckpointError:
         raise
     except CheckpointError as error:
         return Finding(path, "damaged", str(error))
-    if absent:
-        problem = f"{path} has its {', '.join(absent)} only in {stubs.url_of(path)}; verify that too"
+    if absent := [item.path for name, item in manifest.items.items() if name not in here]:
+        problem = f"{path} has its {', '.join(absent)} only in {url_of(path)}; verify that too"
         return Finding(path, "partly unchecked", problem)
     if unchecked:
-        names = ", ".join(file.relative_to(path).as_posix() for file in unchecked[:5]) + ", ..." * (len(unchecked) > 5)
+        names = first_few([file.relative_to(path).as_posix() for file in unchecked])
         problem = f"{path} was saved without checksums, so only the size is known of {names}"
         return Finding(path, "partly unchecked", problem)
     return Finding(path, "intact")

@@ -10,7 +10,7 @@ from ...common.errors import did_you_mean, needs_extra
 from ...common.text import decoder_for, is_binary
 from ...trackers.backends.csv import HEADER
 from ...trackers.journal.format import FORMAT, JOURNAL_NAME
-from ...trackers.mirror.client import is_bucket_url
+from ...trackers.mirror import local_folder
 from .base import LogError, LogUnavailableError, Reader, Request
 from .folders import (
     TRAINER_STATE,
@@ -22,7 +22,7 @@ from .folders import (
     several_runs_in,
     trainer_states,
 )
-from .journal import JournalReader, MirrorReader
+from .journal import JournalReader, RemoteJournalReader
 from .mlflow import SQLITE_START, FolderStore, MLflowReader, SQLiteStore
 from .tensorboard import TensorBoardReader, is_event_file
 from .text.reader import TextReader
@@ -38,8 +38,9 @@ _BYTES_TO_TELL_BY = 64
 
 def reader_for(source: str, request: Request, *, final: bool) -> Reader:
     """The reader for a log's format. Raises `OSError`, or `LogUnavailableError` while the log is too short to tell."""
-    if is_bucket_url(source):
-        return MirrorReader(source, request)
+    folder = local_folder(source, "journal")
+    if folder.is_remote:
+        return RemoteJournalReader(folder, request)
     if source.startswith("runs:/"):
         source = f"{os.environ.get('MLFLOW_TRACKING_URI') or 'mlflow.db'}#{source.removeprefix('runs:/').strip('/')}"
     page = _RUN_PAGE.fullmatch(source)
@@ -48,7 +49,7 @@ def reader_for(source: str, request: Request, *, final: bool) -> Reader:
         place = unquote(place.removeprefix("sqlite:///").removeprefix("file://").partition("?")[0])
     elif _URI.match(place):
         workspace = _WORKSPACE.search(source)
-        return _on_server(place, name, workspace and unquote(workspace[1]), request)
+        return _on_server(place, name, unquote(workspace[1]) if workspace else None, request)
     if os.path.lexists(as_path(source)):
         place, name = source, ""
     if not place:
@@ -73,9 +74,10 @@ def _on_server(uri: str, name: str, workspace: str | None, request: Request) -> 
 
 
 def _run_in_tree(mlruns: Path, run_id: str) -> Path:
-    if not (found := [run for folder in mlruns.iterdir() if FolderStore.is_one(run := folder / run_id)]):
-        raise LogUnavailableError("has no run with that id")
-    return found[0]
+    for experiment in mlruns.iterdir():
+        if FolderStore.is_one(experiment / run_id):
+            return experiment / run_id
+    raise LogUnavailableError("has no run with that id")
 
 
 def _in_folder(folder: Path, request: Request, *, final: bool) -> Reader:
@@ -83,7 +85,8 @@ def _in_folder(folder: Path, request: Request, *, final: bool) -> Reader:
         return JournalReader(folder / JOURNAL_NAME, request)
     if FolderStore.is_one(folder):
         return MLflowReader(FolderStore(folder), request)
-    if (of_wandb := run_file(folder)) is not None and not has_table(folder):
+    of_wandb = run_file(folder)
+    if of_wandb is not None and not has_table(folder):
         return _in_file(of_wandb, None, request, final=final)
     runs = runs_in(folder)
     in_mlflow = any(map(FolderStore.is_one, runs))  # Event files in there are only artifacts.
@@ -99,7 +102,9 @@ def _in_folder(folder: Path, request: Request, *, final: bool) -> Reader:
         raise LogUnavailableError("has no new run; to follow one that is there, name its folder")
     names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
     # A job's first file may be its config, so a file alone is taken for the log only in a folder that is complete.
-    chosen = [name for name in names if name in USUAL_NAMES] or [name for name in names if final]
+    chosen = [name for name in names if name in USUAL_NAMES]
+    if final and not chosen:
+        chosen = names
     if len(chosen) == 1 and (folder / chosen[0]).is_file():
         return _in_file(folder / chosen[0], None, request, final=final)
     raise LogUnavailableError(f"is no log; name one of its files or folders ({', '.join(names[:10]) or 'it is empty'})")
@@ -131,8 +136,9 @@ def _in_file(path: Path, run_name: str | None, request: Request, *, final: bool)
         raise LogError(f"{path} is no MLflow store")
     if is_event_file(head):
         return TensorBoardReader(path, request)
-    if what := next((what for start, what in _PACKED.items() if head.startswith(start)), None):
-        raise LogError(f"is {what}")
+    for start, what in _PACKED.items():
+        if head.startswith(start):
+            raise LogError(f"is {what}")
     if f'"{FORMAT}"' in text.partition("\n")[0]:
         return JournalReader(path, request)
     if head.startswith(WANDB_START):

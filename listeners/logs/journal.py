@@ -1,15 +1,15 @@
 """Reading a journal of our own."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
+from ...common.manifest import CheckpointError
 from ...trackers.events import Event, MediaLogged, MetricsLogged, RunResumed
 from ...trackers.journal.format import JOURNAL_NAME, end_of_whole_lines, mentions, read_from, skim
 from ...trackers.journal.state import RunState, Void, valid_events
-from ...trackers.mirror.client import MirrorError, checked_url
-from ...trackers.mirror.pull import FetchedOnDemand, NoRunError, Replica
+from ...trackers.mirror import LocalFolder, MirrorError, naming_urls
 from .base import CHUNK_BYTES, MAX_LINE, GrowingFile, LogUnavailableError, Reader, Request, StartedOver
 
 
@@ -36,8 +36,10 @@ class JournalReader(Reader):
             return
         with self._file.opened() as (file, is_new):
             if is_new:
-                self._first_position, self._voids = 0, []
-            start, end = self._file.position, end_of_whole_lines(self._file.path, longest=MAX_LINE)
+                self._first_position = 0
+                self._voids = []
+            start = self._file.position
+            end = end_of_whole_lines(self._file.path, longest=MAX_LINE)
             if self._request.marks_void:
                 has_resumed = self._look_for_resumes(start, end)
                 if is_new or (has_resumed and start > self._first_position):
@@ -55,7 +57,8 @@ class JournalReader(Reader):
         """Find what is void up to `end`, and say whether that has changed since `start`."""
         if not mentions(self._file.path, RunResumed, start, end):
             return False
-        state, known = RunState(), self._voids
+        known = self._voids
+        state = RunState()
         for event, position in skim(self._file.path, self._first_position, longest=MAX_LINE):
             if position <= end:
                 state.note(event, position)
@@ -68,45 +71,59 @@ class JournalReader(Reader):
         for entry in read_from(self._file.path, start, self._without, MAX_LINE, end, self._only_key):
             event, position = entry
             if position - shown > CHUNK_BYTES:
-                self._request.note_progress(shown := position, self._file.size)
+                shown = position
+                self._request.note_progress(position, self._file.size)
             if type(event) is MetricsLogged:
                 self._request.seen.update(event.metrics)
             yield entry
 
 
-class MirrorReader(Reader):
-    """Reads the journal from a temporary copy, to which each poll adds what is new. Media come when they are read."""
+class RemoteJournalReader(JournalReader):
+    """Reads the journal of a `folder` that each poll has to refresh first. Media come when they are read."""
 
     is_remote = True
 
-    def __init__(self, url: str, request: Request) -> None:
-        self._replica = Replica(checked_url(url))
-        self._journal = JournalReader(self._replica.folder / JOURNAL_NAME, request)
+    def __init__(self, folder: LocalFolder, request: Request) -> None:
+        super().__init__(folder.path / JOURNAL_NAME, request)
+        self._folder = folder
 
     def poll(self, *, final: bool) -> Iterator[Event]:
         try:
-            self._update()
+            self._refresh()
         finally:
             if final:
-                self._replica.disconnect()
-        for event in self._journal.poll(final=final):
-            if type(event) is MediaLogged:
-                yield replace(event, _source=FetchedOnDemand(partial(self._fetch, event)))
-            else:
-                yield event
+                self._folder.close()
+        with naming_urls():
+            for event in super().poll(final=final):
+                if type(event) is MediaLogged:
+                    yield replace(event, _source=_FetchedOnDemand(self._folder, event))
+                else:
+                    yield event
 
     def skip_existing(self) -> None:
-        self._update()
-        self._journal.skip_existing()
+        self._refresh()
+        super().skip_existing()
 
-    def _fetch(self, event: MediaLogged) -> Path:
-        self._replica.fetch_media([event])
-        return self._replica.folder / event.path
-
-    def _update(self) -> None:
+    def _refresh(self) -> None:
         try:
-            self._replica.update_journal()
-        except NoRunError:
+            self._folder.refresh()
+        except CheckpointError:
             raise LogUnavailableError("holds no run") from None
         except MirrorError as error:
-            raise LogUnavailableError(str(error).replace(f"cannot use {self._replica.url}", "cannot be read")) from None
+            raise LogUnavailableError(str(error).replace(f"cannot use {self._folder.name}", "cannot be read")) from None
+
+
+class _FetchedOnDemand(os.PathLike[str]):
+    """The path of a logged file, which is downloaded when somebody opens it."""
+
+    def __init__(self, folder: LocalFolder, event: MediaLogged) -> None:
+        self._folder = folder
+        self._event = event
+
+    def __fspath__(self) -> str:
+        self._folder.fetch_media([self._event])
+        return os.fspath(self._folder.path / self._event.path)
+
+    def __reduce__(self) -> tuple[type[bytes], tuple[bytes]]:
+        """A pickle has the content, since the temporary folder does not outlive this process."""
+        return bytes, (Path(self).read_bytes(),)

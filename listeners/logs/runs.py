@@ -9,13 +9,10 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from ...common.errors import JournalError, ResultbusError
-from ...trackers.journal.folder import RunFolder
 from ...trackers.journal.format import JOURNAL_NAME
 from ...trackers.journal.state import Glance, Outcome, RunState, glance
-from ...trackers.mirror.client import checked_url, is_bucket_url
-from ...trackers.mirror.pull import Replica
+from ...trackers.mirror import LocalFolder, local_folder, with_urls
 from .base import LogError
-from .detect import as_path
 from .folders import each_once, run_folders
 
 RunStatus = Outcome | Literal["running", "unreadable"]
@@ -46,10 +43,11 @@ def read_runs(*folders: str | os.PathLike[str]) -> list[RunRow]:
     mirrors: dict[str, RunRow] = {}
     found: list[Path] = []
     for given in [os.fspath(folder) for folder in folders]:
-        if is_bucket_url(given):
-            mirrors[given] = _row_of_mirror(checked_url(given))
-        elif (path := as_path(given)).exists():
-            found += run_folders(path)  # It may be a file: `runs/*` takes in those too, such as MLflow's store.
+        folder = local_folder(given, "journal")
+        if folder.is_remote:
+            mirrors[given] = _read_row(folder)
+        elif folder.path.exists():
+            found += run_folders(folder.path)  # It may be a file: `runs/*` takes in those too, such as MLflow's store.
         else:
             raise LogError(f"{given}: does not exist")
     return best_first([*map(row_of, each_once(found)), *mirrors.values()])
@@ -57,16 +55,7 @@ def read_runs(*folders: str | os.PathLike[str]) -> list[RunRow]:
 
 def row_of(folder: Path) -> RunRow:
     """That of one run folder."""
-    try:
-        if not (journal := folder / JOURNAL_NAME).is_file():
-            raise JournalError(f"{journal} is no file")
-        seen = glance(journal)
-        is_running = not seen.state.has_job_ended and RunFolder(folder).is_in_use()
-        if not is_running and not seen.state.has_job_ended:
-            seen = glance(journal)  # It may have ended in between.
-        return _row(str(folder), seen, is_running=is_running)
-    except (ResultbusError, OSError) as error:
-        return _unreadable(str(folder), error)
+    return _read_row(LocalFolder(folder))
 
 
 def best_first(rows: Iterable[RunRow]) -> list[RunRow]:
@@ -76,7 +65,8 @@ def best_first(rows: Iterable[RunRow]) -> list[RunRow]:
     places = {monitor: place for place, (monitor, _) in enumerate(counts.most_common())}
 
     def rank(row: RunRow) -> tuple[float, float]:
-        if (value := row["best_value"]) is None:
+        value = row["best_value"]
+        if value is None:
             return math.inf, 0
         return places[monitor_of(row)], -value if row["mode"] == "max" else value
 
@@ -99,6 +89,24 @@ def differing_params(runs: list[tuple[dict[str, Any], bool]]) -> list[str]:
         return {repr(params.get(key)) for params, has_values in runs if key in params or (params and has_values)}
 
     return [key for key in keys if len(values_of(key)) > 1]
+
+
+def _read_row(folder: LocalFolder) -> RunRow:
+    journal = folder.path / JOURNAL_NAME
+    try:
+        folder.refresh()
+        if not journal.is_file():
+            raise JournalError(f"{journal} is no file")
+        seen = glance(journal)
+        is_running = not seen.state.has_job_ended and folder.is_in_use()
+        if not is_running and not seen.state.has_job_ended:  # It may have ended in between.
+            folder.refresh()
+            seen = glance(journal)
+        return _row(folder.name, seen, is_running=is_running)
+    except (ResultbusError, OSError) as error:
+        return _unreadable(folder.name, error)
+    finally:
+        folder.close()
 
 
 def _row(run: str, seen: Glance, *, is_running: bool) -> RunRow:
@@ -125,24 +133,8 @@ def _row(run: str, seen: Glance, *, is_running: bool) -> RunRow:
     )
 
 
-def _row_of_mirror(url: str) -> RunRow:
-    """A bucket has no lock. A job that has not let it go is alive if its head changes within a lease."""
-    replica = Replica(url)
-    try:
-        head, began = replica.update_journal(), time.monotonic()
-        is_running = False
-        while head.writer is not None and not is_running and time.monotonic() - began < head.writer.lease:
-            time.sleep(min(head.writer.lease / 8, 1))
-            earlier, head = head, replica.update_journal()
-            is_running = head.writer is not None and head.nonce != earlier.nonce
-        return _row(url, glance(replica.folder / JOURNAL_NAME), is_running=is_running)
-    except (ResultbusError, OSError) as error:
-        return _unreadable(url, error)
-    finally:
-        replica.disconnect()
-
-
 def _unreadable(run: str, error: Exception) -> RunRow:
     row = _row(run, Glance(RunState(), None, None), is_running=True)
-    row["status"], row["reason"] = "unreadable", str(error)
+    row["status"] = "unreadable"
+    row["reason"] = with_urls(str(error))
     return row

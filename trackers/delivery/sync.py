@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ...common.errors import JournalError, needs_extra
 from ..journal.format import find_journal, media_in, read_journal
-from ..mirror.pull import Replica
+from ..mirror import LocalFolder
 from .feed import CURSOR_FOLDER, Cursor, Feed
 
 
@@ -15,17 +15,18 @@ def saved_feeds(run: Path) -> list[Feed]:
     return [_feed(journal, path) for path in sorted((journal.parent / CURSOR_FOLDER).glob("*.json"))]
 
 
-def feeds_of_mirror(replica: Replica) -> list[Feed]:
-    """The same for a run in a bucket. They work on `replica`, so the cursors in the bucket stay where they are."""
-    replica.update()
-    replica.update_small_files()
-    for path in (replica.folder / CURSOR_FOLDER).glob("*.json"):
+def feeds_of(folder: LocalFolder) -> list[Feed]:
+    """The same for a path or a mirror. A mirror's work on its temporary folder, so its cursors stay where they are."""
+    folder.refresh()
+    if not folder.is_remote:
+        return saved_feeds(folder.path)
+    for path in (folder.path / CURSOR_FOLDER).glob("*.json"):
         if Cursor.load(path).settings.get("tracking_uri", "") is None:
-            raise JournalError(
-                f"the MLflow store of {replica.url} is a file beside its run folder, so sync that folder"
-            )
-    if feeds := saved_feeds(replica.folder):
-        replica.fetch_media(media_in(feeds[0].journal))
+            problem = f"the MLflow store of {folder.name} is a file beside its run folder"
+            raise JournalError(f"{problem}, so sync that folder")
+    feeds = saved_feeds(folder.path)
+    if feeds:
+        folder.fetch_media(media_in(feeds[0].journal))
     return feeds
 
 

@@ -27,6 +27,14 @@ CHECKPOINT_PATH = r"checkpoints/step-[0-9]{8,}(?:-[0-9]+)?"
 
 _START = re.compile(rf"({'|'.join(SCHEMES)})://", re.IGNORECASE)
 _CHECKPOINT = re.compile(rf"(?P<run>.*)/(?P<path>{CHECKPOINT_PATH})(/manifest\.json)?")
+_SCRIPT = Path(__file__).with_name("transfers.py")
+_LARGE_BYTES = 8 << 20
+_MOST_FILES_PER_CALL = 60
+
+Version = dict[str, Any]
+"""What the store calls one content of an object."""
+Progress = Callable[[int], object]
+"""Gets the size of each piece that has been moved. What it raises cancels the transfer."""
 
 
 def is_bucket_url(value: object) -> bool:
@@ -56,7 +64,8 @@ def checked_url(value: object) -> str:
 def run_and_checkpoint(url: str) -> tuple[str, str | None]:
     """The URL of the run, and the path inside it if `url` goes on to one of its checkpoints."""
     url = checked_url(url)
-    return (match["run"], match["path"]) if (match := _CHECKPOINT.fullmatch(url)) else (url, None)
+    match = _CHECKPOINT.fullmatch(url)
+    return (match["run"], match["path"]) if match else (url, None)
 
 
 def _url_or_path(value: object, as_path: Callable[[object], object]) -> object:
@@ -65,16 +74,6 @@ def _url_or_path(value: object, as_path: Callable[[object], object]) -> object:
 
 PathOrUrl = Annotated[PathSetting, WrapValidator(_url_or_path)]
 """A setting that becomes a `Path`, or stays text if it is a bucket's URL."""
-
-
-Version = dict[str, Any]
-"""What the store calls one content of an object."""
-Progress = Callable[[int], object]
-"""Gets the size of each piece that has been moved. What it raises cancels the transfer."""
-
-_SCRIPT = Path(__file__).with_name("transfers.py")
-_LARGE_BYTES = 8 << 20
-_MOST_FILES_PER_CALL = 60
 
 
 class MirrorError(ResultbusError, RuntimeError):
@@ -123,7 +122,9 @@ class Bucket:
 
     def read_all(self, keys: Sequence[str], largest: int) -> list[bytes | None]:
         """Several objects at once, of which none has more than `largest` bytes."""
-        return [found and found[0] for found in self._call("read", list(keys), largest)] if keys else []
+        if not keys:
+            return []
+        return [None if found is None else found[0] for found in self._call("read", list(keys), largest)]
 
     def write(self, key: str, data: bytes) -> Version:
         return self._call("write", key, data, "overwrite")
@@ -169,12 +170,13 @@ class Bucket:
             with self._guard:
                 helper = self._running()
                 _send(helper, (operation, arguments))
-            while (answer := _receive(helper))[0] == "progress":
-                progress(answer[1])
+            kind, content = _receive(helper)
+            while kind == "progress":
+                progress(content)
+                kind, content = _receive(helper)
         except BaseException:  # The rest of its answer must not be taken for that of the next call.
             self._dismiss()
             raise
-        kind, content = answer
         if kind == "lost":
             self._dismiss()
             raise MirrorError(f"the process that talks to {self.url} has ended")
@@ -184,7 +186,7 @@ class Bucket:
             raise content
         return content
 
-    def _running(self) -> "subprocess.Popen[bytes]":
+    def _running(self) -> subprocess.Popen[bytes]:
         if self._is_closed or process.pid != self._owner_pid:
             raise MirrorError(f"the connection to {self.url} is closed")
         self._process = self._process or subprocess.Popen(
@@ -206,14 +208,14 @@ class Bucket:
                     cast("IO[bytes]", helper.stdin).close()
 
 
-def _send(helper: "subprocess.Popen[bytes]", request: object) -> None:
+def _send(helper: subprocess.Popen[bytes], request: object) -> None:
     requests = cast("IO[bytes]", helper.stdin)
     with suppress(OSError):  # It has ended, which shows when the answer is read.
         requests.write(pickle.dumps(request))
         requests.flush()
 
 
-def _receive(helper: "subprocess.Popen[bytes]") -> tuple[str, Any]:
+def _receive(helper: subprocess.Popen[bytes]) -> tuple[str, Any]:
     try:
         return pickle.load(cast("IO[bytes]", helper.stdout))
     except (EOFError, pickle.UnpicklingError):
@@ -228,4 +230,5 @@ def _batches(transfers: Iterable[Transfer]) -> Iterator[list[Transfer]]:
             yield [transfer]
         else:
             small.append(transfer)
-    yield from (small[first : first + _MOST_FILES_PER_CALL] for first in range(0, len(small), _MOST_FILES_PER_CALL))
+    for first in range(0, len(small), _MOST_FILES_PER_CALL):
+        yield small[first : first + _MOST_FILES_PER_CALL]

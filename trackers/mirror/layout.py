@@ -21,6 +21,7 @@ from ...common.files import replace_durably
 from ...common.manifest import RelativePath
 from .client import CHECKPOINT_PATH, Bucket, MirrorError, Version
 
+RECORD_NAME = "mirror.json"
 HEAD_KEY = "head.json"
 JOBS = "jobs"
 FORMAT = "resultbus-mirror"
@@ -93,6 +94,15 @@ class Head(_Stored):
     def journal_bytes(self) -> int:
         return sum(piece.bytes for piece in self.journal)
 
+    @property
+    def newest_step(self) -> int | None:
+        """The step of the checkpoint that was saved last."""
+        return max(((stored.position, stored.step) for stored in self.checkpoints.values()), default=(0, None))[1]
+
+    @property
+    def keys_of_journal_and_files(self) -> set[str]:
+        return {blob.key for blob in [*self.journal, *self.files.values()]}
+
     def key_for(self, kind: str, name: str) -> str:
         """Where this head's job puts an object. No other job writes there."""
         return f"{JOBS}/{self.job:06}/{kind}/{name}"
@@ -107,16 +117,19 @@ class Found(NamedTuple):
 
 def read_head(bucket: Bucket) -> Found | None:
     """None only if the store says that there is none. Raises `MirrorError`."""
-    if (found := bucket.read(HEAD_KEY)) is None:
+    found = bucket.read(HEAD_KEY)
+    if found is None:
         return None
+    content, version_in_store = found
     where = f"{bucket.url}/{HEAD_KEY}"
     try:
-        fields = json.loads(found[0])
+        fields = json.loads(content)
         if fields["format"] != FORMAT:
             raise KeyError(FORMAT)
-        if (version := int(fields["version"])) > VERSION:
+        version = int(fields["version"])
+        if version > VERSION:
             raise MirrorError(f"{where} has mirror format {version}; this resultbus reads up to {VERSION}. Upgrade it.")
-        return Found(Head.model_validate(fields), found[1])
+        return Found(Head.model_validate(fields), version_in_store)
     except ValidationError as error:
         first = error.errors()[0]
         raise MirrorError(f"{where} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
@@ -133,7 +146,8 @@ def read_blobs(bucket: Bucket, blobs: Sequence[Blob]) -> list[bytes | None]:
 
 def read_blob(bucket: Bucket, blob: Blob) -> bytes:
     """Raises :class:`LostObjectError`."""
-    if (data := read_blobs(bucket, [blob])[0]) is None:
+    (data,) = read_blobs(bucket, [blob])
+    if data is None:
         raise lost(bucket, blob)
     return data
 
@@ -157,10 +171,8 @@ def lost(bucket: Bucket, blob: Blob) -> LostObjectError:
 
 def job_and_kind(key: str) -> tuple[int, str] | None:
     """What :meth:`Head.key_for` has made `key` of, or None if it is none of ours."""
-    return (int(match["job"]), match["kind"]) if (match := _OWN_KEY.fullmatch(key)) else None
-
-
-RECORD_NAME = "mirror.json"
+    match = _OWN_KEY.fullmatch(key)
+    return (int(match["job"]), match["kind"]) if match else None
 
 
 class MirrorRecord(BaseModel):

@@ -13,10 +13,11 @@ from pathlib import Path
 from ...common.checksums import checksum_of_file
 from ...common.files import replace_file, sync_file, sync_tree
 from ...common.locks import Lock
-from ...common.manifest import MANIFEST_NAME, STUB_MARK, CheckpointError, Manifest, is_stub, path_of
+from ...common.manifest import MANIFEST_NAME, CheckpointError, Manifest, path_of
 from .client import Bucket, Progress, Transfer, checked_url
 from .layout import Index, StoredCheckpoint, lost, read_blobs, read_head, read_indexes
 
+_MARK = Path(".in-bucket", "url")
 _SECONDS_BETWEEN_TRIES = 1.0
 
 
@@ -25,13 +26,12 @@ def make_stubs(bucket: Bucket, checkpoints: Mapping[Path, StoredCheckpoint]) -> 
 
     They get an empty one, so that they count as damaged and not as deleted.
     """
-    manifests = dict(
-        zip(checkpoints, read_blobs(bucket, [each.manifest for each in checkpoints.values()]), strict=True)
-    )
+    contents = read_blobs(bucket, [stored.manifest for stored in checkpoints.values()])
+    manifests = dict(zip(checkpoints, contents, strict=True))
     for path, manifest in manifests.items():
         partial = _hidden_beside(path, "partial")
-        (partial / STUB_MARK).parent.mkdir(parents=True)
-        (partial / STUB_MARK).write_text(bucket.url, "utf-8")
+        (partial / _MARK).parent.mkdir(parents=True)
+        (partial / _MARK).write_text(bucket.url, "utf-8")
         (partial / MANIFEST_NAME).write_bytes(manifest or b"")
         sync_tree(partial)
         remove(path)
@@ -41,10 +41,23 @@ def make_stubs(bucket: Bucket, checkpoints: Mapping[Path, StoredCheckpoint]) -> 
     return [path for path, manifest in manifests.items() if manifest is None]
 
 
+def is_stub(checkpoint: Path) -> bool:
+    """Whether some of its items have to be fetched from the run's mirror before they can be read."""
+    return (checkpoint / _MARK).is_file()
+
+
+def items_here(checkpoint: Path, manifest: Manifest, only: Collection[str] | None = None) -> list[str]:
+    """The names among the items `only`, or all, that have to be in its folder: all but those that a stub has left."""
+    items = manifest.items_among(only)
+    if not is_stub(checkpoint):
+        return list(items)
+    return [name for name, item in items.items() if (checkpoint / item.path).exists()]
+
+
 def url_of(checkpoint: Path) -> str | None:
     """The run's copy from which a stub gets its files, or None if `checkpoint` is no stub."""
     try:
-        return (checkpoint / STUB_MARK).read_text("utf-8", "replace").strip()
+        return (checkpoint / _MARK).read_text("utf-8", "replace").strip()
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -64,12 +77,20 @@ def remove(checkpoint: Path) -> None:
 def evict(checkpoint: Path, url: str) -> None:
     """Make a stub again of a checkpoint that was fetched from `url`, to free the disk."""
     if checkpoint.exists():
-        replace_file(checkpoint / STUB_MARK, url.encode())
-        for entry in set(checkpoint.iterdir()) - {checkpoint / MANIFEST_NAME, (checkpoint / STUB_MARK).parent}:
+        replace_file(checkpoint / _MARK, url.encode())
+        for entry in set(checkpoint.iterdir()) - {checkpoint / MANIFEST_NAME, (checkpoint / _MARK).parent}:
             if entry.is_dir():
                 remove(entry)
             else:
                 entry.unlink()
+
+
+def abandon(checkpoint: Path) -> None:
+    """End a stub whose checkpoint has left the bucket. If some of its items had come, those stay."""
+    if {path.name for path in checkpoint.iterdir()} <= {MANIFEST_NAME, _MARK.parts[0]}:
+        remove(checkpoint)
+    else:
+        (checkpoint / _MARK).unlink()
 
 
 def absent_items(checkpoint: Path, only: Collection[str] | None = None) -> dict[str, int]:
@@ -85,20 +106,21 @@ def fetch(checkpoint: Path, only: Collection[str] | None = None, progress: Progr
     """
     if not is_stub(checkpoint) or only == ():
         return
-    work = (checkpoint / STUB_MARK).parent
+    work = (checkpoint / _MARK).parent
     lock = Lock(work / "lock")
     try:
         is_ours = False
         while not is_ours and is_stub(checkpoint):
-            with suppress(
-                FileNotFoundError, FileExistsError
-            ):  # Whoever fetches the last item removes the lock's folder.
+            # Whoever fetches the last item removes the lock's folder.
+            with suppress(FileNotFoundError, FileExistsError):
                 is_ours = lock.acquire(_SECONDS_BETWEEN_TRIES)
-        if (url := url_of(checkpoint)) and (entries := absent_items(checkpoint, only)):
+        url = url_of(checkpoint)
+        entries = absent_items(checkpoint, only)
+        if url and entries:
             with Bucket(checked_url(url)) as bucket:
                 _download(bucket, checkpoint, entries, work / "arriving", progress)
         if not absent_items(checkpoint):
-            (checkpoint / STUB_MARK).unlink(missing_ok=True)
+            (checkpoint / _MARK).unlink(missing_ok=True)
     finally:
         lock.release()
         if not is_stub(checkpoint):
@@ -110,7 +132,7 @@ def _download(bucket: Bucket, checkpoint: Path, entries: Collection[str], arrivi
     shutil.rmtree(arriving, ignore_errors=True)
     arriving.mkdir()
     try:
-        files = {path: blob for name, blob in index.files.items() if (path := path_of(name)).parts[0] in entries}
+        files = {path_of(name): blob for name, blob in index.files.items() if path_of(name).parts[0] in entries}
         folders = [path for path in map(path_of, index.folders) if path.parts[0] in entries]
         for folder in folders:
             (arriving / folder).mkdir(parents=True, exist_ok=True)
@@ -132,9 +154,11 @@ def _index_of(bucket: Bucket, checkpoint: Path) -> Index:
     found = read_head(bucket)
     stored = found.head.checkpoints.values() if found else ()
     checksum = checksum_of_file(checkpoint / MANIFEST_NAME)
-    if (same := next((each for each in stored if each.manifest.checksum == checksum), None)) is None:
+    same = next((each for each in stored if each.manifest.checksum == checksum), None)
+    if same is None:
         raise CheckpointError(f"{checkpoint} was left in {bucket.url}, where it has since been deleted or slimmed")
-    if (index := read_indexes(bucket, [same])[0]) is None:
+    (index,) = read_indexes(bucket, [same])
+    if index is None:
         raise CheckpointError(f"{checkpoint} is damaged: {lost(bucket, same.index)}")
     return index
 

@@ -86,7 +86,8 @@ class Transfers:
         return [entry["path"] for page in self._store_for(_PART_BYTES).list(prefix) for entry in page]
 
     def _upload(self, key: str, path: str, start: int, size: int) -> str:
-        digest, part_bytes = xxhash.xxh3_128(), max(_PART_BYTES, size // _MOST_PARTS)
+        digest = xxhash.xxh3_128()
+        part_bytes = max(_PART_BYTES, size // _MOST_PARTS)
 
         def parts() -> Iterator[bytes]:
             with open(path, "rb") as file:  # noqa: PTH123 - pathlib takes long to import
@@ -94,7 +95,8 @@ class Transfers:
                 for done in range(0, size, part_bytes):
                     if self.is_cancelled:  # obstore then withdraws the parts, which would otherwise be billed.
                         raise InterruptedError
-                    digest.update(part := file.read(min(part_bytes, size - done)))
+                    part = file.read(min(part_bytes, size - done))
+                    digest.update(part)
                     self._note_progress(len(part))
                     yield part
 
@@ -105,7 +107,9 @@ class Transfers:
         return digest.hexdigest()
 
     def _download(self, key: str, path: str, size: int, apply: Callable[..., Iterator[Any]]) -> str | None:
-        store, digest, starts = self._store_for(size), xxhash.xxh3_128(), range(0, size, _PART_BYTES)
+        store = self._store_for(size)
+        digest = xxhash.xxh3_128()
+        starts = range(0, size, _PART_BYTES)
 
         def part_at(start: int) -> Any:
             return store.get_range(key, start=start, end=min(start + _PART_BYTES, size))
@@ -184,9 +188,10 @@ def _serve(url: str) -> None:
         try:
             answer("done", getattr(transfers, operation)(*arguments))
         except BaseException as error:  # A panic in obstore is no `Exception`.
-            # Only the errors of this machine's files have a number.
-            is_local = isinstance(error, OSError) and error.errno is not None
-            answer(*(("local failure", error) if is_local else ("failure", _in_words(error))))
+            if isinstance(error, OSError) and error.errno is not None:  # Only those of local files have a number.
+                answer("local failure", error)
+            else:
+                answer("failure", _in_words(error))
     os._exit(0)
 
 

@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 from ...common.errors import ConfigError, ResultbusError
 from ...common.files import file_identity
-from ...common.manifest import CHECKPOINT_FOLDER, Manifest, is_stub, named_checkpoints, size_of
+from ...common.manifest import CHECKPOINT_FOLDER, Manifest, named_checkpoints, size_of
 from ...listeners.logs.runs import RunRow, best_first, monitor_of
 from ...trackers.events import CheckpointDeleted, RunStarted
 from ...trackers.journal.folder import RunFolder
 from ...trackers.journal.format import JOURNAL_NAME
 from ...trackers.journal.state import RunState
+from ...trackers.mirror import items_here
 from ..ranks import Ranks
-from ..restoring import choose_checkpoint, ranked_checkpoints
+from ..restoring import choose_checkpoints, lineage_in
 from .store import Checkpoint, CheckpointStore, list_checkpoints
 
 
@@ -45,11 +46,13 @@ def plan_cleaning(
     plans: list[Cleaning] = []
     places_taken = Counter[tuple[str | None, str | None]]()
     for row in best_first(map(_with_best_saved, rows)):
+        has_place = keep_runs is None or places_taken[monitor_of(row)] < keep_runs
         try:
-            cleaning = _plan(row, keep_runs is None or places_taken[monitor_of(row)] < keep_runs, best_only=best_only)
+            cleaning = _plan(row, has_place=has_place, best_only=best_only)
         except (ResultbusError, OSError) as error:
             cleaning = Cleaning(row, [], [], str(error))
-        places_taken[monitor_of(row)] += bool(cleaning.kept)
+        if cleaning.kept:
+            places_taken[monitor_of(row)] += 1
         plans.append(cleaning)
         progress(len(plans) / len(rows))
     return _sparing_shared(plans)
@@ -57,7 +60,7 @@ def plan_cleaning(
 
 def carry_out(cleaning: Cleaning) -> None:
     """Delete the doomed checkpoints, and journal that. Raises `ConfigError` if a job has been in the folder since."""
-    with RunFolder.open(Path(cleaning.row["run"]).expanduser().absolute()) as folder:
+    with RunFolder.open(_folder_of(cleaning.row)) as folder:
         if folder.journal.stat().st_size != cleaning.journal_bytes or folder.state.started is None:
             raise ConfigError(f"a job has gone on in {folder.path} meanwhile, so it is left alone")
         run_id = folder.state.started.id
@@ -74,7 +77,7 @@ def _sparing_shared(plans: list[Cleaning]) -> list[Cleaning]:
     staying: set[object] = set()
     for plan in plans:
         doomed = {checkpoint.location for checkpoint in plan.doomed}
-        for _, path in named_checkpoints(Path(plan.row["run"]).expanduser().absolute() / CHECKPOINT_FOLDER):
+        for _, path in named_checkpoints(_folder_of(plan.row) / CHECKPOINT_FOLDER):
             if path not in doomed:
                 with suppress(FileNotFoundError):  # A live run has just deleted it.
                     staying.add(file_identity(path))
@@ -90,15 +93,15 @@ def _with_best_saved(row: RunRow) -> RunRow:
     """`row` with the score of its best checkpoint. A run that crashed may have logged a better one than it saved."""
     row = row.copy()
     with suppress(ResultbusError, OSError):  # `_plan` meets the same error, and leaves the run alone.
-        scores = ranked_checkpoints(Path(row["run"]).expanduser().absolute()).values()
+        scores = lineage_in(_folder_of(row)).ranking().values()
         row["best_value"] = next(iter(scores), row["best_value"])
     return row
 
 
-def _plan(row: RunRow, has_place: bool, *, best_only: bool) -> Cleaning:
+def _plan(row: RunRow, *, has_place: bool, best_only: bool) -> Cleaning:
     if row["status"] in ("running", "paused", "unreadable"):
         return Cleaning(row, [], [], row["status"])
-    folder = Path(row["run"]).expanduser().absolute()
+    folder = _folder_of(row)
     journal_bytes = (folder / JOURNAL_NAME).stat().st_size
     found = [checkpoint for checkpoint, _ in list_checkpoints(folder, _id_of(folder), only=())[0]]
     if not found:
@@ -107,11 +110,15 @@ def _plan(row: RunRow, has_place: bool, *, best_only: bool) -> Cleaning:
         return Cleaning(row, [], [], "it has no monitor to be ranked by")
     if not has_place:
         return Cleaning(row, found, [], None, journal_bytes)
-    best = choose_checkpoint(folder, "best")
-    if not is_stub(best):
-        Manifest.read(best).verify(best, None)
+    (best,) = choose_checkpoints(folder, "best")
+    manifest = Manifest.read(best)
+    manifest.verify(best, items_here(best, manifest))
     kept = [checkpoint for checkpoint in found if checkpoint.location == best or not best_only]
     return Cleaning(row, [checkpoint for checkpoint in found if checkpoint not in kept], kept, None, journal_bytes)
+
+
+def _folder_of(row: RunRow) -> Path:
+    return Path(row["run"]).expanduser().absolute()
 
 
 def _id_of(folder: Path) -> str:

@@ -31,7 +31,7 @@ from ...trackers.events import (
 )
 from ...trackers.journal.format import JOURNAL_NAME, is_line_end, read_from
 from ...trackers.journal.state import RunState, Void, leads_to, valid_events
-from ...trackers.mirror.local import fetch_items
+from ...trackers.mirror import fetch_items, items_here
 from .store import Checkpoint, list_checkpoints
 
 _FOR_LISTENERS = {
@@ -70,8 +70,9 @@ class Lineage:
         Those items of the latest are verified byte for byte. The other checkpoints are when somebody loads them.
         With `to_resume`, slim checkpoints at the end are passed over, since training cannot go on from them.
         """
-        journal, slim = run_dir / JOURNAL_NAME, list[Checkpoint]()
-        found, damage = list_checkpoints(run_dir, state.started.id, only) if state.started else ([], [])
+        journal = run_dir / JOURNAL_NAME
+        found, damage = _complete_checkpoints(run_dir, state.started.id, only) if state.started else ([], [])
+        slim: list[Checkpoint] = []
         while found:
             if to_resume and found[-1][1].is_slim:
                 slim.append(found[-1][0])
@@ -82,10 +83,13 @@ class Lineage:
             found.pop()
         if not found:
             return cls(journal, state, [], damage, RunResumed(None, 0, 0.0), slim)
-        latest, voids = found[-1][1], state.voids_in(journal)
+        _, latest = found[-1]
+        voids = state.voids_in(journal)
         # One that an earlier job passed over belongs to steps that have been trained again since.
         kept = {
-            saved.step: saved for saved, of in found if leads_to(of.journal_position, latest.journal_position, voids)
+            saved.step: saved
+            for saved, manifest in found
+            if leads_to(manifest.journal_position, latest.journal_position, voids)
         }
         paths = tuple((step, kept[step].location.relative_to(run_dir).as_posix()) for step in sorted(kept))
         checkpoints = [saved for saved, _ in found if kept.get(saved.step) is saved]
@@ -94,9 +98,8 @@ class Lineage:
 
     def events(self) -> Iterator[Event]:
         """What a listener must hear to stand where the run stood at its latest checkpoint."""
-        as_if_resumed = replace(
-            self.state, resumes=[*self.state.resumes, (self.resumed, self.journal.stat().st_size + 1)]
-        )
+        after_the_end = self.journal.stat().st_size + 1
+        as_if_resumed = replace(self.state, resumes=[*self.state.resumes, (self.resumed, after_the_end)])
         return events_for_listeners(self.journal, as_if_resumed.voids_in(self.journal), dict(self.resumed.checkpoints))
 
     def ranking(self) -> dict[str, float | None]:
@@ -144,6 +147,22 @@ def events_for_listeners(journal: Path, voids: Sequence[Void], checkpoints: Mapp
         )
         if is_of_kept or type(event) in _FOR_LISTENERS:
             yield event
+
+
+def _complete_checkpoints(
+    run_dir: Path, run_id: str, only: Collection[str] | None
+) -> tuple[list[tuple[Checkpoint, Manifest]], list[CheckpointError]]:
+    """Those whose items `only` have their size, or are yet to be fetched, and what is wrong with each of the others."""
+    listed, damage = list_checkpoints(run_dir, run_id, only=())
+    complete: list[tuple[Checkpoint, Manifest]] = []
+    for checkpoint, manifest in listed:
+        try:
+            manifest.require_whole(checkpoint.location, items_here(checkpoint.location, manifest, only))
+        except CheckpointError as error:
+            damage.append(error)
+        else:
+            complete.append((checkpoint, manifest))
+    return complete, damage
 
 
 def _problem_with(checkpoint: Checkpoint, manifest: Manifest, only: Collection[str] | None) -> CheckpointError | None:

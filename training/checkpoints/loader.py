@@ -9,8 +9,7 @@ from typing import cast
 from ...common.errors import ConfigError, warn
 from ...common.manifest import CHECKPOINT_FOLDER, MANIFEST_NAME, CheckpointError, Manifest, named_checkpoints
 from ...common.terminal import showing_reading
-from ...trackers.mirror.client import is_bucket_url
-from ...trackers.mirror.local import checkpoint_at, fetch_items, stub_in
+from ...trackers.mirror import current_folder, fetch_items, local_checkpoint
 from ..ranks import Ranks
 from .items import Item, fits, is_generator, load_item
 from .store import Checkpoint, described_by
@@ -45,8 +44,8 @@ class Loader:
         One in a bucket is fetched into `run_dir`, which all ranks can read.
         """
         try:
-            with _found(source, run_dir) as path:
-                loader = cls(path, only)
+            with local_checkpoint(source, run_dir / _FETCHED_FOLDER) as path:
+                loader = cls(_one_checkpoint(path), only)
                 loader._verify(loader.stored, Ranks())
         except (CheckpointError, OSError) as error:
             raise ConfigError(str(error), "from_checkpoint") from None
@@ -83,10 +82,12 @@ class Loader:
             self._warn_of_missing([name for name in items if name not in self.stored])
 
     def _warn_of_missing(self, names: list[str]) -> None:
-        path, dropped = self.checkpoint.location, self.manifest.dropped or {}
+        path = self.checkpoint.location
+        dropped = self.manifest.dropped or {}
         if unsaved := [name for name in names if name not in dropped]:
             warn(f"{', '.join(unsaved)}: not in {path}, so not restored; it was registered after that save")
-        if not self._expects_slim and (lost := [name for name in names if name in dropped]):
+        lost = [name for name in names if name in dropped]
+        if lost and not self._expects_slim:
             advice = "list the items that it has in `resume_items` to say that this is meant"
             warn(f"{', '.join(lost)}: no longer in {path}, which is slim, so not restored; {advice}")
 
@@ -105,21 +106,17 @@ def named_checkpoint(which: object) -> Checkpoint | None:
     """The checkpoint of any run that `which` is, or whose path or URL it is. None for a word or a step."""
     if isinstance(which, Checkpoint):
         return which
-    if is_bucket_url(which):
-        return Loader(checkpoint_at(str(which))).checkpoint
     if isinstance(which, os.PathLike) or (isinstance(which, str) and len(Path(which).parts) > 1):
-        return Loader(Path(cast("str", which)).expanduser().absolute()).checkpoint
+        return Loader(_one_checkpoint(current_folder(cast("str", which)).path)).checkpoint
     return None
 
 
-def _found(source: Path | str, run_dir: Path) -> AbstractContextManager[Path]:
-    if is_bucket_url(source):
-        return stub_in(run_dir / _FETCHED_FOLDER, str(source))
-    path = Path(source).absolute()
-    path = path.parent if path.name == MANIFEST_NAME else path
-    if not (path / MANIFEST_NAME).is_file():
-        raise CheckpointError(_why_no_checkpoint(path))
-    return nullcontext(path)
+def _one_checkpoint(path: Path) -> Path:
+    """The folder of the checkpoint that `path` is, or whose manifest it is. Raises `CheckpointError`."""
+    folder = path.parent if path.name == MANIFEST_NAME else path
+    if not (folder / MANIFEST_NAME).is_file():
+        raise CheckpointError(_why_no_checkpoint(folder))
+    return folder
 
 
 def _why_no_checkpoint(path: Path) -> str:

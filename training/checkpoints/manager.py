@@ -14,7 +14,7 @@ from typing import cast
 from ...common.durations import countdown
 from ...common.errors import in_words, report, warn
 from ...common.interrupts import uninterrupted
-from ...common.manifest import CheckpointError, is_stub
+from ...common.manifest import CheckpointError
 from ...common.terminal import showing_progress
 from ...listeners.counting import CountingRule
 from ...listeners.selection import closest_keys
@@ -29,6 +29,7 @@ from ...trackers.events import (
     MetricsLogged,
 )
 from ...trackers.journal.state import RunState
+from ...trackers.mirror import is_stub
 from ..timekeeping import Timekeeper
 from .registry import Registry
 from .store import Checkpoint, CheckpointStore, step_of

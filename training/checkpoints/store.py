@@ -30,7 +30,7 @@ from ...common.manifest import (
 from ...trackers.events import FrozenDict
 from ...trackers.journal.format import JOURNAL_NAME, media_in
 from ...trackers.media import MEDIA_FOLDER
-from ...trackers.mirror.local import fetch_items
+from ...trackers.mirror import fetch_items
 from ..ranks import Ranks
 from .items import Item, PerRank, Saver, Shrink, is_generator, part_of_rank, save_item
 from .writing import DiskWriter, writing_through

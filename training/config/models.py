@@ -30,7 +30,7 @@ from ...policies.config import CheckpointConfig as CheckpointConfig
 from ...policies.config import ConfigModel, Entries, PolicyConfig
 from ...policies.decide import PolicySet
 from ...trackers.base import ResultTracker
-from ...trackers.mirror.client import PathOrUrl, checked_url, run_and_checkpoint
+from ...trackers.mirror import PathOrUrl, checked_url, run_and_checkpoint
 from ..checkpoints.store import Checkpoint
 from .params import validated
 

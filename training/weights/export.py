@@ -16,11 +16,10 @@ from ...common.manifest import MANIFEST_NAME, MODEL, CheckpointError, Manifest
 from ...common.settings.checks import Name, PathSetting, PositiveCount, checked
 from ...common.terminal import showing_progress, showing_reading
 from ...trackers.journal.format import JOURNAL_NAME
-from ...trackers.mirror.client import PathOrUrl
-from ...trackers.mirror.local import fetch_items, naming_urls
+from ...trackers.mirror import PathOrUrl, fetch_items, naming_urls
 from ..checkpoints.store import Checkpoint, described_by
 from ..checkpoints.wrappers import OUTSIDE_ADAPTERS
-from ..restoring import choose_checkpoint, folder_for, ranked_checkpoints
+from ..restoring import choose_checkpoints
 
 if TYPE_CHECKING:
     from .sources import Weights
@@ -76,8 +75,9 @@ def _export(paths: list[Path], item: str, target: Path) -> list[Checkpoint]:
             with showing_reading("Checking", manifest, [items[path]]), _reading(path):
                 manifest.verify(path, [items[path]])
                 models[path] = weights_in(stored, path)
-            for name in models[path].tensors if len(paths) > 1 else ():
-                models[path].tensors[name] = moved_to_disk(models[path].tensors[name], Path(scratch, "waiting"))
+            if len(paths) > 1:
+                for name, tensors in models[path].tensors.items():
+                    models[path].tensors[name] = moved_to_disk(tensors, Path(scratch, "waiting"))
         _write(models, Path(scratch, "output"), target)
     return [described_by(manifest, path) for path, manifest in manifests.items()]
 
@@ -85,12 +85,11 @@ def _export(paths: list[Path], item: str, target: Path) -> list[Checkpoint]:
 def _chosen(source: Path | str, which: object, average: int) -> list[Path]:
     if average > 1 and which != "best":
         raise ConfigError(f"takes the best checkpoints, so it cannot go with {which!r}", "average")
-    best = choose_checkpoint(source, which)
-    ranked = list(ranked_checkpoints(folder)) if average > 1 and best != (folder := folder_for(source)) else []
-    if len(paths := list(dict.fromkeys([best, *ranked]))) < average:
+    paths = choose_checkpoints(source, which, average)
+    if len(paths) < average:
         advice = f"to keep that many, use `keep: [{{type: best, keep: {average}}}, last]`"
         raise CheckpointError(f"cannot average {average} checkpoints: {source} has {len(paths)} with a score; {advice}")
-    return paths[:average]
+    return paths
 
 
 def _require_outside_checkpoints(target: Path) -> None:
@@ -128,9 +127,10 @@ def _write(models: "dict[Path, Weights]", partial: Path, target: Path) -> None:
             save_file(arrays, os.fspath(file), {"format": "pt"})
             file.chmod(mode)
             del arrays
-        for name, content in best.other_files.items() if as_folder else ():
-            (partial / name).parent.mkdir(parents=True, exist_ok=True)
-            (partial / name).write_bytes(content)
+        if as_folder:
+            for name, content in best.other_files.items():
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                (partial / name).write_bytes(content)
         sync_tree(partial)
         partial.replace(target)
     except (OSError, SafetensorError) as error:

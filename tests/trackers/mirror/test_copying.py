@@ -13,9 +13,7 @@ import pytest
 
 from resultbus.listeners import read_log
 from resultbus.trackers import CheckpointSaved, MirrorUpdated
-from resultbus.trackers.mirror import job
-from resultbus.trackers.mirror import lease as committer
-from resultbus.trackers.mirror import push as wanted
+from resultbus.trackers.mirror import push, writer
 from resultbus.trackers.mirror.layout import read_blob
 from resultbus.training import Saver, restore, start
 from support import LOSS, Model, change_a_byte, contents, kept, quiet_run, read_journal, run_python, train, wait_for
@@ -181,7 +179,7 @@ def test_a_damaged_checkpoint_does_not_replace_an_intact_one(s3, reports):
 
 
 def test_removing_the_only_checkpoint_by_hand_does_not_empty_the_bucket(s3, monkeypatch):
-    monkeypatch.setattr(wanted, "_SECONDS_UNTIL_ANNOUNCED", 0)
+    monkeypatch.setattr(push, "_SECONDS_UNTIL_ANNOUNCED", 0)
     run, model = quiet_run(mirror=s3.url, monitor=None)
     with run:
         step(run, model, 1, 1)
@@ -192,7 +190,7 @@ def test_removing_the_only_checkpoint_by_hand_does_not_empty_the_bucket(s3, monk
 
 
 def test_a_journal_that_keeps_growing_stays_in_few_pieces(s3, monkeypatch):
-    monkeypatch.setattr(committer, "_LARGEST_PIECE", 4000)
+    monkeypatch.setattr(push, "_LARGEST_PIECE", 4000)
     with quiet_run(dir="run", mirror=s3.url, checkpoints=False)[0] as run:
         for number in range(60):
             run.log_metrics({"loss": number})
@@ -237,8 +235,8 @@ def test_a_commit_whose_answer_is_lost_is_not_taken_for_another_jobs(s3):
 
 
 def test_sync_finishes_what_the_end_of_the_run_gave_up_on(s3, monkeypatch, reports):
-    monkeypatch.setattr(job, "GIVE_UP_SECONDS", 0.3)
-    monkeypatch.setattr("resultbus.trackers.mirror.writer._SECOND_CHANCE_SECONDS", 0.3)
+    monkeypatch.setattr(writer, "GIVE_UP_SECONDS", 0.3)
+    monkeypatch.setattr(writer, "_SECOND_CHANCE_SECONDS", 0.3)
     run, model = quiet_run(dir="run", mirror=s3.url)
     with run:
         assert "is left to the job that is running" in resultbus("sync", "run").out
@@ -317,7 +315,7 @@ def test_a_timer_reserves_the_time_of_the_upload(s3):
 
 
 def test_the_console_says_how_far_the_mirror_is(s3, monkeypatch, capsys):
-    monkeypatch.setattr(job, "_LAG_SECONDS", 2)
+    monkeypatch.setattr(writer, "_LAG_SECONDS", 2)
     with start(
         {
             "dir": "run",

@@ -31,7 +31,7 @@ from ...events import (
     facts_of,
 )
 from ...journal.format import decode_media, encode
-from ...mirror import stubs
+from ...mirror import fetch_items
 from . import store
 from .entries import NAME_LIMIT, NAME_TAG, Entry, Translator, upload_media
 from .sender import Sender, active_run
@@ -225,6 +225,9 @@ class MLflowDestination(Destination):
             self._skip(what, "a file is too large for it or its proxy", what)
         self.busy_until = time.monotonic()
 
+    def _note_activity(self, _: object) -> None:
+        self.busy_until = time.monotonic()
+
     def _skip(self, what: str, cause: str, topic: str) -> None:
         self.rejected += 1
         self.busy_until = time.monotonic()
@@ -249,7 +252,7 @@ class MLflowDestination(Destination):
             report(f"{checkpoint} is not in the run folder, so it is not uploaded to {self}")
             return
         try:
-            stubs.fetch(checkpoint, progress=lambda _: setattr(self, "busy_until", time.monotonic()))
+            fetch_items(checkpoint, progress=self._note_activity)
         except CheckpointError as error:
             report(f"{error}, so it is not uploaded to {self}")
             return
