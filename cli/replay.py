@@ -142,7 +142,8 @@ def _replay_lines(log: Examined, replayed: Replay, entries: list[Any]) -> list[s
     rows: list[tuple[str, str]] = []
     if replayed.metric is not None:
         rows.append(("Best", f"{replayed.metric} {at_step(replayed.best)}, of {replayed.evaluations} evaluations"))
-    if (stop := replayed.stop) is not None:
+    stop = replayed.stop
+    if stop is not None:
         rows += [(stops, f"at step {stop.step} of {replayed.last_step}"), ("Why", f"{stop.reason}: {stop.message}")]
         share = replayed.steps_saved / max(replayed.last_step, 1)
         rows.append(("Steps saved", f"{replayed.steps_saved} ({share:.0%})"))
@@ -162,7 +163,8 @@ def _replay_lines(log: Examined, replayed: Replay, entries: list[Any]) -> list[s
 def _recorded_rows(log: Examined) -> list[tuple[str, str]]:
     """What a run of ours really did."""
     rows: list[tuple[str, str]] = []
-    if (stop := log.recorded.stop) is not None:
+    stop = log.recorded.stop
+    if stop is not None:
         rows.append(("It stopped", f"at step {stop.step}; {stop.reason}: {stop.message}"))
     kept = log.recorded.checkpoints
     on_disk = log.on_disk
@@ -174,7 +176,8 @@ def _recorded_rows(log: Examined) -> list[tuple[str, str]]:
 
 
 def _in_a_line(outcome: Outcome) -> str:
-    if (stop := outcome.stop) is None:
+    stop = outcome.stop
+    if stop is None:
         return "never stops"
     cost = f"saves {outcome.steps_saved} steps, gives up {figure(outcome.given_up)}"
     return f"stops at step {stop.step}, {cost}; {stop.reason}: {stop.message}"

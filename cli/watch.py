@@ -428,7 +428,8 @@ class _Supervisor:
         """Say how a printed log is read, as soon as that is known."""
         request = self._log.request
         for key in request.keys:
-            if (reading := request.readings.get(key)) is None:
+            reading = request.readings.get(key)
+            if reading is None:
                 continue
             if key not in self._explained:
                 self._explained.add(key)

@@ -41,9 +41,11 @@ def find_origin(folder: RunFolder, config: RunConfig, known_id: str | None) -> t
     The run's own checkpoints come before `from_checkpoint`, so that one config serves every job. `known_id` is
     the run's id if its journal has none.
     """
-    state, lineage = folder.state, None
-    run_id = state.started.id if state.started else known_id or uuid.uuid4().hex
+    state = folder.state
+    lineage = None
+    run_id = known_id or uuid.uuid4().hex
     if state.started is not None:
+        run_id = state.started.id
         only = None if config.from_checkpoint else config.resume_items
         lineage = _lineage_to_resume(folder.path, state, only)
         if lineage.checkpoints:

@@ -54,7 +54,8 @@ def running_object_store(folder):
     def takes_an_object():
         assert server.poll() is None, (folder / "server.log").read_text()
         with suppress(MirrorError):
-            return bucket.write("first", bytes(1 << 20))  # That creates the bucket, and waits for a volume.
+            # The first creates the bucket. It may get through before the server stalls for 15 s to add volumes.
+            return all(bucket.write(key, bytes(1 << 20)) for key in ("first", "second"))
 
     try:
         aim_at(ports["s3.port"])
@@ -141,22 +142,26 @@ class S3Gateway(ThreadingHTTPServer):
 
     def hold(self, matches):
         """Have the requests that match wait for the gate that this returns."""
-        self._gates.append(gate := Gate(matches))
+        gate = Gate(matches)
+        self._gates.append(gate)
         self.before = gate.pass_through
         return gate
 
     def bucket(self, url=None):
-        if (url := url or self.url) not in self._direct:
+        url = url or self.url
+        if url not in self._direct:
             aim_at(self.target_port)
             self._direct[url] = Bucket(url)
             aim_at(self.server_port)
         return self._direct[url]
 
     def head(self, url=None):
-        return (found := read_head(self.bucket(url))) and found.head
+        found = read_head(self.bucket(url))
+        return found.head if found else None
 
     def steps(self, url=None):
-        return sorted(stored.step for stored in head.checkpoints.values()) if (head := self.head(url)) else []
+        head = self.head(url)
+        return sorted(stored.step for stored in head.checkpoints.values()) if head else []
 
     def journal(self):
         return b"".join(read_blob(self.bucket(), piece) for piece in self.head().journal)
@@ -200,7 +205,8 @@ class _Forwarder(BaseHTTPRequestHandler):
 
     def _forward(self):
         gateway, size = self.server, int(self.headers.get("Content-Length", 0))
-        if len(body := self.rfile.read(size)) < size:
+        body = self.rfile.read(size)
+        if len(body) < size:
             raise ConnectionError
         path, _, query = self.path.partition("?")
         key = unquote(path).removeprefix(f"/{gateway.url.removeprefix('s3://')}/")
@@ -208,7 +214,8 @@ class _Forwarder(BaseHTTPRequestHandler):
         gateway.requests.append(request._replace(body=b""))
         if gateway.bytes_per_second:
             time.sleep(size / gateway.bytes_per_second)
-        if (instead := gateway.before(request)) is None:
+        instead = gateway.before(request)
+        if instead is None:
             status, headers, answer = self._ask_server(body)
             instead = gateway.after(request)
         if instead is not None:

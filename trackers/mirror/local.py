@@ -121,7 +121,9 @@ def local_folder(source: str | os.PathLike[str], needs: Needs) -> LocalFolder:
     """
     if not is_bucket_url(source):
         return LocalFolder(Path(os.path.expanduser(source)))  # noqa: PTH111 - unlike pathlib's, it never raises
-    url, checkpoint = run_and_checkpoint(str(source)) if needs == "checkpoints" else (checked_url(source), None)
+    if needs != "checkpoints":
+        return _MirrorFolder(Replica(checked_url(source)), needs)
+    url, checkpoint = run_and_checkpoint(str(source))
     return _MirrorFolder(Replica(url), needs, checkpoint)
 
 

@@ -549,7 +549,8 @@ class _Holdings:
 
     def delete_unused(self, before: Head, committed: Head, uploaded: Iterable[str]) -> None:
         """After a commit, delete what that has dropped, and what was `uploaded` for it in vain."""
-        earlier, now = set(before.checkpoints.values()), set(committed.checkpoints.values())
+        earlier = set(before.checkpoints.values())
+        now = set(committed.checkpoints.values())
         dropped = (earlier | self._indexes.keys()) - now
         # Only another version of the same checkpoint can share a file with one that is dropped.
         positions = {stored.position for stored in dropped}

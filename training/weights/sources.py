@@ -31,7 +31,8 @@ class Weights:
 def item_in(manifest: Manifest, name: str, checkpoint: Path) -> str:
     """The item that `name` means. A checkpoint of the first release does not say which one is a framework's."""
     of_framework = (own for own in manifest.items if own in FRAMEWORKS and name == MODEL)
-    if (own := manifest.item_called(name) or next(of_framework, None)) is None:
+    own = manifest.item_called(name) or next(of_framework, None)
+    if own is None:
         raise CheckpointError(f"{checkpoint}: {manifest.why_missing(name)}")
     return own
 
@@ -89,7 +90,8 @@ def _first_of(folder: Path, *names: str) -> Tensors:
         read = in_safetensors if name.endswith(".safetensors") else in_torch_archive
         if (folder / name).is_file():
             return read(folder / name)
-        if (index := folder / f"{name}.index.json").is_file():
+        index = folder / f"{name}.index.json"
+        if index.is_file():
             shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
             return {key: tensor for shard in shards for key, tensor in read(index.with_name(shard)).items()}
     return {}

@@ -24,6 +24,30 @@ from ...common.manifest import CheckpointError
 from ..checkpoints.plain import PYTREE
 from ..frameworks.finding import import_framework
 
+Tensor = Callable[[], Any]
+Tensors = dict[str, Tensor]
+
+# Each of NumPy's types, with what it is called by NumPy's pickles, by torch's and by safetensors.
+_OTHER_NAMES = {
+    "float64": ("f8", "DoubleStorage", "F64"),
+    "float32": ("f4", "FloatStorage", "F32"),
+    "float16": ("f2", "HalfStorage", "F16"),
+    "bfloat16": ("BFloat16Storage", "BF16"),
+    "float8_e4m3fn": ("F8_E4M3",),
+    "float8_e5m2": ("F8_E5M2",),
+    "complex64": ("c8", "ComplexFloatStorage", "C64"),
+    "int64": ("i8", "LongStorage", "I64"),
+    "int32": ("i4", "IntStorage", "I32"),
+    "int16": ("i2", "ShortStorage", "I16"),
+    "int8": ("i1", "CharStorage", "I8"),
+    "uint64": ("u8", "U64"),
+    "uint32": ("u4", "U32"),
+    "uint16": ("u2", "U16"),
+    "uint8": ("u1", "ByteStorage", "U8"),
+    "bool": ("b1", "BoolStorage", "BOOL"),
+}
+_NUMPY_TYPES = {name: own for own, others in _OTHER_NAMES.items() for name in (own, *others)}
+
 
 class Inert:
     """Stands for any object of a pickle that is no builtin. It only notes how that would have been made."""
@@ -37,7 +61,8 @@ class Inert:
 
     def __new__(cls, *args: Any, **_: Any) -> "Inert":
         inert = super().__new__(cls)
-        inert.args, inert.entries = args, {}
+        inert.args = args
+        inert.entries = {}
         return inert
 
     def __call__(self, *args: Any) -> "Inert":
@@ -65,49 +90,24 @@ class _InertUnpickler(pickle.Unpickler):
         return pid
 
 
-def load_inert(file: IO[bytes]) -> Any:
+def _load_inert(file: IO[bytes]) -> Any:
     """The pickle in `file`, made of builtins and of :class:`Inert` objects."""
     return _InertUnpickler(file).load()
 
 
-def name_of(value: object) -> str:
+def _name_of(value: object) -> str:
     """The last part of the name of an inert class or object. Empty for anything else."""
     kind = value if isinstance(value, type) else type(value)
     return kind.name.rpartition(".")[2] if issubclass(kind, Inert) else ""
 
 
-def entries_of(value: Any) -> dict[Any, Any]:
+def _entries_of(value: Any) -> dict[Any, Any]:
     """The content of a dict, or of something like an `OrderedDict`."""
     return value.entries if isinstance(value, Inert) else value
 
 
-Tensor = Callable[[], Any]
-Tensors = dict[str, Tensor]
-
-# Each of NumPy's types, with what it is called by NumPy's pickles, by torch's and by safetensors.
-_OTHER_NAMES = {
-    "float64": ("f8", "DoubleStorage", "F64"),
-    "float32": ("f4", "FloatStorage", "F32"),
-    "float16": ("f2", "HalfStorage", "F16"),
-    "bfloat16": ("BFloat16Storage", "BF16"),
-    "float8_e4m3fn": ("F8_E4M3",),
-    "float8_e5m2": ("F8_E5M2",),
-    "complex64": ("c8", "ComplexFloatStorage", "C64"),
-    "int64": ("i8", "LongStorage", "I64"),
-    "int32": ("i4", "IntStorage", "I32"),
-    "int16": ("i2", "ShortStorage", "I16"),
-    "int8": ("i1", "CharStorage", "I8"),
-    "uint64": ("u8", "U64"),
-    "uint32": ("u4", "U32"),
-    "uint16": ("u2", "U16"),
-    "uint8": ("u1", "ByteStorage", "U8"),
-    "bool": ("b1", "BoolStorage", "BOOL"),
-}
-_NUMPY_TYPES = {name: own for own, others in _OTHER_NAMES.items() for name in (own, *others)}
-
-
 @dataclass(frozen=True)
-class InFile:
+class _InFile:
     """A tensor among the bytes at the positions `span` of a file. Tied weights are equal. `strides` count elements."""
 
     file: Path | bytes
@@ -117,21 +117,21 @@ class InFile:
     strides: tuple[int, ...] | None = None
 
     def __call__(self) -> Any:
-        size, count = np.dtype(self.dtype).itemsize, math.prod(self.shape)
+        size = np.dtype(self.dtype).itemsize
+        count = math.prod(self.shape)
+        strides = None
         if count and self.strides is not None:  # It may be a small view of a large storage.
             count = 1 + sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
+            strides = tuple(stride * size for stride in self.strides)
         with _opened(self.file) as file:
             file.seek(self.span.start)
             data = file.read(min(count * size, len(self.span)))
-        strides = self.strides and tuple(stride * size for stride in self.strides)
-        array: Any = np.ndarray(
-            self.shape, self.dtype, data, strides=strides if count else None
-        )  # It checks the bounds.
+        array: Any = np.ndarray(self.shape, self.dtype, data, strides=strides)  # It checks the bounds.
         return array if array.flags.c_contiguous else array.copy()
 
 
 @dataclass(frozen=True, eq=False)
-class InMemory:
+class _InMemory:
     """An array of a pickle, which can be read only as a whole."""
 
     array: Any
@@ -146,16 +146,17 @@ def in_safetensors(path: Path) -> Tensors:
         (length,) = struct.unpack("<Q", file.read(8))
         header: dict[str, Any] = json.loads(file.read(min(length, path.stat().st_size)))
     header.pop("__metadata__", None)
-    return {
-        key: InFile(path, range(*(8 + length + at for at in of["data_offsets"])), _dtype(of["dtype"]), (*of["shape"],))
-        for key, of in header.items()
-    }
+    tensors: Tensors = {}
+    for key, entry in header.items():
+        start, end = (8 + length + offset for offset in entry["data_offsets"])
+        tensors[key] = _InFile(path, range(start, end), _dtype(entry["dtype"]), tuple(entry["shape"]))
+    return tensors
 
 
 def in_pickle(path: Path) -> Tensors:
     """Those of NumPy and JAX. The keys of nested dicts are joined with dots."""
     with path.open("rb") as file:
-        return _tensors_in(load_inert(file), path, {})
+        return _tensors_in(_load_inert(file), path, {})
 
 
 def in_torch_archive(file: Path | bytes, part: str | None = None) -> Tensors:
@@ -164,14 +165,14 @@ def in_torch_archive(file: Path | bytes, part: str | None = None) -> Tensors:
         # Not through `archive.open`, which would refuse the files of a background save for their lack of a CRC.
         spans = {info.filename.partition("/")[2]: _span_of(info, opened) for info in archive.infolist()}
         opened.seek(spans["data.pkl"].start)
-        state = load_inert(opened)
-    return _tensors_in(state if part is None else entries_of(state)[part], file, spans)
+        state = _load_inert(opened)
+    return _tensors_in(state if part is None else _entries_of(state)[part], file, spans)
 
 
 def in_shards(folder: Path) -> Tensors:
     """The model in a folder of `torch.distributed.checkpoint`. Each tensor is put together from its ranks' parts."""
     with (folder / ".metadata").open("rb") as file:
-        metadata = load_inert(file).state
+        metadata = _load_inert(file).state
     parts: defaultdict[str, list[tuple[Any, Any]]] = defaultdict(list)
     for index, place in metadata["storage_data"].items():
         parts[index.state["fqn"]].append((index.state.get("offset"), place.state))
@@ -190,17 +191,18 @@ def in_shards(folder: Path) -> Tensors:
     stored: dict[str, Any] = metadata["state_dict_metadata"]
     prefix = "state_dict." if any(key.startswith("state_dict.") for key in stored) else "model."
     own = {key: of for key, of in stored.items() if key.startswith(prefix)}
-    _warn_of_others([key for key, of in own.items() if name_of(of) != "TensorStorageMetadata"])
+    _warn_of_others([key for key, of in own.items() if _name_of(of) != "TensorStorageMetadata"])
     return {
         key.removeprefix(prefix): partial(whole, key, of.state["size"].args[0])
         for key, of in own.items()
-        if name_of(of) == "TensorStorageMetadata"
+        if _name_of(of) == "TensorStorageMetadata"
     }
 
 
 def in_keras_file(path: Path) -> Tensors:
     """Under the names that they have there, such as ``layers/dense/vars/0``. The optimizer's are left out."""
-    h5py, names = import_framework("h5py"), list[str]()
+    h5py = import_framework("h5py")
+    names: list[str] = []
 
     def read(name: str) -> Any:
         with h5py.File(path, "r") as file:
@@ -218,9 +220,10 @@ def _tensors_in(state: Any, file: Path | bytes, spans: dict[str, range]) -> Tens
     others: list[str] = []
     for path, value in _leaves(state, ()):
         key = ".".join(path)
-        if (tensor := _torch_tensor(value, file, spans) or _numpy_array(value)) is not None:
+        tensor = _torch_tensor(value, file, spans) or _numpy_array(value)
+        if tensor is not None:
             tensors[key] = tensor
-        elif name_of(value).startswith("_rebuild"):
+        elif _name_of(value).startswith("_rebuild"):
             raise CheckpointError(f"{key} is sparse, quantized or of another kind that safetensors cannot hold")
         elif value is not None:
             others.append(key)
@@ -230,8 +233,8 @@ def _tensors_in(state: Any, file: Path | bytes, spans: dict[str, range]) -> Tens
 
 
 def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if isinstance(value, dict) or (isinstance(value, Inert) and (value.entries or name_of(value) == "OrderedDict")):
-        for key, part in entries_of(value).items():
+    if isinstance(value, dict) or (isinstance(value, Inert) and (value.entries or _name_of(value) == "OrderedDict")):
+        for key, part in _entries_of(value).items():
             yield from _leaves(part, path if key == PYTREE else (*path, str(key)))
     elif isinstance(value, list | tuple):
         yield from _leaves(dict(enumerate(cast("list[Any]", value))), path)
@@ -239,36 +242,37 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
         yield path, value
 
 
-def _torch_tensor(value: Any, file: Path | bytes, spans: dict[str, range]) -> InFile | None:
-    match name_of(value):
+def _torch_tensor(value: Any, file: Path | bytes, spans: dict[str, range]) -> _InFile | None:
+    match _name_of(value):
         case "_rebuild_parameter" | "_rebuild_parameter_with_state":
             return _torch_tensor(value.args[0], file, spans)
         case "_rebuild_from_type_v2":  # A tensor with attributes, or of a subclass.
             return _torch_tensor(value.args[0](*value.args[2]), file, spans)
         case "_rebuild_tensor_v2" | "_rebuild_tensor_v3" as function:
             (_, storage_type, key, *_), offset, shape, strides, _, _, *rest = value.args
-            dtype = _dtype(name_of(rest.pop(0) if function.endswith("3") else storage_type))
+            dtype = _dtype(_name_of(rest.pop(0) if function.endswith("3") else storage_type))
             span = spans[f"data/{key}"][offset * np.dtype(dtype).itemsize :]
-            return None if any(rest) else InFile(file, span, dtype, shape, strides)  # The rest may say to negate it.
+            return None if any(rest) else _InFile(file, span, dtype, shape, strides)  # The rest may say to negate it.
         case _:
             return None
 
 
-def _numpy_array(value: Any) -> InMemory | None:
-    match name_of(value):
+def _numpy_array(value: Any) -> _InMemory | None:
+    match _name_of(value):
         case "_frombuffer":
             data, dtype, shape, order, *axes = value.args
         case "_reconstruct" | "_reconstruct_array" as function:  # The second is JAX's.
             _, shape, dtype, is_fortran, data = value.state if function == "_reconstruct" else value.args[2]
-            order, axes = "F" if is_fortran else "C", []
+            order = "F" if is_fortran else "C"
+            axes = []
         case _:
             return None
-    kind = name_of(dtype.args[0]) or dtype.args[0]
+    kind = _name_of(dtype.args[0]) or dtype.args[0]
     if kind not in _NUMPY_TYPES or dtype.state[1] == ">":
         return None
-    data = data.args[0].encode("latin-1") if name_of(data) == "encode" else data  # As torch's protocol writes bytes.
+    data = data.args[0].encode("latin-1") if _name_of(data) == "encode" else data  # As torch's protocol writes bytes.
     array = cast("Any", np.frombuffer(data, _NUMPY_TYPES[kind])).reshape(shape, order="F" if order == "F" else "C")
-    return InMemory(np.require(array.transpose(*axes) if any(axes) else array, requirements="C"))
+    return _InMemory(np.require(array.transpose(*axes) if any(axes) else array, requirements="C"))
 
 
 def _dtype(name: str) -> str:
@@ -304,7 +308,8 @@ def averaged(models: Mapping[Path, Tensors]) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
     of_tied: dict[tuple[Tensor, ...], Any] = {}
     for key in own:
-        if (sources := tuple(tensors[key] for tensors in models.values())) not in of_tied:
+        sources = tuple(tensors[key] for tensors in models.values())
+        if sources not in of_tied:
             of_tied[sources] = _mean(key, sources)
         arrays[key] = of_tied[sources]
     return arrays
@@ -315,10 +320,11 @@ def moved_to_disk(tensors: Tensors, file: Path) -> Tensors:
     moved = dict(tensors)
     with file.open("ab") as opened:
         for key, tensor in tensors.items():
-            if isinstance(tensor, InMemory):
-                start, array = opened.tell(), tensor.array
+            if isinstance(tensor, _InMemory):
+                start = opened.tell()
+                array = tensor.array
                 opened.write(array.tobytes())
-                moved[key] = InFile(file, range(start, opened.tell()), array.dtype.name, array.shape)
+                moved[key] = _InFile(file, range(start, opened.tell()), array.dtype.name, array.shape)
     return moved
 
 
@@ -328,7 +334,8 @@ def _mean(key: str, sources: tuple[Tensor, ...]) -> Any:
         return best
     total = best.astype(np.complex128 if best.dtype.kind == "c" else np.float64)
     for source in sources[1:]:
-        if (other := source()).shape != best.shape:
+        other = source()
+        if other.shape != best.shape:
             raise CheckpointError(f"cannot average {key}: it has the shapes {best.shape} and {other.shape}")
         total += other
     total /= len(sources)

@@ -8,12 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from resultbus.listeners import LogError, follow_log, read_log
+from resultbus.listeners import LogError, follow_log, read_log, read_runs
 from resultbus.policies import replay
 from resultbus.trackers import ConfigError, MetricsLogged
+from resultbus.trackers.mirror.layout import read_indexes
 from resultbus.training import CheckpointError, MirrorError, Saver, export_weights, follow_checkpoints, restore, start
 from support import LOSS, ROOT, Model, kept, quiet_run, readers, train, wait_for
-from support.buckets import is_file_of, step
+from support.buckets import die, is_file_of, step
 from support.cli import resultbus
 
 pytestmark = pytest.mark.heavy
@@ -160,6 +161,50 @@ def test_the_commands_take_the_url(s3, mirrored):
     assert "1 checkpoint is intact" in resultbus("verify", f"{mirrored}/checkpoints/step-00000002").out
     assert "holds no run" in resultbus("verify", f"{mirrored}-other", status=2).err
     assert only_read(s3)
+
+
+def test_a_run_is_listed_as_running_for_as_long_as_its_job_renews_the_lease(s3):
+    def listed(url):
+        (row,) = read_runs(url)
+        return row["run"], row["status"], row["step"], row["monitor"]
+
+    run, model = quiet_run(dir="run", mirror={"url": s3.url, "lease": 3})
+    step(run, model, 1, 1)
+    assert run.flush()
+    assert listed(s3.url) == (s3.url, "running", 1, "loss")
+    die(run)
+    assert listed(s3.url) == (s3.url, "killed", 1, "loss")
+    train([2, 1], dir="other", mirror=f"{s3.url}-ended")
+    assert listed(f"{s3.url}-ended/") == (f"{s3.url}-ended", "finished", 2, "loss")
+    assert read_runs(f"{s3.url}-none")[0]["reason"] == f"{s3.url}-none holds no run"
+
+
+def test_verify_and_an_evaluator_name_the_url_of_a_damaged_checkpoint(s3, mirrored):
+    (index,) = read_indexes(s3.bucket(), [s3.head().checkpoints["checkpoints/step-00000002"]])
+    s3.bucket().delete([index.files["model.pkl"].key])
+    damage = f"{mirrored}/checkpoints/step-00000002 is damaged"
+    problem, summary = resultbus("verify", mirrored, status=1).out.splitlines()
+    assert problem.startswith(damage)
+    assert summary == f"{mirrored}: 1 checkpoint is damaged; the journal and 1 checkpoint are intact"
+    with pytest.raises(CheckpointError, match=f"^{damage}"):
+        next(follow_checkpoints(mirrored, model=Model()))
+
+
+def test_verify_passes_over_a_checkpoint_that_the_job_deletes_meanwhile(s3):
+    run, model = quiet_run(dir="run", mirror=s3.url)
+
+    def go_on_once(request):
+        if request.kind == "download" and request.key.endswith("model.pkl"):
+            s3.come_back()
+            step(run, model, 2, 0)
+            assert run.flush()
+
+    with run:
+        step(run, model, 1, 1)
+        assert run.flush()
+        s3.before = go_on_once
+        assert resultbus("verify", s3.url).out == f"{s3.url}: the journal is intact\n"
+        assert s3.steps() == [2]
 
 
 def test_tune_takes_urls(s3):

@@ -142,7 +142,8 @@ class MLflowDestination(Destination):
     def _tags(self) -> dict[str, str]:
         """The tracker's tags. A launcher knows better than we do where its run came from."""
         is_launchers = self.state["run_id"] == self.settings.get("launcher_run_id")
-        return {key: text for key, text in self.settings["tags"].items() if not (is_launchers and key in _ORIGIN_TAGS)}
+        left_out = _ORIGIN_TAGS if is_launchers else ()
+        return {key: text for key, text in self.settings["tags"].items() if key not in left_out}
 
     def _tags_of_job(self, job: JobDescribed) -> dict[str, str]:
         facts = facts_of(job)
