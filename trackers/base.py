@@ -202,6 +202,13 @@ class ResultTracker(ConfigTracker, ABC):
         with self.bus.lock, uninterrupted:
             self._emit_locked(event)
 
+    def pass_on(self, event: Event) -> None:
+        """Internal. Like `emit`, for the `write` of a wrapping tracker, during which signals are held back already."""
+        if process.pid != self._owner_pid and self._in_forked_child():
+            return
+        with self.bus.lock:
+            self._emit_locked(event)
+
     def past_events(self) -> Iterable[Event]:
         """Internal. What a listener that is built now has to hear first. Only a run that was resumed has any."""
         return ()
@@ -259,7 +266,7 @@ class ResultTracker(ConfigTracker, ABC):
             self._emit_locked(content.event(key, step, self.loop_step))
 
     def _emit_locked(self, event: Event) -> None:
-        """Write `event`, then have the receivers hear it. The caller holds the bus's lock, and holds Ctrl-C back."""
+        """Write `event`, then have the receivers hear it. The caller holds the bus's lock, and holds signals back."""
         bus, unwritten = self.bus, self._unwritten
         unwritten.append(event)
         # A signal handler, or a listener of an inner tracker, may log in the middle of a write. It waits its turn.

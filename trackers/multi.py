@@ -42,7 +42,7 @@ class MultiTracker(ResultTracker):
         interruption: BaseException | None = None
         for tracker in self.trackers:
             try:
-                tracker.emit(event)
+                tracker.pass_on(event)
             except BaseException as error:  # Ctrl-C while one waits for its server must not leave the others open.
                 interruption = error
         if interruption is not None:

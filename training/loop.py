@@ -325,14 +325,19 @@ class Loop:
     def _announce_standing(self) -> None:
         """Publish the monitor's latest value, its best and the patience left, unless nothing is new."""
         monitor = self._deciding.monitor_view
-        if monitor is None or monitor.values_heard == self._values_announced:
+        if monitor is None:
             return
-        self._values_announced = monitor.values_heard
+        values_heard = monitor.values_heard
+        if values_heard == self._values_announced:
+            return
+        self._values_announced = values_heard
         last = monitor.last
         if last is not None:
             best_step, best_value = monitor.best or (None, None)
             patience = _least_patience(self._counting_patience)
-            self._tracker.emit(MonitorUpdated(monitor.selection.key, *last, best_step, best_value, patience))
+            self._tracker.emit(
+                MonitorUpdated(monitor.selection.key, last.step, last.value, best_step, best_value, patience)
+            )
 
     # Stopping
 
