@@ -103,7 +103,7 @@ def _plan(row: RunRow, *, has_place: bool, best_only: bool) -> Cleaning:
         return Cleaning(row, [], [], row["status"])
     folder = _folder_of(row)
     journal_bytes = (folder / JOURNAL_NAME).stat().st_size
-    found = [checkpoint for checkpoint, _ in list_checkpoints(folder, _id_of(folder), only=())[0]]
+    found = [checkpoint for checkpoint, _ in list_checkpoints(folder, _id_of(folder))[0]]
     if not found:
         return Cleaning(row, [], [])
     if row["monitor"] is None:

@@ -153,7 +153,7 @@ def _complete_checkpoints(
     run_dir: Path, run_id: str, only: Collection[str] | None
 ) -> tuple[list[tuple[Checkpoint, Manifest]], list[CheckpointError]]:
     """Those whose items `only` have their size, or are yet to be fetched, and what is wrong with each of the others."""
-    listed, damage = list_checkpoints(run_dir, run_id, only=())
+    listed, damage = list_checkpoints(run_dir, run_id)
     complete: list[tuple[Checkpoint, Manifest]] = []
     for checkpoint, manifest in listed:
         try:

@@ -303,21 +303,15 @@ def _checksums_of_the_rest(folder: Path, known: Collection[Path], ranks: Ranks) 
     return {file: checksum for share in shares for file, checksum in share.items()}
 
 
-def list_checkpoints(
-    run_dir: Path, run_id: str, only: Collection[str] | None
-) -> tuple[list[tuple[Checkpoint, Manifest]], list[CheckpointError]]:
-    """A run's complete checkpoints in the order of saving, and what is wrong with each of the others.
-
-    One is complete if the items `only`, or all of them, have their size. Their bytes are not read.
-    """
+def list_checkpoints(run_dir: Path, run_id: str) -> tuple[list[tuple[Checkpoint, Manifest]], list[CheckpointError]]:
+    """A run's checkpoints in the order of saving, and what is wrong with each whose manifest is damaged."""
     found: list[tuple[Checkpoint, Manifest]] = []
     damage: list[CheckpointError] = []
     for step, path in named_checkpoints(run_dir / CHECKPOINT_FOLDER):
         try:
             manifest = Manifest.read(path)
-            is_own = (manifest.run_id, manifest.step) == (run_id, step)
-            manifest.require_whole(path, only if is_own else ())  # Damage must not pass for another run's checkpoint.
-            if is_own:
+            manifest.require_whole(path, only=())  # First, since damage must not pass for another run's checkpoint.
+            if (manifest.run_id, manifest.step) == (run_id, step):
                 found.append((described_by(manifest, path), manifest))
         except CheckpointError as error:
             if path.exists():  # Or else a job that is training has just deleted it.
