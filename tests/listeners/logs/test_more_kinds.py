@@ -88,7 +88,9 @@ def test_a_real_wandb_run_whole_growing_and_damaged(reports):
     """
     Path("other").mkdir()
     quiet = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true", "WANDB_CACHE_DIR": "cache", "WANDB_DIR": "."}
-    subprocess.run(python_command(script), env=os.environ | quiet, check=True)
+    # With this variable, the script would use the service of an earlier test, which has another working directory.
+    inherited = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
+    subprocess.run(python_command(script), env=inherited | quiet, check=True)
     (file,) = Path("wandb").glob("offline-run-*/*.wandb")
     losses = [*((step, step / 4) for step in range(1500)), (2000, float("inf"))]
     expected = {"loss": losses, "val/acc": [(step, 0.5) for step in range(1500)]}
