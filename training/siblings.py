@@ -13,7 +13,7 @@ from ..listeners.logs.journal import JournalReader
 from ..listeners.selection import MetricSelection
 from ..listeners.series import Series
 from ..policies.base import ComparesWithSiblings
-from ..policies.offline.tracks import Feed
+from ..policies.offline.tracks import CountedValues
 from ..policies.stoppers.halving import sighting
 from ..trackers.base import ResultTracker
 from ..trackers.events import MediaLogged, MetricsLogged, MonitorUpdated, RunStarted, StepEnded
@@ -108,7 +108,7 @@ class _Sibling:
         self._selection = stopper.listener.selection
         self._size = -1
         self._marks = Marks()
-        self._reading: tuple[JournalReader, Feed[None], Series] | None = None
+        self._reading: tuple[JournalReader, CountedValues[None], Series] | None = None
 
     def marks(self) -> Marks:
         size = os.stat(self._journal).st_size  # noqa: PTH116 - pathlib is slow
@@ -121,7 +121,7 @@ class _Sibling:
         key = self._selection.key
         if self._reading is None:
             reader = JournalReader(self._journal, Request([key], marks_void=True), _UNNEEDED_EVENTS, key)
-            self._reading = (reader, Feed[None]([key]), Series(self._selection))
+            self._reading = (reader, CountedValues[None]([key]), Series(self._selection))
         reader, feed, series = self._reading
         self._reading = None  # After an error, it is read from the start.
         for event in reader.poll(final=False):

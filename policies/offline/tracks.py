@@ -35,7 +35,7 @@ PastRun = Source | Iterable[float] | Mapping[int, float]
 _MOST_HELD = 10
 
 
-class Feed(Generic[T]):
+class CountedValues(Generic[T]):
     """Says which stored values of `keys` count, and when. `replay`, `watch`, `tune` and a run's siblings all ask here.
 
     A value counts if it would in a run, and is no stray. Give it the events of a log that is read with `marks_void`, in
@@ -248,7 +248,7 @@ class Tracks:
     """
 
     def __init__(self, keys: Iterable[str]) -> None:
-        self.feed: Feed[tuple[float, int]] = Feed(keys)
+        self.feed: CountedValues[tuple[float, int]] = CountedValues(keys)
         self.runs = 0
         self._begin_run()
 

@@ -18,7 +18,7 @@ from ...trackers.events import (
 from ..base import Stop, listeners_of
 from ..build import policies_outside_a_run
 from ..decide import decide, inherited_stop
-from .tracks import Feed
+from .tracks import CountedValues
 
 
 class Watcher:
@@ -34,7 +34,7 @@ class Watcher:
         # Timers and the like, which hold whatever the values turn out to mean.
         blind = tuple(stopper for stopper in self.policies.stoppers if not listeners_of([stopper]))
         self._without_listeners = replace(self.policies, stoppers=blind)
-        self._feed: Feed[MetricsLogged] = Feed(self.policies.monitored_keys)
+        self._feed: CountedValues[MetricsLogged] = CountedValues(self.policies.monitored_keys)
         self._begin()
 
     @property

@@ -14,6 +14,7 @@ from contextlib import suppress
 import pytest
 
 import resultbus
+from resultbus.common import interrupts
 from resultbus.policies import replay
 from resultbus.trackers import CheckpointDeleted, CheckpointSaved, MemoryTracker, MetricsLogged, RunStopped
 from resultbus.training import restore
@@ -194,11 +195,22 @@ def test_a_sigterm_handler_that_saves_and_exits_finds_the_run_whole(kind):
     assert readers.from_csv(run.dir / "metrics.csv").series == {"loss": [(1, -1), (2, -2)]}
 
 
-def test_a_step_that_a_signal_handler_saves_while_it_is_being_saved_has_one_checkpoint():
-    run, model = quiet_run(monitor=None)
-    handlers = [lambda: run.checkpoint(1, force=True)]
-    model.state_dict = lambda: {"weights": 1, "handled": bool(handlers and handlers.pop()())}
+@pytest.mark.parametrize("background", [False, True])
+def test_a_step_that_a_signal_handler_saves_while_it_is_being_saved_has_one_checkpoint(background):
+    run, model = quiet_run(monitor=None, checkpoints={"keep": "last", "background": background})
     with run:
+        run.checkpoint(1, force=True)
+        handlers = [lambda: run.checkpoint(2, force=True)]
+        model.state_dict = lambda: {"weights": 2, "handled": bool(handlers and handlers.pop()())}
+        run.checkpoint(2, force=True)
+    assert kept(run) == [2]
+
+
+def test_a_short_save_is_complete_before_ctrl_c_is_raised(monkeypatch):
+    monkeypatch.setattr(interrupts, "_LONGEST_HOLD_SECONDS", 60)
+    run, model = quiet_run(monitor=None)
+    model.state_dict = lambda: {"weights": signal.raise_signal(signal.SIGINT)}
+    with pytest.raises(KeyboardInterrupt), run:
         run.checkpoint(1, force=True)
     assert kept(run) == [1]
 

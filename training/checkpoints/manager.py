@@ -240,24 +240,14 @@ class CheckpointManager:
         self._loop_thread = threading.current_thread()
         self.registry.end_loading()
         self._warn_of_missing_items()
-        with self._timekeeper.saving(), self._progress(step):
-            self._worker.wait()  # One save is in flight at a time.
-            self._worker.raise_failure()
-            self._owes_pruning = True
-            save = self._stage_and_commit(step)
-
-        def prune() -> None:
-            self._warn_of_changed_score(step)
-            self._check_space(self._prune(), steps_left)
-
-        def note_end(_: object) -> None:
-            save.ended = time.monotonic()
-
-        try:
-            self._share_after("pruning", prune)
-        finally:
-            if self._worker.in_background:  # The other ranks must not load a checkpoint while rank 0 slims it.
-                self._worker.submit(partial(self._ranks_of_worker.exchange, "pruning", bool), note_end)
+        with uninterrupted:  # So a handler that saves or exits does not cut into a save, unless that takes long.
+            with self._timekeeper.saving(), self._progress(step):
+                self._worker.wait()  # One save is in flight at a time.
+                self._worker.raise_failure()
+                self._owes_pruning = True
+                save = self._stage_and_commit(step)
+            if save is not None:
+                self._prune_after(save, steps_left)
 
     def rescore(self, step: int) -> None:
         """Prune again if `step` has been saved already, since its score may be new."""
@@ -332,7 +322,8 @@ class CheckpointManager:
             what = f"the best {self._monitor.selection.key} ({best.value:.6g} at step {best.step})"
             warn(f"the loop was left early, and {what} has no checkpoint; {advice}")
 
-    def _stage_and_commit(self, step: int) -> _Save:
+    def _stage_and_commit(self, step: int) -> _Save | None:
+        """None if a signal handler, which could not wait for the staging, has saved the step itself."""
         if self._worker.in_background:
             self._tracker.emit(CheckpointStarted(step))  # It fixes the score, since the loop goes on before the save.
             writer = SnapshotWriter(self._memory)
@@ -342,14 +333,13 @@ class CheckpointManager:
         draft = None
         try:
             draft = self._store.stage(step, self.registry.items, save.metrics, writer)
-            with uninterrupted:
-                if not self.can_save(step):  # A signal handler has saved it meanwhile.
-                    self._store.discard(draft.folder)
-                    return save
-                save.began = time.monotonic()
-                self._latest_save = save
-                commit = partial(self._store.commit, draft, self._ranks_of_worker)
-                save.path = self._worker.submit(commit, then=partial(self._land, save))
+            if not self.can_save(step):
+                self._store.discard(draft.folder)
+                return None
+            save.began = time.monotonic()
+            self._latest_save = save
+            commit = partial(self._store.commit, draft, self._ranks_of_worker)
+            save.path = self._worker.submit(commit, then=partial(self._land, save))
         except BaseException:
             if draft is not None and self._worker.is_idle:
                 save.is_in_flight = False
@@ -360,6 +350,20 @@ class CheckpointManager:
                     self._add(Checkpoint(step, completed, save.metrics))
             raise
         return save
+
+    def _prune_after(self, save: _Save, steps_left: int | None) -> None:
+        def prune() -> None:
+            self._warn_of_changed_score(save.step)
+            self._check_space(self._prune(), steps_left)
+
+        def note_end(_: object) -> None:
+            save.ended = time.monotonic()
+
+        try:
+            self._share_after("pruning", prune)
+        finally:
+            if self._worker.in_background:  # The other ranks must not load a checkpoint while rank 0 slims it.
+                self._worker.submit(partial(self._ranks_of_worker.exchange, "pruning", bool), note_end)
 
     def _land(self, save: _Save, commit: Future[Path]) -> None:
         try:
