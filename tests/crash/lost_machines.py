@@ -202,8 +202,12 @@ class _MirroredRun:
             frozen.send(signal.SIGCONT)
         assert not frozen.wait()
         assert not self._see_off(successor)
-        if any("has taken over" in line for line in frozen.lines_of("reports.txt")):
-            assert frozen.results()["job"][1] is False, "its flush must not confirm what the bucket will never get"
+        # A job that stood still when all had arrived, just before it let the bucket go, has rightly confirmed it.
+        _, has_confirmed = frozen.results()["job"]
+        if has_confirmed:
+            problem = "its flush must not confirm what the bucket will never get"
+            assert self._s3.journal().startswith((frozen.dir / "journal.jsonl").read_bytes()), problem
+            assert max(frozen.results()["checkpoints"]) in self._s3.steps(), problem
         assert self._s3.head().job == frozen_job + 1
         return True
 
