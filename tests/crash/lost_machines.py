@@ -115,6 +115,9 @@ class _Machine:
     def is_training(self):
         return self._acknowledged.value > 0
 
+    def has_ended_its_run(self):
+        return any('"event":"run_ended"' in line for line in self.lines_of("run/journal.jsonl")[-1:])
+
     def send(self, number):
         with suppress(ProcessLookupError):
             os.kill(self._process.pid, number)
@@ -163,6 +166,9 @@ class _MirroredRun:
         status = moment.rng.choice([403, 500, 503])
 
         def refuse(request=None):
+            # After its run, the job restores each checkpoint for us to compare. In an outage that rightly raises.
+            if request is not None and request.kind == "download" and machine.has_ended_its_run():
+                return None
             if next(refused, 0):
                 self._s3.before = refuse
             elif kills:
