@@ -76,8 +76,9 @@ def _export(paths: list[Path], item: str, target: Path) -> list[Checkpoint]:
                 manifest.verify(path, [items[path]])
                 models[path] = weights_in(stored, path)
             if len(paths) > 1:
-                for name, tensors in models[path].tensors.items():
-                    models[path].tensors[name] = moved_to_disk(tensors, Path(scratch, "waiting"))
+                # By name, since a variable would keep these arrays in memory while the next checkpoint is read.
+                for name in models[path].tensors:
+                    models[path].tensors[name] = moved_to_disk(models[path].tensors[name], Path(scratch, "waiting"))
         _write(models, Path(scratch, "output"), target)
     return [described_by(manifest, path) for path, manifest in manifests.items()]
 
