@@ -1,45 +1,38 @@
-"""From the folder to the bucket, in two threads: the `Committer` sends the journal, and the `Uploader` the checkpoints.
+"""From the folder to the bucket: making the checkpoints there follow those that the run keeps.
 
 The uploader works in rounds. Each begins with what the run keeps at that moment, so a checkpoint that has come and gone
 meanwhile is never sent. The vital ones are sent first, and are committed together. Only that commit drops older ones.
 So the bucket always has a checkpoint to resume from, and the one that was the best by then.
 """
 
-import itertools
 import os
 import re
 import shutil
-import threading
 import time
 import uuid
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...common.checksums import checksum_of_bytes, checksum_of_file
-from ...common.errors import JournalError, report
+from ...common.errors import report
 from ...common.manifest import MANIFEST_NAME, CheckpointError, Manifest, name_in_manifest, path_of
-from ..delivery.feed import CURSOR_FOLDER
 from ..events import CheckpointDeleted, CheckpointSaved, CheckpointSlimmed, MediaLogged
 from ..journal.format import JOURNAL_NAME, end_of_whole_lines, media_in, mentions, skim
 from ..journal.state import RunState
 from . import stubs
 from .client import CHECKPOINT_PATH, Bucket, MirrorError, Progress, Transfer
-from .layout import JOBS, SMALL_FILE, Blob, Head, Index, StoredCheckpoint, job_and_kind, read_indexes
-from .lease import Lease
+from .commits import Committer, Garbage
+from .layout import JOBS, Blob, Head, Index, StoredCheckpoint, job_and_kind, read_indexes
 
 _PIN_FOLDER = ".mirroring"
-# One commit sends no more of the journal than this, and so cannot hold up the lease for long.
-_LARGEST_PIECE = 8 << 20
 _MEDIA_PER_TRY = 60
 # The run deletes or slims a checkpoint a moment before it says so.
 _SECONDS_UNTIL_ANNOUNCED = 5.0
 # The client takes several parts before the first has arrived, and may then say nothing until one has.
 _MOST_BYTES_UNDER_WAY = 56 << 20
 _SLOWEST_BYTES_PER_SECOND = 1e6
-_KEYS_PER_REQUEST = 1000
-_FAILURES_BEFORE_REPORT = 3
 
 
 class _LocalCheckpoint(NamedTuple):
@@ -76,123 +69,6 @@ class _Pinned(NamedTuple):
 
 class _OvertakenError(Exception):
     """The run has gone on, so that this round's choice is out of date."""
-
-
-class Committer:
-    """Writes the heads of `lease`, for any thread. Until it `is_following` the `folder`, they only renew the lease."""
-
-    busy_until = 0.0
-
-    def __init__(self, bucket: Bucket, lease: Lease, folder: Path) -> None:
-        self.journal = folder / JOURNAL_NAME
-        self.is_following = False
-        self.current_at = time.monotonic()
-        """The latest moment whose journal is wholly in the bucket."""
-        self.media_sent = lease.head.job, lease.head.media_until
-        """A head's job, and the position up to which the media are in the bucket for it. The next head says so."""
-        self._bucket = bucket
-        self._lease = lease
-        self._folder = folder
-        self._turn = threading.Lock()
-        self._garbage = _Garbage(bucket)
-        self._maybe_stored: set[str] = set()
-
-    @property
-    def head(self) -> Head:
-        return self._lease.head
-
-    @property
-    def delivered(self) -> int:
-        return self.head.journal_bytes
-
-    @property
-    def media_until(self) -> int:
-        """The position up to which the media are in the bucket. One that was emptied has another job's head."""
-        job, position = self.media_sent
-        return position if job == self.head.job else 0
-
-    def __str__(self) -> str:
-        return self._bucket.url
-
-    def advance(self) -> bool:
-        """Commit what is new, and say whether there is more."""
-        with self._turn:
-            if self.is_following:
-                return not self._commit_next_piece({})
-            self._lease.commit()
-            return False
-
-    def commit(self, job: int, **changes: Any) -> None:
-        """Commit `changes` to a head of this `job`, with all that the journal has now. So it explains them."""
-        is_done = False
-        while not is_done:
-            with self._turn:
-                if job != self.head.job:
-                    raise MirrorError(f"{self} has been emptied")
-                is_done = self._commit_next_piece(changes)
-
-    def release(self) -> None:
-        """Say that this job writes no more, so that the next one need not wait."""
-        with self._turn:
-            if not self.is_following or not self._commit_next_piece({"writer": None}):
-                self._lease.commit(writer=None)
-
-    def _commit_next_piece(self, changes: dict[str, Any]) -> bool:
-        """Returns whether that was the rest of the journal. Only then is anything else changed."""
-        head = self.head
-        began = time.monotonic()
-        changes = changes | {"media_until": self.media_until}
-        contents = dict(self._small_files())  # First, so that no cursor is ahead of the journal.
-        end = end_of_whole_lines(self.journal)
-        self._maybe_stored |= head.keys_of_journal_and_files
-        journal = self._with_next_piece(head, end)
-        is_all = sum(piece.bytes for piece in journal) == end
-        if is_all:
-            stored = {name: self._stored(head, name, content) for name, content in contents.items()}
-            self._lease.commit(journal=journal, files=head.files | stored, **changes)
-            self.current_at = began
-        else:
-            self._lease.commit(journal=journal)
-        unused = self._maybe_stored - self.head.keys_of_journal_and_files
-        self._maybe_stored = set()
-        self._garbage.delete(unused)
-        return is_all
-
-    def _with_next_piece(self, head: Head, end: int) -> list[Blob]:
-        pieces = list(head.journal)
-        start = head.journal_bytes
-        if end < start:
-            raise JournalError(f"{self.journal} has become shorter than its copy")
-        if end == start:
-            return pieces
-        if end - start > _LARGEST_PIECE:
-            with self.journal.open("rb") as file:
-                file.seek(start + _LARGEST_PIECE)
-                file.readline()
-                end = min(file.tell(), end)
-        # An object cannot grow. Small pieces are sent again as one, so that the head names only a few of them.
-        while pieces and pieces[-1].bytes <= min(2 * (end - start), _LARGEST_PIECE - (end - start)):
-            start -= pieces.pop().bytes
-        key = head.key_for("journal", f"{start:012}-{end:012}.jsonl")
-        self._maybe_stored.add(key)
-        ((_, checksum),) = self._bucket.upload([Transfer(key, self.journal, end - start, start)])
-        return [*pieces, Blob(key=key, bytes=end - start, checksum=checksum)]
-
-    def _small_files(self) -> Iterator[tuple[str, bytes]]:
-        for path in [*self._folder.glob("config*.yaml"), *(self._folder / CURSOR_FOLDER).glob("*.json")]:
-            name = path.relative_to(self._folder).as_posix()
-            if SMALL_FILE.fullmatch(name):
-                with suppress(FileNotFoundError):
-                    yield name, path.read_bytes()
-
-    def _stored(self, head: Head, name: str, content: bytes) -> Blob:
-        checksum = checksum_of_bytes(content)
-        if name in head.files and head.files[name].checksum == checksum:
-            return head.files[name]
-        key = head.key_for("files", f"{uuid.uuid4().hex[:8]}/{name}")
-        self._maybe_stored.add(key)
-        self._bucket.write(key, content)
-        return Blob(key=key, bytes=len(content), checksum=checksum)
 
 
 class Uploader:
@@ -536,7 +412,7 @@ class _Holdings:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
         self._has_swept = False
-        self._garbage = _Garbage(bucket)
+        self._garbage = Garbage(bucket)
         self._indexes: dict[StoredCheckpoint, Index | None] = {}
 
     def index_of(self, stored: StoredCheckpoint) -> Index | None:
@@ -587,27 +463,6 @@ class _Holdings:
             files = index.files.values() if index else ()
             keys.update(blob.key for blob in [stored.manifest, stored.index, *files])
         return keys
-
-
-class _Garbage:
-    """Keys that will never be used again. Failing to delete them costs only storage, so it holds nothing up."""
-
-    def __init__(self, bucket: Bucket) -> None:
-        self._bucket = bucket
-        self._keys: set[str] = set()
-        self._failures = 0
-
-    def delete(self, keys: Iterable[str]) -> None:
-        """Delete these, and what is left from before. Call it only after a commit that does not name them."""
-        self._keys.update(keys)
-        try:
-            while batch := list(itertools.islice(self._keys, _KEYS_PER_REQUEST)):
-                self._bucket.delete(batch)
-                self._keys.difference_update(batch)
-        except MirrorError as error:
-            self._failures += 1
-            if self._failures == _FAILURES_BEFORE_REPORT:
-                report(f"objects that are no longer needed stay in the mirror for now ({error})")
 
 
 def _paths_in(checkpoint: Path, manifest: Manifest) -> Iterator[Path]:

@@ -19,10 +19,11 @@ from ..events import CheckpointSaved, MirrorUpdated, RunStarted, StepEnded
 from ..journal.folder import FolderInUseError, RunFolder
 from ..journal.format import JOURNAL_NAME, end_of_whole_lines, skim
 from .client import Bucket, checked_url
+from .commits import Committer
 from .layout import Head, MirrorRecord, read_head
 from .lease import Lease, await_turn
 from .pull import JournalCopy, bring_into_line
-from .push import Committer, Uploader
+from .push import Uploader
 
 __all__ = ["GIVE_UP_SECONDS", "JobMirror", "MirrorRecord", "sync_mirror"]
 

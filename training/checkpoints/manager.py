@@ -323,7 +323,7 @@ class CheckpointManager:
             warn(f"the loop was left early, and {what} has no checkpoint; {advice}")
 
     def _stage_and_commit(self, step: int) -> _Save | None:
-        """None if a signal handler, which could not wait for the staging, has saved the step itself."""
+        """Returns None if a signal handler has saved the same step while its items were being written."""
         if self._worker.in_background:
             self._tracker.emit(CheckpointStarted(step))  # It fixes the score, since the loop goes on before the save.
             writer = SnapshotWriter(self._memory)

@@ -13,7 +13,7 @@ import pytest
 
 from resultbus.listeners import read_log
 from resultbus.trackers import CheckpointSaved, MirrorUpdated
-from resultbus.trackers.mirror import push, writer
+from resultbus.trackers.mirror import commits, push, writer
 from resultbus.trackers.mirror.layout import read_blob
 from resultbus.training import Saver, restore, start
 from support import LOSS, Model, change_a_byte, contents, kept, quiet_run, read_journal, run_python, train, wait_for
@@ -190,7 +190,7 @@ def test_removing_the_only_checkpoint_by_hand_does_not_empty_the_bucket(s3, monk
 
 
 def test_a_journal_that_keeps_growing_stays_in_few_pieces(s3, monkeypatch):
-    monkeypatch.setattr(push, "_LARGEST_PIECE", 4000)
+    monkeypatch.setattr(commits, "_LARGEST_PIECE", 4000)
     with quiet_run(dir="run", mirror=s3.url, checkpoints=False)[0] as run:
         for number in range(60):
             run.log_metrics({"loss": number})
