@@ -80,6 +80,8 @@ class Manifest(BaseModel):
     version: int = VERSION
     run_id: str
     step: NonNegativeInt
+    skipped_from: NonNegativeInt | None = None
+    """If the loop jumped over steps to get to `step`, the first of them."""
     items: dict[str, StoredItem]
     metrics: dict[str, float]
     journal_position: NonNegativeInt
