@@ -20,6 +20,8 @@ FORMAT = "resultbus-checkpoint"
 VERSION = 1
 MODEL = "model"
 """The name that also stands for the weights in a framework's save."""
+GENERATORS = "resultbus.generators"
+"""The item that holds the global random generators. No user can register a name with a dot, or is shown this one."""
 
 
 class CheckpointError(ResultbusError, LookupError):

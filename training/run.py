@@ -139,6 +139,7 @@ class Run(ResultTracker, Generic[ParamsT]):
     @property
     def resumed_step(self) -> int:
         """The step after which this job goes on. It is 0 in a new run, also with `from_checkpoint`."""
+        self._loop.registry.generators.note_read()
         return self._loop.registry.resumed_step
 
     @property
@@ -206,6 +207,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         ``stable_baselines3``. The callback's `resume_path` is what the framework resumes from, or None. A package can
         add a framework through the entry point group ``resultbus.frameworks``.
         """
+        self._loop.registry.generators.expect_loop()
         return self._frameworks.callback(framework)
 
     def logger(self, framework: str) -> Any:
@@ -221,6 +223,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         The step at which the loop ends is saved, except after divergence. After `break` or an exception nothing is
         saved, with a warning if the best has no checkpoint. Another call counts on from where this one ended.
         """
+        self._loop.registry.generators.expect_loop()
         return self._loop.steps(to_count(n, "the number of steps"))
 
     def checkpoint(self, step: int, *, force: bool = False) -> Checkpoint | None:

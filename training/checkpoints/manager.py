@@ -238,7 +238,7 @@ class CheckpointManager:
         :meth:`finish_saving`.
         """
         self._loop_thread = threading.current_thread()
-        self.registry.end_loading()
+        self.registry.end_loading(has_trained=step > 0)
         self._warn_of_missing_items()
         with uninterrupted:  # So a handler that saves or exits does not cut into a save, unless that takes long.
             with self._timekeeper.saving(), self._progress(step):
@@ -332,7 +332,7 @@ class CheckpointManager:
         save = _Save(step, self._step_metrics.at(step))
         draft = None
         try:
-            draft = self._store.stage(step, self.registry.items, save.metrics, writer)
+            draft = self._store.stage(step, self.registry.items_to_save, save.metrics, writer)
             if not self.can_save(step):
                 self._store.discard(draft.folder)
                 return None

@@ -10,6 +10,7 @@ from typing import Any, cast
 from ...common.errors import ConfigError
 from ...common.manifest import MODEL
 from ..ranks import Ranks
+from .generators import GlobalGenerators
 from .items import FrameworkSaver, GeneratorState, Item, PerRank, Saver, Shrink, as_item, is_generator, of_this_rank
 from .loader import Loader
 from .sharding import require_whole_on_each_rank
@@ -29,11 +30,17 @@ class Registry:
         self.is_own = is_own
         self._reloads: Callable[[Item], bool] = is_generator
         self._loader = loader
+        self.generators = GlobalGenerators()
 
     @property
     def resumed_step(self) -> int:
         """The step after which this job goes on. Another run's checkpoint does not count."""
         return self.started_from.step if self.started_from is not None and self.is_own else 0
+
+    @property
+    def items_to_save(self) -> Mapping[str, Item]:
+        """What goes into a checkpoint."""
+        return self.items
 
     @property
     def shrinks(self) -> dict[str, Shrink]:
@@ -94,7 +101,7 @@ class Registry:
             self._load(self._loader, stale)
         self.end_loading()
 
-    def end_loading(self) -> None:
+    def end_loading(self, *, has_trained: bool = True) -> None:
         """Raise if something that was saved has not been registered, and so is not loaded."""
         if self._loader is not None:
             self._loader.require_registered(self.items, "; register it, or list the others in `resume_items`")

@@ -17,6 +17,7 @@ from ...common.checksums import GrowingChecksum, checksum_of_file
 from ...common.files import replace_durably, sync_file, sync_tree
 from ...common.manifest import (
     CHECKPOINT_FOLDER,
+    GENERATORS,
     MANIFEST_NAME,
     CheckpointError,
     Manifest,
@@ -130,7 +131,8 @@ class CheckpointStore:
         per_rank = [name for name, item in items.items() if isinstance(item, PerRank)]
         alone = [name for name in items if name not in together and (ranks.is_main or name in per_rank)]
         alone.sort(key=lambda name: is_generator(items[name]))  # Last, since saving another item may draw from them.
-        folder = self._folder / ranks.from_main(f"saving {sorted(together + per_rank)} at step {step}", lambda: label)
+        of_all_ranks = sorted({*together, *per_rank} - {GENERATORS})
+        folder = self._folder / ranks.from_main(f"saving {of_all_ranks} at step {step}", lambda: label)
         stored: dict[str, StoredItem] = {}
 
         def write(names: list[str]) -> None:
