@@ -2,17 +2,18 @@
 
 import os
 import re
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from ...common.errors import ConfigError, closest, did_you_mean, located, unknown, warn
+from ...common.errors import ConfigError, closest, located, unknown, warn
 from ...common.plain import Walker, as_mapping
 from ...common.settings.checks import as_list
 from ...policies.config import read_as
 from .files import MAX_DEPTH, check_finite, parse_yaml, read_config
 from .models import RunConfig, as_settings
+from .spelling import meant_by
 
 Layer = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
 Place = Sequence[str | int]
@@ -20,19 +21,23 @@ Keys = tuple[str, ...]
 Overrides = Mapping[str, Any] | Iterable[str]
 
 _ENVIRONMENT_PREFIX = "RESULTBUS_"
+# Kubernetes sets these for each service, and one may well be called resultbus.
+_OF_A_SERVICE = re.compile(r".*_(SERVICE_(HOST|PORT.*)|PORT_\d+_(TCP|UDP|SCTP).*)=.*|.*_PORT=(tcp|udp|sctp)://.*")
 _LISTS = ("trackers", "stop", "checkpoints.save", "checkpoints.keep", "resume_items")
 _LONGEST_PATH = 1000
+_DEEPEST_SETTING = 4  # As in checkpoints.keep.0.keep.
 _TEXTS = re.compile(r"dir|name|from_checkpoint|tags\..+")
 # A number with a leading zero is an id. Where a number is expected, validation still reads it as one.
 _SCALAR = re.compile(r"null|true|false|[-+]?\.(inf|nan)|[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
 class Override(NamedTuple):
-    """One setting's new value, and where that was said."""
+    """One setting's new value, and where that was said. One that `is_new` had a plus before its path."""
 
     path: tuple[str, ...]
     value: object
     source: str
+    is_new: bool = False
 
 
 class Layers:
@@ -43,18 +48,17 @@ class Layers:
     ) -> None:
         self._data: Any = as_settings(RunConfig())
         self._said: list[tuple[str | None, object]] = []
-        self._new_params: list[tuple[Override, list[object]]] = []
+        self._misspelt_params: list[ConfigError] = []
         for config in cast("Sequence[Layer]", configs) if isinstance(configs, list | tuple) else [configs or {}]:
             self._add(config)
-        for layer in (list(_from_environment(environment, RunConfig.model_fields)), read_overrides(overrides)):
+        for layer in (list(_from_environment(environment, self._data)), read_overrides(overrides)):
             for index, override in enumerate(layer):
                 self._override(override, layer[:index])
 
     def resolve(self, *, params_are_checked: bool) -> RunConfig:
-        """The config. Unless a model checks the params, an override that looks like a misspelt one is warned of."""
-        if not params_are_checked:
-            for override, existing in self._new_params:
-                _warn_if_misspelt(override, existing)
+        """The config. Unless a model checks the params, one that a later layer misspells is a `ConfigError`."""
+        if self._misspelt_params and not params_are_checked:
+            raise self._misspelt_params[0]
         return read_as(RunConfig, self._data)
 
     @contextmanager
@@ -77,27 +81,36 @@ class Layers:
                 data = read_config(Path(os.path.expanduser(source)))  # noqa: PTH111 - never raises
             if not hasattr(data, "keys"):
                 read_as(RunConfig, data)  # Says what was expected.
-        self._data = _Merger(self._data).convert(data)
+        before = self._data
+        self._data = _Merger(before).convert(data)
+        self._note_misspelt_param(before, data, source)
         self._said.append((source, data))
 
     def _override(self, override: Override, earlier: list[Override]) -> None:
-        *above, name = override.path
-        section: Any = _follow(self._data, above)[1] if above[:1] == ["params"] else None
-        if isinstance(section, Mapping):
-            params = cast("Mapping[Any, Any]", section)
-            if _key_for(name, params) not in params:
-                self._new_params.append((override, list(params)))
+        before = self._data
         with located(source=override.source):
             self._data = _with_value(self._data, override.path, override.value)
             # Another `type` or `metric` clears its section, but not of what the same layer has put there.
-            if name in ("type", "classpath", "module", "metric"):
+            if override.path[-1] in ("type", "classpath", "module", "metric"):
                 for other in earlier:
                     if other.path[:-1] == override.path[:-1] and other.path != override.path:
                         self._data = _with_value(self._data, other.path, other.value)
         said = override.value
         for part in reversed(override.path):
             said = {part: said}
+        if not override.is_new:
+            self._note_misspelt_param(before, said, override.source)
         self._said.append((override.source, said))
+
+    def _note_misspelt_param(self, before: Any, said: Any, source: str | None) -> None:
+        """Look at what the latest layer, which has `said` that, has added to the params that there were `before`."""
+        for place, meant in _misspelt(before.get("params"), self._data.get("params"), said, ("params",)):
+            advice = f"give it beside {'.'.join((*place[:-1], meant))} in the config"
+            if source == "overrides":
+                advice = f"write +{'.'.join(place)}"
+            error = ConfigError(f"unknown param {place[-1]!r}; did you mean {meant!r}? To add it, {advice}", *place)
+            error.source = source
+            self._misspelt_params.append(error)
 
     def _source_of(self, place: Place) -> str | None:
         """The last layer that gives the setting or replaces what holds it; or else the one that comes nearest."""
@@ -109,10 +122,13 @@ class Layers:
 
 
 def read_overrides(overrides: Overrides | None) -> list[Override]:
-    """Read overrides from ``{"a.b": value}``, or from words such as ``a.b=value`` and ``--a.b=value``."""
+    """Read overrides from ``{"a.b": value}``, or from words such as ``a.b=value`` and ``--a.b=value``.
+
+    A plus before the path, as in ``+params.layer=3``, says that a param is new, though it is spelled like another.
+    """
     if isinstance(overrides, Mapping):
         given = cast("Mapping[object, object]", overrides).items()
-        return [Override(_split(str(path), "."), value, "overrides") for path, value in given]
+        return [Override(_path_of(str(name)), value, "overrides", str(name).startswith("+")) for name, value in given]
     return [_from_word(word) for word in as_list(overrides)]
 
 
@@ -131,35 +147,82 @@ def _follow(node: Any, place: Place) -> tuple[int, Any]:
     return len(place), cast("Any", node)
 
 
-def _from_environment(environment: Mapping[str, str], keys: Collection[str]) -> Iterator[Override]:
+def _misspelt(before: object, after: object, said: object, place: Keys) -> Iterator[tuple[Keys, str]]:
+    """The place of each key that a layer has added to the section at `place` by a slip, and the key that it meant."""
+    depth, given = _follow(said, place)
+    given = as_settings(given)
+    if depth < len(place) or not isinstance(given, Mapping) or depth > MAX_DEPTH:
+        return
+    old, new = _entries(before), _entries(after)
+    # A layer that gives both names knows that they are two.
+    untouched = [key for key in old if key in new and key not in given]
+    for key, value in new.items():
+        if key in old:
+            yield from _misspelt(old[key], value, said, (*place, str(key)))
+        elif meant := meant_by(key, untouched):
+            yield (*place, key), meant
+
+
+def _entries(node: object) -> Mapping[Any, object]:
+    """Those of a section, or of a list by their index. A plain value has none."""
+    node = as_settings(node)
+    if isinstance(node, list | tuple):
+        return dict(enumerate(cast("Sequence[object]", node)))
+    return cast("Mapping[Any, object]", node) if isinstance(node, Mapping) else {}
+
+
+def _from_environment(environment: Mapping[str, str], config: object) -> Iterator[Override]:
     """From the variables that are not empty: ``RESULTBUS_STOP__0__PATIENCE`` sets ``stop.0.patience``.
 
-    A whole section comes before its parts. `keys` are those at the top of a config.
+    A whole section comes before its parts. `config` is what the earlier layers have made.
     """
-    paths = {
-        name: _split(name.removeprefix(_ENVIRONMENT_PREFIX), "__")
-        for name, text in environment.items()
-        if name.startswith(_ENVIRONMENT_PREFIX) and text.strip()
-    }
+    paths: dict[str, Keys] = {}
+    for name, text in environment.items():
+        if not text.strip() or _OF_A_SERVICE.fullmatch(f"{name}={text}"):
+            continue
+        if name.startswith(_ENVIRONMENT_PREFIX):
+            paths[name] = _split(name.removeprefix(_ENVIRONMENT_PREFIX), "__")
+        else:
+            _refuse_misspelt_prefix(name)
     for name in sorted(paths, key=lambda name: [part.lower().zfill(9) for part in paths[name]]):
         path = tuple(part.lower() if part.isupper() else part for part in paths[name])
         with located(source=name):
-            if path[0] in keys:
+            if path[0] in RunConfig.model_fields:
                 yield Override(path, _value_of(environment[name], path), name)
-            elif section := next((key for key in keys if path[0].startswith(f"{key}_")), None):
-                raise ConfigError(
-                    f"is no setting; two underscores lead into one: {_ENVIRONMENT_PREFIX}{section.upper()}__"
-                )
-            elif closest(path[0], keys, 1, cutoff=0.75):
-                raise ConfigError(unknown("setting", path[0], keys))
-            else:  # Other programs set such names too, as Kubernetes does for a service that is called resultbus.
-                warn(f"{name} is ignored: {unknown('setting', path[0], keys)}")
+            else:
+                _refuse_if_meant_as_setting(path, config)
+                # Others set such names too, such as RESULTBUS_VERSION in a container's recipe.
+                warn(f"{name} is ignored: {unknown('setting', path[0], RunConfig.model_fields)}")
 
 
-def _warn_if_misspelt(override: Override, existing: Collection[object]) -> None:
-    """Warn if a new key looks like a misspelling of one of the `existing` params, which no model checks."""
-    if guess := did_you_mean(override.path[-1], [key for key in existing if isinstance(key, str)], cutoff=0.8):
-        warn(f"{override.source}: {'.'.join(override.path)} adds a new param{guess}")
+def _refuse_misspelt_prefix(name: str) -> None:
+    """Raise for a variable such as ``RESULTSBUS_TRACKERS``."""
+    parts = re.fullmatch(r"(.{8,10}?)_(([A-Z]+(?:_[A-Z]+)*)(?:__.*)?)", name)
+    if parts and parts[3].lower() in RunConfig.model_fields and meant_by(parts[1], [_ENVIRONMENT_PREFIX]):
+        with located(source=name):
+            raise ConfigError(f"is not read; did you mean {_ENVIRONMENT_PREFIX}{parts[2]}?")
+
+
+def _refuse_if_meant_as_setting(path: Keys, config: object) -> None:
+    """Raise if a variable whose `path` leads to no setting was surely meant to."""
+    name, *rest = path
+    keys = RunConfig.model_fields
+    if section := next((key for key in keys if name.startswith(f"{key}_")), None):
+        raise ConfigError(f"is no setting; two underscores lead into one: {_ENVIRONMENT_PREFIX}{section.upper()}__")
+    if rest or closest(name, keys, 1, cutoff=0.75):
+        raise ConfigError(unknown("setting", name, keys))
+    for place in _places_in(config, ()):
+        if place[-1].lower() == name.lower():
+            raise ConfigError(f"is no setting; did you mean {_ENVIRONMENT_PREFIX}{'__'.join(place).upper()}?")
+
+
+def _places_in(node: object, above: Keys) -> Iterator[Keys]:
+    """Those of a config's own settings, and of the params at the top. Deeper params can have any name at all."""
+    for key, value in _entries(node).items():
+        place = (*above, str(key))
+        yield place
+        if above != ("params",) and len(place) < _DEEPEST_SETTING:
+            yield from _places_in(value, place)
 
 
 def _from_word(word: object) -> Override:
@@ -167,8 +230,13 @@ def _from_word(word: object) -> Override:
         if not isinstance(word, str) or "=" not in word:
             raise ConfigError(f"expected a word such as 'stop.0.patience=3', got {word!r}")
         name, _, text = word.partition("=")
-        path = _split(name.strip().removeprefix("--"), ".")
-        return Override(path, _value_of(text, path), "overrides")
+        name = name.strip().removeprefix("--")
+        path = _path_of(name)
+        return Override(path, _value_of(text, path), "overrides", name.startswith("+"))
+
+
+def _path_of(name: str) -> Keys:
+    return _split(name.removeprefix("+"), ".")
 
 
 def _split(path: str, separator: str) -> tuple[str, ...]:

@@ -174,11 +174,99 @@ def test_an_error_in_the_first_file_is_not_blamed_on_later_layers():
         start(["base.yaml", {"name": "a"}], ["stop.0.min_delta=1"])
 
 
-def test_what_would_be_silently_ignored_is_warned_of():
-    with pytest.warns(ResultbusWarning, match="RESULTBUS_PATIENCE is ignored"):
-        resolved(RESULTBUS_PATIENCE="3")
-    with pytest.warns(ResultbusWarning, match="params.layer adds a new param; did you mean 'layers'"):
-        resolved(overrides=["params.layer=3"])
+PARAMS = {"learning_rate": 1, "layers": 1, "optimizer": {"momentum": 0}, "heads": [{"width": 1}]}
+
+
+@pytest.mark.parametrize(
+    ("later", "environment", "overrides", "message"),
+    [
+        ({}, {}, ["params.learning_rte=2"], "overrides: params.learning_rte: .* did you mean 'learning_rate'"),
+        ({}, {}, ["params.layer=3"], r"did you mean 'layers'\? To add it, write \+params.layer"),
+        ({}, {}, ["params.optimzer.momentum=1"], "params.optimzer: .* did you mean 'optimizer'"),
+        ({}, {}, ["params.optimizer.momentun=1"], "did you mean 'momentum'"),
+        ({}, {}, ["params.heads.0.widht=1"], "params.heads.0.widht: .* did you mean 'width'"),
+        ({}, {}, {"params": {"learning-rate": 2}}, "did you mean 'learning_rate'"),
+        ({}, {"PARAMS__LEARNINGRATE": "2"}, [], "RESULTBUS_PARAMS__LEARNINGRATE: .* beside params.learning_rate"),
+        ({"params": {"lerning_rte": 2}}, {}, [], "did you mean 'learning_rate'"),
+    ],
+)
+def test_a_misspelt_param_is_refused_before_anything_is_written(later, environment, overrides, message, monkeypatch):
+    for name, text in environment.items():
+        monkeypatch.setenv(f"RESULTBUS_{name}", text)
+    with pytest.raises(ConfigError, match=message):
+        start([{"dir": "run", "params": PARAMS}, later], overrides)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(("old", "new"), [("learning_rate", "lr"), ("wd", "weight_decay"), ("lr", "LR")])
+def test_another_way_to_write_a_param_is_refused(old, new):
+    with pytest.raises(ConfigError, match=f"did you mean '{old}'"):
+        start({"params": {old: 1}}, {f"params.{new}": 2})
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("beta1", "beta2"),
+        ("dropout", "dropout2"),
+        ("batch_size", "val_batch_size"),
+        ("num_encoder_layers", "num_decoder_layers"),
+        ("min_lr", "max_lr"),
+        ("top_k", "top_p"),
+        ("weight_decay_g", "weight_decay_d"),
+        ("model", "mode"),
+        ("seed", "speed"),
+        ("t", "T"),
+        ("_", "__"),
+    ],
+)
+def test_a_param_that_only_resembles_another_is_added(old, new):
+    layers = Layers({"params": {old: 1}}, {}, {f"params.{new}": 2})
+    assert layers.resolve(params_are_checked=False).params == {old: 1, new: 2}
+
+
+def test_a_look_alike_is_added_with_a_plus_or_beside_the_other():
+    for config in (
+        resolved(overrides=["+params.layer=3"]),
+        resolved(overrides={"+params.layer": 3}),
+        resolved({"params": {"layer": 3, "layers": [1, 2]}}),
+        resolved({"params": {"layer": None, "layers": [1, 2]}}, RESULTBUS_PARAMS__LAYER="3"),
+    ):
+        assert (config.params["layer"], config.params["layers"]) == (3, [1, 2])
+
+
+def test_a_section_that_is_replaced_may_spell_its_params_otherwise():
+    config = resolved({"params": {"data": {"module": "b", "SIZE": 2}}})
+    assert config.params["data"] == {"module": "b", "SIZE": 2}
+    heads = [{"width": 1, "widths": 2}]
+    assert resolved({"params": {"heads": [{"width": 1}]}}, {"params": {"heads": heads}}).params["heads"] == heads
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("RESULTBUS_PATIENCE", "did you mean RESULTBUS_STOP__0__PATIENCE"),
+        ("RESULTBUS_LR", "did you mean RESULTBUS_PARAMS__LR"),
+        ("RESULTBUS_EARLY_STOPPING__PATIENCE", "unknown setting 'early_stopping'"),
+        ("RESULTSBUS_TRACKERS", "did you mean RESULTBUS_TRACKERS"),
+        ("RESULT_BUS_STOP__0__PATIENCE", "did you mean RESULTBUS_STOP__0__PATIENCE"),
+        ("RESULBUS_FROM_CHECKPOINT", "did you mean RESULTBUS_FROM_CHECKPOINT"),
+    ],
+)
+def test_a_variable_that_was_meant_as_a_setting_is_refused(name, message):
+    with pytest.raises(ConfigError, match=f"^{name}: .*{message}"):
+        resolved(**{name: "3"})
+
+
+def test_the_variables_of_other_programs_end_no_job():
+    of_kubernetes = {
+        "RESULTBUS_PORT": "tcp://127.0.0.1:80",
+        "RESULTBUS_PORT_80_TCP_ADDR": "127.0.0.1",
+        "RESULTBUS_MIRROR_SERVICE_HOST": "127.0.0.1",
+    }
+    assert resolved(**of_kubernetes, RESULTS_DIR="out", RESULT_DIR="out") == resolved()
+    with pytest.warns(ResultbusWarning, match="RESULTBUS_VERSION is ignored"):
+        assert resolved(RESULTBUS_VERSION="1.0") == resolved()
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 29))
