@@ -84,11 +84,12 @@ def ls(
 
 def stop(
     runs: Annotated[list[str], typer.Argument(help="Run folders, or folders of runs.", metavar="RUN...")],
-    wait: Annotated[bool, typer.Option("--wait", help="Return only when they have ended.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until they have ended, and say how.")] = False,
 ) -> None:
-    """Have each live run finish its step, save it and end, by putting a file named STOP into its folder.
+    """Ask each live run to finish its step, save it and end, by putting a file named STOP into its folder.
 
-    Remove that file before you resume such a run. Exits 1 if a run could not be asked.
+    Remove that file before you resume such a run.
+    Exits 1 if a run could not be asked, or with --wait if one has ended without stopping.
     """
     rows = options.local_runs(runs)
     asked: list[Path] = []
@@ -103,7 +104,7 @@ def stop(
                 status = 1
             else:
                 asked.append(folder)
-                say(f"{folder}: stops after its current step")
+                say(f"{folder}: asked to stop after its current step")
         elif len(rows) <= len(runs):  # It was named itself.
             say(f"{folder}: is not running; it is {row['status']}")
     if not asked and not status and len(rows) > len(runs):
@@ -111,8 +112,18 @@ def stop(
     if wait:
         for folder in asked:
             row = _wait_for_end(folder)
-            say(f"{folder}: {row['status']} at step {row['step']}")
+            if row["status"] == "stopped":
+                say(f"{folder}: {_how_it_ended(row)}")
+            else:
+                complain(f"{folder}: did not stop as asked: {_how_it_ended(row)}. Its {STOP_NAME} file stays")
+                status = 1
     raise typer.Exit(status)
+
+
+def _how_it_ended(row: RunRow) -> str:
+    step = "" if row["step"] is None else f" at step {row['step']}"
+    reason = f" ({row['reason']})" if row["reason"] else ""
+    return f"{row['status']}{step}{reason}"
 
 
 def _wait_for_end(folder: Path) -> RunRow:

@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -154,6 +155,30 @@ def test_a_live_run_is_running_until_it_is_stopped_or_killed():
     stopped, killed = read_runs("runs")
     assert (stopped["reason"], killed["status"], Path("runs/b/STOP").exists()) == ("stop_file", "killed", False)
     assert restore("runs/a", "last").step == stopped["step"]
+
+
+def test_without_waiting_stop_claims_only_that_it_has_asked():
+    with quiet_run(dir="run", monitor=None, checkpoints=False)[0]:
+        assert resultbus("stop", "run").out == "run: asked to stop after its current step\n"
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"), [(None, "finished"), (ValueError("no data"), "failed"), (KeyboardInterrupt(), "killed")]
+)
+def test_stop_fails_for_a_run_that_ends_without_having_stopped(error, outcome):
+    run, _ = quiet_run(dir="run", monitor=None, checkpoints=False)
+    run.log_metrics({"loss": 1}, step=3)
+
+    def end_when_asked():
+        wait_for(Path("run/STOP").exists)
+        run.__exit__(error and type(error), error, None)
+
+    with ThreadPoolExecutor() as pool:
+        ending = pool.submit(end_when_asked)
+        said = resultbus("stop", "run", "--wait", status=1)
+    ending.result()
+    assert f"run: did not stop as asked: {outcome} at step 3" in said.err
+    assert "stopped" not in said.out
 
 
 @pytest.mark.parametrize("has_locks", [True, False])
