@@ -4,13 +4,15 @@ import importlib
 import itertools
 import os
 import pickle
+import re
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from ..common.errors import ResultbusError, in_words, warn
+from ..common.errors import ResultbusError, first_few, in_words, report, warn
 
 T = TypeVar("T")
 
@@ -22,6 +24,9 @@ _TIMEOUT = timedelta(hours=2)
 # The others may be stuck in a collective of the script's, which a rank that has failed will never enter.
 _TIMEOUT_AFTER_FAILURE = timedelta(seconds=30)
 _TIMEOUT_ON_LEAVING = timedelta(seconds=5)
+# A rank that has waited so long marks that in the store, from which the others can tell who has not come.
+_MARK_AFTER = timedelta(seconds=1)
+_REPORT_AFTER = timedelta(seconds=30)
 
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 # How torch, srun, Open MPI and MPICH say how many processes they have started.
@@ -56,12 +61,28 @@ class Ranks:
         results: list[Any] = self.exchange(topic, task if self.is_main else lambda: None)
         return results[0]
 
+    def require_all_joined(self) -> None:
+        """Raise if this process has by now joined a group of which its run knows nothing. Call it before training."""
+
     def for_another_thread(self) -> "Ranks":
         """The same ranks on a line of their own, whose exchanges cannot mix with these. All ranks must call it."""
         return Ranks()
 
     def leave(self, failure: str | None = None) -> None:
         """End the talk, perhaps because of a `failure`. A rank that still waits for this one gets an error."""
+
+
+class _Unjoined(Ranks):
+    """One of several processes that a launcher has started. They count as separate runs until they form a group."""
+
+    def require_all_joined(self) -> None:
+        size = _size_of_default_group()
+        if size is not None and size > 1:
+            raise RankError(
+                f"this process is one of {size} that train together, but its run was started before they formed a "
+                "group, and would save and stop without the others. Call torch.distributed.init_process_group before "
+                "start(); if this process alone has a run, set `distributed: false`"
+            )
 
 
 class _TorchRanks(Ranks):
@@ -77,7 +98,10 @@ class _TorchRanks(Ranks):
         # torchrun keeps its store when it restarts the workers.
         name = f"resultbus/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_run_numbers)}"
         self._store = store  # On rank 0 this may be the server that the others still talk to.
-        self._group: Any = distributed.ProcessGroupGloo(distributed.PrefixStore(name, store), rank, size, _TIMEOUT)
+        self._own_store: Any = distributed.PrefixStore(name, store)
+        self._group: Any = distributed.ProcessGroupGloo(self._own_store, rank, size, _TIMEOUT)
+        self._rounds = 0
+        self._reported_waits: set[tuple[str, str]] = set()
 
     def exchange(self, topic: str, task: Callable[[], T]) -> list[T]:
         try:
@@ -123,8 +147,13 @@ class _TorchRanks(Ranks):
         parts = list(torch.frombuffer(received, dtype=torch.uint8).split(length))
         options = torch.distributed.distributed_c10d.AllgatherOptions()
         options.timeout = timeout
+        self._rounds += 1
         try:
-            self._group.allgather([parts], [sent], options).wait()
+            work = self._group.allgather([parts], [sent], options)
+            if timeout == _TIMEOUT and not _ends_within(work, _MARK_AFTER):
+                with suppress(RuntimeError):  # The store may be gone, and the exchange does not need it.
+                    self._explain_long_wait(topic, work)
+            work.wait()
         except RuntimeError as error:
             self.leave()
             raise RankError(
@@ -132,31 +161,78 @@ class _TorchRanks(Ranks):
             ) from error
         return [bytes(received[start : start + length]) for start in range(0, len(received), length)]
 
+    def _explain_long_wait(self, topic: str, work: Any) -> None:
+        """If `work` takes long, the first of the ranks that wait says for whom, once for each kind of wait."""
+        self._own_store.set(f"waiting/{self.rank}", str(self._rounds))
+        if _ends_within(work, _REPORT_AFTER - _MARK_AFTER):
+            return
+        absent: list[str] = []
+        for rank in range(self.size):
+            is_waiting = self._own_store.add(f"waiting/{rank}", 0) == self._rounds  # `get` would wait for the key.
+            if not is_waiting:
+                absent.append(str(rank))
+            elif rank < self.rank:
+                return
+        whom = f"rank {first_few(absent)}" if absent else "the other ranks"
+        kind = (re.sub(r"\d+", "", topic), whom)
+        if kind not in self._reported_waits:
+            self._reported_waits.add(kind)
+            report(
+                f"rank {self.rank} is {topic}, and has waited {_REPORT_AFTER.total_seconds():g} s for {whom}. "
+                "It waits on, since a rank may just be busy. But all ranks must make the same calls of the run: "
+                "one that stands under `if rank == 0` hangs the job"
+            )
+
+
+def _ends_within(work: Any, time: timedelta) -> bool:
+    """Whether a collective has succeeded or failed by then. If not, it goes on."""
+    try:
+        work.wait(time)
+    except RuntimeError:
+        return work.is_completed()
+    return True
+
 
 def find_ranks() -> Ranks:
     """Join the other ranks: those of torch's default group, or else those that the variables of torchrun describe."""
+    size = _size_of_default_group()
+    if size is None and (missing := [name for name in _RANK_VARIABLES if name not in os.environ]):
+        return _alone(missing)
+    if size == 1 or (size is None and os.environ["WORLD_SIZE"].strip() == "1"):
+        return Ranks()
+    distributed: Any = importlib.import_module("torch.distributed")
+    rank = os.environ["RANK"] if size is None else distributed.get_rank()
+    message = (
+        f"rank {rank} has waited {_REPORT_AFTER.total_seconds():g} s for all other ranks to call start(), and waits "
+        "on. If this rank alone has a run, set `distributed: false`"
+    )
+    reminder = threading.Timer(_REPORT_AFTER.total_seconds(), report, [message])
+    reminder.start()
+    try:
+        if size is None:
+            return _TorchRanks(*next(distributed.rendezvous("env://")))
+        return _TorchRanks(distributed.distributed_c10d._get_default_store(), distributed.get_rank(), size)
+    finally:
+        reminder.cancel()
+
+
+def _size_of_default_group() -> int | None:
+    """None if the script has not set one up."""
     distributed: Any = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        if distributed.get_world_size() == 1:
-            return Ranks()
-        store = distributed.distributed_c10d._get_default_store()
-        return _TorchRanks(store, distributed.get_rank(), distributed.get_world_size())
-    if missing := [name for name in _RANK_VARIABLES if name not in os.environ]:
-        _warn_of_other_processes(missing)
-        return Ranks()
-    if os.environ["WORLD_SIZE"].strip() == "1":
-        return Ranks()
-    distributed = importlib.import_module("torch.distributed")
-    return _TorchRanks(*next(distributed.rendezvous("env://")))
+        return distributed.get_world_size()
+    return None
 
 
-def _warn_of_other_processes(missing: list[str]) -> None:
+def _alone(missing: list[str]) -> Ranks:
     """Warn if a launcher has started several processes. They may be meant as separate runs, so they are not joined."""
     size_variable = next((name for name in _SIZE_VARIABLES if name in os.environ), "")
     size = os.environ.get(size_variable, "").strip()
-    if size.isdecimal() and int(size) > 1:
-        warn(
-            f"this is one of {size} processes ({size_variable}), but it starts a run of its own, since the environment "
-            f"lacks {', '.join(missing)}. For one run, set those (under srun, RANK=$SLURM_PROCID in each task), or "
-            "call torch.distributed.init_process_group before start(). For separate runs, set `distributed: false`"
-        )
+    if not size.isdecimal() or int(size) <= 1:
+        return Ranks()
+    warn(
+        f"this is one of {size} processes ({size_variable}), but it starts a run of its own, since the environment "
+        f"lacks {', '.join(missing)}. For one run, set those (under srun, RANK=$SLURM_PROCID in each task), or "
+        "call torch.distributed.init_process_group before start(). For separate runs, set `distributed: false`"
+    )
+    return _Unjoined()
