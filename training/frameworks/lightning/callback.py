@@ -22,6 +22,7 @@ from .checkpoints import (
     load_generators,
     load_with_trainer,
     load_without_trainer,
+    note_slurm_job,
     save_generators,
     shrink_file,
     start_from,
@@ -76,6 +77,7 @@ class RunCallback(pl.Callback):
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._steps.trainer is trainer:
             self._steps.save(checkpoint)
+        note_slurm_job(checkpoint)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":

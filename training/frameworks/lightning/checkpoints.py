@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ....common.errors import ConfigError, warn
+from ....common.errors import ConfigError
 from ....common.manifest import CheckpointError
 from ....common.process import is_requeued_by_slurm
 from ....listeners.loggers.patching import intercept
@@ -26,6 +26,7 @@ from . import FABRIC, class_named, pl, torch
 FILE_NAME = "model.ckpt"
 GENERATORS_PATTERN = "generators-*.pkl"
 _ITEM = "lightning"
+_JOB_KEY = "resultbus_slurm_job"
 _TRAINING_ONLY = ("optimizer_states", "lr_schedulers")
 
 
@@ -161,14 +162,21 @@ def _load_into(module: Any, checkpoint: dict[str, Any], path: Path, strategy: An
         module.on_load_checkpoint(checkpoint)
     state = with_keys_of(module, checkpoint["state_dict"])
     strict = getattr(module, "strict_loading", True)
-    if strategy is None:
-        module.load_state_dict(state, strict=strict)
-    else:
-        strategy.load_model_state_dict(checkpoint | {"state_dict": state}, strict=strict)
-    if state and not strict and state.keys().isdisjoint(module.state_dict()):
-        warn(
-            f"nothing was loaded from {path}: the module has none of its keys, such as {next(iter(state))!r}, and "
-            "`strict_loading` is off; build the module's layers first, under the names that they had in training"
+    # Only torch can say which keys found no place: a module may rename them, or hide some from its `state_dict`.
+    unused: set[str] = set()
+
+    def note_unused(_: object, keys: Any) -> None:
+        unused.update(keys.unexpected_keys)
+
+    with module.register_load_state_dict_post_hook(note_unused):
+        if strategy is None:
+            module.load_state_dict(state, strict=strict)
+        else:
+            strategy.load_model_state_dict(checkpoint | {"state_dict": state}, strict=strict)
+    if state and unused.issuperset(state):
+        raise CheckpointError(
+            f"nothing was loaded from {path}: the module has none of its keys, such as {next(iter(state))!r}; "
+            "build the module's layers first, under the names that they had in training"
         )
 
 
@@ -234,6 +242,21 @@ def _generators() -> list[GeneratorState]:
     return list(filter(None, map(generator_state, (random, import_framework("numpy.random"), torch))))
 
 
+def note_slurm_job(checkpoint: dict[str, Any]) -> None:
+    """Write into a checkpoint which SLURM job has saved it. A job keeps its id when it is requeued."""
+    if job := os.environ.get("SLURM_JOB_ID"):
+        checkpoint[_JOB_KEY] = job
+
+
+def _require_own_slurm_job(checkpoint: Mapping[str, Any], path: str) -> None:
+    saved_by = checkpoint.get(_JOB_KEY)
+    if saved_by not in (None, os.environ.get("SLURM_JOB_ID")):
+        raise ConfigError(
+            f"Lightning would go on from {path}, which another job ({saved_by}) has saved; give each job's Trainer a "
+            "`default_root_dir` of its own, or pass the right file as `ckpt_path`"
+        )
+
+
 class CkptPath:
     """Changes how one Trainer finds and reads a checkpoint, for as long as it has the `callback`.
 
@@ -244,6 +267,7 @@ class CkptPath:
         self._driver = driver
         self._trainer = trainer
         self._callback = callback
+        self._unasked_hpc_path: str | None = None
         self._replace(trainer._checkpoint_connector, "_parse_ckpt_path", self._choose)
         self._replace(trainer.strategy, "load_checkpoint", self._read)
         self._replace(trainer.strategy, "load_model_state_dict", self._load_weights)
@@ -260,14 +284,17 @@ class CkptPath:
     def _choose(self, theirs: Callable[..., Any], function: str, ckpt_path: object, **model: bool) -> object:
         """The path that `ckpt_path` stands for. `model` says whether a module was passed, and whether one is known."""
         connector = self._trainer._checkpoint_connector
+        self._unasked_hpc_path = None
         is_implied = ckpt_path is None and not model["model_provided"] and model["model_connected"]
         name = "best" if is_implied else ckpt_path
         ours = self._path_of(name) if _means_the_runs(self._trainer, name) else None
         if ours is not None:
             return ours
         path = theirs(function, ckpt_path, **model)
-        if ckpt_path is None and path and path == connector._hpc_resume_path and not self._takes_hpc(function, path):
-            return None if model["model_provided"] else theirs(function, "best", **model)
+        if ckpt_path is None and path and path == connector._hpc_resume_path:
+            if not self._takes_hpc(function, path):
+                return None if model["model_provided"] else theirs(function, "best", **model)
+            self._unasked_hpc_path = path
         return path
 
     def _path_of(self, which: object) -> Path | None:
@@ -295,7 +322,10 @@ class CkptPath:
         folder = Path(os.path.realpath(checkpoint_path)).parent.parent
         is_own = any(checkpoint.location.resolve() == folder for checkpoint in self._driver.run.checkpoints)
         with _unpickling() if is_own else nullcontext():
-            return theirs(checkpoint_path, *args, **kwargs)
+            checkpoint = theirs(checkpoint_path, *args, **kwargs)
+        if checkpoint_path == self._unasked_hpc_path:
+            _require_own_slurm_job(checkpoint, checkpoint_path)
+        return checkpoint
 
     def _load_weights(self, theirs: Callable[..., Any], checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
         if "state_dict" in checkpoint:  # A sharding strategy has loaded them already.

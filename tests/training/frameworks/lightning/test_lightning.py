@@ -234,6 +234,20 @@ def test_a_job_that_lightning_has_requeued_goes_on_from_its_hpc_checkpoint(hpc_w
     assert len(module.trained) == 8
 
 
+@pytest.mark.filterwarnings("ignore:this run is new")
+def test_a_requeued_job_does_not_go_on_from_the_hpc_checkpoint_of_another(hpc_weights, monkeypatch):
+    with new_run(dir="first") as run, pytest.warns(ResultbusWarning, match="is not loaded"):
+        fit(run, Net()).save_checkpoint("hpc_ckpt_2.ckpt")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    with new_run(dir="requeued") as run:
+        assert fit(run, Net(), max_epochs=5).ckpt_path.endswith("hpc_ckpt_2.ckpt")
+    monkeypatch.setenv("SLURM_JOB_ID", "2")
+    before = weights(module := Net(seed=3))
+    with pytest.raises(ConfigError, match=r"which another job \(1\) has saved"):
+        whole_run(module, {"monitor": None})
+    assert weights(module) == before
+
+
 def test_an_hpc_checkpoint_that_is_asked_for_is_loaded(hpc_weights):
     with new_run(monitor=None) as run:
         trainer_with(run.callback("lightning")).test(module := Net(), loader(), ckpt_path="hpc", verbose=False)

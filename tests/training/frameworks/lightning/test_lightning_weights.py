@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
-from resultbus.trackers import ConfigError, ResultbusWarning
+from resultbus.trackers import ConfigError
 from resultbus.training import CheckpointError, follow_checkpoints, restore
 from support import kept
 from support.lightning import Net, fit, loader, new_run, stored, trainer_with, weights, whole_run
@@ -211,7 +211,7 @@ def test_from_checkpoint_comes_before_a_setup_that_replaces_the_head():
     assert first_weights(NewHead(seed=1), best)[:2] == old.scored[2][:2]
 
 
-def test_weights_that_fit_nothing_are_an_error_or_a_warning():
+def test_weights_that_fit_nothing_are_an_error():
     class Renamed(Net):
         def build(self):
             self.other = torch.nn.Linear(2, 1)
@@ -223,10 +223,26 @@ def test_weights_that_fit_nothing_are_an_error_or_a_warning():
     ):
         fit(run, Renamed())
     (lenient := Renamed()).strict_loading = False
-    with pytest.warns(ResultbusWarning, match="nothing was loaded"):
+    with pytest.raises(CheckpointError, match="nothing was loaded"):
         restore("run", model=lenient)
+    with (
+        pytest.raises(CheckpointError, match="nothing was loaded"),
+        new_run(dir="lenient", from_checkpoint=best, monitor=None) as run,
+    ):
+        fit(run, lenient)
     with pytest.raises(ConfigError, match="has to be the LightningModule"):
         restore("run", model={})
+
+
+def test_a_module_that_hides_its_weights_from_its_state_dict_still_gets_them():
+    class Frozen(Net):
+        def state_dict(self, *args, **kwargs):
+            return {}
+
+    whole_run(trained := Net())
+    (frozen := Frozen(seed=1)).strict_loading = False
+    restore("run", "last", model=frozen)
+    assert all(map(torch.equal, frozen.parameters(), trained.parameters()))
 
 
 def test_the_hooks_of_a_module_inside_a_wrapper_and_of_the_other_package_are_called():
