@@ -84,7 +84,8 @@ def _holds_whole_model(trainer: Any) -> bool:
 def _load_to_resume(load: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Load the weights in the Trainer's place. It would pass over renamed keys, and knows only some adapters."""
     if len(call) == 2 and not kwargs and _holds_whole_model(call[0]):
-        load_weights(call[0].model, Path(call[1]), partly=True)  # A subclass may save without the frozen weights.
+        # A subclass may save without the frozen weights.
+        load_weights(call[0].model, Path(call[1]), partly=True, resuming=True)
     else:
         load(*call, **kwargs)
 

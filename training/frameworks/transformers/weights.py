@@ -28,10 +28,11 @@ _SCALES = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora", "scaling")
 _Tensors = dict[str, Any]
 
 
-def load_weights(model: Any, folder: Path, *, partly: bool = False) -> None:
+def load_weights(model: Any, folder: Path, *, partly: bool = False, resuming: bool = False) -> None:
     """Load `folder` into `model`, in place. If they do not fit, it raises `CheckpointError` and loads nothing.
 
-    With `partly`, weights that only one side has, such as the head for another task, get a warning instead.
+    With `partly`, weights that only one side has, such as the head for another task, get a warning instead. A job
+    that is `resuming` still needs all that it trains.
     """
     if not isinstance(model, torch.nn.Module):
         raise CheckpointError(f"{folder} holds the weights of a torch module, which a {type(model).__name__} is not")
@@ -44,7 +45,14 @@ def load_weights(model: Any, folder: Path, *, partly: bool = False) -> None:
         raise CheckpointError(f"{folder} holds no file with the model's weights; {advice}")
     own = model.state_dict(keep_vars=True)
     saved = _in_format_of(model, own, _read_tensors(file))
-    _require_fit(folder, saved, own, _needed_keys(model, own, saved), partly=partly)
+    needed = _needed_keys(model, own, saved)
+    lost = [key for key in needed if key not in saved and getattr(own[key], "requires_grad", False)]
+    if resuming and lost:
+        raise CheckpointError(
+            f"{folder} lacks weights that are being trained, which would start afresh: {first_few(lost)}; build the "
+            "model as it was when it was saved, and freeze what was frozen before you call train()"
+        )
+    _require_fit(folder, saved, own, needed, partly=partly)
     for keys in _tied_keys(own):
         both = [key for key in keys if key in saved]
         if len(both) > 1 and not _is_same(saved[both[0]], saved[both[-1]]):

@@ -285,3 +285,22 @@ def test_an_active_adapter_that_the_checkpoint_lacks_gets_a_warning():
     model.set_adapter("new")
     with pytest.warns(ResultbusWarning, match="the active adapter 'new' is not in"):
         RunCallback.load_weights(model, Path("saved"))
+
+
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_a_job_resumes_without_frozen_weights_but_not_without_trained_ones(is_frozen):
+    def job(model, steps):
+        model.embedding.requires_grad_(not is_frozen)
+        return trained(model, max_steps=steps)[0]
+
+    class WithoutEmbedding(Plain):
+        def state_dict(self, *args, **kwargs):
+            return {key: value for key, value in super().state_dict(*args, **kwargs).items() if "embedding" not in key}
+
+    job(WithoutEmbedding(), 2)
+    if is_frozen:
+        with pytest.warns(ResultbusWarning, match="only a part of the model"):
+            assert job(Plain(), 3).checkpoints[-1].step == 3
+    else:
+        with pytest.raises(CheckpointError, match=r"being trained, which would start afresh: embedding\.weight"):
+            job(Plain(), 3)
