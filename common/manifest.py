@@ -105,13 +105,18 @@ class Manifest(BaseModel):
         return self.dropped is not None
 
     @property
+    def registered(self) -> dict[str, StoredItem]:
+        """The items that the user or a framework has registered, which are all that a user sees or names."""
+        return {name: item for name, item in self.items.items() if name != GENERATORS}
+
+    @property
     def dropped_paths(self) -> list[Path]:
         """Relative to the checkpoint."""
         return [path_of(name) for names in (self.dropped or {}).values() for name in names]
 
     def item_called(self, name: str) -> str | None:
         """The item that a user means by `name`: the one of that name, or else for ``model`` a framework's save."""
-        if name in self.items:
+        if name in self.registered:
             return name
         frameworks = (own for own, item in self.items.items() if item.training_only is not None)
         return next(frameworks, None) if name == MODEL else None
@@ -119,8 +124,8 @@ class Manifest(BaseModel):
     def why_missing(self, name: str) -> str:
         """In words, why it has no item `name`."""
         if name in (self.dropped or ()):
-            return f"it no longer holds {name!r}, since a keeper's `items` left it only {', '.join(self.items)}"
-        return unknown("item", name, self.items)
+            return f"it no longer holds {name!r}, since a keeper's `items` left it only {', '.join(self.registered)}"
+        return unknown("item", name, self.registered)
 
     def keeping(self, names: Collection[str], checkpoint: Path) -> "Manifest | None":
         """The manifest that `checkpoint` would have with only the items `names`. It changes no file.
@@ -132,7 +137,7 @@ class Manifest(BaseModel):
         if not any(called.values()) or not all(own or name in dropped for name, own in called.items()):
             return None
         slim = self.model_copy(deep=True)
-        for name, item in self.items.items():
+        for name, item in self.registered.items():
             if name not in called.values():
                 del slim.items[name]
                 slim.note_dropped(name, [checkpoint / item.path], checkpoint)
@@ -141,6 +146,8 @@ class Manifest(BaseModel):
                 if entries:
                     slim.items[name].bytes = max(item.bytes - sum(map(size_of, entries)), 0)
                     slim.note_dropped(name, entries, checkpoint)
+        if slim.is_slim and GENERATORS in slim.items:  # They only serve to train on.
+            slim.note_dropped(GENERATORS, [checkpoint / slim.items.pop(GENERATORS).path], checkpoint)
         return slim
 
     def note_dropped(self, item: str, paths: Collection[Path], checkpoint: Path) -> None:

@@ -141,8 +141,9 @@ def _verify_checkpoint(folder: LocalFolder, path: Path) -> Finding:
         raise
     except CheckpointError as error:
         return Finding(path, "damaged", str(error))
-    if absent := [item.path for name, item in manifest.items.items() if name not in here]:
-        problem = f"{path} has its {', '.join(absent)} only in {url_of(path)}; verify that too"
+    if manifest.items.keys() - here:
+        absent = [item.path for name, item in manifest.registered.items() if name not in here]
+        problem = f"{path} has its {', '.join(absent) or 'random generators'} only in {url_of(path)}; verify that too"
         return Finding(path, "partly unchecked", problem)
     if unchecked:
         names = first_few([file.relative_to(path).as_posix() for file in unchecked])

@@ -15,6 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from resultbus.common.manifest import GENERATORS
 from resultbus.trackers.mirror.client import Bucket, MirrorError
 from resultbus.trackers.mirror.layout import read_blob, read_head, read_indexes
 
@@ -178,8 +179,9 @@ class S3Gateway(ThreadingHTTPServer):
         return {"head.json", *(blob.key for blob in blobs)}
 
     def steps_moved(self, kind, ending=".pkl"):
-        """The step of each file of that ending which was uploaded, or downloaded, in order."""
-        return [each.step for each in self.requests if each.kind == kind and each.key.endswith(ending)]
+        """The step of each file of that ending which was uploaded, or downloaded, in order, but for the generators."""
+        moved = (each for each in self.requests if each.kind == kind and GENERATORS not in each.key)
+        return [each.step for each in moved if each.key.endswith(ending)]
 
 
 class Gate:

@@ -69,7 +69,7 @@ def saving_gigabytes(monkeypatch, *, free, steps, total=10**12, **checkpoints):
 
     def usage(_):
         return SimpleNamespace(
-            total=total, free=(free - len(list(run.dir.glob("checkpoints/step-*")))) * (10**9 + 1000)
+            total=total, free=(free - len(list(run.dir.glob("checkpoints/step-*")))) * (10**9 + 10**5)
         )
 
     monkeypatch.setattr(shutil, "disk_usage", usage)

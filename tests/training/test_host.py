@@ -23,6 +23,7 @@ SCRIPT = """
 import resultbus
 with resultbus.start({"dir": "run", "resume": True, "trackers": ["tensorboard"]}) as run:
     import numpy
+    run.register(model={})
     list(run.steps(run.resumed_step + 1))
 """
 

@@ -41,7 +41,7 @@ def generator_state(candidate: Any) -> GeneratorState | None:
             return GeneratorState(lambda: bits.state, partial(setattr, bits, "state"))
     if torch is not None:
         if candidate is torch or candidate is torch.random:
-            return GeneratorState(partial(_torch_state, torch), partial(_set_torch_state, torch))
+            return GeneratorState(partial(torch_state, torch), partial(set_torch_state, torch))
         if isinstance(candidate, torch.Generator):
             return GeneratorState(candidate.get_state, candidate.set_state)
     return None
@@ -52,15 +52,19 @@ def _is_pythons(candidate: object) -> bool:
     return has_state or candidate is random
 
 
-def _torch_state(torch: Any) -> dict[str, Any]:
+def torch_state(torch: Any) -> dict[str, Any]:
+    """That of torch's global generators."""
     # Asking for CUDA's state would start CUDA in a job that does not use it.
     return {"cpu": torch.get_rng_state(), "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []}
 
 
-def _set_torch_state(torch: Any, state: dict[str, Any]) -> None:
+def set_torch_state(torch: Any, state: dict[str, Any]) -> None:
+    """The reverse of :func:`torch_state`."""
     torch.set_rng_state(state["cpu"])
-    # The next job may have fewer devices.
-    torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+    of_devices = state["cuda"][: torch.cuda.device_count()]  # The next job may have fewer.
+    if of_devices:
+        torch.cuda.init()  # If CUDA started later, it would apply the script's seed after these.
+        torch.cuda.set_rng_state_all(of_devices)
 
 
 _PROTOCOL_WITHOUT_COPIES = 5  # Earlier ones copy each NumPy array, and keep all the copies until the end.

@@ -4,14 +4,23 @@ import os
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from ...common.errors import ConfigError, warn
-from ...common.manifest import CHECKPOINT_FOLDER, MANIFEST_NAME, CheckpointError, Manifest, named_checkpoints
+from ...common.manifest import (
+    CHECKPOINT_FOLDER,
+    GENERATORS,
+    MANIFEST_NAME,
+    MODEL,
+    CheckpointError,
+    Manifest,
+    named_checkpoints,
+)
 from ...common.terminal import showing_reading
 from ...trackers.mirror import current_folder, fetch_items, local_checkpoint
 from ..ranks import Ranks
-from .items import Item, fits, is_generator, load_item
+from .generators import SavedGenerators
+from .items import GeneratorState, Item, PerRank, fits, is_generator, load_item
 from .store import Checkpoint, described_by
 
 _FETCHED_FOLDER = ".from_checkpoint"
@@ -21,7 +30,8 @@ class Loader:
     """Loads one checkpoint's items, or `only` some of them. Raises :class:`CheckpointError` if it cannot be read.
 
     An item's files are verified before anything is loaded, unless the caller says that the checkpoint `is_verified`.
-    A registered item that the checkpoint lacks gets a warning. With `expects_slim`, one that slimming took gets none.
+    A registered item that the checkpoint never had gets a warning, but the model is refused. So is an item that
+    slimming took, unless the caller `expects_slim`.
     """
 
     def __init__(
@@ -29,13 +39,13 @@ class Loader:
     ) -> None:
         self.manifest = manifest = Manifest.read(path)
         for name in only or ():
-            if name not in manifest.items:
+            if name not in manifest.registered:
                 raise ConfigError(f"{path}: {manifest.why_missing(name)}", "resume_items")
         self.checkpoint = described_by(manifest, path)
-        self.stored = manifest.items_among(only)
+        self.stored = {name: item for name, item in manifest.registered.items() if only is None or name in only}
         self._takes_all = only is None
         self._expects_slim = expects_slim
-        self._verified = set(self.stored if is_verified else ())
+        self._verified = set(manifest.items_among(only) if is_verified else ())
 
     @classmethod
     def of_other_run(cls, source: Path | str, only: Collection[str] | None, run_dir: Path) -> "Loader":
@@ -63,6 +73,8 @@ class Loader:
         path = self.checkpoint.location
         if not self.stored:
             raise CheckpointError(f"{path} is empty: nothing was registered when it was saved")
+        missing = [name for name in items if name not in self.stored] if self._takes_all else []
+        self._refuse_missing(missing)
         wanted = {name: stored for name, stored in self.stored.items() if name in items}
         for name, stored in list(wanted.items()):
             other_ranks = f"{name!r} in {path} is of {stored.ranks or 1} ranks, but this job has {ranks.size}"
@@ -78,18 +90,39 @@ class Loader:
         with self._progress("Loading", wanted, ranks):
             for name, stored in wanted.items():
                 load_item(items[name], stored, path, ranks)
-        if self._takes_all and ranks.is_main:
-            self._warn_of_missing([name for name in items if name not in self.stored])
-
-    def _warn_of_missing(self, names: list[str]) -> None:
-        path = self.checkpoint.location
-        dropped = self.manifest.dropped or {}
-        if unsaved := [name for name in names if name not in dropped]:
+        unsaved = [name for name in missing if name not in (self.manifest.dropped or ())]
+        if unsaved and ranks.is_main:
             warn(f"{', '.join(unsaved)}: not in {path}, so not restored; it was registered after that save")
+
+    def read_generators(self, ranks: Ranks) -> SavedGenerators | None:
+        """This rank's global generators. None for a checkpoint of an older release, which has none."""
+        stored = self.manifest.items.get(GENERATORS)
+        if stored is None:
+            return None
+        try:
+            self._verify([GENERATORS], ranks)
+        except CheckpointError:  # Only beside `resume_items`, which says that all other files may be gone.
+            return SavedGenerators(self.checkpoint.step, None, None, None)
+        has_same_ranks = (stored.ranks or 1) == ranks.size
+        state: dict[str, Any] = {}
+        reader = GeneratorState(dict, state.update)
+        item = PerRank(reader) if stored.ranks else reader
+        load_item(item, stored, self.checkpoint.location, ranks if has_same_ranks else Ranks())
+        registered = state["registered"] and [name for name in state["registered"] if name in self.stored]
+        states = state["states"] if has_same_ranks else None
+        return SavedGenerators(self.checkpoint.step, states, registered, state["read"])
+
+    def _refuse_missing(self, names: list[str]) -> None:
+        path, dropped = self.checkpoint.location, self.manifest.dropped or {}
         lost = [name for name in names if name in dropped]
         if lost and not self._expects_slim:
-            advice = "list the items that it has in `resume_items` to say that this is meant"
-            warn(f"{', '.join(lost)}: no longer in {path}, which is slim, so not restored; {advice}")
+            advice = f"to start without, set `resume_items: [{', '.join(self.stored)}]`"
+            raise CheckpointError(f"{', '.join(lost)}: no longer in {path}, which is slim; {advice}")
+        if MODEL in names and MODEL not in dropped and self.manifest.item_called(MODEL) is None:
+            raise CheckpointError(
+                f"{path} has no {MODEL!r}, so the weights would not be those of its step; it has "
+                f"{', '.join(self.stored)}. To start from those alone, list them in `resume_items`"
+            )
 
     def _verify(self, names: Collection[str], ranks: Ranks) -> None:
         if unverified := set(names) - self._verified:

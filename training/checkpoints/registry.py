@@ -4,11 +4,11 @@ Building a scheduler sets its optimizer's learning rate to that of the first ste
 does not set it back. So an optimizer that was loaded before its scheduler was built has to be loaded again.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from ...common.errors import ConfigError
-from ...common.manifest import MODEL
+from ...common.manifest import GENERATORS, MODEL, CheckpointError
 from ..ranks import Ranks
 from .generators import GlobalGenerators
 from .items import FrameworkSaver, GeneratorState, Item, PerRank, Saver, Shrink, as_item, is_generator, of_this_rank
@@ -20,7 +20,8 @@ from .store import Checkpoint
 class Registry:
     """A run's items by name. Until training goes on, each is loaded by `loader` as it is registered.
 
-    `is_own` says whether the loader's checkpoint is this run's, and not the config's `from_checkpoint`.
+    `is_own` says whether the loader's checkpoint is this run's, and not the config's `from_checkpoint`. Only then are
+    the global generators loaded. Raises `CheckpointError` if the job would skip steps of which nothing was saved.
     """
 
     def __init__(self, loader: Loader | None, ranks: Ranks, *, is_own: bool) -> None:
@@ -30,7 +31,12 @@ class Registry:
         self.is_own = is_own
         self._reloads: Callable[[Item], bool] = is_generator
         self._loader = loader
-        self.generators = GlobalGenerators()
+        if loader is not None and self.resumed_step and not loader.manifest.registered:
+            raise CheckpointError(
+                f"{loader.checkpoint.location} is empty: nothing was registered when it was saved, so the run cannot "
+                "go on from it; call run.register(model=model), and start afresh in another `dir`"
+            )
+        self.generators = GlobalGenerators(loader.read_generators(ranks) if loader is not None and is_own else None)
 
     @property
     def resumed_step(self) -> int:
@@ -39,8 +45,9 @@ class Registry:
 
     @property
     def items_to_save(self) -> Mapping[str, Item]:
-        """What goes into a checkpoint."""
-        return self.items
+        """The `items`, and each rank's global generators."""
+        generators = self.generators.item
+        return {**self.items, GENERATORS: PerRank(generators) if self.ranks.size > 1 else generators}
 
     @property
     def shrinks(self) -> dict[str, Shrink]:
@@ -72,6 +79,7 @@ class Registry:
             if reset := reset_by_schedulers(loaded, new):
                 self._load(self._loader, reset)
         self.items.update(items)
+        self.generators.note_register(self.items)
 
     def register_framework(self, name: str, saver: FrameworkSaver) -> bool:
         """Add a framework's save. Returns whether it was loaded, as it is only from another run's checkpoint.
@@ -94,18 +102,25 @@ class Registry:
         It may have drawn random numbers, so the generators are loaded again. If it has skipped a loop, it may have
         changed anything after that one, as by restoring the best weights. Then all items are loaded again.
         """
+        self.generators.note_loop()
         if self._loader is None or not (trains_on or self._loader.stored.keys() <= self.items.keys()):
             return
         stale = {name: item for name, item in self.items.items() if name in self._loader.stored and self._reloads(item)}
         if stale:
             self._load(self._loader, stale)
-        self.end_loading()
+        self.generators.load()
+        self.end_loading(has_trained=False)
 
     def end_loading(self, *, has_trained: bool = True) -> None:
-        """Raise if something that was saved has not been registered, and so is not loaded."""
+        """Raise if something that was saved has not been registered, and so is not loaded. It loads nothing.
+
+        `has_trained` says that this job has ended a step, so that the script's set-up is over.
+        """
         if self._loader is not None:
             self._loader.require_registered(self.items, "; register it, or list the others in `resume_items`")
             self._loader = None
+        if has_trained:  # A registered generator may be a global one, and has been loaded.
+            self.generators.note_trained(may_seed=not any(map(is_generator, self.items.values())))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Load `checkpoint` into the items."""
@@ -116,7 +131,12 @@ class Registry:
     def _load(self, loader: Loader, items: Mapping[str, Item]) -> None:
         loader.load(items, self.ranks)
         for item in items.values():
-            hide_draws_of_resuming(item, self.items.values())
+            hide_draws_of_resuming(item, self._loaded_generators)
+
+    def _loaded_generators(self) -> list[GeneratorState]:
+        """Until the global ones are loaded, the set-up has to draw from them what it drew in the first job."""
+        registered = [of_this_rank(item) for item in self.items.values() if is_generator(item)]
+        return [*registered, self.generators.item] if self.generators.are_loaded else registered
 
 
 def reset_by_schedulers(loaded: Mapping[str, Item], new: Mapping[str, Item]) -> dict[str, Item]:
@@ -147,11 +167,11 @@ def _optimizers_inside(item: object) -> set[int]:
     return {identity for each in held if (identity := _identity(each)) is not None}
 
 
-def hide_draws_of_resuming(item: Item, all_items: Iterable[Item]) -> None:
+def hide_draws_of_resuming(item: Item, find_generators: Callable[[], list[GeneratorState]]) -> None:
     """If `item` is a `StatefulDataLoader` of torchdata that was just loaded, undo its draws when it finds its position.
 
     It does so at its next `iter()`, by making an iterator that an unbroken run already had. That draws a seed, which
-    would shift each dropout mask after it. `all_items` is looked at only then, so it must be a live view.
+    would shift each dropout mask after it. `find_generators` is called only then.
     """
     loader = of_this_rank(item)
     if getattr(loader, "next_iter_state", None) is None or not hasattr(loader, "_get_iterator"):
@@ -159,7 +179,7 @@ def hide_draws_of_resuming(item: Item, all_items: Iterable[Item]) -> None:
 
     def get_iterator() -> Any:
         del loader._get_iterator
-        generators = [of_this_rank(each) for each in all_items if is_generator(each)]
+        generators = find_generators()
         states = [generator.state_dict() for generator in generators]
         iterator = loader._get_iterator()
         for generator, state in zip(generators, states, strict=True):

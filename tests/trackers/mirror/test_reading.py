@@ -132,8 +132,8 @@ def test_an_evaluator_gets_each_kept_checkpoint_in_order_through_an_outage(s3, r
 
     def evaluate():
         for checkpoint in follow_checkpoints(s3.url, model=loaded, timeout=60):
-            seen.append((checkpoint.step, loaded.weights))
             on_disk.append(len([*checkpoint.path.parent.glob("*/model.pkl")]))
+            seen.append((checkpoint.step, loaded.weights))
 
     (evaluator := threading.Thread(target=evaluate, daemon=True)).start()
     run, model = quiet_run(mirror=s3.url, monitor=None, checkpoints={"keep": {"type": "last", "keep": 9}})

@@ -18,6 +18,7 @@ from support.ranks import launch
 pytestmark = pytest.mark.heavy
 
 LOSSES = [5, 2, 3, 4, 6, 7, 8, 0]
+WHOLE = ["manifest.json", "model.pkl", "resultbus.generators.pkl"]
 POLICIES = {
     "stop": {"type": "early_stopping", "patience": 4},
     "checkpoints": {"save": {"type": "every", "frequency": 1}},
@@ -57,7 +58,7 @@ def test_an_empty_disk_goes_on_like_an_unbroken_run_and_fetches_only_what_it_nee
     assert "step-00000002" in repr(best)
     assert s3.steps_moved("download") == [4]
     assert s3.steps_moved("upload") == [6] or s3.steps_moved("upload") == [5, 6]
-    assert sorted(path.name for path in best.path.iterdir()) == ["manifest.json", "model.pkl"]
+    assert sorted(path.name for path in best.path.iterdir()) == WHOLE
     assert (run.restore("best").step, model.weights, s3.steps_moved("download")) == (2, 2, [4, 2])
     assert len({event.id for event in read_journal("second") if type(event) is RunStarted}) == 1
     assert s3.all_keys() == s3.named_keys()
@@ -69,6 +70,8 @@ def test_restore_and_verify_know_a_folder_whose_best_is_still_in_the_bucket(s3, 
     assert f"has its model.pkl only in {s3.url}" in resultbus("verify", "second").out
     restore("second", model=(model := Model()))
     assert model.weights == 2
+    assert f"has its random generators only in {s3.url}" in resultbus("verify", "second").out
+    assert restore("second").path.is_dir()
     assert resultbus("verify", "second").out == "second: the journal and 2 checkpoints are intact\n"
 
 
@@ -94,7 +97,7 @@ def test_tensorboard_and_the_table_are_whole_again_and_mlflow_keeps_its_run(s3, 
     (remote,) = readers.runs_of(server_uri, experiment)
     assert readers.from_mlflow(server_uri, remote.info.run_id).series["loss"] == sorted([*expected, (3, 99), (5, 99)])
     artifacts = readers.client(server_uri).list_artifacts(remote.info.run_id, "best_checkpoint")
-    assert sorted(Path(each.path).name for each in artifacts) == ["manifest.json", "model.pkl"]
+    assert sorted(Path(each.path).name for each in artifacts) == WHOLE
     about(reports, "nothing else")
 
 
@@ -145,7 +148,7 @@ def test_a_bucket_that_cannot_be_reached_is_an_error_and_no_fresh_start(s3, job,
 @pytest.mark.parametrize("damage", ["changed", "shorter", "missing"])
 def test_a_checkpoint_that_is_damaged_in_the_bucket_is_passed_over(s3, job, damage, reports):
     job("first", until=4)
-    (key,) = (key for key in s3.all_keys() if "step-00000004" in key and key.endswith(".pkl"))
+    (key,) = (key for key in s3.all_keys() if "step-00000004" in key and key.endswith("model.pkl"))
     data = s3.bucket().read(key)[0]
     if damage == "missing":
         s3.bucket().delete([key])

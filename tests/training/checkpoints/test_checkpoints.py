@@ -49,6 +49,10 @@ def test_the_layout_and_the_manifest():
     assert json.loads(before_it.splitlines()[-1])["event"] == "metrics"
     own = manifest["checksums"].pop("manifest.json")
     assert len(own) == 32
+    generators = (checkpoint.path / "resultbus.generators.pkl").read_bytes()
+    assert manifest["checksums"].pop("resultbus.generators.pkl") == xxhash.xxh3_128_hexdigest(generators)
+    stored = {"format": "pickle", "path": "resultbus.generators.pkl", "bytes": len(generators)}
+    assert manifest["items"].pop("resultbus.generators") == stored
     assert manifest == {
         "checksums": {"model.pkl": xxhash.xxh3_128_hexdigest((checkpoint.path / "model.pkl").read_bytes())},
         "journal_checksum": xxhash.xxh3_128_hexdigest(before_it),

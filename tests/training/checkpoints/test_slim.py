@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from resultbus.common.manifest import GENERATORS, size_of
 from resultbus.policies import BestCheckpointKeeper, CheckpointKeeper, ModuloCheckpointKeeper, replay
 from resultbus.trackers import CheckpointSlimmed, ConfigError, MemoryTracker, ResultbusWarning
 from resultbus.training import CheckpointError, follow_checkpoints, restore, start
@@ -37,7 +38,7 @@ def held(folder="run"):
     """The names in each checkpoint, by step, after checking that all are intact."""
     assert {finding.verdict for finding in verify(Path(folder))} == {"intact"}
     return {
-        int(path.name.split("-")[1]): sorted(each.stem for each in path.iterdir() if each.name != "manifest.json")
+        int(path.name.split("-")[1]): sorted({each.stem for each in path.iterdir()} - {"manifest", GENERATORS})
         for path in Path(folder, "checkpoints").iterdir()
     }
 
@@ -98,7 +99,7 @@ def test_restoring_loads_what_is_left_and_says_why_the_rest_is_missing():
         CheckpointError, match="no longer holds 'optimizer', since a keeper's `items` left it only model"
     ):
         restore("run", optimizer=Model())
-    with pytest.warns(ResultbusWarning, match="ema, optimizer: no longer in .*, which is slim"):
+    with pytest.raises(CheckpointError, match=r"ema, optimizer: no longer in .* is slim; .*`resume_items: \[model\]`"):
         job([], dir="tuned", monitor=None, keep="last", from_checkpoint=run.best_checkpoint)
     _, items = job(
         [], dir="meant", monitor=None, keep="last", from_checkpoint=run.best_checkpoint, resume_items="model"
@@ -175,7 +176,8 @@ def test_a_damaged_one_gets_no_new_manifest(reports):
 
 def test_the_warning_of_a_full_disk_does_not_count_slim_ones_as_whole(monkeypatch):
     usage = shutil.disk_usage(".")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=3000))
+    whole = size_of(job([1], dir="sample")[0].best_checkpoint.path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=4 * whole))
     job(range(9), [{"type": "best", "keep": 8, "items": "model"}, "last"])
     with pytest.warns(ResultbusWarning, match="the disk will fill up"):
         job(range(9), [{"type": "best", "keep": 8}, "last"], dir="whole")

@@ -103,7 +103,12 @@ def test_a_run_shows_its_decisions_as_tags_and_uploads_its_best_checkpoint(uri):
 
 
 @pytest.mark.parametrize(
-    ("items", "uploaded"), [(["model"], ["model.pkl"]), ("model", ["model.pkl"]), ("modle", ["model.pkl", "other.pkl"])]
+    ("items", "uploaded"),
+    [
+        (["model"], ["model.pkl"]),
+        ("model", ["model.pkl"]),
+        ("modle", ["model.pkl", "other.pkl", "resultbus.generators.pkl"]),
+    ],
 )
 def test_only_the_named_items_of_the_best_checkpoint_are_uploaded(uri, experiment, reports, items, uploaded):
     run, model = quiet_run(
