@@ -25,7 +25,7 @@ optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 # Each task of a job array is a run of its own.
 task = os.environ.get("SLURM_ARRAY_TASK_ID")
 with start(sys.argv[1], {"dir": f"runs/cluster_{task}"} if task else None) as run:
-    run.register(model=layers, optimizer=optimizer, random=torch)
+    run.register(model=layers, optimizer=optimizer)
     for _epoch in run.steps(run.params["epochs"]):
         for batch in torch.randperm(len(train_labels)).tensor_split(5):
             optimizer.zero_grad()

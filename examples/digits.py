@@ -59,7 +59,7 @@ def main(config: Path) -> None:
         params = run.params
         rng = np.random.default_rng(params["seed"])
         model = Network(params["hidden_layers"], params["learning_rate"], params["seed"])
-        run.register(model=model)
+        run.register(model=model, rng=rng)
 
         for _epoch in run.steps(params["epochs"]):
             for batch in np.array_split(rng.permutation(train), len(train) // params["batch_size"]):

@@ -46,7 +46,7 @@ def train(run: Run[Params]) -> nn.Module:
     history = History()
     # Counted before a resumed job loads the history, so that it is the number for the whole run.
     steps = history.num_training_steps(params.batches, params.gradient_accumulation)
-    run.register(model=model, body=optimizers[0], head=optimizers[1], history=history, random=torch)
+    run.register(model=model, body=optimizers[0], head=optimizers[1], history=history)
 
     for step in run.steps(steps):
         model.train().zero_grad()
