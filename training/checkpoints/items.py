@@ -219,5 +219,6 @@ def _contains(state: object, kind: type) -> bool:
     if isinstance(state, Mapping):
         state = list(cast("Mapping[object, object]", state).values())
     if isinstance(state, list | tuple):
-        return any(_contains(part, kind) for part in cast("list[object]", state))
+        # A generator's state has hundreds of numbers, which are not worth a call each.
+        return any(_contains(part, kind) for part in cast("list[object]", state) if type(part) is not int)
     return isinstance(state, kind)
