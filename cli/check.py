@@ -11,7 +11,7 @@ import typer
 from ..common.errors import ConfigError, located
 from ..common.settings.capture import class_named
 from ..policies.base import CheckpointKeeper, CheckpointSchedule, Stopper, call, listeners_of
-from ..policies.decide import CheckpointRules, PolicySet, decide
+from ..policies.decide import CheckpointRules, Circumstances, PolicySet, decide
 from ..policies.keepers import UnionCheckpointKeeper
 from ..policies.schedules import UnionCheckpointSchedule
 from ..training.config.files import to_yaml
@@ -83,7 +83,7 @@ def forecast(policies: PolicySet, rules: CheckpointRules, steps: int) -> Forecas
     foreseeable = PolicySet(checkpoints=by_step)
     written = [step for step in range(1, last + 1) if decide(foreseeable, step, final=step == last).save]
     # What a keeper of step numbers has let go it never wants back, so asking once gives what asking each time would.
-    kept = sorted(by_step.steps_to_keep(written, None)) if written else []
+    kept = sorted(by_step.steps_to_keep(dict.fromkeys(written, Circumstances()), None)) if written else []
     return Forecast(last, written, kept, [words for _, words in schedules if words], _kept_by_score(policies, rules))
 
 

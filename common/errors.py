@@ -40,6 +40,10 @@ class InvalidValueError(ResultbusError, TypeError, ValueError):
     """After a log call, what is wrong with each entry that was not logged, by its full key."""
 
 
+class StepError(ResultbusError, RuntimeError):
+    """A training loop does something that would cost it a value, its best checkpoint or its stop."""
+
+
 class JournalError(ResultbusError, ValueError):
     """A file is not a journal that this version can read."""
 

@@ -1,5 +1,6 @@
 """This process and its surroundings: its id, a notebook or prompt, the user's shell, signals and SLURM."""
 
+import dis
 import inspect
 import os
 import shlex
@@ -44,13 +45,20 @@ def latest_uncaught_error() -> BaseException | None:
 
 
 class Departure:
-    """Made while a loop's generator is being closed, which looks the same after `break` and after an exception."""
+    """Made while a loop's generator is being closed, which it is both by `break` and by an exception."""
 
     def __init__(self) -> None:
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
         # Past the generators of ours and of any progress bar, the first frame is that of the ``for`` statement.
-        outer = (frame.f_code for frame in frames if frame.f_globals is not globals())
-        self._code = next((code for code in outer if not code.co_flags & inspect.CO_GENERATOR), None)
+        outer = (frame for frame in frames if frame.f_globals is not globals())
+        frame = next((frame for frame in outer if not frame.f_code.co_flags & inspect.CO_GENERATOR), None)
+        self._code = None if frame is None else frame.f_code
+        # These drop the loop's iterator, and cannot raise. An exception is still at the instruction that raised it.
+        instruction = None if frame is None else dis.opname[frame.f_code.co_code[frame.f_lasti]]
+        self.is_break = instruction in ("POP_TOP", "POP_ITER")
+        """Whether the loop is surely being left by `break` or `return`."""
+        self.is_between_steps = instruction in ("FOR_ITER", "END_FOR")
+        """Whether an iterator around the loop's, such as `zip` or `islice`, has run out or has raised."""
         self._error_before = latest_uncaught_error()
 
     def was_by_error(self) -> bool:

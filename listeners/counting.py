@@ -10,17 +10,21 @@ from ..trackers.events import (
     LoopStarted,
     MetricsLogged,
     RunResumed,
+    SteppedBack,
+    ValuesRecounted,
 )
 
 
 class CountingRule:
     """Tells the values of training from those of a final evaluation, by the events around them.
 
-    After the loop has ended, no value counts. A loop of the user's own announces no end, but a final evaluation follows
-    a restore: from then on, a value does not count at a step that has a checkpoint, or at the step of the last value.
+    After the loop has ended, no value counts. A script logs its baseline again in each job, so after a resume none
+    counts until the loop goes on. In a loop of the user's own, a value that goes back replaces nothing: it counts only
+    as the first score of a checkpoint. That loop sets right with `ValuesRecounted` what this rule cannot know.
 
-    A script logs its baseline again in each job. So after a resume, none counts until the run's loop goes on; in a loop
-    of the user's own, none counts at a step that is done and was evaluated. A score that comes late still does.
+    A log may announce no loop at all. There a final evaluation follows a restore, so from then on a value does not
+    count at a step that has a checkpoint, or at the step of the last value. And after a resume, none counts at a step
+    that is done and was evaluated. A score that comes late still does.
     """
 
     EVENT_TYPES = (
@@ -31,15 +35,16 @@ class CountingRule:
         CheckpointDeleted,
         CheckpointRestored,
         RunResumed,
+        SteppedBack,
     )
     """What :meth:`note` needs to hear."""
 
     def __init__(self) -> None:
-        self._has_loop = self._loop_ended = False
+        self._has_loop = self._has_own_loop = self._loop_ended = False
         self.latest_step: int | None = None
         """The step of the last value that counted."""
-        self.saved_steps: set[int] = set()
-        """The steps that have a checkpoint, or whose checkpoint is being written."""
+        self._saved_steps: set[int] = set()
+        self._unscored_steps: set[int] = set()
         self._closed_steps: set[int | None] = set()
         self._steps_done: int | None = None
 
@@ -48,21 +53,36 @@ class CountingRule:
         match event:
             case LoopStarted():
                 self._has_loop = True
+                self._has_own_loop = event.is_own
                 self._loop_ended = False
+                if event.is_own:
+                    self._closed_steps = set()
+                    self._steps_done = None
+            case SteppedBack():
+                self._go_back_before(event.step)
             case LoopEnded():
                 self._loop_ended = True
             case CheckpointStarted() | CheckpointSaved():
-                self.saved_steps.add(event.step)
+                if event.step not in self._saved_steps and event.step != self.latest_step:
+                    self._unscored_steps.add(event.step)
+                self._saved_steps.add(event.step)
             case CheckpointDeleted():
-                self.saved_steps.discard(event.step)
+                self._saved_steps.discard(event.step)
+                self._unscored_steps.discard(event.step)
             case CheckpointRestored():
-                self._closed_steps = {*self.saved_steps, self.latest_step}
+                self._closed_steps = {*self._saved_steps, self.latest_step}
             case RunResumed(step=int(step)):
                 if self._has_loop:
                     self._loop_ended = True
                 self._steps_done = None if self.latest_step is None else min(step, self.latest_step)
             case _:
                 pass
+
+    def recount(self, event: ValuesRecounted, key: str) -> None:
+        """Take in an event that has values of `key`, the one whose values this rule is given."""
+        self._go_back_before(event.first_step)
+        if event.values[key]:
+            self.latest_step = event.step
 
     def admit(self, event: MetricsLogged) -> int | None:
         """The step at which the values of `event` count, or None if they do not."""
@@ -73,5 +93,13 @@ class CountingRule:
             step = event.step
             if step in self._closed_steps or (self._steps_done is not None and step <= self._steps_done):
                 return None
+            if step in self._unscored_steps:
+                self._unscored_steps.remove(step)
+            elif self._has_own_loop and self.latest_step is not None and step < self.latest_step:
+                return None
         self.latest_step = step
         return step
+
+    def _go_back_before(self, step: int) -> None:
+        if self.latest_step is not None:
+            self.latest_step = min(self.latest_step, step - 1)

@@ -14,16 +14,22 @@ from ..common.errors import ConfigError, InvalidValueError, ResultbusError, clos
 from ..common.settings.capture import CLASSPATH, ConfigTracker, arguments_in
 from ..common.settings.checks import Amount, Count, Name, PositiveCount, Text, check_names, checked
 from ..common.settings.classes import Recipe, classpath_of
+from ..common.spelling import meant_by
 from ..common.text import letters
 from ..trackers.base import ResultTracker
 from ..trackers.events import MetricsLogged
 from ..trackers.values import join_key
 
 Mode = Literal["min", "max"]
+Reduce = Literal["mean", "last"]
 
 _MODES: dict[str, Mode] = {"min": "min", "max": "max", "decrease": "min", "increase": "max"}
 _TRAINING = ("train", "training")
-_SPLIT_PREFIX = re.compile(r"(train|training|val|valid|validation|eval|evaluation|dev|test|testing)[\W_]+(.+)")
+_EVALUATION = ("val", "valid", "validation", "eval", "evaluation", "dev", "test", "testing")
+_SPLIT_PREFIX = re.compile(rf"({'|'.join(_TRAINING + _EVALUATION)})[\W_]+(.+)")
+_LONG_FOR_VAL = re.compile(r"(?<![a-z])valid(ation)?(?![a-z])")
+# A dot in a number is no separator, and a sign such as that of bleu+ may tell two metrics apart.
+_SEPARATORS = re.compile(r"[\s/_:-]|(?<!\d)\.")
 _MOST_KEYS_LISTED = 10
 
 
@@ -34,7 +40,8 @@ class MetricSelection(ConfigTracker):
     `mode` is ``min`` or ``max`` and is never guessed; ``decrease``, ``increase`` and `maximize` are other spellings.
     Values at steps up to `warmup_steps` are ignored. `smooth` is ``{"median": N}``, ``{"mean": N}`` or
     ``{"ema": weight of the past}``, and makes every "best" mean the smoothed series. Past step `expect_within`,
-    asking about a metric that was never logged is an error.
+    asking about a metric that was never logged is an error. `reduce` says what counts of several values in one step,
+    their ``mean`` or the ``last``. Without it, a run refuses them.
     """
 
     key: str
@@ -43,6 +50,7 @@ class MetricSelection(ConfigTracker):
     smoothing: "Smoothing | None"
     """`smooth` once it is read, with its `kind` and its `amount`."""
     expect_within: int | None
+    reduce: Reduce | None = None
 
     @checked
     def __init__(
@@ -55,6 +63,7 @@ class MetricSelection(ConfigTracker):
         warmup_steps: Count | None = None,
         smooth: Any = None,
         expect_within: Count | None = None,
+        reduce: Reduce | None = None,
     ) -> None:
         key = join_key(prefix, metric)
         with located("smooth"):
@@ -66,6 +75,7 @@ class MetricSelection(ConfigTracker):
             warmup_steps=warmup_steps,
             smoothing=smoothing,
             expect_within=expect_within,
+            reduce=reduce,
         )
 
     @classmethod
@@ -89,7 +99,12 @@ class MetricSelection(ConfigTracker):
     def settings(self) -> dict[str, Any]:
         """The mapping that :meth:`of` turns into an equal selection."""
         smooth = None if self.smoothing is None else {self.smoothing.kind: self.smoothing.amount}
-        optional = {"warmup_steps": self.warmup_steps, "smooth": smooth, "expect_within": self.expect_within}
+        optional = {
+            "warmup_steps": self.warmup_steps,
+            "smooth": smooth,
+            "expect_within": self.expect_within,
+            "reduce": self.reduce,
+        }
         return {"metric": self.key, "mode": self.mode} | {k: v for k, v in optional.items() if v is not None}
 
     def __repr__(self) -> str:
@@ -158,7 +173,7 @@ def _checked_amount(
 
 
 class MissingMetricError(ResultbusError, LookupError):
-    """A monitored metric was not logged within its `expect_within` steps, or is not in a stored log."""
+    """A monitored metric is logged in another spelling, is overdue by `expect_within`, or is not in a stored log."""
 
 
 class MissingMetric:
@@ -168,7 +183,9 @@ class MissingMetric:
         self._tracker = tracker
         self._selection = selection
         self._keys: set[str] = set()
-        self._look_alike: str | None = None
+        self._misspelling: str | None = None
+        self.look_alike: str | None = None
+        """A key that may well be meant, though it could be another metric."""
         self._latest_step = 0
 
     def saw(self, event: MetricsLogged) -> None:
@@ -176,8 +193,10 @@ class MissingMetric:
         for key in event.metrics:
             if key not in self._keys:
                 self._keys.add(key)
-                if self._look_alike is None and _looks_like(key, self._selection.key):
-                    self._look_alike = key
+                if _spelling(key) == _spelling(self._selection.key):
+                    self._misspelling = key
+                elif self.look_alike is None and _looks_like(key, self._selection.key):
+                    self.look_alike = key
 
     def asked(self, step: int | None) -> None:
         """A policy was asked about `step`, or about the latest."""
@@ -187,9 +206,21 @@ class MissingMetric:
             raise MissingMetricError(
                 f"the monitored metric {key!r} was not logged within {limit} steps; {self._seen()}"
             )
-        if self._look_alike is not None:
-            message = f"the monitored metric {key!r} has not been logged, but {self._look_alike!r} has; is that meant?"
+        if key in self._tracker.unusable_values:
+            raise MissingMetricError(self._tracker.unusable_values[key])
+        if limit is not None:  # The user has said that it comes later.
+            return
+        if self._misspelling is not None:
+            raise self.misspelt_as(self._misspelling)
+        if self.look_alike is not None:
+            message = f"the monitored metric {key!r} has not been logged, but {self.look_alike!r} has; is that meant?"
             self._tracker.warn_once(("look-alike", key), message)
+
+    def misspelt_as(self, logged: str) -> MissingMetricError:
+        return MissingMetricError(
+            f"the monitored metric {self._selection.key!r} has not been logged, but {logged!r} has; monitor that key, "
+            "or give the monitor `expect_within` if its own comes later"
+        )
 
     def run_ended(self) -> None:
         key = self._selection.key
@@ -207,19 +238,24 @@ def log_numbers(tracker: ResultTracker, values: Mapping[str, Any], step: int | N
     except InvalidValueError as error:
         if not error.refused:
             raise
-        warn_of_no_number(tracker, error)
+        note_no_number(tracker, values, error)
         return set(error.refused)
     return set()
 
 
-def warn_of_no_number(tracker: ResultTracker, error: InvalidValueError) -> None:
-    """Warn if a value that a framework or a foreign logger gave, and that was refused, is one that a policy reads.
+def note_no_number(tracker: ResultTracker, values: Mapping[str, Any], error: InvalidValueError) -> None:
+    """Take in that some of the `values` which a framework or a foreign logger gave were refused.
 
-    They also log text and arrays, which are their own business. So the `error` is not raised into their call.
+    They also log text and arrays, which are their own business. So the `error` is not raised into their call. But if a
+    policy reads such a key and has no number for it, the next question raises.
     """
     for key in error.refused.keys() & tracker.thinning.monitored:
         problem = f"the monitored metric {error.refused[key]}, so it decides nothing"
-        tracker.warn_once(("missing", key), f"{problem}; log one number under that key, such as the mean")
+        message = f"{problem}; log one number under that key, such as the mean"
+        if isinstance(values.get(key), str | None):  # It may only stand in for an evaluation that is yet to come.
+            tracker.warn_once(("missing", key), message)
+        else:
+            tracker.unusable_values[key] = message
 
 
 def warn_of_absence(tracker: ResultTracker, key: str, logged: Iterable[str]) -> None:
@@ -235,16 +271,23 @@ def closest_keys(wanted: str, logged: Iterable[str]) -> str:
     return f"the closest keys are {', '.join(map(repr, nearest))}" if nearest else "no metric was logged"
 
 
+def is_evaluation(key: str) -> bool:
+    """Whether a key is named like a score on held-out data, as ``val/loss`` and ``eval_accuracy`` are."""
+    return _split(key)[0] in _EVALUATION
+
+
+def _spelling(key: str) -> str:
+    """The same for keys that differ only in letter case, in separators, or in how they shorten "validation"."""
+    return _SEPARATORS.sub("", _LONG_FOR_VAL.sub("val", key.lower()))
+
+
 def _looks_like(logged: str, wanted: str) -> bool:
-    """Whether two keys differ only in letter case, separators or prefix."""
+    """Whether two keys differ only in their prefix, or as by a typo."""
     (logged_prefix, logged_name), (wanted_prefix, wanted_name) = _split(logged), _split(wanted)
-    # train/loss nearly always comes before the first val/loss. That is a sparse evaluation and no misspelling.
-    if logged_prefix in _TRAINING and wanted_prefix not in ("", *_TRAINING):
+    # train/loss, or just loss, nearly always comes before the first val/loss. That is a sparse evaluation.
+    if logged_prefix in ("", *_TRAINING) and wanted_prefix not in ("", *_TRAINING):
         return False
-    # Keras and the Hugging Face Trainer call their training loss just `loss`, beside `val_loss` or `eval_loss`.
-    if not logged_prefix and wanted_prefix and "/" not in wanted and logged_name == wanted_name:
-        return False
-    return logged_name == wanted_name or letters(logged) == letters(wanted)
+    return logged_name == wanted_name or meant_by(wanted, [logged]) is not None
 
 
 def _split(key: str) -> tuple[str, str]:

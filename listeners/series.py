@@ -35,7 +35,8 @@ def points_kept(steps: Sequence[int], step: int) -> int:
 class Series:
     """A selection's values after warm-up, smoothed, with repeats resolved. A point costs 24 bytes, a new best 32.
 
-    Of several values at one step it keeps the last, or with `keeps_worst` the worst, which may be a non-finite one.
+    Of several values at one step it keeps the last, or their mean if the selection says so. With `keeps_worst` it keeps
+    the worst, which may be a non-finite one.
     `last` and `best` are replaced and never changed, so they can be read without a lock.
     """
 
@@ -54,16 +55,24 @@ class Series:
         self._leads = array("q")
         """The index of each point that was the best when it came, so that the best can be taken back."""
         self._to_beat = -math.inf
+        self._takes_mean = selection.reduce == "mean"
+        self._values_of_last_step = 0
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def add(self, step: int, value: float) -> None:
         """Add a value. One at or before the last step replaces the values from that step on."""
+        count = 1
         if self.last is not None and step <= self.last[0]:
-            if self.keeps_worst and step == self.last[0] and not self._is_worse(value, self._raw[-1]):
-                return
-            self._keep_first(points_kept(self.steps, step))
+            if step == self.last[0]:
+                if self.keeps_worst and not self._is_worse(value, self._raw[-1]):
+                    return
+                if self._takes_mean:
+                    count += self._values_of_last_step
+                    value = self._raw[-1] + (value - self._raw[-1]) / count
+            self.drop_from(step)
+        self._values_of_last_step = count
         warmup = self._selection.warmup_steps
         smoothing = self._selection.smoothing
         if warmup is None or step > warmup:
@@ -76,9 +85,10 @@ class Series:
                 self._leads.append(len(self.steps) - 1)
                 self._find_best()
 
-    def would_change_last(self, step: int, value: float) -> bool:
-        """Whether the last value is that of `step`, and `value` is another finite number."""
-        return bool(self._raw) and self.steps[-1] == step and math.isfinite(value) and value != self._raw[-1]
+    def drop_from(self, step: int) -> None:
+        """Remove the values from `step` on."""
+        if self.last is not None and step <= self.last[0]:
+            self._keep_first(points_kept(self.steps, step))
 
     def value_at(self, step: int) -> float | None:
         index = bisect_left(self.steps, step)
@@ -96,6 +106,7 @@ class Series:
 
     def _keep_first(self, count: int) -> None:
         self.cuts.append(count)
+        self._values_of_last_step = 1
         del self.steps[count:], self._raw[count:], self.values[count:]
         self.last = (self.steps[-1], self.values[-1]) if count else None
         if self._leads and self._leads[-1] >= count:

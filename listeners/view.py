@@ -13,11 +13,11 @@ from ..trackers.events import (
     CheckpointSaved,
     CheckpointStarted,
     Event,
-    LoopStarted,
     MetricsLogged,
     RunEnded,
-    RunResumed,
     RunStarted,
+    SteppedBack,
+    ValuesRecounted,
 )
 from ..trackers.values import to_step
 from .counting import CountingRule
@@ -69,7 +69,7 @@ class MetricView:
 
     @property
     def values_heard(self) -> int:
-        """How many values have counted, with those that were replaced since. It tells whether anything is new."""
+        """A count that rises whenever a value is added or taken back. It tells whether anything is new."""
         return self._record.values_heard
 
     def value_at(self, step: int) -> float | None:
@@ -128,8 +128,8 @@ class MetricView:
     def expect_metric(self, step: int | None) -> None:
         """Call this before answering about `step`, or about the latest step with None.
 
-        While the metric has not been logged, it warns of a key that looks like a misspelling of it. Past the
-        selection's `expect_within`, it raises `MissingMetricError`.
+        While the metric has not been logged, it raises `MissingMetricError` if it was in another spelling, or if the
+        selection's `expect_within` has passed. It warns of a key that differs only in its prefix.
         """
         if self._attached is not None:
             self._warn_if_deaf(self._attached, step)
@@ -152,14 +152,11 @@ class MetricView:
         self._check_step_axis(asked)
         return asked
 
-    def expect_single_value(self, step: int) -> None:
-        """Internal. Call this before ranking `step` by its value. It warns if that is only the last of several."""
-        if self._record.repeated_step == step and self._record.checkpoint_scores.get(step) is None:
-            self._record.warn_once(
-                "several values",
-                f"was logged several times in step {step}, and only the last value ranks its checkpoint; "
-                "for their mean, give each batch's value to run.average in place of run.log_metrics",
-            )
+    def expect_no_look_alike(self) -> None:
+        """Internal. Call this when training is over. It raises if a similar key has come in the place of the metric."""
+        missing = self._record.missing
+        if missing is not None and missing.look_alike is not None and self.selection.expect_within is None:
+            raise missing.misspelt_as(missing.look_alike)
 
     def stop_listening(self) -> None:
         """Internal. Keep what was heard, and hear no more."""
@@ -242,10 +239,6 @@ class _Record:
         """Whether several views have read it. Then it listens for as long as the tracker lives."""
         self.series = Series(selection, keeps_worst=keeps_worst)
         self.values_heard = 0
-        self.repeated_step: int | None = None
-        """The latest step that has got more than one value."""
-        self._step_before_loop: int | None = None
-        """A loop that begins may train this step again, and then its new value replaces the old."""
         self._tracker = tracker
         self._selection = selection
         self._subscriptions: list[Subscription] = []
@@ -271,7 +264,7 @@ class _Record:
                 self._hear(event)
         bus = self._tracker.bus
         self._subscriptions.append(bus.subscribe(self._hear_metrics, MetricsLogged))
-        for kind in (RunStarted, RunEnded, *CountingRule.EVENT_TYPES):
+        for kind in (RunStarted, RunEnded, ValuesRecounted, *CountingRule.EVENT_TYPES):
             self._subscriptions.append(bus.subscribe(self._hear, kind))
 
     def stop_listening(self) -> None:
@@ -312,20 +305,24 @@ class _Record:
             case CheckpointStarted():
                 self.checkpoint_scores[event.step] = self.series.value_at(event.step)
                 self._step_of_snapshot = event.step
-            case CheckpointSaved() if event.step != self._step_of_snapshot:
+            case CheckpointSaved() if event.step != self._step_of_snapshot or event.step not in self.checkpoint_scores:
                 self.checkpoint_scores[event.step] = self.series.value_at(event.step)
             case CheckpointDeleted():
                 self.checkpoint_scores.pop(event.step, None)
-            case LoopStarted() | RunResumed():
-                self._step_before_loop = self._rule.latest_step
-                self.repeated_step = None
+            case SteppedBack():
+                self._drop_from(event.step)
+            case ValuesRecounted() if self._selection.key in event.values:
+                self._rule.recount(event, self._selection.key)
+                self._drop_from(event.first_step)
+                for value in event.values[self._selection.key]:
+                    self._add(event.step, value)
             case RunStarted() if self._run_ended:
                 self._begin_run()
             case RunEnded():
                 self._run_ended = True
                 if self.missing is not None:
                     self.missing.run_ended()
-                elif not self.series:
+                elif not self.series and self._selection.warmup_steps is not None:
                     self.warn_once("warm-up", f"never got past warmup_steps={self._selection.warmup_steps}")
             case _:
                 pass
@@ -340,13 +337,18 @@ class _Record:
         step = self._rule.admit(event)
         if step is None:
             return
+        self._add(step, value)
+        if previous is not None and step < previous:
+            self.warn_once("went back", f"went back from step {previous} to step {step}, replacing later values")
+
+    def _add(self, step: int, value: float) -> None:
         self.missing = None
         self.values_heard += 1
-        # A framework may log a value again, or take it back with a NaN. Neither is another batch's.
-        if step == previous and step != self._step_before_loop and self.series.would_change_last(step, value):
-            self.repeated_step = step
         self.series.add(step, value)
         if step in self.checkpoint_scores and self.checkpoint_scores[step] is None:
             self.checkpoint_scores[step] = self.series.value_at(step)
-        if previous is not None and step < previous:
-            self.warn_once("went back", f"went back from step {previous} to step {step}, replacing later values")
+
+    def _drop_from(self, step: int) -> None:
+        self.values_heard += 1
+        self.series.drop_from(step)
+        self.checkpoint_scores = {at: score for at, score in self.checkpoint_scores.items() if at < step}

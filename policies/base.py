@@ -85,9 +85,14 @@ class Policy(ConfigTracker, ABC):
         """The steps up to `last` at which this policy has to be asked, or None if that can be any step.
 
         `replay` asks a schedule at these steps even where nothing was logged. Ranks do not talk at a step at which no
-        policy is due. It may be called at every step, so return a range or a set; later steps in it do no harm.
+        policy is due. A keeper with such steps also keeps the checkpoint at which a loop has jumped over one of them.
+
+        It may be called at every step, so return a range or a set; later steps in it do no harm.
         """
         return None
+
+    def forget_from(self, step: int) -> None:
+        """A run trains `step` again, after a restore. Override it to drop what you remember beside your listeners."""
 
     def state_dict(self) -> dict[str, Any]:
         """What it has heard, as plain data, for a checkpoint of your own. A run needs none: it has its journal."""
@@ -166,8 +171,9 @@ class Stopper(Policy):
         """Functions of a step that give a `Stop` if its weights are not worth saving. They are called before a save.
 
         Without them, NaN weights could be saved between two checks of a stopper, and push the last good ones out.
+        A stopper that combines others has theirs.
         """
-        return []
+        return divergence_checks_of(_named_members(self))
 
     def step_limit(self) -> int | None:
         """The step at which it stops whatever is logged, for `resultbus check --steps`. None if there is none."""
@@ -287,8 +293,7 @@ def with_named_members(policies: Iterable[Any]) -> Iterator[Any]:
     """`policies` and their members at any depth, but not those that are merely found among a policy's attributes."""
     for policy in policies:
         yield policy
-        if isinstance(policy, Policy):
-            yield from with_named_members(_named_members(policy))
+        yield from with_named_members(_named_members(policy))
 
 
 def has_own_metric(stopper: object) -> bool:
@@ -343,7 +348,9 @@ def _priority(stop: Stop) -> tuple[bool, bool]:
     return stop.reason != DIVERGENCE, stop.resumable
 
 
-def _named_members(policy: Policy) -> list[Policy]:
+def _named_members(policy: object) -> list[Policy]:
+    if not isinstance(policy, Policy):
+        return []
     is_named = policy.members_setting is not None or type(policy).members is not Policy.members
     return call(Policy.members, policy) if is_named else []
 

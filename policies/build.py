@@ -51,13 +51,14 @@ def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = 
         rules = CheckpointRules(UnionCheckpointSchedule(schedules), keeper, entries.pending, most_kept, entries)
 
     view = None if monitor is None else ResultListenerAdapter(tracker, monitor).view
-    selections = [listener.selection for listener in listeners_of([*keepers, *schedules, *stoppers])]
+    listeners = listeners_of([*keepers, *schedules, *stoppers])
+    selections = [listener.selection for listener in listeners]
     # The tracker knows the key of each listener on it, even of one that its policy does not list.
     keys = tracker.thinning.monitored.union(selection.key for selection in selections)
     with_deadline = frozenset(each.key for each in [monitor, *selections] if each and each.expect_within is not None)
-    views = [view, *(listener.view for listener in listeners_of([*keepers, *schedules]))] if rules else []
-    ranking = {each.selection.key: each for each in views if each}
-    return PolicySet(view, stoppers, rules, divergence_checks_of(stoppers), keys, with_deadline, [*ranking.values()])
+    views = [view, *(listener.view for listener in listeners)]
+    deciding = {each.selection: each for each in views if each and not each.series.keeps_worst}
+    return PolicySet(view, stoppers, rules, divergence_checks_of(stoppers), keys, with_deadline, [*deciding.values()])
 
 
 def policies_outside_a_run(

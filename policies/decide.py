@@ -3,9 +3,11 @@
 These functions only answer. Saving, deleting and ending the loop are up to the caller.
 """
 
+import math
+import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -32,6 +34,19 @@ A = TypeVar("A")
 
 NO_STEPS = range(0)
 
+_LOSS = re.compile("loss|nll|ppl|perplexity", re.IGNORECASE)
+
+
+class Circumstances(NamedTuple):
+    """How a step came to be saved: the steps that the loop had `skipped` right before, and whether it was sound."""
+
+    skipped: range = NO_STEPS
+    is_sound: bool = True
+
+
+Saved = Mapping[int, Circumstances]
+"""The steps that have a checkpoint, in the order of saving."""
+
 
 @dataclass(frozen=True)
 class CheckpointRules:
@@ -55,23 +70,27 @@ class CheckpointRules:
         was_due = [any(map(rule, _due_among(rule, skipped) or ())) for rule in self.schedule.alternatives()]
         return self.schedule(step) or any(was_due)
 
-    def steps_to_keep(self, saved: Sequence[int], monitor: MetricView | None) -> set[int]:
-        """Which of the steps `saved`, in the order of saving, stay: the keepers', the newest, the best, the pending."""
-        steps = tuple(sorted(saved))
-        return {*self.keeper(steps), *self._always_whole(saved, monitor), *_best_of(steps, monitor)}
+    def is_due_by_value(self, step: int) -> bool:
+        """Whether one of the schedules that go by a metric says to save `step`."""
+        return any(rule(step) for rule in self.schedules_by_value)
 
-    def items_to_keep(self, saved: Sequence[int], monitor: MetricView | None) -> dict[int, frozenset[str]]:
+    @cached_property
+    def schedules_by_value(self) -> list[Any]:
+        return [rule for rule in self.schedule.alternatives() if listeners_of([rule])]
+
+    def steps_to_keep(self, saved: Saved, monitor: MetricView | None) -> set[int]:
+        """Which of the steps `saved` stay: the keepers', the best, and those that stay whole in any case."""
+        return {*self._keepers_of(saved), *self._always_whole(saved, monitor), *_best_of(sorted(saved), monitor)}
+
+    def items_to_keep(self, saved: Saved, monitor: MetricView | None) -> dict[int, frozenset[str]]:
         """Those of the steps `saved` that only keepers with `items` want, each with the items that one of them names.
 
         The newest and the pending stay whole. So does the best, unless a keeper of the best wants it.
         """
         if not self.named_items:
             return {}
-        steps = tuple(sorted(saved))
-        wanting: dict[int, list[Any]] = defaultdict(list)
-        for keeper in self.keeper.alternatives():
-            for step in keeper(steps):
-                wanting[step].append(keeper)
+        steps = sorted(saved)
+        wanting = self._keepers_of(saved)
         whole = self._always_whole(saved, monitor)
         for step in _best_of(steps, monitor):
             if not any(getattr(keeper, "keeps_best", 0) for keeper in wanting[step]):
@@ -87,9 +106,21 @@ class CheckpointRules:
         """The names in all the keepers' `items`."""
         return frozenset(name for keeper in self.keeper.alternatives() for name in _items_of(keeper))
 
-    def _always_whole(self, saved: Sequence[int], monitor: MetricView | None) -> set[int]:
-        # The highest step and the latest save differ only if the user's steps went back. Then both are the newest.
-        whole = {max(saved), saved[-1]}
+    def _keepers_of(self, saved: Saved) -> dict[int, list[Any]]:
+        """For each of the steps `saved`, the keepers that want it, or that want a step which was skipped for it."""
+        steps = tuple(sorted(saved))
+        jumps = {step: each.skipped for step, each in saved.items() if each.skipped}
+        wanting: dict[int, list[Any]] = defaultdict(list)
+        for keeper in self.keeper.alternatives():
+            for step in {*keeper(steps), *(step for step, skipped in jumps.items() if _due_among(keeper, skipped))}:
+                wanting[step].append(keeper)
+        return wanting
+
+    def _always_whole(self, saved: Saved, monitor: MetricView | None) -> set[int]:
+        """The newest, the newest from before a loss that is not finite, and the pending."""
+        # The highest step and the latest save differ only if the steps of an old run went back.
+        whole = {max(saved), [*saved][-1]}
+        whole.update([step for step, each in saved.items() if each.is_sound][-1:])
         if self.pending:
             unscored = sorted(step for step in saved if monitor is None or monitor.score(step) is None)
             whole.update(unscored[-self.pending :])
@@ -111,8 +142,8 @@ class PolicySet:
     """The keys that any decision depends on."""
     keys_with_deadline: frozenset[str] = frozenset()
     """Those of them whose monitor has `expect_within`, and so says by when they must be logged."""
-    ranking_views: Sequence[MetricView] = ()
-    """The metrics by which checkpoints are saved or kept."""
+    deciding_views: Sequence[MetricView] = ()
+    """The metrics that need one value for each step: all but those that only a check for divergence reads."""
 
     def __post_init__(self) -> None:
         if self.monitor_view is not None:
@@ -189,7 +220,7 @@ def decide(
     is_due = by_schedule and policies.checkpoints is not None and policies.checkpoints.is_due(step, skipped)
     stop = known_stop or find_stop(policies, step)
     is_last = final or stop is not None
-    divergence = _divergence(policies, step) if is_due or is_last else None
+    divergence = divergence_at(policies, step) if is_due or is_last else None
     if divergence is not None:
         # At the last step a divergence cannot wait for its `check_every`, and is the real reason for the stop.
         return Decision(False, divergence if is_last else None)
@@ -214,7 +245,13 @@ def find_stop(policies: PolicySet, step: int | None, latest_step: int = 0) -> St
 def is_save_due(policies: PolicySet, step: int, skipped: range = NO_STEPS) -> bool:
     """The half of :func:`decide` that `run.checkpoint` asks: whether to save `step` if training goes on after it."""
     rules = policies.checkpoints
-    return rules is not None and rules.is_due(step, skipped) and _divergence(policies, step) is None
+    return rules is not None and rules.is_due(step, skipped) and divergence_at(policies, step) is None
+
+
+def are_sound(latest: Mapping[str, float], monitored_keys: Collection[str]) -> bool:
+    """Whether each loss and each monitored metric is finite, going by the `latest` value of each key."""
+    broken = (key for key, value in latest.items() if not math.isfinite(value))
+    return not any(key in monitored_keys or _LOSS.search(key) for key in broken)
 
 
 def has_baseline(policies: PolicySet) -> bool:
@@ -228,7 +265,8 @@ def inherited_stop(policies: PolicySet, state: RunState) -> Stop | None:
     return Stop(diverged.step, diverged.reason, diverged.message) if diverged and policies.divergence_checks else None
 
 
-def _divergence(policies: PolicySet, step: int) -> Stop | None:
+def divergence_at(policies: PolicySet, step: int) -> Stop | None:
+    """A stop that says that the weights of `step` are not worth saving."""
     return highest_priority_stop(check(step) for check in policies.divergence_checks)
 
 

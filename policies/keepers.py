@@ -3,7 +3,7 @@
 Each keeper takes `items`, such as ``["model"]``. A checkpoint that only such keepers want loses its other items.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from ..common.errors import located
@@ -59,6 +59,9 @@ class ModuloCheckpointKeeper(CheckpointKeeper):
     def __call__(self, steps: Iterable[int]) -> list[int]:
         return sorted({step for step in steps if step % self.divisor == 0})
 
+    def due_steps(self, last: int) -> Collection[int] | None:
+        return range(0, last + 1, self.divisor)
+
 
 class ExplicitCheckpointKeeper(CheckpointKeeper):
     """Keeps the steps listed in `keep`."""
@@ -71,6 +74,9 @@ class ExplicitCheckpointKeeper(CheckpointKeeper):
 
     def __call__(self, steps: Iterable[int]) -> list[int]:
         return sorted(self.keep.intersection(steps))
+
+    def due_steps(self, last: int) -> Collection[int] | None:
+        return self.keep
 
 
 class UnionCheckpointKeeper(CheckpointKeeper):

@@ -91,6 +91,10 @@ class TimeCheckpointSchedule(CheckpointSchedule):
                 self._due_steps.add(step)
         return step in self._due_steps
 
+    def forget_from(self, step: int) -> None:
+        self._latest_step = None
+        self._due_steps = {due for due in self._due_steps if due < step}
+
     def due_steps(self, last: int) -> Collection[int] | None:
         return ()  # Its save can wait for the next step at which it is asked.
 

@@ -243,11 +243,11 @@ def test_a_checkpoint_that_cannot_be_deleted_is_reported_and_not_journaled_as_de
 def test_a_listener_or_a_policy_that_is_built_on_a_resumed_run_knows_its_past():
     config = {"dir": "run", "resume": True, "checkpoints": EVERY_STEP}
     run, _ = quiet_run(**config)
-    with pytest.warns(ResultbusWarning, match="left early"), run:  # noqa: PT031
+    with suppress(MemoryError), run:
         for step in run.steps(9):
             run.log_metrics({"loss": -99 if step == 4 else 1 / step, "other": step})
             if step == 4:
-                break
+                raise MemoryError
     run, _ = quiet_run(**config)
     with run:
         listener, schedule = ResultListenerAdapter(run, LOSS), BestCheckpointSchedule(run, LOSS)
@@ -313,7 +313,7 @@ def test_restore_finds_the_checkpoints_that_one_job_could_not_see(reports):
     Path("run/checkpoints").symlink_to(Path("scratch").absolute())
     improving_job(5)
     Path("scratch").rename("unmounted")
-    with pytest.raises(FileExistsError), pytest.warns(ResultbusWarning, match="left early"):
+    with pytest.raises(FileExistsError):
         improving_job(9)
     Path("unmounted").rename("scratch")
     assert restore("run").step == 5

@@ -7,6 +7,7 @@ from ..common.errors import (
     MissingExtraError,
     ResultbusError,
     ResultbusWarning,
+    StepError,
 )
 from .backends.console.tracker import ConsoleTracker
 from .backends.csv import CSVTracker
@@ -38,7 +39,9 @@ from .events import (
     RunStopped,
     SiblingsSeen,
     StepEnded,
+    SteppedBack,
     TimeMeasured,
+    ValuesRecounted,
 )
 from .factory import make_tracker, tracker_resolver
 from .journal.tracker import JournalTracker
@@ -80,8 +83,11 @@ __all__ = [
     "RunStopped",
     "SiblingsSeen",
     "StepEnded",
+    "StepError",
+    "SteppedBack",
     "TensorBoardTracker",
     "TimeMeasured",
+    "ValuesRecounted",
     "WandbTracker",
     "make_tracker",
     "tracker_resolver",

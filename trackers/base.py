@@ -5,13 +5,13 @@ import os
 import uuid
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from ..common import process
-from ..common.errors import FailureReporter, in_words, report, warn
+from ..common.errors import FailureReporter, ResultbusError, in_words, report, warn
 from ..common.interrupts import uninterrupted
 from ..common.plain import to_text
 from ..common.settings.capture import ConfigTracker
@@ -19,6 +19,7 @@ from ..common.settings.checks import Cadence, Texts
 from .bus import Bus
 from .events import (
     Event,
+    FrozenDict,
     MediaKind,
     MediaLogged,
     MetricsLogged,
@@ -45,7 +46,7 @@ class ResultTracker(ConfigTracker, ABC):
     A backend implements :meth:`write`, and as needed :meth:`wait_until_stored`, :meth:`release` and :meth:`views`.
     A backend's failure is reported and never raised into a log call.
 
-    Any thread may log. A tracker belongs to the process that made it: in a forked child it warns once and does nothing.
+    Any thread may log. A tracker belongs to the process that made it: in a forked child a log call raises.
     As a context manager it starts a run, and ends it as finished, failed (an exception) or killed (Ctrl-C).
     A run that is still open when the script exits is ended then.
 
@@ -64,6 +65,10 @@ class ResultTracker(ConfigTracker, ABC):
         self._run_is_open = False
         self.loop_step: int | None = None
         """The step of the run's loop that is under way, or None. Values that are logged now count at it."""
+        self.hold_back: Callable[[FrozenDict[float], int | None], FrozenDict[float]] | None = None
+        """Internal. Gets the values and the step of a log call, and returns those that are to be logged now."""
+        self.unusable_values: dict[str, str] = {}
+        """Internal. What is wrong with each monitored key for which a foreign logger has given no number."""
         self._last_steps: dict[str, int] = {}
         self._last_media_steps: dict[tuple[MediaKind, str], int] = {}
         self._warned: set[Hashable] = set()
@@ -80,7 +85,7 @@ class ResultTracker(ConfigTracker, ABC):
 
     def start_run(self, run_name: str | None = None) -> None:
         """Start a run. If one is under way, only give it the name."""
-        if self._in_forked_child():
+        if not self.is_owned_here:
             return
         name = None if run_name is None else to_text(run_name)
         with self.bus.lock:
@@ -96,8 +101,7 @@ class ResultTracker(ConfigTracker, ABC):
 
         Nested ones are flattened with ``/``. What has no JSON form is stored as its text.
         """
-        if self._in_forked_child():
-            return
+        self._require_own_process()
         if flat := to_params(params, prefix):
             with self.bus.lock:
                 if self._run_started is None:
@@ -112,11 +116,13 @@ class ResultTracker(ConfigTracker, ABC):
 
         Raises :class:`InvalidValueError` for what is not a number, after the call's other values are logged.
         """
-        if process.pid != self._owner_pid and self._in_forked_child():
-            return
+        if process.pid != self._owner_pid:
+            self._require_own_process()
         values, refused = to_metrics(metrics, prefix)
         if step is not None and (type(step) is not int or not 0 <= step < STEP_LIMIT):
             step = to_step(step)
+        if self.hold_back is not None:
+            values = self.hold_back(values, step)
         if values:
             with self.bus.lock, uninterrupted:
                 if self._run_started is None:
@@ -154,7 +160,7 @@ class ResultTracker(ConfigTracker, ABC):
 
     def flush(self, timeout: float = 30) -> bool:
         """Wait up to `timeout` seconds, and say whether every backend has stored everything logged so far."""
-        if self._in_forked_child():
+        if not self.is_owned_here:
             return False
         try:
             return self.wait_until_stored(timeout) and not self._lost_events
@@ -197,14 +203,14 @@ class ResultTracker(ConfigTracker, ABC):
 
     def emit(self, event: Event) -> None:
         """Write a ready-made event to the backend, then publish it."""
-        if process.pid != self._owner_pid and self._in_forked_child():
+        if process.pid != self._owner_pid:
             return
         with self.bus.lock, uninterrupted:
             self._emit_locked(event)
 
     def pass_on(self, event: Event) -> None:
         """Internal. Like `emit`, for the `write` of a wrapping tracker, during which signals are held back already."""
-        if process.pid != self._owner_pid and self._in_forked_child():
+        if process.pid != self._owner_pid:
             return
         with self.bus.lock:
             self._emit_locked(event)
@@ -253,15 +259,14 @@ class ResultTracker(ConfigTracker, ABC):
     # Internals, some of which Run extends
 
     def _log_media(self, kind: MediaKind, key: str, value: Any, step: int | None) -> None:
-        if self._in_forked_child():
-            return
+        self._require_own_process()
         step = None if step is None else to_step(step)
         content = Content.of(kind, key, value)
         with self.bus.lock, uninterrupted:
             if self._run_started is None:
                 self.start_run()
             if step is None:
-                step = max(self._last_media_steps.get((kind, key), 0) + 1, self.loop_step or 0)
+                step = self._step_after([(kind, key)], self._last_media_steps.get((kind, key), 0))
             self._last_media_steps[kind, key] = step
             self._emit_locked(content.event(key, step, self.loop_step))
 
@@ -319,6 +324,7 @@ class ResultTracker(ConfigTracker, ABC):
             self._last_steps.clear()
             self._last_media_steps.clear()
             self._warned.clear()
+            self.unusable_values.clear()
         elif type(event) is RunEnded:
             self._run_is_open = False
             forget_at_exit(self._end_after)
@@ -340,7 +346,7 @@ class ResultTracker(ConfigTracker, ABC):
         self._end_as(status, described)
 
     def _end_as(self, status: Status, error: str | None) -> None:
-        if self._in_forked_child():
+        if not self.is_owned_here:
             return
         with self.bus.lock:
             if self._run_is_open:
@@ -348,8 +354,12 @@ class ResultTracker(ConfigTracker, ABC):
 
     def _next_step(self, keys: Mapping[str, float]) -> int:
         last_steps = self._last_steps
-        step = max([last_steps[key] for key in keys if key in last_steps], default=0) + 1
-        return step if self.loop_step is None else max(step, self.loop_step)
+        last = max([last_steps[key] for key in keys if key in last_steps], default=0)
+        return self._step_after(keys, last) if self.loop_step is None else max(last + 1, self.loop_step)
+
+    def _step_after(self, keys: Collection[Hashable], last: int) -> int:
+        """The step for a log call without one. `last` is the last step of its `keys`."""
+        return max(last + 1, self.loop_step or 0)
 
     def _guarded(self, backend_call: Callable[[], object]) -> None:
         try:
@@ -361,16 +371,13 @@ class ResultTracker(ConfigTracker, ABC):
         self._lost_events = True
         self._report_failure(error)
 
-    def _in_forked_child(self) -> bool:
+    def _require_own_process(self) -> None:
         # Asked before taking the lock: a child may have inherited it from a thread that does not exist there.
-        pid = process.pid
-        if pid == self._owner_pid:
-            return False
-        self.warn_once(
-            ("forked", pid),
-            f"this {type(self).__name__} belongs to process {self._owner_pid}; calls in its fork {pid} are ignored",
-        )
-        return True
+        if not self.is_owned_here:
+            raise ResultbusError(
+                f"this {type(self).__name__} belongs to process {self._owner_pid}, and its fork {process.pid} can "
+                "store nothing in it; return the values to that process, and log them there"
+            )
 
 
 def output_folder(run: RunStarted) -> Path:

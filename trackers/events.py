@@ -189,24 +189,51 @@ class MediaLogged(Event):
 
 @dataclass(frozen=True, slots=True)
 class LoopStarted(Event):
-    """A loop begins to count from `first_step` to `last_step`, which is None if a framework drives it."""
+    """A loop begins to count from `first_step` to `last_step`, which only `run.steps` knows.
+
+    A loop that `is_own`, the user's, is known only when it ends its first step. So that step's values come before this.
+    """
 
     first_step: int
     last_step: int | None
+    is_own: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class StepEnded(Event):
-    """The body of a step of `run.steps` is done, and its decisions are made."""
+    """A step is done, and its decisions are made."""
+
+    step: int
+
+
+@dataclass(frozen=True, slots=True)
+class ValuesRecounted(Event):
+    """For each key of `values`, these count at `step`, in the place of all that counted from `first_step` on.
+
+    They were logged earlier, under another step or while no loop ran. A key without any has its values taken back.
+    """
+
+    step: int
+    first_step: int
+    values: Mapping[str, tuple[float, ...]]
+
+
+@dataclass(frozen=True, slots=True)
+class SteppedBack(Event):
+    """After a restore, `step` was trained again. The earlier values and checkpoints from that step on are replaced."""
 
     step: int
 
 
 @dataclass(frozen=True, slots=True)
 class LoopEnded(Event):
-    """Training ended at `step`, if it had steps. Until another loop starts, values change no decision."""
+    """Training ended at `step`, if it had steps. Until another loop starts, values change no decision.
+
+    One that `is_cut_short`, by an exception or a restore, has not saved its last step.
+    """
 
     step: int | None
+    is_cut_short: bool = False
 
 
 @dataclass(frozen=True, slots=True)

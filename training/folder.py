@@ -128,7 +128,8 @@ def _take_over_from_this_process(path: Path) -> None:
     if earlier is not None and earlier.is_owned_here:
         if not is_interactive():  # There, the cell that starts the run is being run again.
             raise ConfigError(f"this process has a run open in {path}; call its end_run() first", "dir")
-        earlier.end_run()
+        # As if its script had exited, which saves nothing: an interrupt may have cut its step short.
+        earlier.__exit__(SystemExit, SystemExit(0), None)
 
 
 @contextmanager

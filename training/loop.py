@@ -5,9 +5,11 @@ of one rank.
 """
 
 import inspect
+import math
 import os
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property, partial
@@ -15,20 +17,39 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from ..common.durations import Pacer
-from ..common.errors import warn
+from ..common.errors import ResultbusError, StepError
 from ..common.interrupts import uninterrupted
 from ..common.plain import to_text
-from ..common.process import Departure, is_interactive
+from ..listeners.selection import MissingMetricError
 from ..listeners.series import Point
-from ..policies.base import CatchesSignals, CountsPatience, Stop, Stopper, highest_priority_stop, listeners_of
-from ..policies.decide import Jumps, PolicySet, decide, find_stop, has_baseline, is_save_due
+from ..policies.base import (
+    CatchesSignals,
+    CountsPatience,
+    Policy,
+    Stop,
+    Stopper,
+    call,
+    highest_priority_stop,
+    listeners_of,
+    with_named_members,
+)
+from ..policies.decide import Jumps, PolicySet, decide, divergence_at, find_stop, has_baseline, is_save_due
 from ..trackers.base import ResultTracker
-from ..trackers.events import LoopEnded, LoopStarted, MetricsLogged, MonitorUpdated, RunStopped, StepEnded
+from ..trackers.events import (
+    LoopEnded,
+    LoopStarted,
+    MonitorUpdated,
+    RunStopped,
+    StepEnded,
+    SteppedBack,
+    ValuesRecounted,
+)
 from ..trackers.journal.folder import RunFolder
 from .checkpoints.manager import CheckpointManager
 from .checkpoints.store import Checkpoint
 from .evaluator.scores import LateScores
 from .means import Means, Share
+from .step_values import StepValues
 from .timekeeping import Timekeeper
 
 STOP_NAME = "STOP"
@@ -40,7 +61,7 @@ class Phase(Enum):
     """Where a job is in its training. Only :class:`Loop` changes it."""
 
     NEW = auto()
-    """No loop has begun. A loop of the user's own, which calls `run.checkpoint` and `run.should_stop`, stays here."""
+    """No loop has begun. One of the user's own begins only when it ends its first step."""
     RESUMED = auto()
     """An earlier job ran a loop, and this job has not got back to it yet."""
     RUNNING = auto()
@@ -54,14 +75,21 @@ class Phase(Enum):
 
 
 class _Verdict(NamedTuple):
-    """Whether to save and to stop. If the save `is_scheduled`, the stoppers have yet to be asked."""
+    """Whether to save and to stop. If the save `is_scheduled`, the stoppers have yet to be asked.
+
+    A `refusal` is raised on all ranks, after the save.
+    """
 
     save: bool = False
     stop: Stop | None = None
     is_scheduled: bool = False
+    refusal: ResultbusError | None = None
 
 
 _NOTHING = _Verdict()
+
+Assign = Callable[[], None]
+"""Has the values that were logged for a step of the user's own loop count at it. It may raise `StepError`."""
 
 
 class _Answer(NamedTuple):
@@ -70,6 +98,7 @@ class _Answer(NamedTuple):
     save: bool
     stop: Stop | None
     is_scheduled: bool
+    refusal: ResultbusError | None
     best: tuple[int, float] | None
     best_checkpoint_step: int | None
     has_failed_save: bool
@@ -99,8 +128,9 @@ class Loop:
         self.timekeeper = timekeeper
         self.registry = checkpoints.registry
         self.ranks = ranks = checkpoints.registry.ranks
-        self.means = Means(tracker, ranks)
-        self.late_scores = LateScores(tracker, checkpoints, policies, ranks, lambda: self.phase.counts_values)
+        self.values = values = StepValues(tracker, policies, checkpoints.has, self.registry.items)
+        self.means = Means(tracker, ranks, values, [view.selection.key for view in policies.deciding_views])
+        self.late_scores = LateScores(tracker, checkpoints, policies, values, lambda: self.phase.counts_values)
 
         self.phase = Phase.NEW
         self.step = self.registry.resumed_step
@@ -108,7 +138,17 @@ class Loop:
         self.last_step: int | None = None
         """That of the latest `run.steps`."""
         self.driver: object | None = None
-        """The framework's driver that has begun the running loop. None under `run.steps`, and between loops."""
+        """The framework's driver that has begun the running loop. None in any other, and between loops."""
+        self.is_own = False
+        """Whether a loop is running, and is the user's own."""
+        self.restored_step: int | None = None
+        """That of the run's own checkpoint which was restored since the last loop."""
+        self.unended_step: int | None = None
+        """The step of `run.steps` that was cut short, for as long as the model may have its weights."""
+        self.unsaved_best: Point | None = None
+        """The best that a step had reached when it was cut short. Only the model has those weights."""
+        self.postponed: BaseException | None = None
+        """An error that could not be raised at once. The next call raises it."""
         self.stop: Stop | None = None
         """The first stop that the ranks agree on is final."""
         self.after_step: Callable[[int], object] | None = None
@@ -127,10 +167,13 @@ class Loop:
         self._inherited_stop: Stop | None = None
         self._best_of_main: Point | None = None
         self._values_announced = 0
-        self._departure: Departure | None = None
-        self._repeats_failed_step = False
-        self._latest_log: deque[MetricsLogged] = deque(maxlen=1)
-        tracker.bus.subscribe(self._latest_log.append, MetricsLogged)  # A builtin, since each log call pays for it.
+        self._has_announced_a_value = False
+        self.decided_step = self.step
+        """The latest step that has ended, with any save that was due."""
+        self._taken_back: ValuesRecounted | None = None
+        # A mean over the step is not known before the step's end, and a part of it must stop nothing.
+        sure = [stopper for stopper in self._deciding.stoppers if not _reads_several_values(stopper)]
+        self._deciding_in_mid_step = replace(self._deciding, stoppers=sure)
 
     @property
     def best(self) -> Point | None:
@@ -141,7 +184,8 @@ class Loop:
     @property
     def latest_logged_step(self) -> int:
         """The step of the latest log call, or 0."""
-        return self._latest_log[0].counted_step if self._latest_log else 0
+        latest = self.values.latest_log
+        return 0 if latest is None else latest.counted_step
 
     @property
     def is_pausing(self) -> bool:
@@ -150,39 +194,60 @@ class Loop:
 
     @property
     def is_under_run_steps(self) -> bool:
-        return self.phase is Phase.RUNNING and self.driver is None
+        return self.phase is Phase.RUNNING and self.driver is None and not self.is_own
 
     # The end of a step
 
-    def end_step(self, step: int, *, final: bool = False, announce: bool = True) -> Stop | None:
+    def end_step(
+        self,
+        step: int,
+        *,
+        final: bool = False,
+        announce: bool = True,
+        assign: Assign | None = None,
+        force: bool = False,
+        asks_stoppers: bool = True,
+        may_go_on: bool = False,
+    ) -> Stop | None:
         """Decide on `step`, whose weights and values are final, and carry that out. Returns the run's stop.
 
         `final` says that the loop has no further step. A framework that may yet log more for the step does not
-        `announce` its end, and may then repeat this.
+        `announce` its end, and may then repeat this. The other arguments are for a loop of the user's own. One that
+        `may_go_on` with the step has not said for sure that it is over.
         """
+        was_trained_on = self.values.was_trained_on() and self.driver is None
 
         # A scheduled save comes before the stoppers are asked. So they see the time that it took, and one that raises
         # cannot cost the best checkpoint.
         def ask_schedules_then_stoppers() -> _Verdict:
-            self._gather(step)
-            if is_save_due(self._deciding, step, self._jumps.skipped_before(step)) and self._prepare_to_save(step):
+            self.checkpoints.holds_pruning = may_go_on and self._may_change(step)
+            self._gather(step, assign)
+            self.values.require_one_each(step, was_trained_on=was_trained_on)
+            if self._is_save_due(step, force=force) and self._prepare_to_save(step, force=force):
                 return _Verdict(save=True, is_scheduled=True)
-            return self._decide(step, final=final, by_schedule=False)
+            return ask_stoppers()
 
         def ask_stoppers() -> _Verdict:
-            self._gather(step)
-            return self._decide(step, final=final, by_schedule=False)
+            if asks_stoppers or self.stop is not None:
+                return self._decide(step, final=final, by_schedule=False)
+            self._announce_standing()
+            return _NOTHING
 
         # Gather. The means of all ranks are logged on the way to the first decision.
         self.means.close(step)
 
         # Decide, and agree.
         decision = self._agree_on_step(step, ask_schedules_then_stoppers, final=final)
+        self.means.may_go_on = may_go_on
 
         # Save.
-        self._save_or_rescore(step, decision)
+        self._carry_out(step, decision)
+        self.decided_step = step
         if decision.is_scheduled:
-            self._agree(f"going on after step {step}", ask_stoppers)
+            self._catch_up()
+            self._carry_out(
+                step, self._agree(f"going on after step {step}", partial(self._or_refusal, step, ask_stoppers))
+            )
         if final or self.stop is not None:
             self._settle(step)
 
@@ -195,45 +260,115 @@ class Loop:
         """Like :meth:`end_step` up to the save, which is left to the caller. Returns whether `step` has to be saved."""
 
         def ask() -> _Verdict:
-            self._gather(step)
-            return self._decide(step, final=final, by_schedule=True)
+            self._gather(step, None)
+            self.values.require_one_each(step, was_trained_on=False)
+            decision = self._decide(step, final=final, by_schedule=True)
+            return decision._replace(save=decision.save or self.checkpoints.must_save_again(step))
 
         self.means.close(step)
-        return self._agree_on_step(step, ask, final=final).save
+        decision = self._agree_on_step(step, ask, final=final)
+        self.decided_step = step
+        if decision.refusal is not None:
+            self.checkpoints.holds_pruning = True
+            self.postponed = decision.refusal  # Until the caller has saved.
+            if not decision.save:
+                self.raise_postponed()
+        return decision.save
 
-    def checkpoint(self, step: int, *, force: bool) -> Checkpoint | None:
-        """The saving half of :meth:`end_step`: the checkpoint of `step`, if a schedule or `force` gives it one."""
+    def checkpoint(self, step: int, *, force: bool, assign: Assign | None = None) -> Checkpoint | None:
+        """Save `step` if a schedule or `force` says so, without ending it. Returns its checkpoint.
+
+        A script may do so in the middle of a step. Then the step's end saves it again if it has changed.
+        """
+        is_in_mid_step = self.phase is Phase.RUNNING and self.driver is None and step > self.decided_step
 
         def ask() -> _Verdict:
-            self._gather(step)
-            is_due = force or is_save_due(self._deciding, step, skipped)
-            return _Verdict(is_due and self._prepare_to_save(step), None)
+            if self._taken_back is not None and self._taken_back.step == step and force:
+                self._tracker.emit(replace(self._taken_back, time=time.time()))
+                self._taken_back = self.unsaved_best = None
+            if step >= self.step:
+                self._gather(step, assign)
+            return _Verdict(self._is_save_due(step, force=force) and self._prepare_to_save(step, force=force))
 
-        self.means.close(step)
-        skipped = self._jumps.skipped_before(step)
-        self._save_or_rescore(step, self._agree(f"asking to save step {step}", ask))
+        refusal, self.postponed = self.postponed, None  # That of `plan` waits for this save.
+        self.raise_postponed()
+        decision = self._agree(f"asking to save step {step}", partial(self._or_refusal, step, ask))
+        if is_in_mid_step:
+            self.checkpoints.holds_pruning = self._is_scored(step)
+        self._carry_out(step, decision, is_in_mid_step=is_in_mid_step)
+        self.values.was_trained_on()  # Whatever follows, the weights that were scored have had their chance.
+        self._announce_standing()
         if self.stop is not None:
             self._settle(step)
+        if refusal is not None:
+            raise refusal
         return self.checkpoints.of_step(step)
 
+    def save_if_best(self, step: int, assign: Assign | None) -> None:
+        """Save `step`, which is under way, if its value so far makes it one of the best. For one rank only."""
+        self._gather(step, assign)
+        rules = self._deciding.checkpoints
+        is_best = self.best is not None and self.best.step == step
+        if rules is not None and (is_best or rules.is_due_by_value(step)):
+            self.save_if_sound(step)
+
+    def save_if_sound(self, step: int) -> None:
+        """Save `step` unasked, unless it has diverged or there is nothing to save. For one rank only."""
+        if self.registry.items and divergence_at(self._deciding, step) is None:
+            self.checkpoint(step, force=True)
+
+    def save(self, step: int, *, is_in_mid_step: bool = False) -> None:
+        """Save `step` on all ranks."""
+        is_counted = self.is_under_run_steps and self.last_step is not None
+        steps_left = cast("int", self.last_step) - step if is_counted else None
+        skipped = self._jumps.skipped_before(step)
+        self.checkpoints.save(step, skipped, steps_left, is_final=self.driver is not None, is_early=is_in_mid_step)
+
     def should_stop(self, step: int | None) -> Stop | None:
-        """The stopping half of :meth:`end_step`: the run's stop, which is looked for now if it has none."""
-        if self._tracker.loop_step is None:  # Under `run.steps`, a script may ask in the middle of a step.
-            self.means.close(step)
+        """The run's stop, which is looked for now if it has none. It ends no step, and saves nothing."""
+        self.raise_postponed()
         if self.stop is None:
             self._agree("asking whether to stop", partial(self._find_stop, step))
         if self.stop is not None:
             self.checkpoints.finish_saving()
         return self.stop
 
-    def _gather(self, step: int) -> None:
-        """Catch up, and warn if the values that rank checkpoints keep missing the saves, or come several at a step."""
+    def raise_postponed(self) -> None:
+        """Raise what has gone wrong since the script's last call."""
+        error, self.postponed = self.postponed, None
+        if error is not None:
+            raise error
+        if self.ranks.size == 1 and self.checkpoints.has_failed:  # Several ranks have to agree on that first.
+            self.checkpoints.finish_saving()
+
+    def _gather(self, step: int, assign: Assign | None) -> None:
+        if assign is None:
+            self.values.gather(step)
+        else:
+            assign()
         self._catch_up()
-        monitor, rules = self._deciding.monitor_view, self._deciding.checkpoints
-        if monitor is not None and rules is not None and not rules.pending and monitor.values_heard:
-            monitor.expect_value(step)
-        for view in self._deciding.ranking_views:
-            view.expect_single_value(step)
+
+    def _is_scored(self, step: int) -> bool:
+        return any(view.value_at(step) is not None for view in self._deciding.deciding_views)
+
+    def _may_change(self, step: int) -> bool:
+        """Whether more values would change those by which `step` ranks."""
+        return self.means.has_logged(step) or any(view.selection.reduce for view in self._deciding.deciding_views)
+
+    def _is_save_due(self, step: int, *, force: bool) -> bool:
+        is_due = is_save_due(self._deciding, step, self._jumps.skipped_before(step))
+        return is_due or force or self.checkpoints.must_save_again(step)
+
+    def _or_refusal(self, step: int, ask: Callable[[], _Verdict]) -> _Verdict:
+        """The answer of `ask`. If that refuses to go on, the step is saved first, so that its training is not lost."""
+        try:
+            return ask()
+        except (StepError, MissingMetricError) as refusal:
+            may_save = bool(self.registry.items) and self.checkpoints.can_save(step)
+            with suppress(MissingMetricError):
+                may_save = may_save and divergence_at(self._deciding, step) is None
+            self._announce_standing()
+            return _Verdict(save=may_save, refusal=refusal)
 
     def _catch_up(self) -> None:
         """Take in what has happened beside the loop: an evaluator's scores, and the end of a background save."""
@@ -254,25 +389,29 @@ class Loop:
         self._catch_up()
         self._announce_standing()
         latest_step = self.latest_logged_step if step is None else step
-        stop = self._known_stop(latest_step) or find_stop(self._deciding, step, latest_step)
+        is_in_mid_step = self.phase is Phase.RUNNING and (step is None or step > self.decided_step)
+        policies = self._deciding_in_mid_step if is_in_mid_step else self._deciding
+        stop = self._known_stop(latest_step) or find_stop(policies, step, latest_step)
         return _NOTHING if stop is None else _Verdict(False, stop)
 
     def _agree_on_step(self, step: int, ask: Callable[[], _Verdict], *, final: bool) -> _Verdict:
         """Like :meth:`_agree`. But at a step at which no policy is due, several ranks do not talk."""
-        may_skip_talking = self.ranks.size > 1 and not final and self.stop is None
+        self.raise_postponed()
+        ask = partial(self._or_refusal, step, ask)
+        may_skip_talking = self.ranks.size > 1 and not final and self.stop is None and not self.is_own
         if may_skip_talking and self.policies.is_quiet(step, self._jumps.skipped_before(step)):
             self._announce_standing()
-            return _NOTHING
-        decision = self._agree(f"deciding on step {step}", ask)
-        if self.stop is not None and decision.stop is None and not decision.save:
-            decision = self._agree(f"stopping at step {step}", ask)  # Another rank's stop makes this the last step.
+            decision = _NOTHING
+        else:
+            decision = self._agree(f"deciding on {'the last ' if final else ''}step {step}", ask)
+            if self.stop is not None and decision == _NOTHING:
+                decision = self._agree(f"stopping at step {step}", ask)  # Another rank's stop makes this the last step.
+        self.values.was_trained_on()  # The means have only just been logged.
         return decision
 
     def _agree(self, topic: str, ask: Callable[[], _Verdict]) -> _Verdict:
         """Rank 0's answer to `ask`. On the way, all ranks take the same one of their stops, and learn rank 0's best."""
         if self.ranks.size == 1:  # Nobody has to be told, and some loops ask after each batch.
-            if self.checkpoints.has_failed:
-                self.checkpoints.finish_saving()
             decision = ask()
             if decision.stop is not None:
                 self._accept(decision.stop)
@@ -294,31 +433,35 @@ class Loop:
         of_main = answers[0]
         self._best_of_main = None if of_main.best is None else Point(*of_main.best)
         self.checkpoints.agreed_best_step = of_main.best_checkpoint_step
-        if of_main.is_scheduled:  # The other ranks' stops wait until rank 0 can say whether its own comes first.
-            return _Verdict(save=True, is_scheduled=True)
+        # The other ranks' stops wait until rank 0 can say whether its own comes first.
+        if of_main.is_scheduled or of_main.refusal is not None:
+            return _Verdict(of_main.save, None, of_main.is_scheduled, of_main.refusal)
         if stop := highest_priority_stop(answer.stop for answer in answers):
             self._accept(stop)
         return _Verdict(of_main.save, of_main.stop)
 
-    def _prepare_to_save(self, step: int) -> bool:
-        """Whether `step` can still be saved."""
-        if not self.checkpoints.can_save(step):
+    def _prepare_to_save(self, step: int, *, force: bool = False) -> bool:
+        """Whether `step` can still be saved. Only rank 0 can say."""
+        if not (self.ranks.is_main and self.checkpoints.can_save(step) and self.checkpoints.has_items(force=force)):
             return False
         self.late_scores.catch_up(now=True)  # The save prunes, and a score that has come may make one the best.
         return True
 
-    def _save_or_rescore(self, step: int, decision: _Verdict) -> None:
-        if not decision.save:
-            self.checkpoints.rescore(step)
-        elif self.phase is Phase.RUNNING and self.last_step is not None:
-            self.checkpoints.save(step, steps_left=self.last_step - step)
+    def _carry_out(self, step: int, decision: _Verdict, *, is_in_mid_step: bool = False) -> None:
+        if decision.refusal is not None:
+            self.checkpoints.holds_pruning = True
+        if decision.save:
+            self.save(step, is_in_mid_step=is_in_mid_step)
         else:
-            self.checkpoints.save(step)
+            self.checkpoints.rescore(step)
+        if decision.refusal is not None:
+            self.checkpoints.settle()
+            raise decision.refusal
 
     def _settle(self, step: int) -> None:
         """Wait until `step` is safe: after a stop, the script may be about to requeue its job, or to be killed."""
         self.checkpoints.settle()
-        if self.is_pausing and not self.checkpoints.can_save(step):  # Its own save must not have to wait.
+        if self.is_pausing and self.checkpoints.has(step):  # Its own save must not have to wait.
             for copy in self._folder.copies:
                 copy.wait(None)
 
@@ -330,8 +473,11 @@ class Loop:
         values_heard = monitor.values_heard
         if values_heard == self._values_announced:
             return
-        self._values_announced = values_heard
         last = monitor.last
+        if last is None and self._has_announced_a_value:  # It has been taken back.
+            last = Point(self.step, math.nan)
+        self._values_announced = values_heard
+        self._has_announced_a_value = monitor.last is not None
         if last is not None:
             best_step, best_value = monitor.best or (None, None)
             patience = _least_patience(self._counting_patience)
@@ -375,21 +521,66 @@ class Loop:
         If it `had_loop`, what this job logs on its way back there, such as a baseline, is old.
         """
         self._inherited_stop = inherited_stop
+        self.values.forget()
         if had_loop:
             self.phase = Phase.RESUMED
 
+    def get_ready(self) -> None:
+        """Call this before a loop that the run or a framework counts."""
+        if self.is_own:
+            self.end(is_cut_short=True, keeps_values=True)
+        self.checkpoints.catch_up()
+        self.timekeeper.restart_step(self.step)
+
     def stop_before_training(self) -> Stop | None:
         """The stop, if the run has had it already or its time is spent."""
-        self._get_ready()
+        self.get_ready()
+        if self._tracker.loop_step is None:
+            self.means.close(self.step)
         return self.should_stop(self.step)
 
-    def begin(self, first: int, last: int | None, driver: object | None = None) -> None:
-        """Start counting at step `first`. A framework passes its `driver`, and no `last` step."""
+    def has_baseline(self) -> bool:
+        """Whether rank 0 has an evaluation from before training."""
+        self.means.close(0)
+        return self._agree("looking for a baseline", lambda: _Verdict(has_baseline(self._deciding), None)).save
+
+    def begin(self, first: int, last: int | None, driver: object | None = None, *, is_own: bool = False) -> None:
+        """Start counting at step `first`. A framework passes its `driver`. Only `run.steps` knows the `last` step."""
+        self.ranks.require_all_joined()
         with self._tracker.bus.lock, uninterrupted:
             self.phase = Phase.RUNNING
             self.driver = driver
+            self.is_own = is_own
             self.last_step = last
-            self._tracker.emit(LoopStarted(first, last))
+            self.restored_step = self.unended_step = self.unsaved_best = self._taken_back = None
+            self.decided_step = first - 1
+            if not is_own:
+                self.values.forget()
+            self._tracker.emit(LoopStarted(first, last, is_own))
+
+    def note_restore(self, step: int | None) -> None:
+        """Take in that the model has other weights now: those of the run's checkpoint of `step`, or another run's."""
+        self.unended_step = self.unsaved_best = self._taken_back = None
+        self.values.note_restore()
+        if self.phase is not Phase.RUNNING:
+            self.restored_step = step
+            if self.stop is not None:
+                self.end()  # What is evaluated next must change no decision.
+
+    def step_back(self, step: int) -> None:
+        """Have `step`, which the user's loop has trained again after a restore, replace all from it on."""
+        self.checkpoints.finish_saving()
+        with self._tracker.bus.lock, uninterrupted:
+            self.checkpoints.replace_from(step)
+            self.step = self.restored_step or 0
+            self._jumps = Jumps(self.step)
+            for policy in with_named_members([*self.policies.stoppers, *self.policies.schedules]):
+                call(Policy.forget_from, policy, step)
+            self._tracker.emit(SteppedBack(step))
+
+    def name_step(self, step: int) -> None:
+        """Take in that the user's loop has reached the end of `step`."""
+        self.step = self._open_step = step
 
     def enter(self, step: int) -> None:
         """Count what is logged from now on at `step`."""
@@ -416,134 +607,65 @@ class Loop:
         if self.late_scores.is_used and self._tracker.is_owned_here and not is_over:
             self._agree("waiting for the last score", wait)
 
-    def end(self, *, left_early: bool = False) -> None:
-        """End the loop. Later values are recorded, but change no decision. Repeating it is harmless."""
+    def end(self, *, is_cut_short: bool = False, keeps_values: bool = False) -> None:
+        """End the loop. Later values are recorded, but change no decision. Repeating it is harmless.
+
+        The values of a step that `is_cut_short` are taken back, unless it `keeps_values`: their weights are not saved.
+        """
         if self.phase is Phase.ENDED or not self._tracker.is_owned_here:
             return
         try:
             self.checkpoints.wait()  # First, since an evaluator takes the end of the loop for the end of its saves.
         finally:
             with self._tracker.bus.lock, uninterrupted:
+                if is_cut_short and not keeps_values:
+                    self._take_back_undecided()
                 self._announce_standing()
                 if self.ranks.size == 1:  # Or else a stop needs all ranks, which may not be here.
-                    step = self._tracker.loop_step
-                    self.accept_request(self.latest_logged_step if step is None else step)
+                    self.accept_request(self.step if self.phase is Phase.RUNNING else self.latest_logged_step)
                 self.phase = Phase.ENDED
+                self.is_own = False
                 self._tracker.loop_step = self._open_step = self.driver = None
-                self._tracker.emit(LoopEnded(self.step or None))
-        self.means.close(self.step or None)  # Only now, since those of a step that was cut short must not count.
-        if left_early:
-            self.checkpoints.warn_of_unsaved_work()
+                self._tracker.emit(LoopEnded(self.step or None, is_cut_short))
+        # Only now, since those of a step that was cut short must not count.
+        if is_cut_short:
+            self.means.log_own()
+            if self.checkpoints.holds_pruning:  # No score can change any more.
+                self.checkpoints.holds_pruning = False
+                with suppress(MissingMetricError):
+                    self.checkpoints.catch_up()
+        if not keeps_values:
+            self.means.close(self.step or None)
+            self.values.forget()
+
+    def finish(self) -> None:
+        """Call this when the script is over in good order. It raises what would otherwise go unnoticed."""
+        self.raise_postponed()
+        self.checkpoints.holds_pruning = False
+        if self.ranks.is_main and self.step and self.stop is None:
+            for view in self.policies.deciding_views:
+                view.expect_no_look_alike()
 
     def close(self, *, is_finished: bool, error: str | None) -> None:
         """At the end of the run, leave the other ranks and log what is still owed. `error` is what has ended it."""
         if is_finished or self.ranks.size == 1:
             self.means.finish()
+        self._tracker.hold_back = None
+        self.means.log_own()
         self.ranks.leave(error)  # Before any wait for delivery, which the others must not share.
         self.late_scores.close()
         self._announce_standing()
         last_step = self.step or self.latest_logged_step
         self.accept_request(last_step)
         self.timekeeper.log_totals(last_step)
+        self.values.close()
 
-    # `run.steps`
-
-    def steps(self, last: int) -> "Steps":
-        """The steps up to `last`. In a notebook, one that an exception ended is trained again, unless it was saved."""
-        departure, self._departure = self._departure, None
-        has_failed = departure is not None and departure.was_by_error() and self.stop is None
-        if has_failed and all(checkpoint.step != self.step for checkpoint in self.checkpoints.all):
-            self._repeats_failed_step = True
-            self.step -= 1
-        return Steps(partial(self._start_walking, last), max(0, last - self.step))
-
-    def _start_walking(self, last: int) -> Iterator[int]:
-        self._tracker.start_run()  # Refuses a run that has ended.
-        if self.phase is Phase.RUNNING:
-            step = self._tracker.loop_step
-            raise RuntimeError(f"the run is already counting, at step {step}; loops cannot be nested")
-        return self._walk(last)
-
-    def _walk(self, last: int) -> Iterator[int]:
-        if not self._prepare_to_walk(last):
-            if is_interactive() and self.phase is Phase.ENDED:  # A script may well have a second loop that is skipped.
-                self._warn_of_no_steps(last)
-            self.end()
-            return
-        try:
-            self.begin(self.step + 1, last)
-            for step in range(self.step + 1, last + 1):
-                self.enter(step)
-                yield step
-                if self.phase is Phase.ENDED:  # The run was ended from inside the body.
-                    return
-                if self._tracker.is_owned_here and self.end_step(step, final=step == last):
-                    break
-            self.await_scores()
-            self.end()
-        except BaseException:
-            self._departure = Departure()
-            self.end(left_early=True)
-            raise
-
-    def _get_ready(self) -> None:
-        self.checkpoints.catch_up()
-        self.timekeeper.restart_step(self.step)
-
-    def _prepare_to_walk(self, last: int) -> bool:
-        """Decide on the state that training starts from, and say whether there is anything to train."""
-        saves_baseline = False
-        if self._repeats_failed_step:  # What it has logged is about to be replaced, and must not stop the run.
-            self._repeats_failed_step = False
-        elif self.step == 0 and self._has_baseline():
-            self._get_ready()
-            saves_baseline = self.plan(0, final=False)
-        else:
-            self.stop_before_training()
-        trains_on = self.stop is None and self.step < last
-        if last < self.step:
-            self.registry.skip_loop()
-        else:
-            self.registry.reach_checkpoint(trains_on=trains_on)
-        if saves_baseline:
-            self.checkpoints.save(0)
-        return trains_on
-
-    def _has_baseline(self) -> bool:
-        """Whether rank 0 has an evaluation from before training."""
-        self.means.close(0)
-        return self._agree("looking for a baseline", lambda: _Verdict(has_baseline(self._deciding), None)).save
-
-    def _warn_of_no_steps(self, last: int) -> None:
-        if self.stop is None:
-            why = f"is at step {self.step} already; ask for more to count on, or call start() for a new run"
-        else:
-            why = f"has stopped at step {self.stop.step} ({self.stop.reason}); call start() for a new run"
-        warn(f"run.steps({last}) has no steps, since the run {why}")
-
-
-class Steps:
-    """The steps of a loop, with a length, so that tqdm can show a total.
-
-    A ``for`` statement gets a generator that nobody else holds. So `break` closes it, and the loop ends, at once,
-    even if this object lives on in a variable or inside a progress bar.
-    """
-
-    def __init__(self, walk: Callable[[], Iterator[int]], length: int) -> None:
-        self._walk = walk
-        self._length = length
-        self._begun: Iterator[int] | None = None
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[int]:
-        begun, self._begun = self._begun, None
-        return begun or self._walk()
-
-    def __next__(self) -> int:
-        self._begun = iter(self)
-        return next(self._begun)
+    def _take_back_undecided(self) -> None:
+        best = self.best
+        self.unended_step = self.step if self.is_under_run_steps else None
+        self._taken_back = self.values.abandon(self.decided_step)
+        if self.best != best and self.registry.items:
+            self.unsaved_best = best
 
 
 class _StopFile(Stopper):
@@ -584,3 +706,7 @@ def _least_patience(stoppers: list[CountsPatience]) -> int | None:
         if type(left) is int and (least is None or left < least):
             least = left
     return least
+
+
+def _reads_several_values(stopper: object) -> bool:
+    return any(listener.selection.reduce for listener in listeners_of([stopper]))

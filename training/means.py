@@ -1,19 +1,23 @@
-"""Weighted means of what a script gives to `run.average`, over a step and over all ranks."""
+"""Means over a step and over all ranks: of what `run.average` gets, and of the values by which the ranks decide."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Generator, Hashable, Iterable, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..common.errors import InvalidValueError, report
+from ..common.errors import InvalidValueError
 from ..trackers.base import ResultTracker
+from ..trackers.events import FrozenDict
 from ..trackers.values import describe, fetched_together, is_on_accelerator, refusal, to_metrics
 from .ranks import RankError, Ranks
+from .step_values import StepValues
 
 Sums = dict[str, list[float]]
 """For each key, the sum of its weighted values and the sum of its weights."""
-Share = list[tuple[int | None, int | None, Sums]]
-"""One rank's sums for each step that has ended, with the step at which they are charted and the loop's step."""
+Share = list[tuple[int | None, int | None, Hashable, Sums]]
+"""One rank's sums, each with the step at which it is charted, the loop's step, and what tells it from others there."""
 
 
 @dataclass
@@ -45,14 +49,28 @@ class _Tally:
 
 
 class Means:
-    """Adds values up until their step is closed. Whoever decides on the step then has them logged on `tracker`."""
+    """Adds values up until their step is closed. Whoever decides on the step then has them logged on `tracker`.
 
-    def __init__(self, tracker: ResultTracker, ranks: Ranks) -> None:
-        self._are_waiting = False
+    With several ranks, a value of one of the `deciding_keys` waits for that moment too, so that no rank's shard of the
+    data decides alone.
+    """
+
+    def __init__(
+        self, tracker: ResultTracker, ranks: Ranks, values: StepValues, deciding_keys: Collection[str]
+    ) -> None:
+        self.may_go_on = False
+        """Whether the step that was closed last may get more values. Its mean is then logged again, in its place."""
+        self._are_waiting = self._is_logging = False
         self._tracker = tracker
         self._ranks = ranks
+        self._values = values
+        self._deciding_keys = frozenset(deciding_keys)
         self._open: _Tally | None = None
         self._closed: list[tuple[int | None, int | None, _Tally]] = []
+        self._held: list[tuple[int | None, int | None, str, float]] = []
+        self._latest: tuple[int | None, Sums] = (None, {})
+        if ranks.size > 1:
+            tracker.hold_back = self._hold_deciding_values
 
     def add(self, metrics: Mapping[str, Any], prefix: str | None, weight: Any) -> None:
         """Raises `InvalidValueError`, after the call's other values are added."""
@@ -68,6 +86,7 @@ class Means:
                 self._open.unread.append(({**values, **{key: _kept(each) for key, each in unread.items()}}, weight))
             else:
                 self._open.add(values, weight)
+        self._values.note_evaluation([*values, *unread])
         if refused:
             raise refusal(refused)
 
@@ -77,7 +96,7 @@ class Means:
         tally = _Tally()
         tally.add(values, weight=1.0)
         of_ranks = self._ranks.exchange("logging means", lambda: tally.sums)
-        self.log([(step, self._tracker.loop_step, sums)] for sums in of_ranks)
+        self.log([(step, self._tracker.loop_step, "now", sums)] for sums in of_ranks)
         if refused:
             raise refusal(refused)
 
@@ -85,7 +104,26 @@ class Means:
     def open_keys(self) -> Collection[str]:
         """Those that will be logged for the step under way."""
         tally = self._open or _Tally()
-        return {*tally.sums, *(key for values, _ in tally.unread for key in values)}
+        unread = (key for values, _ in tally.unread for key in values)
+        return {*tally.sums, *unread, *(key for _, _, key, _ in self._held)}
+
+    @property
+    def has_held_values(self) -> bool:
+        return bool(self._held)
+
+    @contextmanager
+    def set_aside(self) -> Generator[None]:
+        """Inside, what has been added is not closed. A step that was broken off may have only a part of its batches."""
+        tally, self._open = self._open, None
+        try:
+            yield
+        finally:
+            if tally is not None:
+                self._open, self._are_waiting = tally, True
+
+    def has_logged(self, step: int) -> bool:
+        """Whether `step`, in a loop of the user's own, has got means."""
+        return self._latest[0] == step
 
     def forget_open(self) -> None:
         self._open = None
@@ -102,30 +140,30 @@ class Means:
             self.log([self.take()])
 
     def take(self) -> Share:
-        """This rank's sums for the steps that are closed."""
+        """This rank's sums for the steps that are closed, and the values that it has held back."""
         with self._tracker.bus.lock:
             closed, self._closed = self._closed, []
             self._are_waiting = self._open is not None
-        return [(step, loop_step, tally.read()) for step, loop_step, tally in closed]
+            held = self._take_held()
+        # Outside a loop, a script may average the same key for one checkpoint after the other.
+        turns = (index if loop_step is None else 0 for index, (_, loop_step, _) in enumerate(closed))
+        return held + [(step, at, turn, tally.read()) for turn, (step, at, tally) in zip(turns, closed, strict=True)]
 
     def log(self, shares: Iterable[Share]) -> None:
         """Log the means of these ranks' sums."""
-        by_step: dict[tuple[int | None, int | None, int], Sums] = {}
+        gathered: dict[tuple[int | None, int | None, Hashable], list[Sums]] = {}
         for share in shares:
-            for index, (step, loop_step, sums) in enumerate(share):
-                # Outside a loop, a script may average the same key for one checkpoint after the other.
-                merged = by_step.setdefault((step, loop_step, index if loop_step is None else 0), {})
-                for key, (total, weight) in sums.items():
-                    earlier_total, earlier_weight = merged.get(key, (0.0, 0.0))
-                    merged[key] = [earlier_total + total, earlier_weight + weight]
-        tracker = self._tracker
-        for (step, loop_step, _), sums in by_step.items():
-            with tracker.bus.lock:  # The ranks may not have talked for some steps.
-                current, tracker.loop_step = tracker.loop_step, loop_step
-                try:
-                    tracker.log_metrics({key: total / weight for key, (total, weight) in sums.items()}, step)
-                finally:
-                    tracker.loop_step = current
+            for step, loop_step, turn, sums in share:
+                gathered.setdefault((step, loop_step, turn), []).append(sums)
+        for (step, loop_step, turn), of_ranks in gathered.items():
+            sums = _merged(of_ranks)
+            if type(turn) is int and loop_step is None and step is not None:
+                sums = self._with_earlier_part(step, sums)
+            self._log({key: total / weight for key, (total, weight) in sums.items()}, step, loop_step)
+
+    def log_own(self) -> None:
+        """Log the values that this rank has held back, as they are. That is for when they can decide nothing."""
+        self.log([self._take_held()])
 
     def finish(self) -> None:
         """Log the rest, at the end of the run. A rank that has none does not wait here, but leaves."""
@@ -133,11 +171,62 @@ class Means:
         if share := self.take():
             try:
                 self.log(self._ranks.exchange("logging the last means", lambda: share))
-            except RankError:
-                if self._ranks.is_main:
-                    keys = ", ".join(dict.fromkeys(key for *_, sums in share for key in sums))
-                    report(f"the last means of {keys} are those of rank 0 alone, since another rank had none")
-                    self.log([share])
+            except RankError:  # Another rank has none.
+                self.log([share])
+
+    def _hold_deciding_values(self, values: FrozenDict[float], step: int | None) -> FrozenDict[float]:
+        with self._tracker.bus.lock:
+            if self._is_logging or self._deciding_keys.isdisjoint(values):
+                return values
+            held = [key for key in values if key in self._deciding_keys]
+            self._held += [(step, self._tracker.loop_step, key, values[key]) for key in held]
+        self._values.note_evaluation(held)
+        return FrozenDict({key: value for key, value in values.items() if key not in held})
+
+    def _take_held(self) -> Share:
+        """A rank's first value of a key at a step goes with the other ranks' first, and so on."""
+        held, self._held = self._held, []
+        counts = Counter[Hashable]()
+        share: Share = []
+        for step, loop_step, key, value in held:
+            counts[step, loop_step, key] += 1
+            share.append((step, loop_step, (key, counts[step, loop_step, key]), {key: [value, 1.0]}))
+        return share
+
+    def _with_earlier_part(self, step: int, sums: Sums) -> Sums:
+        earlier_step, earlier = self._latest
+        if step != earlier_step or not self.may_go_on:
+            earlier = {}
+        repeated = {key: earlier[key] for key in sums if key in earlier}
+        self._values.take_back(repeated, step)
+        sums = {key: _added([each, repeated.get(key, [0.0, 0.0])]) for key, each in sums.items()}
+        self._latest = (step, earlier | sums)
+        return sums
+
+    def _log(self, means: Mapping[str, float], step: int | None, loop_step: int | None) -> None:
+        tracker = self._tracker
+        with tracker.bus.lock:  # The ranks may not have talked for some steps.
+            current, tracker.loop_step = tracker.loop_step, loop_step
+            self._is_logging = True
+            try:
+                tracker.log_metrics(means, step)
+            finally:
+                self._is_logging = False
+                tracker.loop_step = current
+
+
+def _merged(of_ranks: list[Sums]) -> Sums:
+    by_key: dict[str, list[list[float]]] = {}
+    for sums in of_ranks:
+        for key, pair in sums.items():
+            by_key.setdefault(key, []).append(pair)
+    # Ranks that have reduced a value themselves all give the same, which rounding must not change.
+    is_one_value = {key for key, pairs in by_key.items() if all(pair == [pairs[0][0], 1.0] for pair in pairs)}
+    return {key: pairs[0] if key in is_one_value else _added(pairs) for key, pairs in by_key.items()}
+
+
+def _added(pairs: list[list[float]]) -> list[float]:
+    return [sum(total for total, _ in pairs), sum(weight for _, weight in pairs)]
 
 
 def _read_weight(weight: Any) -> Any:

@@ -64,7 +64,7 @@ def resume(run: ResultTracker, loop: Loop, lineage: Lineage) -> None:
     The policies hear the journal again, under today's config. The backends have those events already.
     """
     state, resumed = lineage.state, lineage.resumed
-    loop.checkpoints.take_over(lineage.checkpoints, state)
+    loop.checkpoints.take_over(lineage)
     unannounced = dict(resumed.checkpoints)
     had_loop = False
     for event in lineage.events():

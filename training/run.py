@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from itertools import chain
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, Protocol, TypeVar, cast
 from ..common import process
 from ..common.durations import countdown, to_seconds
 from ..common.errors import in_words, located
+from ..common.manifest import CheckpointError
 from ..common.plain import to_text
 from ..common.process import short_path
 from ..common.settings.checks import Duration
@@ -41,8 +42,10 @@ from .checkpoints.loader import named_checkpoint
 from .checkpoints.store import Checkpoint, Which
 from .evaluator.scores import Past
 from .folder import require_latest_job
-from .loop import Loop, Phase, Steps
+from .loop import Loop, Phase
+from .own_loop import OwnLoop
 from .ranks import Ranks
+from .steps import CountedLoop, Steps
 
 ParamsT = TypeVar("ParamsT")
 
@@ -80,7 +83,6 @@ class Run(ResultTracker, Generic[ParamsT]):
         self._backends = MultiTracker([])
         self._attached_loggers = AttachedLoggers(self)
         self._first_start: RunStarted | None = None
-        self._was_asked_to_stop = False
         self.bus.subscribe(lambda event: self.param_keys.update(event.params), ParamsLogged)
 
     def assemble(
@@ -96,6 +98,8 @@ class Run(ResultTracker, Generic[ParamsT]):
         self._start = started
         self._folder = folder
         self._loop = loop
+        self._counted_loop = CountedLoop(self, loop)
+        self._own_loop = OwnLoop(self, loop)
         self._checkpoints = loop.checkpoints
         self._ranks = loop.ranks
         self._frameworks = frameworks
@@ -153,8 +157,8 @@ class Run(ResultTracker, Generic[ParamsT]):
 
     def log_rank_means(self, metrics: Mapping[str, Any], step: int | None = None, prefix: str | None = None) -> None:
         """Like `log_metrics`, with each key's mean over the ranks that give it. All ranks must call it."""
-        if not self._in_forked_child():
-            self._loop.means.log_now(metrics, step, prefix)
+        self._require_own_process()
+        self._loop.means.log_now(metrics, step, prefix)
 
     def average(self, metrics: Mapping[str, Any], prefix: str | None = None, weight: Any = 1) -> None:
         """Add each value to its key's weighted mean, which is logged once: before the decisions of this step.
@@ -162,10 +166,10 @@ class Run(ResultTracker, Generic[ParamsT]):
         Give it each batch's loss, with the batch's size as `weight`. The mean is over all ranks. Until it is logged
         nothing waits for an accelerator, and no autograd graph is kept. Raises `InvalidValueError`.
         """
-        if process.pid == self._owner_pid or not self._in_forked_child():
-            if not self._run_is_open:
-                self._require_open()
-            self._loop.means.add(metrics, prefix, weight)
+        if process.pid != self._owner_pid or not self._run_is_open:
+            self._require_own_process()
+            self._require_open()
+        self._loop.means.add(metrics, prefix, weight)
 
     def warn_once(self, topic: Hashable, message: str) -> None:
         # The other ranks would say the same, or would speak of metrics that only rank 0 needs to log.
@@ -179,6 +183,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         array, which is restored in place. Or it is a random generator: one of Python, NumPy or torch, or `random`,
         `numpy.random` or `torch` for their global ones.
         """
+        self._ranks.require_all_joined()
         self._loop.registry.register(items)
 
     def attach(self, logger: object, **options: Any) -> AttachedTracker:
@@ -220,38 +225,52 @@ class Run(ResultTracker, Generic[ParamsT]):
     def steps(self, n: int) -> Steps:
         """Count from 1 to `n`. After each body, save a checkpoint if one is due, and end if a stopper says so.
 
-        The step at which the loop ends is saved, except after divergence. After `break` or an exception nothing is
-        saved, with a warning if the best has no checkpoint. Another call counts on from where this one ended.
+        The step at which the loop ends is saved, also by `break`, but not after divergence or an exception. Another
+        call counts on from where this one ended.
         """
         self._loop.registry.generators.expect_loop()
-        return self._loop.steps(to_count(n, "the number of steps"))
+        return self._counted_loop.steps(to_count(n, "the number of steps"))
+
+    def end_step(self, step: int) -> Stop | None:
+        """Say that the weights and the values of `step` are final, in a loop of your own. Returns the run's `Stop`.
+
+        It logs the means, saves the step if that is due or if the run stops there, and deletes what no keeper wants. So
+        ``if run.end_step(step): break`` is a whole loop. What was logged since the last call counts for `step`.
+
+        Steps must rise, by any amount. After :meth:`restore` they may go on from the restored step, and then replace
+        the later ones. Raises `StepError`, with the step saved, for a loop that would get a wrong result.
+        """
+        self._require_own_process()
+        self._require_open()
+        if type(step) is not int or not 0 <= step < STEP_LIMIT:
+            step = to_count(step, "the step")
+        return self._own_loop.end_step(step)
 
     def checkpoint(self, step: int, *, force: bool = False) -> Checkpoint | None:
         """Save `step` if a schedule or `force` says so, then delete what no keeper wants. Returns its checkpoint.
 
-        A step is saved at most once. If saving fails, the error is raised and the earlier checkpoints are untouched.
-        A background save returns after its snapshot. Reading the checkpoint's `path` then waits for the rest.
+        In a script that uses neither :meth:`steps` nor :meth:`end_step`, it also ends the step. If saving fails, the
+        error is raised and the earlier checkpoints are untouched. A background save returns after its snapshot. Reading
+        the checkpoint's `path` then waits for the rest.
         """
-        if self._in_forked_child():
-            return None
-        if self.is_main and not self._run_is_open:
+        self._require_own_process()
+        step = to_count(step, "a checkpoint's step")
+        if self._run_is_open:
+            return self._own_loop.checkpoint(step, force=force)
+        if self.is_main:
             require_latest_job(self.dir, self._start)
-        return self._loop.checkpoint(to_count(step, "a checkpoint's step"), force=force)
+        return self._loop.checkpoint(step, force=force)
 
     def should_stop(self, step: int | None = None) -> Stop | None:
-        """The `Stop`, if training should end by `step`. The first one is final, and is recorded in every tracker."""
-        if process.pid != self._owner_pid and self._in_forked_child():
+        """The `Stop`, if training should end by `step`. The first one is final, and is recorded in every tracker.
+
+        In a script that uses neither :meth:`steps` nor :meth:`end_step`, it also ends the step, which a stop saves.
+        """
+        if process.pid != self._owner_pid or not self._run_is_open:
             return self.stop
         if type(step) is not int or not 0 <= step < STEP_LIMIT:
             step = self.loop_step if step is None else to_step(step)
-        self._was_asked_to_stop = True
-        if not self._loop.phase.counts_values and self.stop is None and step is not None and step > self._loop.step:
-            self.warn_once(
-                "asked after the loop",
-                f"asked about step {step}, but the loop has ended, so new values change no decision; "
-                "to train on, use run.steps() again",
-            )
-        return self._loop.should_stop(step)
+        return self._own_loop.should_stop(step)
 
     def request_stop(self, reason: str = "requested") -> None:
         """End the loop after the current step, which is saved. Safe in a signal handler and from any thread."""
@@ -259,17 +278,29 @@ class Run(ResultTracker, Generic[ParamsT]):
 
     def restore(self, which: Which | Checkpoint | os.PathLike[str] = "best") -> Checkpoint:
         """Load a checkpoint into the registered items, also after the run has ended. Raises `CheckpointError`."""
+        loop = self._loop
+        loop.raise_postponed()
         self._checkpoints.finish_saving()
-        self._await_scores_of_own_loop()
-        if self._loop.phase is not Phase.RUNNING:
-            self._loop.means.close(None)  # They describe the weights that are about to go.
+        if which == "best" and loop.unsaved_best is not None:
+            step = loop.unsaved_best.step
+            raise CheckpointError(
+                f"cannot restore 'best': step {step} was cut short, and the model has the only copy of "
+                f"its weights. Save them with run.checkpoint({step}, force=True), or restore run.best_checkpoint"
+            )
         with naming_urls():
-            checkpoint = named_checkpoint(which) or self._checkpoints.choose(which)
-            self._loop.registry.restore(checkpoint)
+            # A save of the step under way may make it the best, but must not change what "last" means.
+            checkpoint = None if which == "best" else named_checkpoint(which) or self._checkpoints.choose(which)
+            if self._run_is_open and self.is_owned_here:
+                self._own_loop.before_restore()
+                self._await_scores_outside_a_loop()
+            checkpoint = checkpoint or self._checkpoints.choose(which)
+            if loop.phase is not Phase.RUNNING:
+                loop.means.close(None)  # They describe the weights that are about to go.
+            loop.registry.restore(checkpoint)
         if self._run_is_open:
             self.emit(CheckpointRestored(checkpoint.step))
-        if self.stop is not None and self._loop.phase is not Phase.RUNNING:
-            self._loop.end()  # A loop of the user's own is over: what is evaluated next must change no decision.
+        own = self._checkpoints.of_step(checkpoint.step)
+        self._own_loop.after_restore(checkpoint.step if own and own.location.samefile(checkpoint.location) else None)
         return checkpoint
 
     def flush(self, timeout: float | None = None) -> bool:
@@ -285,8 +316,8 @@ class Run(ResultTracker, Generic[ParamsT]):
         return is_stored and all(are_copied)
 
     def end_training(self) -> None:
-        """Internal. Have what is logged from now on change no decision, until a loop begins."""
-        self._loop.end()
+        """Internal. Have what is logged from now on change no decision, until a loop begins. It saves nothing."""
+        self._loop.end(is_cut_short=self._loop.is_own)
 
     def past_events(self) -> Iterable[Event]:
         if self._first_start is None:
@@ -341,35 +372,39 @@ class Run(ResultTracker, Generic[ParamsT]):
             ended, best_checkpoint=None if best is None else self._checkpoints.relative_path(best)
         )
 
-    def _await_scores_of_own_loop(self) -> None:
-        """Wait for the evaluator in a loop of the user's own, which ends only with a restore or with the run."""
-        if self._ranks.size == 1 and self._run_is_open and self._loop.phase is not Phase.RUNNING:
+    def _step_after(self, keys: Collection[Hashable], last: int) -> int:
+        if self.loop_step is not None:
+            return super()._step_after(keys, last)
+        self._loop.values.is_next_step_omitted = isinstance(keys, Mapping)
+        return self._own_loop.omitted_step(keys, last)
+
+    def _await_scores_outside_a_loop(self) -> None:
+        """Wait for the evaluator where no loop's end does."""
+        if self._ranks.size == 1 and self._run_is_open and not self._loop.is_under_run_steps and not self._loop.driver:
             self._loop.await_scores()
 
-    def _warn_of_unused_policies(self) -> None:
-        """Warn if a loop of the user's own never asked to stop or to save. A few values are no training."""
-        if self._loop.step or max(self._last_steps.values(), default=0) < 3:
+    def _warn_of_unused_stoppers(self) -> None:
+        """Warn if a loop of the user's own never ended a step, or asked to stop. A few values are no training."""
+        if self._loop.step or self._own_loop.was_asked_to_stop or max(self._last_steps.values(), default=0) < 3:
             return
-        can_stop = any(
-            not isinstance(stopper, KeepsTime) or stopper.duration for stopper in self._loop.policies.stoppers
-        )
-        if can_stop and not self._was_asked_to_stop:
-            self.warn_once(
-                "never asked", "the run could not stop, since neither run.steps nor run.should_stop was used"
-            )
-        elif self._checkpoints.is_enabled and self._loop.registry.items and not self.checkpoints:
-            advice = "count with run.steps, or call run.checkpoint with the step that you log"
-            self.warn_once("never saved", f"the run has saved no checkpoint; {advice}")
+        if any(not isinstance(stopper, KeepsTime) or stopper.duration for stopper in self._loop.policies.stoppers):
+            self.warn_once("never asked", "the run could not stop, since neither run.steps nor run.end_step was used")
 
     def _end_after(self, error: BaseException | None) -> None:
         if is_pruning(error):
             self.request_stop("pruned")
+        if error is not None and self._loop.is_own:  # Even `sys.exit(0)` may come in the middle of an update.
+            self._loop.end(is_cut_short=True)
         super()._end_after(error)
 
     def _end_as(self, status: Status, error: str | None) -> None:
         try:
             self._checkpoints.wait()
             if status == "finished":  # Or else it has been reported, and must not hide what ends the run.
+                if self._run_is_open and self.is_owned_here:
+                    self._own_loop.finish()
+                    self._counted_loop.finish()
+                    self._loop.finish()
                 self._checkpoints.finish_saving()
         except BaseException as failure:
             self._checkpoints.close()
@@ -380,13 +415,14 @@ class Run(ResultTracker, Generic[ParamsT]):
             self.after_finish()
 
     def _wind_up(self, status: Status, error: str | None) -> None:
+        is_finished = status == "finished"
         try:
-            if status == "finished":
-                self._await_scores_of_own_loop()
-            self._loop.end(left_early=self._loop.phase is Phase.RUNNING)
+            if is_finished:
+                self._await_scores_outside_a_loop()
+            self._loop.end(is_cut_short=self._loop.phase is Phase.RUNNING and not is_finished)
             if self._run_is_open and self.is_owned_here:
-                self._loop.close(is_finished=status == "finished", error=error)
-                if status == "finished":
-                    self._warn_of_unused_policies()
+                self._loop.close(is_finished=is_finished, error=error)
+                if is_finished:
+                    self._warn_of_unused_stoppers()
         finally:
             super()._end_as(status, error)

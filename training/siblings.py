@@ -13,7 +13,7 @@ from ..listeners.logs.journal import JournalReader
 from ..listeners.selection import MetricSelection
 from ..listeners.series import Series
 from ..policies.base import ComparesWithSiblings
-from ..policies.offline.tracks import CountedValues
+from ..policies.offline.tracks import CountedValues, replaced_by
 from ..policies.stoppers.halving import sighting
 from ..trackers.base import ResultTracker
 from ..trackers.events import MediaLogged, MetricsLogged, MonitorUpdated, RunStarted, StepEnded
@@ -130,6 +130,11 @@ class _Sibling:
                     series.add(step, value)
             elif feed.note(event):
                 series.clear()
+            elif replacement := replaced_by(event, key):
+                first_step, points = replacement
+                series.drop_from(first_step)
+                for step, value in points:
+                    series.add(step, value)
         if not feed.state.has_job_ended:
             self._reading = (reader, feed, series)
         return series

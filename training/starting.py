@@ -127,7 +127,7 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
     timekeeper = Timekeeper(run, policies.stoppers_that(KeepsTime), origin.time_spent)
     store = CheckpointStore(folder.path, origin.run_id, journal.position, ranks)
     registry = Registry(origin.loader, ranks, is_own=origin.is_own)
-    checkpoints = CheckpointManager(run, store, registry, policies, timekeeper)
+    checkpoints = CheckpointManager(run, store, registry, policies, timekeeper, resumes=config.resume)
     run.held.callback(checkpoints.close)
     stoppers = [] if own.mirror is None else [partial(_stop_if_superseded, own.mirror)]
     loop = Loop(run, folder, policies, checkpoints, timekeeper, stoppers)

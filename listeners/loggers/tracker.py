@@ -13,7 +13,7 @@ from ...common.errors import ConfigError, FailureReporter, InvalidValueError
 from ...common.process import own_writes
 from ...trackers.base import ResultTracker
 from ...trackers.events import Event
-from ..selection import warn_of_no_number
+from ..selection import note_no_number
 from .patching import intercept, owner_of
 
 _ARTICLE = re.compile(r"^(an?|the) ")
@@ -119,11 +119,13 @@ class Attachment:
         self.on_detach(intercept(owner, name, interceptor, only=only))
 
     def _publish(self, metrics: Mapping[str, Any], step: Any) -> None:
+        if not self._tracker.is_owned_here:  # The logger has stored the values, and no policy is asked in a fork.
+            return
         calls.step_was_omitted = step is None
         try:
             self._tracker.log_metrics(metrics, None if step is None else int(step))
         except InvalidValueError as error:  # The numbers beside them are published.
-            warn_of_no_number(self._tracker, error)
+            note_no_number(self._tracker, metrics, error)
 
     def _let_go(self) -> None:
         self._holders -= 1

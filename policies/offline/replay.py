@@ -18,7 +18,17 @@ from ...listeners.series import Point
 from ...trackers.events import Event, FrozenDict, MetricsLogged
 from ..base import ComparesWithSiblings, KeepsTime, Policy, Stop, call, highest_priority_stop
 from ..build import policies_outside_a_run
-from ..decide import NO_STEPS, Jumps, PolicySet, decide, has_baseline, inherited_stop, is_save_due
+from ..decide import (
+    NO_STEPS,
+    Circumstances,
+    Jumps,
+    PolicySet,
+    are_sound,
+    decide,
+    has_baseline,
+    inherited_stop,
+    is_save_due,
+)
 from ..stoppers.halving import sighting
 from .tracks import PastRun, Track, Tracks, named_runs, points_of
 
@@ -117,7 +127,8 @@ class Replayer:
         self._metric = self.policies.monitor.key if self.policies.monitor else None
         # Each stopper is followed on its own, so `decide` is told their answer and does not ask them again.
         self._without_stoppers = replace(self.policies, stoppers=())
-        self._saved: list[int] = []
+        self._saved: dict[int, Circumstances] = {}
+        self._latest_values: dict[str, float] = {}
         self._kept_before = 0
         self._jumps = Jumps()
         self._stop: tuple[Stop, Point | None] | None = None
@@ -159,6 +170,7 @@ class Replayer:
             self._now = max(self._now, entry.time - self._began)
             self._last_step = entry.step
             for key, value in entry.values:
+                self._latest_values[key] = value
                 self.tracker.emit(MetricsLogged(FrozenDict({key: value}), entry.step))
             if entry.is_decided:
                 self._decide(entry)
@@ -179,7 +191,7 @@ class Replayer:
             evaluations=len(self.tracks.by_key[self._metric]) if self._metric else 0,
             last_step=last_step,
             best=self._best(),
-            kept_checkpoints=self._saved,
+            kept_checkpoints=sorted(self._saved),
             stoppers=[self._outcome(stopped, last_step) for stopped in alone],
         )
 
@@ -215,7 +227,7 @@ class Replayer:
         if stop is not None:
             self._stop = stop, self._best()
         if save and self._would_have_saved(step, skipped):
-            self._saved.append(step)
+            self._saved[step] = Circumstances(skipped, are_sound(self._latest_values, self.keys))
             # Pruning many after each save would take quadratic time, and a keeper never wants back what it has let go.
             if len(self._saved) < _FEW_CHECKPOINTS or len(self._saved) > 2 * self._kept_before:
                 self._prune()
@@ -225,13 +237,14 @@ class Replayer:
         if step == 0 and self.tracks.is_run and has_baseline(self.policies):
             return True
         if self.tracks.has_loop:
-            return step != 0
-        # A loop of the user's own calls `run.checkpoint`, which saves only what a schedule asks for.
+            return step != 0 or self.tracks.steps.steps[:1].tolist() == [0]
+        # A run that has announced no loop has saved only what a schedule asked for.
         return not self.tracks.is_run or is_save_due(self.policies, step, skipped)
 
     def _prune(self) -> None:
         if self.policies.checkpoints is not None and self._saved:
-            self._saved = sorted(self.policies.checkpoints.steps_to_keep(self._saved, self._monitor))
+            kept = self.policies.checkpoints.steps_to_keep(self._saved, self._monitor)
+            self._saved = {step: each for step, each in self._saved.items() if step in kept}
             self._kept_before = len(self._saved)
 
     def _ask_stoppers(self, step: int) -> list[Stop]:

@@ -14,6 +14,7 @@ from ...common.errors import ConfigError, report
 from ...listeners.counting import CountingRule
 from ...listeners.logs.base import FIRST_DATE, StartedOver
 from ...listeners.logs.reading import Source, each_run, is_source
+from ...listeners.selection import MetricSelection
 from ...listeners.series import points_kept
 from ...trackers.events import (
     Event,
@@ -25,6 +26,8 @@ from ...trackers.events import (
     RunStopped,
     SiblingsSeen,
     StepEnded,
+    SteppedBack,
+    ValuesRecounted,
 )
 from ...trackers.journal.state import RunState
 from ...trackers.values import to_step
@@ -63,8 +66,10 @@ class CountedValues(Generic[T]):
             return True
         if type(event) is LoopStarted:
             self.has_loop = True
-        for rule in self._rules.values():
+        for key, rule in self._rules.items():
             rule.note(event)
+            if type(event) is ValuesRecounted and key in event.values:
+                rule.recount(event, key)
         return False
 
     def sift(self, key: str, event: MetricsLogged, item: T) -> Sequence[tuple[int, float, T]]:
@@ -80,7 +85,7 @@ class CountedValues(Generic[T]):
 
     def _begin_run(self) -> None:
         self.has_loop = False
-        """Whether `run.steps` or a framework has announced the steps."""
+        """Whether a run has announced its steps."""
         self.strays: dict[str, Strays[tuple[int, float, T]]] = {key: Strays() for key in self.keys}
         self._rules = {key: CountingRule() for key in self.keys}
 
@@ -189,8 +194,8 @@ class Track:
         self.values = array("d")
         self.times = array("d")
         self.places = array("q")
-        self.replaced: dict[int, list[float]] = {}
-        """For a step with several values, the lowest and the highest of those before the last, and any NaN."""
+        self.replaced: dict[int, array[float]] = {}
+        """For a step with several values, those before the last."""
         self.went_back: tuple[int, int] | None = None
         """From and to which step it first went back."""
         self.repeats = 0
@@ -202,9 +207,10 @@ class Track:
     def add(self, step: int, value: float, time: float = 0.0, place: int = 0) -> None:
         """A value at or before the last step replaces the values from that step on."""
         if self.steps and step == self.steps[-1]:
-            earlier = [*self.replaced.get(step, ()), self.values[-1]]
+            earlier = self.replaced.get(step) or array("d")
+            earlier.append(self.values[-1])
             self.drop_from(step)
-            self.replaced[step] = _extremes(earlier)
+            self.replaced[step] = earlier
             self.repeats += 1
         elif self.steps and step < self.steps[-1]:
             self.went_back = self.went_back or (self.steps[-1], step)
@@ -220,6 +226,15 @@ class Track:
         for dropped in self.steps[count:]:
             self.replaced.pop(dropped, None)
         del self.steps[count:], self.values[count:], self.times[count:], self.places[count:]
+
+    def reduced(self, selection: MetricSelection) -> "Track":
+        """This track, with the one value for each step that `selection` makes of several."""
+        if selection.reduce == "mean":
+            for step, earlier in self.replaced.items():
+                index = bisect_left(self.steps, step)
+                self.values[index] = (sum(earlier) + self.values[index]) / (len(earlier) + 1)
+            self.replaced = {}
+        return self
 
     def on_axis_of(self, main: "Track") -> "Track":
         """This track; or, if it counts its steps in another way, its values at the step of `main` that came next.
@@ -263,7 +278,7 @@ class Tracks:
 
     @property
     def has_loop(self) -> bool:
-        """Whether `run.steps` or a framework has announced the steps."""
+        """Whether a run has announced its steps."""
         return self.feed.has_loop
 
     def gather(self, events: Iterable[Event]) -> "Tracks":
@@ -284,7 +299,7 @@ class Tracks:
         self.sightings: list[SiblingsSeen] = []
         self.first_time: float | None = None
         self._is_driven = False
-        """Whether the latest loop is a framework's, which does not say beforehand where it ends."""
+        """Whether the latest loop is a framework's or the user's, and so has not said beforehand where it ends."""
         self._latest_time = self._waited = 0.0
 
     def _hear_metrics(self, event: MetricsLogged, place: int) -> None:
@@ -302,6 +317,12 @@ class Tracks:
         elif type(event) is RunStarted:
             self._waited += max(event.time - self._latest_time, 0.0)
         time = self._time_of(event) if self.state.jobs else 0.0
+        for key, track in self.by_key.items():
+            if replacement := replaced_by(event, key):
+                first_step, points = replacement
+                track.drop_from(first_step)
+                for step, value in points:
+                    track.add(step, value, time)
         match event:
             case LoopStarted():
                 self._is_driven = event.last_step is None
@@ -309,7 +330,7 @@ class Tracks:
                 self.last_steps = {last for last in self.last_steps if last < event.first_step}
                 if event.last_step is not None:
                     self.last_steps.add(event.last_step)
-            case LoopEnded(step=int(step)) if self._is_driven:
+            case LoopEnded(step=int(step), is_cut_short=False):
                 self.last_steps.add(step)
             case SiblingsSeen():
                 self.sightings.append(event)
@@ -319,7 +340,7 @@ class Tracks:
                 # The job may have died between saving that step and announcing its end.
                 if step and (not self.steps or self.steps.steps[-1] < step):
                     self.steps.add(step, 0.0, time)
-                if self._is_driven:  # If the framework ended there, the event that said so is void.
+                if self._is_driven:  # If the loop ended there, the event that said so is void.
                     self.last_steps.add(step)
             case _:
                 pass
@@ -332,6 +353,13 @@ class Tracks:
             if self.first_time is None:
                 self.first_time = event.time if event.time >= FIRST_DATE else 0.0
         return self._latest_time - self._waited
+
+
+def replaced_by(event: Event, key: str) -> tuple[int, list[tuple[int, float]]] | None:
+    """If `event` replaces values of `key`: from which step on, and the steps and values that count instead."""
+    if type(event) is ValuesRecounted and key in event.values:
+        return event.first_step, [(event.step, value) for value in event.values[key]]
+    return (event.step, []) if type(event) is SteppedBack else None
 
 
 def named_runs(runs: Any) -> Iterable[tuple[Any, PastRun]]:
@@ -349,10 +377,3 @@ def points_of(run: Any, name: Any) -> tuple[list[int], list[float]]:
         return [to_step(step) for step, _ in points], [float(value) for _, value in points]
     except (TypeError, ValueError) as error:
         raise ConfigError(f"expected a log, or a run's values as numbers: {error}", "runs", name) from None
-
-
-def _extremes(values: list[float]) -> list[float]:
-    """One NaN if there is any, and the lowest and the highest of the other values."""
-    numbers = [value for value in values if not math.isnan(value)]
-    nans = [math.nan] if len(numbers) < len(values) else []
-    return [*nans, min(numbers), max(numbers)] if numbers else nans

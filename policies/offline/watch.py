@@ -95,7 +95,8 @@ class Watcher:
         self._tracker.emit(event)
         if self._counting.admit(event) is None:
             return False
-        self._is_inside_step = event.loop_step is not None
+        loop = self._feed.state.loop
+        self._is_inside_step = event.loop_step is not None or (loop is not None and loop.is_own)
         if not self._is_inside_step and (self._main_key is None or self._main_key in event.metrics):
             self._step = event.step
         return not self._is_inside_step and not self.policies.monitored_keys.isdisjoint(event.metrics)

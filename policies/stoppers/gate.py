@@ -10,7 +10,7 @@ from ...common.errors import InvalidValueError
 from ...common.settings.checks import Cadence, Count, as_list, checked
 from ...listeners.view import MetricView
 from ...trackers.values import to_step
-from ..base import Stop, Stopper, call, divergence_checks_of, highest_priority_stop, listeners_of
+from ..base import Stop, Stopper, call, highest_priority_stop, listeners_of
 from ..schedules import TimeCheckpointSchedule
 
 Clock = Callable[[], float]
@@ -32,6 +32,7 @@ class GatedStopper(Stopper):
     def check_by(self, clock: Clock) -> None:
         """Internal. From now on, measure a `check_every` that is a duration with this clock."""
         every = self.check_every
+        self._clock = clock
         # Only its method is kept, or the schedule would be taken for a member of this stopper.
         self._by_time = TimeCheckpointSchedule(every, clock=clock).__call__ if isinstance(every, float) else None
 
@@ -47,6 +48,11 @@ class GatedStopper(Stopper):
         if self._latest_asked is None or step > self._latest_asked:
             self._latest_asked = step
         return stop if is_checked and step >= self.min_steps else None
+
+    def forget_from(self, step: int) -> None:
+        self._latest_asked = None
+        self._extra_checks = {extra for extra in self._extra_checks if extra < step}
+        self.check_by(self._clock)
 
     def due_steps(self, last: int) -> Collection[int] | None:
         return range(0, last + 1, self.check_every) if type(self.check_every) is int else None
@@ -115,9 +121,6 @@ class Gated(GatedStopper):
     def verdict(self, step: int) -> Stop | None:
         # Each is asked, so that one which reads a clock gives the same answers wherever it stands in the list.
         return highest_priority_stop([member(step) for member in self.of])
-
-    def divergence_checks(self) -> list[Callable[[int], Stop | None]]:
-        return divergence_checks_of(self.of)
 
     def _ungated_limit(self) -> int | None:
         limits = [call(Stopper.step_limit, member) for member in self.of]

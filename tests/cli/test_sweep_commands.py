@@ -10,7 +10,6 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -20,7 +19,7 @@ from hypothesis import strategies as st
 
 from resultbus.common import locks
 from resultbus.listeners import LogError, read_runs
-from resultbus.trackers import CheckpointDeleted, ResultbusWarning
+from resultbus.trackers import CheckpointDeleted
 from resultbus.trackers.journal import state as glance
 from resultbus.trackers.journal.state import RunState
 from resultbus.training import CheckpointError, reopen, restore
@@ -319,19 +318,10 @@ def test_clean_spares_the_checkpoints_that_a_copy_of_the_winner_links_to():
     assert restore("runs/best", model=Model()).step == 1
 
 
-def crash_at_the_best(folder):
-    run, _ = quiet_run(dir=folder)
-    with suppress(MemoryError), run:
-        for step in run.steps(2):
-            run.log_metrics({"loss": [0.9, 0.1][step - 1]})
-            if step == 2:
-                raise MemoryError
-
-
 def test_clean_ranks_the_runs_by_what_they_have_saved():
     train([0.5, 0.2], dir="runs/good")
-    with pytest.warns(ResultbusWarning, match="has no checkpoint"):
-        crash_at_the_best("runs/crashed")
+    checkpoints = {"save": {"type": "explicit", "steps": 1}}
+    train([0.9, 0.1, 1], dir="runs/unsaved", checkpoints=checkpoints)
     assert [row["best_value"] for row in read_runs("runs")] == [0.1, 0.2]
     assert "0.9" in resultbus("clean", "runs", "--keep", 1, "--yes").out
     assert [path.parts[1] for path in Path("runs").glob("*/checkpoints/*")] == ["good"]

@@ -197,10 +197,9 @@ def test_a_stall_that_was_made_good_stops_nothing_and_one_that_lasts_gives_its_f
     assert watcher().hear(read_log(losses_csv([1, 2, 3, 0, 4, 5, 6]))).step == 6
 
 
-@pytest.mark.filterwarnings("ignore:.*was logged several times in step")
 def test_in_a_journal_it_decides_when_a_step_has_ended_and_goes_on_across_jobs():
     for last in (2, 3):
-        run, _ = quiet_run(dir="run", resume=True)
+        run, _ = quiet_run(dir="run", resume=True, monitor={"metric": "loss", "mode": "min", "reduce": "last"})
         with run:
             for step in run.steps(last):
                 run.log_metrics({"loss": 9})

@@ -85,7 +85,6 @@ def job(settings, moment, acknowledged, was_signalled, outcome: Path, store_port
     """
     logging.getLogger("resultbus").addHandler(logging.FileHandler(outcome.with_name("reports.txt")))
     warnings.simplefilter("error", ResultbusWarning)
-    warnings.filterwarnings("ignore", "the loop was left early")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for what runs in the background.
     note_syncs_in(outcome.with_name("synced.txt"))
     trap = Trap(moment, was_signalled)

@@ -81,7 +81,19 @@ def test_another_run_on_the_same_tracker_starts_anew():
     assert listener.best == 5
 
 
-@pytest.mark.parametrize("logged", ["val_loss", "Val/Loss", "val.loss", "valLoss", "loss", "valid/loss", "eval_loss"])
+@pytest.mark.parametrize("logged", ["val_loss", "Val/Loss", "val.loss", "valLoss", "valid/loss", "validation_loss"])
+def test_asking_raises_if_the_metric_is_logged_in_another_spelling_unless_it_is_said_to_come_later(logged):
+    tracker, listener = listening(metric="val/loss")
+    patient = ResultListenerAdapter(tracker, {"metric": "val/loss", "mode": "min", "expect_within": 9})
+    tracker.log_metrics({logged: 1})
+    with pytest.raises(MissingMetricError, match=f"'val/loss' has not been logged, but '{logged}' has"):
+        listener.is_best(1)
+    assert not patient.is_best(1)
+    tracker.log_metrics({"val/loss": 1})
+    assert listener.is_best(1)
+
+
+@pytest.mark.parametrize("logged", ["eval_loss", "test/loss", "val/los"])
 def test_asking_warns_once_of_a_look_alike(logged):
     tracker, listener = listening(metric="val/loss")
     other = ResultListenerAdapter(tracker, "val/loss", mode="min")
@@ -103,8 +115,8 @@ def test_a_sparse_evaluation_is_no_cause_for_a_warning(logged):
         assert listener.is_best(2)
 
 
-@pytest.mark.parametrize("metric", ["val_loss", "eval_loss"])
-def test_a_frameworks_plain_loss_is_no_look_alike(metric):
+@pytest.mark.parametrize("metric", ["val_loss", "eval_loss", "val/loss"])
+def test_a_plain_loss_is_no_look_alike(metric):
     tracker, listener = listening(metric=metric)
     tracker.log_metrics({"loss": 1})
     assert not listener.is_best(1)

@@ -154,7 +154,6 @@ class Exploded(Stopper):
         return [self]
 
 
-@pytest.mark.filterwarnings("ignore:.*was logged several times in step")
 def test_it_keeps_diverged_weights_from_being_saved_between_its_checks():
     stop = [{"type": Exploded, "monitor": OTHER, "check_every": 4}, {"type": "target", "monitor": LOSS, "value": -9}]
     run, _ = quiet_run(monitor=None, stop=stop, checkpoints={"save": {"type": "every", "frequency": 1}})

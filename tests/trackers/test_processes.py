@@ -38,7 +38,7 @@ def test_sigkill_loses_no_point_that_was_acknowledged():
         assert stored.series == ALL_POINTS
 
 
-def test_a_forked_child_warns_once_and_touches_nothing():
+def test_a_forked_child_is_refused_and_touches_nothing():
     result = run_python("""
         import os, sys
         from resultbus.training import Saver, start
@@ -48,14 +48,17 @@ def test_a_forked_child_warns_once_and_touches_nothing():
             for step in run.steps(2):
                 run.log_metrics({"a": step})
                 if step == 1 and os.fork() == 0:
-                    run.log_metrics({"child": 1})
-                    run.log_params({"child": 1})
-                    run.checkpoint(step, force=True)
+                    calls = [run.log_metrics, run.log_params, run.average, lambda _: run.log_text("child", "")]
+                    for call in [*calls, lambda _: run.checkpoint(step, force=True), lambda _: run.end_step(step)]:
+                        try:
+                            call({"child": 1})
+                        except Exception as error:
+                            print(error, file=sys.stderr)
                     sys.exit()  # Through the loop, the `with` block and the exit hooks.
                 if step == 1:
                     os.wait()
     """)
-    assert result.stderr.count("are ignored") == 1
+    assert result.stderr.count("return the values to that process") == 6
     assert result.stdout.count("Run finished") == 1
     assert '"child"' not in Path("run/journal.jsonl").read_text()
     assert [type(event).__name__ for event in read_journal("run")].count("LoopEnded") == 1

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from resultbus.policies import replay
-from resultbus.trackers import InvalidValueError, ResultbusWarning
+from resultbus.trackers import InvalidValueError
 from support import LOSS, NAN, kept, quiet_run, readers
 from support.ranks import launch
 
@@ -29,15 +29,6 @@ def test_an_epoch_is_ranked_by_the_mean_of_its_batches():
     assert (history(run), run.best, kept(run)) == ([(1, 2), (2, 4)], (1, 2), [1, 2])
     assert run.best_checkpoint.metrics == {"loss": 2}
     assert replay(run.dir, monitor=LOSS).best == run.best
-
-
-def test_without_it_there_is_one_warning():
-    run, _ = quiet_run()
-    with pytest.warns(ResultbusWarning, match="'loss' was logged several times in step 1.*run.average") as caught, run:  # noqa: PT031
-        for step in run.steps(2):
-            for loss in EPOCHS[step - 1]:
-                run.log_metrics({"loss": loss, "other": loss})
-    assert len(caught) == 1
 
 
 def test_a_key_that_ranks_nothing_may_come_as_often_as_it_likes():
@@ -100,7 +91,7 @@ def test_a_baseline_counts_and_a_step_that_is_cut_short_or_a_test_does_not():
         for value in (1, 2):
             run.restore("best")
             run.average({"loss": value})
-    assert (history(run), run.best) == ([(0, 3), (1, 4), (2, 0), (3, 1), (4, 2)], (0, 3))
+    assert (history(run), run.best) == ([(0, 3), (1, 4), (2, 0), (0, 1), (0, 2)], (0, 3))
 
 
 @pytest.mark.heavy

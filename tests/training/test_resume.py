@@ -12,8 +12,6 @@ from resultbus.trackers import ConfigError, JournalError, ResultbusWarning
 from resultbus.training import CheckpointError, start
 from support import LOSS, NAN, Model, kept, quiet_run, readers, run_python
 
-pytestmark = pytest.mark.filterwarnings("ignore:the loop was left early")
-
 EVERY_STEP = {"save": {"type": "every", "frequency": 1}}
 
 
@@ -116,12 +114,6 @@ def test_a_baseline_without_a_step_is_no_evaluation_of_a_resumed_run():
             for step in run.steps(last):
                 run.log_metrics({"loss": values[step - 1]})
     assert (run.best, run.stop) == ((5, 3), None)
-
-
-def test_going_on_in_a_loop_of_ones_own_is_not_silently_ignored():
-    job([1, 2])
-    with quiet_run(dir="run", resume=True)[0] as run, pytest.warns(ResultbusWarning, match="change no decision"):
-        run.should_stop(3)
 
 
 @pytest.mark.parametrize("lag", [0, 1])

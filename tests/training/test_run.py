@@ -3,11 +3,10 @@
 import signal
 
 import pytest
-from tqdm import tqdm
 
 from resultbus.policies import EarlyStopping, Stop
-from resultbus.trackers import InvalidValueError, MetricsLogged, ResultbusWarning, RunStopped
-from support import NAN, kept, quiet_run, readers, train
+from resultbus.trackers import InvalidValueError, MetricsLogged, RunStopped
+from support import LOSS, NAN, kept, quiet_run, readers, train
 
 PATIENCE_1 = [{"type": "early_stopping", "patience": 1}]
 
@@ -35,9 +34,8 @@ def test_omitted_steps_chart_per_batch_per_epoch_and_occasional_values_as_expect
     assert steps == {"batch": list(range(1, 9)), "loss": [1, 2, 3, 4], "rare": [2, 4]}
 
 
-@pytest.mark.filterwarnings("ignore:.*was logged several times in step")
 def test_a_value_counts_at_the_loop_step_wherever_it_is_charted():
-    run, _ = quiet_run(stop=PATIENCE_1)
+    run, _ = quiet_run(stop=PATIENCE_1, monitor=LOSS | {"reduce": "last"})
     with run:
         for epoch in run.steps(9):
             run.log_metrics({"loss": 0}, step=epoch * 100 - 50)
@@ -79,7 +77,7 @@ def test_a_loop_of_the_users_own():
         run.restore("best")
         run.log_metrics({"loss": -1}, step)
         run.checkpoint(step)
-    assert (run.stop.step, run.best.step, kept(run), model.weights) == (3, 2, [2], 2)
+    assert (run.stop.step, run.best.step, kept(run), model.weights) == (3, 2, [2, 3], 2)
 
 
 @pytest.mark.parametrize("last_value", [None, 3])
@@ -95,31 +93,6 @@ def test_in_a_loop_of_the_users_own_evaluating_restored_weights_changes_nothing_
         assert run.checkpoints[-1].metrics.get("loss") == last_value
         run.log_metrics({"loss": 0.5}, 4)
         assert run.checkpoint(4) == run.best_checkpoint
-
-
-def test_a_loop_of_the_users_own_whose_values_land_at_other_steps_is_warned():
-    run, _ = quiet_run(checkpoints={"save": {"type": "every", "frequency": 1}})
-
-    def loop():
-        for epoch in range(2, 10, 2):
-            run.log_metrics({"loss": 1})
-            run.checkpoint(epoch)
-
-    with run, pytest.warns(ResultbusWarning, match="same step that you ask about"):
-        loop()
-
-
-def test_a_loop_of_the_users_own_after_run_steps_is_warned():
-    run, _ = train([1])
-    assert run.should_stop(1) is None
-    with pytest.warns(ResultbusWarning, match="the loop has ended"):
-        run.should_stop(2)
-
-
-def test_zip_leaves_the_loop_like_break_and_that_is_not_silent():
-    run, _ = quiet_run(monitor=None)
-    with run, pytest.warns(ResultbusWarning, match="no checkpoint has been saved"):
-        assert len(list(zip("ab", run.steps(2), strict=False))) == 2
 
 
 def test_a_stopped_or_finished_run_trains_no_more_but_a_longer_loop_counts_on():
@@ -165,24 +138,6 @@ def test_the_step_of_a_divergence_is_not_saved():
 def test_a_stopper_that_returns_something_else_than_a_stop_is_an_error():
     with pytest.raises(TypeError, match="must return a Stop or None, got True"):
         train([1, 2], stop=lambda step: step == 1)
-
-
-@pytest.mark.parametrize("wrap", [lambda steps: steps, lambda steps: tqdm(steps, disable=False)])
-def test_break_saves_nothing_warns_of_an_unsaved_best_and_ends_the_loop_at_once(wrap):
-    run, _ = quiet_run()
-    steps = wrap(run.steps(9))
-
-    def loop():
-        for step in steps:
-            run.log_metrics({"loss": -step})
-            if step == 2:
-                break
-
-    with run:
-        with pytest.warns(ResultbusWarning, match=r"best loss \(-2 at step 2\) has no checkpoint"):
-            loop()
-        run.log_metrics({"loss": -99})
-    assert (kept(run), run.best) == ([1], (2, -2))
 
 
 def test_forcing_a_checkpoint_before_break_loses_nothing():
@@ -248,24 +203,6 @@ def test_a_bad_number_of_steps_is_refused_at_the_call(n):
     run, _ = quiet_run(monitor=None)
     with run, pytest.raises(InvalidValueError):
         run.steps(n)
-
-
-@pytest.mark.parametrize(
-    ("ask", "message"),
-    [
-        (lambda run, step: None, "could not stop"),
-        (lambda run, step: run.checkpoint(step), "could not stop"),
-        (lambda run, step: run.should_stop(step), "has saved no checkpoint"),
-        (lambda run, step: (run.checkpoint(step + 1), run.should_stop(step + 1)), "has saved no checkpoint"),
-    ],
-)
-def test_a_loop_of_ones_own_that_could_not_stop_or_saved_nothing_is_warned_of(ask, message):
-    run, _ = quiet_run(stop={"type": "early_stopping", "patience": 9})
-    for epoch in range(4):
-        run.log_metrics({"loss": -epoch}, epoch)
-        ask(run, epoch)
-    with pytest.warns(ResultbusWarning, match=message):
-        run.end_run()
 
 
 def test_a_run_that_has_ended_can_still_save_until_another_job_goes_on():

@@ -40,6 +40,8 @@ _EVENT_TYPES: dict[str, type[Event]] = {
     "media": MediaLogged,
     "loop_started": events.LoopStarted,
     "step_ended": events.StepEnded,
+    "recounted": events.ValuesRecounted,
+    "stepped_back": events.SteppedBack,
     "loop_ended": events.LoopEnded,
     "monitor": events.MonitorUpdated,
     "siblings": events.SiblingsSeen,

@@ -35,14 +35,17 @@ from ..events import (
     RunStopped,
     Status,
     StepEnded,
+    SteppedBack,
     TimeMeasured,
+    ValuesRecounted,
 )
 from .format import HEADER, JOURNAL_NAME, event_in, is_line_end, mentions, read_from, skim, start_of
 
 Outcome = Literal["finished", "stopped", "paused", "failed", "killed"]
 
-_ABOUT_TRAINING = (MetricsLogged, MediaLogged, StepEnded, MonitorUpdated, RunStopped, CheckpointStarted)
-_ABOUT_THE_LOOP = (LoopStarted, LoopEnded, CheckpointRestored, RunResumed)
+_ABOUT_VALUES = (MetricsLogged, MediaLogged, ValuesRecounted, MonitorUpdated)
+_ABOUT_TRAINING = (*_ABOUT_VALUES, StepEnded, RunStopped, CheckpointStarted)
+_ABOUT_THE_LOOP = (LoopStarted, LoopEnded, SteppedBack, CheckpointRestored, RunResumed)
 _END_OF_TRAINING = (LoopEnded, CheckpointRestored, RunStarted, RunResumed)
 
 # A script logs its params before it trains.
@@ -172,6 +175,8 @@ class RunState:
     last_saved_step: int | None = None
     resumes: list[tuple[RunResumed, int]] = field(default_factory=list[tuple[RunResumed, int]])
     """Each resume with the position after its line, if positions were given."""
+    steps_back: list[tuple[int, int]] = field(default_factory=list[tuple[int, int]])
+    """The step of each `SteppedBack`, with its position likewise."""
     _divergence: RunStopped | None = None
 
     @classmethod
@@ -249,6 +254,8 @@ class RunState:
             case LoopEnded():
                 self.loop = None
                 self.loop_ended = event
+            case SteppedBack() if position is not None:
+                self.steps_back.append((event.step, position))
             case TimeMeasured():
                 self.time_spent = event
             case MirrorUpdated():

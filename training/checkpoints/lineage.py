@@ -5,7 +5,7 @@ Resuming and `restore(folder)` both start here, so they find the same checkpoint
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...common.errors import ConfigError, report
@@ -28,6 +28,8 @@ from ...trackers.events import (
     RunStopped,
     SiblingsSeen,
     StepEnded,
+    SteppedBack,
+    ValuesRecounted,
 )
 from ...trackers.journal.format import JOURNAL_NAME, is_line_end, read_from
 from ...trackers.journal.state import RunState, Void, leads_to, valid_events
@@ -43,6 +45,8 @@ _FOR_LISTENERS = {
     RunResumed,
     RunStopped,
     SiblingsSeen,
+    SteppedBack,
+    ValuesRecounted,
 }
 
 
@@ -51,7 +55,8 @@ class Lineage:
     """A run's complete checkpoints, the latest one last, and what is wrong with those that are damaged.
 
     `resumed` is the event that a job would write to go on from the latest. `slim` are the slim checkpoints
-    that were passed over on the way to it.
+    that were passed over on the way to it. `replaced` are those that a job was about to delete, since it had saved
+    their steps anew or gone back before them. `skipped` has the steps that the loop had jumped over right before each.
     """
 
     journal: Path
@@ -60,6 +65,8 @@ class Lineage:
     damage: list[CheckpointError]
     resumed: RunResumed
     slim: Sequence[Checkpoint] = ()
+    replaced: Sequence[Checkpoint] = ()
+    skipped: Mapping[int, range] = field(default_factory=dict[int, range])
 
     @classmethod
     def find(
@@ -86,15 +93,20 @@ class Lineage:
         _, latest = found[-1]
         voids = state.voids_in(journal)
         # One that an earlier job passed over belongs to steps that have been trained again since.
+        end = latest.journal_position
+        ancestors = [(saved, manifest) for saved, manifest in found if leads_to(manifest.journal_position, end, voids)]
+        steps_back = [(step, at) for step, at in state.steps_back if at <= end and leads_to(at, end, voids)]
         kept = {
             saved.step: saved
-            for saved, manifest in found
-            if leads_to(manifest.journal_position, latest.journal_position, voids)
+            for saved, manifest in ancestors
+            if not any(saved.step >= step and manifest.journal_position < at for step, at in steps_back)
         }
+        replaced = [saved for saved, _ in ancestors if kept.get(saved.step) is not saved]
+        skipped = {each.step: range(each.skipped_from or each.step, each.step) for _, each in ancestors}
         paths = tuple((step, kept[step].location.relative_to(run_dir).as_posix()) for step in sorted(kept))
         checkpoints = [saved for saved, _ in found if kept.get(saved.step) is saved]
         resumed = RunResumed(latest.step, latest.journal_position, latest.time, paths)
-        return cls(journal, state, checkpoints, damage, resumed, slim)
+        return cls(journal, state, checkpoints, damage, resumed, slim, replaced, skipped)
 
     def events(self) -> Iterator[Event]:
         """What a listener must hear to stand where the run stood at its latest checkpoint."""

@@ -9,16 +9,15 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 from ...common.durations import countdown
-from ...common.errors import in_words, report, warn
+from ...common.errors import StepError, in_words, report
 from ...common.interrupts import uninterrupted
 from ...common.manifest import CheckpointError
 from ...common.terminal import showing_progress
-from ...listeners.counting import CountingRule
 from ...listeners.selection import closest_keys
-from ...policies.decide import CheckpointRules, PolicySet
+from ...policies.decide import NO_STEPS, CheckpointRules, Circumstances, PolicySet
 from ...trackers.base import ResultTracker
 from ...trackers.events import (
     CheckpointDeleted,
@@ -28,43 +27,14 @@ from ...trackers.events import (
     FrozenDict,
     MetricsLogged,
 )
-from ...trackers.journal.state import RunState
 from ...trackers.mirror import is_stub
 from ..timekeeping import Timekeeper
+from .lineage import Lineage
+from .metrics import StepMetrics
 from .registry import Registry
 from .store import Checkpoint, CheckpointStore, step_of
 from .worker import Worker
 from .writing import DiskWriter, Memory, SnapshotWriter
-
-
-class StepMetrics:
-    """Remembers the latest value of each key that counts, so that a checkpoint can carry those of its step.
-
-    Values that come for a step which has been saved go to `on_late_values`.
-    """
-
-    def __init__(self, tracker: ResultTracker, on_late_values: Callable[[int, Mapping[str, float]], object]) -> None:
-        self._lock = tracker.bus.lock
-        self._on_late_values = on_late_values
-        self._counting = CountingRule()
-        self._latest_logs: dict[str, MetricsLogged] = {}
-        tracker.bus.subscribe(self._hear, MetricsLogged)
-        for kind in CountingRule.EVENT_TYPES:
-            tracker.bus.subscribe(self._counting.note, kind)
-
-    def at(self, step: int) -> Mapping[str, float]:
-        """The latest value of each key, where that was logged for `step`."""
-        with self._lock:
-            logs = self._latest_logs.items()
-            return FrozenDict({key: log.metrics[key] for key, log in logs if log.counted_step == step})
-
-    def _hear(self, event: MetricsLogged) -> None:
-        step = self._counting.admit(event)
-        if step is not None:
-            for key in event.metrics:
-                self._latest_logs[key] = event
-            if step in self._counting.saved_steps:
-                self._on_late_values(step, event.metrics)
 
 
 @dataclass
@@ -73,11 +43,22 @@ class _Save:
 
     step: int
     metrics: Mapping[str, float]
+    replaced: list[Checkpoint]
     began: float = 0.0
     ended: float | None = None
     path: Future[Path] | None = None
     is_in_flight: bool = True
     """Until its checkpoint has been announced, or its failure."""
+
+
+class _Taken(NamedTuple):
+    """How things stood when the latest checkpoint was taken. They may have moved on within its step."""
+
+    step: int
+    score: float | None
+    has_final_weights: bool
+    log_in_mid_step: MetricsLogged | None
+    is_in_mid_step: bool
 
 
 class CheckpointManager:
@@ -96,10 +77,18 @@ class CheckpointManager:
         registry: Registry,
         policies: PolicySet,
         timekeeper: Timekeeper,
+        *,
+        resumes: bool,
     ) -> None:
         self.registry = registry
+        self.holds_pruning = False
+        """Whether the newest checkpoint's score may yet change, so that it must push no other out."""
+        self.awaits_scores = False
+        """Whether the run follows an evaluator."""
         self.agreed_best_step: int | None = None
         """Rank 0's `best_step`, as all ranks were last told it."""
+        self.is_resumed_from = resumes
+        """Whether a later job would go on from these checkpoints."""
         self._tracker = tracker
         self._store = store
         self._timekeeper = timekeeper
@@ -116,6 +105,11 @@ class CheckpointManager:
         self._kept: Mapping[int, Checkpoint] = {}
         """In the order of saving. It is replaced and never changed, so any thread may go through it."""
         self._dropped_steps: set[int] = set()
+        self._skipped: dict[int, range] = {}
+        """For each checkpoint, the steps that the loop had jumped over right before it."""
+        self._replaced: list[Checkpoint] = []
+        """Those that no longer count. They are deleted when the next one is complete."""
+        self._taken: _Taken | None = None
         self._latest_save: _Save | None = None
         self._owes_pruning = False
         self._loop_thread: threading.Thread | None = None
@@ -180,12 +174,48 @@ class CheckpointManager:
             return Checkpoint(step, cast("Path", save.path), save.metrics)
         return self._kept.get(step)
 
+    def has(self, step: int) -> bool:
+        """Whether `step` has a checkpoint, which may be in flight."""
+        return self.of_step(step) is not None
+
     def can_save(self, step: int) -> bool:
-        """Whether saving is on, and `step` was never saved."""
-        save = self._in_flight()
-        if save is not None and save.step == step:
+        """Whether saving is on, and `step` was never saved or has gone on since."""
+        if self._rules is None or step in self._dropped_steps:
             return False
-        return self._rules is not None and step not in self._kept and step not in self._dropped_steps
+        taken = self._taken
+        if not self.has(step):
+            return True
+        if taken is None or taken.step != step:
+            return False
+        # Weights that were saved with their score stay, whatever the rest of the step has done to them.
+        has_logged = taken.is_in_mid_step and self._step_metrics.latest_log is not taken.log_in_mid_step
+        return self._has_new_value(taken) or (taken.score is None and has_logged)
+
+    def must_save_again(self, step: int) -> bool:
+        """Whether the checkpoint of `step` would rank by a value that other weights have earned, or the reverse."""
+        taken = self._taken
+        if self._replaced and self._rules is not None:
+            return True
+        if taken is None or taken.step != step or not self._has_new_value(taken):
+            return False
+        return taken.score is not None or self.best_step == step
+
+    def has_items(self, *, force: bool) -> bool:
+        """Whether there is anything to save. Raises `StepError` if there is not, though the script relies on it."""
+        if self.registry.items:
+            return True
+        problem = "nothing is registered, so there is no checkpoint"
+        advice = "call run.register(model=model), or set `checkpoints: false`"
+        if force or self.is_resumed_from:
+            raise StepError(f"{problem}{'' if force else ' to resume from'}; {advice}")
+        self._tracker.warn_once("nothing registered", f"{problem}; {advice}")
+        return False
+
+    def _has_new_value(self, taken: _Taken) -> bool:
+        value = None if self._monitor is None else self._monitor.value_at(taken.step)
+        if value is None or not math.isfinite(value) or value == taken.score:
+            return False
+        return taken.score is not None or not taken.has_final_weights
 
     def choose(self, which: object) -> Checkpoint:
         """The ``"best"`` or ``"last"`` checkpoint, or that of a step. Raises `CheckpointError`."""
@@ -200,8 +230,11 @@ class CheckpointManager:
         """Its path inside the run folder, as events give it."""
         return self._store.relative_path(checkpoint)
 
-    def take_over(self, checkpoints: list[Checkpoint], earlier: RunState) -> None:
-        """Go on with the `checkpoints` of the run's earlier jobs, whose journal says `earlier`."""
+    def take_over(self, lineage: Lineage) -> None:
+        """Go on with the checkpoints of the run's earlier jobs."""
+        checkpoints, earlier = lineage.checkpoints, lineage.state
+        self._skipped = dict(lineage.skipped)
+        self._replaced = list(lineage.replaced)
         self._kept = {checkpoint.step: checkpoint for checkpoint in checkpoints}
         self._owes_pruning = earlier.status != "finished"
         paths = set(map(self.relative_path, checkpoints))
@@ -212,6 +245,13 @@ class CheckpointManager:
                 score = checkpoint.metrics.get(standing.metric, math.nan)
                 if checkpoint.step == standing.best_step or (checkpoint.step <= standing.step and math.isfinite(score)):
                     self._ranked_by_earlier_job.add(checkpoint.step)
+
+    def replace_from(self, step: int) -> None:
+        """Have the checkpoints from `step` on no longer count, since those steps are trained again."""
+        self._replaced += [checkpoint for at, checkpoint in self._kept.items() if at >= step]
+        self._kept = {at: checkpoint for at, checkpoint in self._kept.items() if at < step}
+        self._dropped_steps = {at for at in self._dropped_steps if at < step}
+        self._ranked_by_earlier_job &= self._kept.keys()
 
     def share(self) -> None:
         """Tell all ranks which checkpoints there are. All of them must call it."""
@@ -231,28 +271,33 @@ class CheckpointManager:
 
     # Saving
 
-    def save(self, step: int, steps_left: int | None = None) -> None:
+    def save(self, step: int, skipped: range, steps_left: int | None, *, is_final: bool, is_early: bool) -> None:
         """Stage, commit and prune, on all ranks. A loop with only `steps_left` needs no room for more saves than that.
+
+        `is_final` says that the step's weights will surely not change, and `is_early` that the step is not over.
 
         A failure leaves the earlier checkpoints untouched. It is raised here, or after a background save by
         :meth:`finish_saving`.
         """
         self._loop_thread = threading.current_thread()
         self.registry.end_loading(has_trained=step > 0)
-        self._warn_of_missing_items()
+        self._warn_of_unknown_items()
         with uninterrupted:  # So a handler that saves or exits does not cut into a save, unless that takes long.
             with self._timekeeper.saving(), self._progress(step):
                 self._worker.wait()  # One save is in flight at a time.
                 self._worker.raise_failure()
                 self._owes_pruning = True
+                score = None if self._monitor is None else self._monitor.value_at(step)
+                taken = _Taken(step, score, is_final, self._step_metrics.latest_log, is_early)
+                self._skipped[step] = skipped
                 save = self._stage_and_commit(step)
             if save is not None:
+                self._taken = taken
                 self._prune_after(save, steps_left)
 
     def rescore(self, step: int) -> None:
         """Prune again if `step` has been saved already, since its score may be new."""
-        if self._ranks.is_main and self.of_step(step) is not None:
-            self._warn_of_changed_score(step)
+        if self._ranks.is_main and self.has(step):
             self._prune_soon()
 
     def prune_by_late_scores(self) -> None:
@@ -271,7 +316,7 @@ class CheckpointManager:
             self._timekeeper.expect_save(2 * ((save.ended or time.monotonic()) - save.began))
             if self._worker.is_idle:
                 self._latest_save = None
-        if self._owes_pruning and self._worker.is_idle:
+        if self._owes_pruning and self._worker.is_idle and not self.holds_pruning:
             self._prune()
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -308,20 +353,6 @@ class CheckpointManager:
         if self._ranks_of_worker is not self._ranks:
             self._ranks_of_worker.leave()
 
-    def warn_of_unsaved_work(self) -> None:
-        """Warn, after a loop was left early, if the best step has no checkpoint, or without a monitor if none has."""
-        if self._rules is None or not self._ranks.is_main:
-            return
-        advice = "run.checkpoint(step, force=True) before `break` saves that step"
-        if self._monitor is None:
-            if self.registry.items and not self._kept:
-                warn(f"the loop was left early, and no checkpoint has been saved; {advice}")
-            return
-        best = self._monitor.best
-        if best is not None and best.step not in self._kept:
-            what = f"the best {self._monitor.selection.key} ({best.value:.6g} at step {best.step})"
-            warn(f"the loop was left early, and {what} has no checkpoint; {advice}")
-
     def _stage_and_commit(self, step: int) -> _Save | None:
         """Returns None if a signal handler has saved the same step while its items were being written."""
         if self._worker.in_background:
@@ -329,16 +360,22 @@ class CheckpointManager:
             writer = SnapshotWriter(self._memory)
         else:
             writer = DiskWriter()
-        save = _Save(step, self._step_metrics.at(step))
+        kept_before = self._kept.get(step)
+        save = _Save(step, self._step_metrics.at(step), [])
+        taken_before = self._taken
         draft = None
         try:
-            draft = self._store.stage(step, self.registry.items_to_save, save.metrics, writer)
-            if not self.can_save(step):
+            draft = self._store.stage(step, self.registry.items_to_save, save.metrics, writer, self._skipped[step])
+            if self._taken is not taken_before and self.has(step):
                 self._store.discard(draft.folder)
                 return None
+            if kept_before is not None:
+                self._replaced.append(kept_before)
+                self._kept = {at: checkpoint for at, checkpoint in self._kept.items() if at != step}
+            save.replaced = [*self._replaced]
             save.began = time.monotonic()
             self._latest_save = save
-            commit = partial(self._store.commit, draft, self._ranks_of_worker)
+            commit = partial(self._store.commit, draft, self._ranks_of_worker, save.replaced)
             save.path = self._worker.submit(commit, then=partial(self._land, save))
         except BaseException:
             if draft is not None and self._worker.is_idle:
@@ -353,8 +390,8 @@ class CheckpointManager:
 
     def _prune_after(self, save: _Save, steps_left: int | None) -> None:
         def prune() -> None:
-            self._warn_of_changed_score(save.step)
-            self._check_space(self._prune(), steps_left)
+            if not self.holds_pruning:
+                self._check_space(self._prune(), steps_left)
 
         def note_end(_: object) -> None:
             save.ended = time.monotonic()
@@ -367,7 +404,13 @@ class CheckpointManager:
 
     def _land(self, save: _Save, commit: Future[Path]) -> None:
         try:
-            self._add(Checkpoint(save.step, commit.result(), save.metrics))
+            checkpoint = Checkpoint(save.step, commit.result(), save.metrics)
+            self._replaced = [each for each in self._replaced if each not in save.replaced]
+            for old in save.replaced:
+                is_gone = old.location == checkpoint.location or not self._store.exists(old)
+                if is_gone and old.step not in self._kept:
+                    self._tracker.emit(CheckpointDeleted(old.step, self.relative_path(old)))
+            self._add(checkpoint)
         except Exception as error:
             # The next decision may be an hour away, and the job may not live to see it.
             if self._worker.in_background and self._ranks.is_main:
@@ -428,15 +471,19 @@ class CheckpointManager:
         steps, kept = self._steps(), self._kept
         if not steps:
             return 0
-        wanted = rules.steps_to_keep(steps, monitor)
-        wanted_in_part = rules.items_to_keep(steps, monitor)
+        unsound = self._step_metrics.unsound_steps
+        saved = {step: Circumstances(self._skipped.get(step, NO_STEPS), step not in unsound) for step in steps}
+        wanted = rules.steps_to_keep(saved, monitor)
+        wanted_in_part = rules.items_to_keep(saved, monitor)
         whole = wanted - wanted_in_part.keys()
         # A monitor that was changed, misspelt or left out must not cost the earlier best before there is a new one.
         if self._ranked_by_earlier_job and (monitor is None or not monitor.ranked(steps)):
             whole |= self._ranked_by_earlier_job
         unscored: list[Checkpoint] = []
-        if rules.pending and monitor is not None:
+        if (rules.pending or self.awaits_scores) and monitor is not None:
             unscored = [kept[step] for step in sorted(kept) if monitor.score(step) is None]
+            if not rules.pending:  # No limit is set, so all wait that the evaluator has not passed over.
+                whole |= {each.step for each in unscored if monitor.last is None or each.step > monitor.last.step}
         successor = save.path if save is not None and save.step in steps else None
 
         def may_touch(checkpoint: Checkpoint) -> bool:
@@ -504,34 +551,18 @@ class CheckpointManager:
             if checkpoint.step not in self._kept:
                 return
             self._dropped_steps.add(checkpoint.step)
+            self._skipped.pop(checkpoint.step, None)
             self._kept = {step: other for step, other in self._kept.items() if step != checkpoint.step}
             if not self._store.exists(checkpoint):
                 self._tracker.emit(CheckpointDeleted(checkpoint.step, self.relative_path(checkpoint)))
 
     # Telling the author of a script whose checkpoints will not be what they expect
 
-    def _warn_of_missing_items(self) -> None:
-        items = self.registry.items
+    def _warn_of_unknown_items(self) -> None:
         named: Collection[str] = () if self._rules is None else self._rules.named_items
-        unknown = sorted(name for name in named if not self.registry.knows(name))
-        if not items:
-            advice = "call run.register(model=model), or set `checkpoints: false`"
-            problem = "checkpoints are empty because nothing is registered"
-            self._tracker.warn_once("nothing registered", f"{problem}; {advice}")
-        elif unknown:
-            problem = f"a keeper's `items` has {unknown[0]!r}, but only {', '.join(items)} are registered"
+        if unknown := sorted(name for name in named if not self.registry.knows(name)):
+            problem = f"a keeper's `items` has {unknown[0]!r}, but only {', '.join(self.registry.items)} are registered"
             self._tracker.warn_once("unknown items", f"{problem}, so its checkpoints stay whole")
-
-    def _warn_of_changed_score(self, step: int) -> None:
-        if self._monitor is None:
-            return
-        score, value = self._monitor.score(step), self._monitor.value_at(step)
-        if score is not None and value is not None and math.isfinite(value) and value != score:
-            self._tracker.warn_once(
-                "saved before its value",
-                f"step {step} was saved when {self._monitor.selection.key} was {score:.6g}, and is now {value:.6g}; "
-                "a step is saved only once, and keeps its first score",
-            )
 
     def _check_space(self, whole: int, steps_left: int | None) -> None:
         """Warn if the disk has no room for the whole checkpoints to come, beyond the `whole` that there are."""
@@ -551,11 +582,10 @@ class CheckpointManager:
         latest, agreed = self.best_step, self.agreed_best_step
         if self._ranks.size == 1 or latest == agreed:
             return latest
-        warn(
-            f"step {latest} has become the best since the ranks last agreed, so all restore step {agreed}; "
-            "call run.should_stop(step) on all ranks after logging"
+        raise CheckpointError(
+            f"cannot restore 'best': step {latest} has become the best since the ranks last agreed on step {agreed}; "
+            "call run.should_stop() on all ranks first"
         )
-        return agreed
 
     def _why_no_best(self) -> str:
         if self._selection is None:

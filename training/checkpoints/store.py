@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ...common.checksums import GrowingChecksum, checksum_of_file
+from ...common.errors import report
 from ...common.files import replace_durably, sync_file, sync_tree
 from ...common.manifest import (
     CHECKPOINT_FOLDER,
@@ -120,7 +121,9 @@ class CheckpointStore:
         self._journal_checksum = GrowingChecksum(self._journal)
         self._latest: Path | None = None
 
-    def stage(self, step: int, items: Mapping[str, Item], metrics: Mapping[str, float], writer: DiskWriter) -> Draft:
+    def stage(
+        self, step: int, items: Mapping[str, Item], metrics: Mapping[str, float], writer: DiskWriter, skipped: range
+    ) -> Draft:
         """Take the state of `items`, into `writer` and a folder with a temporary name. Training may go on after this.
 
         All ranks call it. A failure on any of them removes the folder, and is raised on all.
@@ -148,6 +151,7 @@ class CheckpointStore:
             manifest = Manifest(
                 run_id=self._run_id,
                 step=step,
+                skipped_from=skipped.start if skipped else None,
                 items={name: stored[name] for name in items if name in stored},
                 metrics=dict(metrics),
                 journal_position=ranks.from_main(f"saving step {step}", self._journal_position),
@@ -158,8 +162,10 @@ class CheckpointStore:
             self.discard(folder)
             raise
 
-    def commit(self, draft: Draft, ranks: Ranks) -> Path:
+    def commit(self, draft: Draft, ranks: Ranks, replaced: Iterable[Checkpoint]) -> Path:
         """Write the rest of `draft`, sync it, and give it its name. It counts once all ranks are done, and not before.
+
+        Then the checkpoints that it has `replaced` are deleted.
 
         It talks only through `ranks`, so any thread may call it. A failure discards the draft, and is raised on all.
         """
@@ -174,7 +180,8 @@ class CheckpointStore:
             shares = ranks.exchange(f"writing step {draft.manifest.step}", write)
             checksums = {file: checksum for share in shares for file, checksum in share.items()}
             checksums |= _checksums_of_the_rest(draft.folder, checksums, ranks)
-            return ranks.from_main(f"completing step {draft.manifest.step}", lambda: self._complete(draft, checksums))
+            complete = functools.partial(self._complete, draft, checksums, replaced)
+            return ranks.from_main(f"completing step {draft.manifest.step}", complete)
         except BaseException:
             self.discard(draft.folder)
             raise
@@ -258,7 +265,7 @@ class CheckpointStore:
             "make room, or keep fewer"
         )
 
-    def _complete(self, draft: Draft, checksums: Mapping[Path, str]) -> Path:
+    def _complete(self, draft: Draft, checksums: Mapping[Path, str], replaced: Iterable[Checkpoint]) -> Path:
         folder, manifest = draft.folder, draft.manifest
         self._sync_media(manifest.journal_position)
         sync_file(self._journal)
@@ -269,8 +276,17 @@ class CheckpointStore:
         (folder / MANIFEST_NAME).write_bytes(manifest.to_bytes())
         sync_tree(folder)
         draft.path = self._free_path(manifest.step)
-        self._latest = folder.rename(draft.path)
+        folder.rename(draft.path)
         self._sync_names()
+        for checkpoint in filter(self.exists, replaced):
+            try:
+                self.delete(checkpoint)
+            except (OSError, CheckpointError) as error:
+                report(f"cannot delete the checkpoint {checkpoint.location} ({error}); it is left alone")
+            if checkpoint.step == manifest.step and not self.exists(checkpoint):  # Its name is free now.
+                draft.path = draft.path.rename(checkpoint.location)
+                self._sync_names()
+        self._latest = draft.path
         return draft.path
 
     def _sync_names(self) -> None:

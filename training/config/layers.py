@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, cast
 from ...common.errors import ConfigError, closest, located, unknown, warn
 from ...common.plain import Walker, as_mapping
 from ...common.settings.checks import as_list
+from ...common.spelling import meant_by
 from ...policies.config import read_as
 from .files import MAX_DEPTH, check_finite, parse_yaml, read_config
 from .models import RunConfig, as_settings
-from .spelling import meant_by
 
 Layer = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
 Place = Sequence[str | int]

@@ -10,13 +10,12 @@ from ...common.durations import Pacer
 from ...common.errors import report, warn
 from ...listeners.logs.base import FIRST_DATE, LogError, Request
 from ...listeners.logs.reading import Log, Source
-from ...policies.base import listeners_of
 from ...policies.decide import PolicySet
 from ...trackers.base import ResultTracker
 from ...trackers.events import FrozenDict, MetricsLogged
 from ...trackers.values import join_key
 from ..checkpoints.manager import CheckpointManager
-from ..ranks import Ranks
+from ..step_values import StepValues
 
 _REMOTE_POLL_SECONDS = 0.5
 _CLOCK_SKEW_SECONDS = 600.0
@@ -131,13 +130,13 @@ class LateScores:
         tracker: ResultTracker,
         checkpoints: CheckpointManager,
         policies: PolicySet,
-        ranks: Ranks,
+        values: StepValues,
         values_count: Callable[[], bool],
     ) -> None:
         self._tracker = tracker
         self._checkpoints = checkpoints
         self._policies = policies
-        self._ranks = ranks
+        self._values = values
         self._values_count = values_count
         self._followers: list[Follower] = []
         self._waits: list[float] = []
@@ -152,23 +151,14 @@ class LateScores:
     def follow(self, source: Source, prefix: str | None, wait: float, past: Past) -> None:
         """Begin to follow a log. The arguments are those of `run.follow`."""
         self._waits.append(wait)
-        if self._ranks.is_main:
-            if not self._followers:
-                self._warn_of_unfit_config()
+        self._checkpoints.awaits_scores = True
+        if self._checkpoints.registry.ranks.is_main:
+            rules = self._policies.checkpoints
+            if rules is not None and not self._followers and rules.schedules_by_value == rules.schedule.alternatives():
+                warn("a score that comes later cannot make a `best` schedule save; add a schedule such as `every`")
             start = join_key(prefix, "") if prefix else ""
             keys = {key.removeprefix(start) for key in self._policies.monitored_keys if key.startswith(start)}
             self._followers.append(Follower(Log(source, Request(keys)), prefix, past))
-
-    def _warn_of_unfit_config(self) -> None:
-        rules = self._policies.checkpoints
-        if rules is None:
-            return
-        if not rules.pending:
-            warn(
-                "a checkpoint may be deleted before the followed log scores it; set `checkpoints.pending`, such as to 3"
-            )
-        if all(listeners_of([schedule]) for schedule in rules.schedule.alternatives()):
-            warn("a score that comes later cannot make a `best` schedule save; add a schedule such as `every`")
 
     def catch_up(self, *, now: bool = False) -> bool:
         """Log the new values, and say whether there were any. Unless they are needed `now`, a slow file may wait."""
@@ -205,6 +195,11 @@ class LateScores:
 
     def _log_new_values(self, *, now: bool) -> bool:
         events = [event for follower in self._followers for event in follower.take(now=now)]
-        for event in events:
-            self._tracker.emit(event)
+        with self._tracker.bus.lock:
+            self._values.is_listening = False  # These are not about the step under way.
+            try:
+                for event in events:
+                    self._tracker.emit(event)
+            finally:
+                self._values.is_listening = True
         return bool(events)

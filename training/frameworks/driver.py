@@ -122,7 +122,7 @@ class LoopDriver:
         if self._loop.is_under_run_steps:
             raise RuntimeError("the run is in a loop already; a framework's callback replaces run.steps()")
         if self._loop.phase is Phase.RUNNING:
-            self._loop.end(left_early=True)  # Most frameworks tell their callbacks nothing of an exception.
+            self._loop.end(is_cut_short=True)  # Most frameworks tell their callbacks nothing of an exception.
         self._registry.reach_checkpoint(trains_on=True)
         if not self.can_train() or is_finished:
             self._loop.end()
@@ -154,7 +154,10 @@ class LoopDriver:
             self.enter(step)
         elif not self._loop.is_under_run_steps:
             self._loop.end()
+        self._loop.values.replaceable_keys.update(self.monitored_keys.intersection(metrics))
         self._awaited_keys -= log_numbers(self.run, metrics, step if charted_at is None else charted_at)
+        if self._loop.phase is not Phase.RUNNING:
+            self._loop.means.log_own()
         if is_baseline:
             self._loop.begin(self._first_step, None, self)
 
@@ -186,11 +189,16 @@ class LoopDriver:
             for key in sorted(awaited.difference(self.run.last_steps, self._loop.means.open_keys)):
                 warn_of_absence(self.run, key, self.run.last_steps)
 
-    def warn_of_no_evaluation(self, prefix: str, advice: str) -> None:
-        """Internal. Say that the framework will not evaluate, if a monitored key starts with the `prefix` of that."""
+    def expect_no_evaluation(self, prefix: str, advice: str, *, is_sure: bool) -> None:
+        """Internal. Say that the framework will not evaluate, in case a monitored key starts with the `prefix` of that.
+
+        Unless that `is_sure`, the user's own code may evaluate in its place.
+        """
         for key in sorted(() if self._loop.late_scores.is_used else self._awaited_keys):
             if key.startswith(prefix):
                 problem = f"{self._name} is not set to evaluate, so the monitored metric {key!r} will decide nothing"
+                if is_sure:
+                    raise ConfigError(f"{problem}; {advice}, or give the monitor `expect_within`")
                 self.run.warn_once(("look-alike", key), f"{problem}; {advice}")
 
     def decide(self, step: int, *, final: bool = False, inside_epoch: bool = False) -> bool:
@@ -228,6 +236,7 @@ class LoopDriver:
             return
         if save and self.run.loop_step is not None:
             self._loop.end_step(self.step, final=True)
+        self._loop.raise_postponed()
         self._loop.leave()
         if save:
             self._loop.await_scores()
@@ -236,7 +245,7 @@ class LoopDriver:
     def abandon(self) -> None:
         """End the loop after an exception. The step under way is neither decided on nor saved."""
         if self.is_training:
-            self._loop.end(left_early=True)
+            self._loop.end(is_cut_short=True)
 
     def retake_signals(self) -> set[signal.Signals]:
         """Take back the signals of the run's stoppers from a framework that has installed its own handlers."""

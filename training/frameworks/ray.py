@@ -10,7 +10,7 @@ from typing import Any
 
 from ...common.errors import ConfigError
 from ...listeners.loggers.patching import intercept_method
-from ..checkpoints.manager import StepMetrics
+from ..checkpoints.metrics import StepMetrics
 from ..loop import Loop, Phase
 from ..run import Run
 

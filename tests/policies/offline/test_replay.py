@@ -28,7 +28,7 @@ def test_every_public_log_gives_the_answers_of_its_index():
         ]
 
 
-def test_a_loop_of_the_users_own_and_a_break_save_no_step_that_the_run_did_not():
+def test_a_loop_of_the_users_own_and_a_break_keep_what_the_run_did():
     checkpoints = {"save": {"type": "every", "frequency": 10}, "keep": {"type": "last", "keep": 3}}
     own, _ = quiet_run(checkpoints=checkpoints)
     with own:
@@ -41,7 +41,7 @@ def test_a_loop_of_the_users_own_and_a_break_save_no_step_that_the_run_did_not()
             left.log_metrics({"loss": step})
             if step == 30:
                 break
-    for run, stay in ((own, [63, 70, 84]), (left, [10, 20])):
+    for run, stay in ((own, [63, 70, 84]), (left, [10, 20, 30])):
         assert replay(run.dir, **run.config).kept_checkpoints == kept(run) == stay
 
 

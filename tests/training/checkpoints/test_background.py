@@ -18,6 +18,7 @@ from resultbus.trackers import (
     MetricsLogged,
     RunEnded,
     StepEnded,
+    StepError,
 )
 from resultbus.training import Checkpoint, Saver, restore, start
 from resultbus.training.checkpoints import writing
@@ -189,8 +190,9 @@ def test_the_score_is_that_of_the_snapshot_also_for_a_later_job(disk):
         run.log_metrics({"loss": 1, "late": 7}, 1)  # As of averaged weights, which the checkpoint does not hold.
         disk.free.set()
         run.log_metrics({"loss": 3}, 2)
-        run.checkpoint(2, force=True)
-    assert (run.best_checkpoint.step, run.checkpoints[0].metrics) == (2, {"loss": 5, "late": 7})
+        with pytest.raises(StepError, match="too late to save"):
+            run.checkpoint(2, force=True)
+    assert (run.best, run.best_checkpoint.step, run.checkpoints[0].metrics) == ((2, 3), 2, {"loss": 5, "late": 7})
     with quiet_run(**config)[0] as again:
         assert again.best_checkpoint.step == 2
 
@@ -269,7 +271,7 @@ def test_a_failure_of_the_last_save_fails_the_run(disk, reports):
 
 def test_a_failure_ends_the_loop(disk, reports):
     disk.fill()
-    with pytest.raises(OSError, match="No space"), pytest.warns(match="has no checkpoint"):
+    with pytest.raises(OSError, match="No space"):
         train([3, 2, 1], **in_background())
     assert len(reports()) == 1
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from resultbus.trackers import CheckpointDeleted, CheckpointSaved, ConfigError, ResultbusWarning
+from resultbus.trackers import CheckpointDeleted, CheckpointSaved, ConfigError, ResultbusWarning, StepError
 from resultbus.training import CheckpointError, Saver, start
 from support import LOSS, NAN, Clock, Model, kept, quiet_run, train
 
@@ -95,10 +95,12 @@ def test_a_save_that_fails_is_raised_and_leaves_the_earlier_checkpoint_alone(err
 
     run, _ = quiet_run()
     run.register(big=Saver(save, lambda _: None))
-    with pytest.raises(type(error)), pytest.warns(ResultbusWarning, match="has no checkpoint"), run:
+    with pytest.raises(type(error)), run:
         loop()
-    assert kept(run) == [1]
-    assert run.restore("best").step == 1
+    assert (kept(run), run.best.step) == ([1], 1)
+    with pytest.raises(CheckpointError, match="the model has the only copy"):
+        run.restore("best")
+    assert run.restore(run.best_checkpoint).step == 1
 
 
 def test_an_old_checkpoint_goes_only_after_the_new_one_is_complete():
@@ -139,19 +141,6 @@ def test_a_best_keeper_on_another_metric_gets_its_checkpoints_saved_by_default()
     keeper = {"type": "union", "bases": {"type": "best", "keep": 2, "monitor": {"metric": "acc", "mode": "max"}}}
     run, _ = train(values, checkpoints={"keep": keeper})
     assert kept(run) == [1, 2, 3, 5]
-
-
-def test_a_score_never_changes_once_it_is_known():
-    run, _ = quiet_run(checkpoints={"keep": "best"})
-    with run:
-        for step, value in [(1, 1), (2, 5)]:
-            run.log_metrics({"loss": value}, step)
-            run.checkpoint(step, force=True)
-        run.log_metrics({"loss": 0, "acc": 7}, 2)
-        with pytest.warns(ResultbusWarning, match="keeps its first score"):
-            assert run.checkpoint(2).metrics == {"loss": 5, "acc": 7}
-        run.checkpoint(3, force=True)
-    assert (kept(run), run.best_checkpoint.step) == ([1, 3], 1)
 
 
 @pytest.mark.parametrize(("pending", "best"), [(3, 2), (0, None)])
@@ -240,10 +229,8 @@ def test_nothing_is_loaded_unless_all_of_the_checkpoint_can_be(change, message):
 
 def test_forgetting_to_register_is_not_silent():
     with start({"trackers": []}) as run:
-        with pytest.warns(ResultbusWarning, match="nothing is registered"):
+        with pytest.raises(StepError, match="nothing is registered"):
             run.checkpoint(1, force=True)
-        with pytest.raises(CheckpointError, match="is empty"):
-            run.restore("last")
         run.register(model=Model())
         run.checkpoint(2, force=True)
         run.register(late=Model())

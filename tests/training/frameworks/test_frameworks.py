@@ -299,7 +299,6 @@ def test_keras_putting_its_best_weights_back_does_not_reach_our_last_checkpoint(
     assert (last.step, trained.weights()) == (3, trained.weights_at[3])
 
 
-@pytest.mark.filterwarnings("ignore:the loop was left early")
 def test_after_an_interrupt_another_fit_goes_on():
     from keras.callbacks import LambdaCallback
 

@@ -83,7 +83,8 @@ class RunCallback(transformers.TrainerCallback):
         if "EarlyStoppingCallback" in (state.stateful_callbacks or {}):
             self._driver.warn_of_rival("EarlyStoppingCallback")
         if args.eval_strategy == "no":
-            self._driver.warn_of_no_evaluation("eval", 'set eval_strategy="epoch" or "steps" in the TrainingArguments')
+            advice = 'set eval_strategy="epoch" or "steps" in the TrainingArguments'
+            self._driver.expect_no_evaluation("eval", advice, is_sure=_is_unextended(self._hooks.trainer))
         if self._has_begun:  # Twice in one `train`: memory ran out, and it goes on from the weights that it has.
             self._offset = self._driver.step - state.global_step
         self._has_begun = self._hooks.trainer is not None
@@ -369,3 +370,11 @@ def _are_finite(tensors: list[Any]) -> bool:
     for tensor in tensors:
         extremes[tensor.device].extend(tensor.aminmax())
     return all(torch.stack(on_device).isfinite().all() for on_device in extremes.values())
+
+
+def _is_unextended(trainer: Any) -> bool:
+    """Whether the Trainer and all its callbacks are the library's or ours, so that nothing else can evaluate."""
+    if trainer is None:
+        return False
+    parts = [trainer, *trainer.callback_handler.callbacks]
+    return all(type(part).__module__.startswith(("transformers.", "resultbus.")) for part in parts)

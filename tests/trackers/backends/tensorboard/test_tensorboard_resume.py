@@ -10,7 +10,7 @@ from resultbus.trackers.backends.tensorboard import resuming
 from support import quiet_run, readers, wait_for
 from support.servers import running_tensorboard
 
-pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore:.*left early")]
+pytestmark = pytest.mark.heavy
 
 EVENTS = "run/tensorboard"
 EXPECTED = {

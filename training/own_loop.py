@@ -1,0 +1,239 @@
+"""A loop of the user's own: working out from the script's calls where its steps end, and refusing what cannot be.
+
+`run.end_step` says so outright. In a script that does not call it, `run.checkpoint` and `run.should_stop` end the step
+that they name. What is done next depends only on the calls, which all ranks make alike.
+"""
+
+from collections.abc import Collection, Hashable
+from functools import partial
+
+from ..common.errors import StepError
+from ..policies.base import Stop
+from ..trackers.base import ResultTracker
+from ..trackers.events import MetricsLogged
+from .checkpoints.store import Checkpoint
+from .loop import Loop, Phase
+
+_HOW_TO_LOOP = "end each step with `if run.end_step(step): break`, or count with run.steps"
+
+
+class OwnLoop:
+    """Passes the calls of a script on to `loop`, and begins that when the script ends a step outside any other loop."""
+
+    def __init__(self, tracker: ResultTracker, loop: Loop) -> None:
+        self.was_asked_to_stop = False
+        self._tracker = tracker
+        self._loop = loop
+        self._calls_end_step = False
+        self._asks_after_its_steps = False
+        """Whether the script has been seen to call `run.should_stop` after a step, and not ahead of it."""
+        self._steps_ended = 0
+        self._stride = 1
+        self._log_at_last_end: MetricsLogged | None = None
+        self._keys_logged_since_restore: set[Hashable] = set()
+
+    def end_step(self, step: int) -> Stop | None:
+        loop = self._loop
+        if loop.driver is not None:
+            raise StepError("the framework's callback ends each step, so leave run.end_step out")
+        if loop.is_under_run_steps:
+            self._require_step_under_way(step, "run.end_step", may_be_earlier=False)
+            return loop.end_step(step, announce=False)
+        self._calls_end_step = self.was_asked_to_stop = True
+        if step == 0 < loop.step and not self._steps_ended:  # A resumed job repeats its baseline.
+            return loop.should_stop(loop.step)
+        if self._is_new(step, retrains_last=True) or (step == loop.step and loop.is_own):
+            return self._end(step, is_stop_ignored=step > loop.step)
+        if step < loop.step:
+            raise self._went_back(step)
+        if loop.phase is Phase.RESUMED:  # The script ends its steps before their updates, as after an evaluation.
+            loop.registry.reach_checkpoint(trains_on=True)
+        loop.values.forget()
+        return loop.should_stop(step)
+
+    def checkpoint(self, step: int, *, force: bool) -> Checkpoint | None:
+        loop = self._loop
+        if loop.phase is Phase.RUNNING and not loop.is_own:
+            if loop.driver is None:
+                self._require_step_under_way(step, "run.checkpoint", may_be_earlier=True)
+            return loop.checkpoint(step, force=force)
+        is_new = self._is_new(step)
+        if not is_new and step < loop.step and loop.checkpoints.of_step(step) is None:
+            if force:
+                raise self._went_back(step)
+            self._refuse_if_trained_again(step)
+            return None
+        if self._calls_end_step and is_new:  # The step goes on.
+            if not force:
+                return None
+            assign = self._enter(step, is_over=False)
+            return loop.checkpoint(step, force=force, assign=assign)
+        is_told = loop.stop is not None and self.was_asked_to_stop
+        if (is_new and not is_told) or (step == loop.step and loop.is_own):
+            # A stop is final, so it is left to the script when to ask. But one that never does would never stop.
+            never_asks = not self.was_asked_to_stop
+            self._end(step, force=force, asks_stoppers=never_asks, is_stop_ignored=never_asks and is_new)
+            return loop.checkpoints.of_step(step)
+        loop.means.close(step)
+        return loop.checkpoint(step, force=force)
+
+    def should_stop(self, step: int | None) -> Stop | None:
+        loop = self._loop
+        self.was_asked_to_stop = True
+        if self._calls_end_step or (loop.phase is Phase.RUNNING and not loop.is_own):
+            return loop.should_stop(step)
+        if step is not None:
+            if step == loop.step and loop.is_own:
+                return self._end(step)
+            if loop.stop is None and self._is_new(step) and self._has_been_trained():
+                return self._end(step)
+            if step < loop.step:
+                self._refuse_if_trained_again(step)
+        loop.means.close(step)
+        if loop.should_stop(step) and loop.is_own:
+            self._end(loop.step)  # To save it.
+        return loop.stop
+
+    def before_restore(self) -> None:
+        """Keep what the weights that are about to go have earned, and end a loop of the user's own."""
+        loop = self._loop
+        is_training = loop.is_under_run_steps or (loop.is_own and loop.stop is None)
+        if is_training and loop.ranks.size == 1:  # Of several, only one may be restoring.
+            step = loop.step if loop.is_under_run_steps else self._step_under_way()
+            if loop.is_own or any(view.selection.key in loop.means.open_keys for view in loop.policies.deciding_views):
+                loop.means.close(step)
+            if loop.values.fresh_step is not None:
+                loop.save_if_best(step, assign=self._enter(step, is_over=False) if loop.is_own else None)
+        if loop.is_own:
+            loop.await_scores()
+            loop.end(is_cut_short=loop.stop is None, keeps_values=True)
+
+    def after_restore(self, step: int | None) -> None:
+        """`step` is that of the checkpoint, if it is the run's own."""
+        self._loop.note_restore(step)
+        self._keys_logged_since_restore.clear()
+
+    def omitted_step(self, keys: Collection[Hashable], last: int) -> int:
+        """The step of a log call that names none, outside `run.steps`. `last` is the last step of its `keys`."""
+        loop = self._loop
+        # What is logged right after a restore is about those weights, unless the key counts something else, as batches.
+        if loop.restored_step is not None and last <= loop.step and self._keys_logged_since_restore.isdisjoint(keys):
+            self._keys_logged_since_restore.update(keys)
+            return loop.restored_step
+        return max(last + 1, loop.step if loop.phase is Phase.ENDED and not self._steps_ended else loop.step + 1)
+
+    def finish(self) -> None:
+        """Save the last step, now that the script is over in good order. All ranks call it."""
+        loop = self._loop
+        if self._steps_ended:
+            steps = loop.ranks.exchange("ending the run", self._last_step)
+            if None not in steps:
+                step = max(step or 0 for step in steps)
+                with loop.means.set_aside():
+                    loop.end_step(step, final=True, assign=self._enter(step, is_strict=False))
+        elif loop.phase is Phase.NEW and loop.ranks.size == 1:
+            self._save_uncounted_training()
+
+    def _is_new(self, step: int, *, retrains_last: bool = False) -> bool:
+        """Whether `step` has yet to end. After a restore that may be one which has ended before."""
+        loop = self._loop
+        if loop.restored_step is not None and loop.restored_step < step and loop.stop is None:
+            return step != loop.step or retrains_last
+        is_untrained = loop.phase is Phase.NEW and not loop.registry.is_own
+        return step > loop.step or is_untrained
+
+    def _has_been_trained(self) -> bool:
+        """Whether `run.should_stop` comes after the new step that it names. Some loops ask ahead of each."""
+        if not self._asks_after_its_steps:
+            self._asks_after_its_steps = any(self._loop.ranks.exchange("asking whether to stop", self._has_news))
+        return self._asks_after_its_steps
+
+    def _has_news(self) -> bool:
+        """Whether anything has been logged for a step that has not ended."""
+        loop = self._loop
+        latest = loop.values.latest_log
+        if loop.means.open_keys or (loop.values.is_listening and loop.values.fresh_step == 0 == loop.step):
+            return True
+        after = loop.step if loop.restored_step is None else loop.restored_step
+        return latest is not None and latest is not self._log_at_last_end and latest.step > after
+
+    def _enter(self, step: int, *, is_over: bool = True, is_strict: bool = True) -> partial[None]:
+        """Make `step` the loop's. Returns what has the values so far count at it, once the means are logged."""
+        loop = self._loop
+        have_counted = loop.phase.counts_values and loop.restored_step is None
+        closed_steps = {0} if have_counted else {0, loop.restored_step or 0, loop.step}
+        if step <= loop.step and loop.restored_step is not None and loop.restored_step < step:
+            loop.step_back(step)
+        if self._steps_ended < 2:  # The first may be a baseline.
+            loop.registry.end_loading(has_trained=step > 0)
+        if not loop.is_own:
+            loop.begin(step, None, is_own=True)
+        if is_over and step != loop.step:
+            self._stride = max(step - loop.step, 1) if self._steps_ended else 1
+        if is_over and (step != loop.step or not self._steps_ended):
+            self._steps_ended += 1
+            loop.name_step(step)
+        return partial(
+            loop.values.assign, step, have_counted=have_counted, closed_steps=closed_steps, is_strict=is_strict
+        )
+
+    def _end(
+        self, step: int, *, force: bool = False, asks_stoppers: bool = True, is_stop_ignored: bool = False
+    ) -> Stop | None:
+        loop = self._loop
+        loop.raise_postponed()
+        ignored = loop.stop if is_stop_ignored else None
+        assign = self._enter(step)
+        # Until its first step is over, a script that calls `run.end_step` looks like one that does not.
+        may_go_on = not self._calls_end_step and (force or self._steps_ended == 1)
+        loop.end_step(step, assign=assign, force=force, asks_stoppers=asks_stoppers, may_go_on=may_go_on)
+        self._log_at_last_end = loop.values.latest_log
+        if ignored is not None:
+            stop = f"the run has stopped at step {ignored.step} ({ignored.reason})"
+            raise StepError(f"{stop}, but the loop has gone on to step {step}; {_HOW_TO_LOOP}")
+        return loop.stop
+
+    def _step_under_way(self) -> int:
+        """The step after the last that has ended, as far as one can tell."""
+        loop = self._loop
+        logged_at = loop.values.fresh_step
+        guess = loop.step + self._stride
+        return logged_at if logged_at is not None and loop.step <= logged_at < guess else guess
+
+    def _last_step(self) -> int | None:
+        """The step whose weights the model has, or None if a restore or the loop's end has seen to it."""
+        loop = self._loop
+        if not loop.is_own or loop.decided_step < loop.step:  # The script has had an error from that step's end.
+            return None
+        # A script that leaves its loop with `break` has evaluated a step that it has not ended.
+        is_evaluated = (loop.values.fresh_step or 0) > loop.step or loop.means.has_held_values
+        return self._step_under_way() if is_evaluated and loop.stop is None else loop.step
+
+    def _save_uncounted_training(self) -> None:
+        """A script that registers a model and logs step after step means to have it saved. A few values are no loop."""
+        loop = self._loop
+        step = loop.values.fresh_step or loop.latest_logged_step
+        if step >= 3 and loop.registry.items and loop.checkpoints.is_enabled and loop.restored_step is None:
+            best = loop.best
+            loop.checkpoint(step, force=True)
+            if best is not None and best.step != step:
+                problem = f"no step was ended, so the best, step {best.step}, was never saved, and only the last is"
+                raise StepError(f"{problem}; {_HOW_TO_LOOP}")
+
+    def _refuse_if_trained_again(self, step: int) -> None:
+        """Raise if the script has logged for `step` anew. Or else it merely asks about the past."""
+        latest = self._loop.values.latest_log
+        is_logged = latest is not None and latest is not self._log_at_last_end and latest.step == step
+        if is_logged and step and self._loop.restored_step is None and self._loop.checkpoints.of_step(step) is None:
+            raise self._went_back(step)
+
+    def _went_back(self, step: int) -> StepError:
+        return StepError(
+            f"the loop is at step {step}, but the run has reached step {self._loop.step}. Count on from there (a job "
+            "begins after run.resumed_step), call run.restore() for the checkpoint from which to train again, or start "
+            "another run"
+        )
+
+    def _require_step_under_way(self, step: int, call: str, *, may_be_earlier: bool) -> None:
+        if step > self._loop.step or (step < self._loop.step and not may_be_earlier):
+            raise StepError(f"{call} got step {step}, but run.steps is at step {self._loop.step}; pass that one")
