@@ -102,6 +102,44 @@ def test_the_cluster_example_asks_to_be_requeued_when_its_slot_is_over_and_then_
     assert [stop.reason for stop in stops] == ["timer", "early_stopping"]
 
 
+def pretrain(folder, ranks, signal_name=None, at_update=None, **options):
+    """A job of 14 updates, with several epochs. All ranks get SIGKILL in an update, or the last rank SIGTERM."""
+    update = 2 * 16 * 32 * ranks
+    params = {"tokens": 14 * update, "evaluate_every": 5 * update - 1, "sequences": 110 * ranks}
+    words = [f"dir={folder}", "trackers=[]", f"checkpoints.save.1.frequency={3 * update}"]
+    script = f"""
+        import itertools, runpy, sys
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        def interrupt(*_, updates=itertools.count(1)):
+            if next(updates) == {at_update} and ("{signal_name}" == "SIGKILL" or RANK == {ranks - 1}):
+                if dist.is_initialized() and "{signal_name}" == "SIGKILL":
+                    dist.barrier()
+                os.kill(os.getpid(), getattr(signal, "{signal_name}"))
+
+        register_optimizer_step_post_hook(interrupt)
+        sys.argv[1:] = {words + [f"params.{key}={value}" for key, value in params.items()]}
+        names = runpy.run_path("{ROOT}/examples/pretrain.py")
+        run, weights = names["run"], [each.tolist() for each in names["model"].parameters()]
+        updates = [run.resumed_step // {update}, names["tokens"] // {update}]
+        say(updates=updates, stop=run.stop and run.stop.reason, end=[run.best, weights])
+    """
+    return launch(script, ranks, **options)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_pretraining_ends_bit_for_bit_like_an_unbroken_run_after_a_kill_and_a_preemption(ranks):
+    unbroken = pretrain("unbroken", ranks)
+    pretrain("broken", ranks, "SIGKILL", at_update=8, returncodes=[-9] * ranks)
+    preempted = pretrain("broken", ranks, "SIGTERM", at_update=2)
+    assert [(each["updates"], each["stop"]) for each in preempted] == [([6, 8], "preemption")] * ranks
+    resumed = pretrain("broken", ranks)
+    assert [each["updates"] for each in resumed] == [[8, 14]] * ranks
+    assert [each["end"] for each in resumed] == [each["end"] for each in unbroken]
+    losses = [dict(readers.from_journal(folder).series["train/loss"]) for folder in ("broken", "unbroken")]
+    assert losses[0] == losses[1]
+
+
 def experiment(*words, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["experiment.py", str(ROOT / "examples/experiment.yaml"), *words])
     return example("experiment")["run"]

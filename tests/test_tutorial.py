@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from resultbus.listeners import read_runs
+from resultbus.trackers import CheckpointSaved
 from resultbus.training import restore
-from support import ROOT, wait_for
+from support import ROOT, read_journal, wait_for
 from support.cli import resultbus
 from support.logs import write
 from warm_python import warm_python
@@ -70,6 +71,20 @@ def test_the_recipe_for_lora():
     exec(recipe("LoraConfig"), names)
     resultbus("weights", "runs/lora", "-o", "adapter")
     assert (read_runs("runs/lora")[0]["step"], Path("adapter/adapter_config.json").exists()) == (3, True)
+
+
+def test_the_recipe_for_pretraining():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    class Model(torch.nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch).square().mean()
+
+    model, loader = Model(7500, 1), StatefulDataLoader(torch.zeros(3, 7500))
+    names = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "loader": loader}
+    exec(recipe("end_step"), names)
+    saved = [event.step for event in read_journal("runs/pretrain") if type(event) is CheckpointSaved]
+    assert saved == [120_000, 210_000, 270_000]
 
 
 LIGHTNING_PROJECT = """

@@ -44,7 +44,7 @@ def with_a_range(run, last):
     split, drawn = random.random(), []
     for step in range(run.resumed_step + 1, last + 1):
         drawn.append(random.random())
-        run.checkpoint(step)
+        run.end_step(step)
     return split, drawn
 
 
@@ -56,18 +56,18 @@ def with_reads_before_and_inside(run, last):
     for step in range(run.resumed_step + 1, last + 1):
         drawn.append(random.random())
         print("steps of this job:", step - run.resumed_step)
-        run.checkpoint(step)
+        run.end_step(step)
     return split, drawn
 
 
 def with_a_baseline(run, last):
     run.register(model=Model())
-    if not run.resumed_from:
-        run.checkpoint(0, force=True)
+    run.log_metrics({"loss": 1}, 0)
+    run.end_step(0)
     split, drawn = random.random(), []
     for step in range(run.resumed_step + 1, last + 1):
         drawn.append(random.random())
-        run.checkpoint(step)
+        run.end_step(step)
     return split, drawn
 
 
@@ -80,7 +80,28 @@ def with_a_counter(run, last):
     while counter["step"] < last:
         counter["step"] += 1
         drawn.append(random.random())
-        run.checkpoint(counter["step"])
+        run.end_step(counter["step"])
+    return split, drawn
+
+
+def with_two_calls(run, last):
+    run.register(model=Model())
+    split, drawn = random.random(), []
+    for step in range(run.resumed_step + 1, last + 1):
+        drawn.append(random.random())
+        run.checkpoint(step)
+        run.should_stop(step)
+    return split, drawn
+
+
+def evaluating_first(run, last):
+    run.register(model=Model())
+    split, drawn = random.random(), []
+    for step in range(run.resumed_step, last + 1):
+        run.log_metrics({"loss": random.random()}, step)
+        if run.end_step(step) or step == last:
+            break
+        drawn.append(random.random())
     return split, drawn
 
 
@@ -99,6 +120,8 @@ def job(script, last, folder="run", **config):
         with_reads_before_and_inside,
         with_a_baseline,
         with_a_counter,
+        with_two_calls,
+        evaluating_first,
     ],
 )
 def test_each_job_has_the_same_set_up_and_together_they_draw_what_an_unbroken_run_does(script, background):
