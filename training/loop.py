@@ -220,7 +220,6 @@ class Loop:
         # A scheduled save comes before the stoppers are asked. So they see the time that it took, and one that raises
         # cannot cost the best checkpoint.
         def ask_schedules_then_stoppers() -> _Verdict:
-            self.checkpoints.holds_pruning = may_go_on and self._may_change(step)
             self._gather(step, assign)
             self.values.require_one_each(step, was_trained_on=was_trained_on)
             if self._is_save_due(step, force=force) and self._prepare_to_save(step, force=force):
@@ -239,15 +238,15 @@ class Loop:
         # Decide, and agree.
         decision = self._agree_on_step(step, ask_schedules_then_stoppers, final=final)
         self.means.may_go_on = may_go_on
+        self.checkpoints.holds_pruning = may_go_on and self._may_change(step)
 
         # Save.
         self._carry_out(step, decision)
         self.decided_step = step
         if decision.is_scheduled:
             self._catch_up()
-            self._carry_out(
-                step, self._agree(f"going on after step {step}", partial(self._or_refusal, step, ask_stoppers))
-            )
+            ask = partial(self._or_refusal, step, ask_stoppers)
+            self._carry_out(step, self._agree(f"going on after step {step}", ask, is_after_save=True))
         if final or self.stop is not None:
             self._settle(step)
 
@@ -311,6 +310,18 @@ class Loop:
         is_best = self.best is not None and self.best.step == step
         if rules is not None and (is_best or rules.is_due_by_value(step)):
             self.save_if_sound(step)
+
+    def require_best_saved(self) -> None:
+        """Before a restore: raise if this rank has logged a best on which the ranks have yet to decide."""
+        monitor, best = self.policies.monitor, self.best
+        if monitor is None or self.phase is not Phase.RUNNING or not self.checkpoints.is_enabled:
+            return
+        values = filter(math.isfinite, self.means.held_values(monitor.key))
+        if any(best is None or monitor.gain(value, best.value) > 0 for value in values):
+            raise StepError(
+                f"cannot restore yet: the latest {monitor.key!r} may be the best, and the ranks have not decided on "
+                "its step; call run.end_step(step) on all ranks first"
+            )
 
     def save_if_sound(self, step: int) -> None:
         """Save `step` unasked, unless it has diverged or there is nothing to save. For one rank only."""
@@ -409,7 +420,7 @@ class Loop:
         self.values.was_trained_on()  # The means have only just been logged.
         return decision
 
-    def _agree(self, topic: str, ask: Callable[[], _Verdict]) -> _Verdict:
+    def _agree(self, topic: str, ask: Callable[[], _Verdict], *, is_after_save: bool = False) -> _Verdict:
         """Rank 0's answer to `ask`. On the way, all ranks take the same one of their stops, and learn rank 0's best."""
         if self.ranks.size == 1:  # Nobody has to be told, and some loops ask after each batch.
             decision = ask()
@@ -428,7 +439,8 @@ class Loop:
             self.means.log(shares)
             messages = self.ranks.exchange(topic, answer)
         answers = [_Answer(*message) for message in messages]
-        if any(answer.has_failed_save for answer in answers):
+        # That of a save which has only just begun waits for the next call, however quickly it has come.
+        if not is_after_save and any(answer.has_failed_save for answer in answers):
             self.checkpoints.finish_saving()  # A save fails on all ranks, so each raises here.
         of_main = answers[0]
         self._best_of_main = None if of_main.best is None else Point(*of_main.best)
@@ -629,7 +641,8 @@ class Loop:
                 self._tracker.emit(LoopEnded(self.step or None, is_cut_short))
         # Only now, since those of a step that was cut short must not count.
         if is_cut_short:
-            self.means.log_own()
+            if not keeps_values:
+                self.means.log_own()
             if self.checkpoints.holds_pruning:  # No score can change any more.
                 self.checkpoints.holds_pruning = False
                 with suppress(MissingMetricError):

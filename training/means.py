@@ -111,6 +111,9 @@ class Means:
     def has_held_values(self) -> bool:
         return bool(self._held)
 
+    def held_values(self, key: str) -> list[float]:
+        return [value for _, _, held_key, value in self._held if held_key == key]
+
     @contextmanager
     def set_aside(self) -> Generator[None]:
         """Inside, what has been added is not closed. A step that was broken off may have only a part of its batches."""

@@ -120,7 +120,9 @@ class OwnLoop:
         if loop.restored_step is not None and last <= loop.step and self._keys_logged_since_restore.isdisjoint(keys):
             self._keys_logged_since_restore.update(keys)
             return loop.restored_step
-        return max(last + 1, loop.step if loop.phase is Phase.ENDED and not self._steps_ended else loop.step + 1)
+        return max(
+            last + 1, loop.step if loop.phase is Phase.ENDED and not self._steps_ended else loop.decided_step + 1
+        )
 
     def finish(self) -> None:
         """Save the last step, now that the script is over in good order. All ranks call it."""

@@ -97,7 +97,8 @@ def _lineage_to_resume(run_dir: Path, state: RunState, only: Collection[str] | N
         cause = lineage.damage[0] if lineage.damage else f"{run_dir} has no whole checkpoint left"
         raise CheckpointError(
             f"{cause}. The others are slim, so training cannot go on from them. restore() still loads them, and "
-            f"another run can start from one, as with `from_checkpoint: {lineage.slim[0].location}`"
+            f"another run can start from one, as with `from_checkpoint: {lineage.slim[0].location}` and "
+            "`resume_items: [model]`"
         )
     if lineage.damage and step is None:
         raise CheckpointError(f"{lineage.damage[-1]}. There is no other to resume from; remove it to start afresh")

@@ -287,6 +287,7 @@ class Run(ResultTracker, Generic[ParamsT]):
                 f"cannot restore 'best': step {step} was cut short, and the model has the only copy of "
                 f"its weights. Save them with run.checkpoint({step}, force=True), or restore run.best_checkpoint"
             )
+        loop.require_best_saved()
         with naming_urls():
             # A save of the step under way may make it the best, but must not change what "last" means.
             checkpoint = None if which == "best" else named_checkpoint(which) or self._checkpoints.choose(which)

@@ -137,5 +137,5 @@ def test_the_mean_is_over_all_ranks_whichever_of_them_have_values():
                 run.average({"test": 7})
     """
     assert launch(script) == [{"best": [3, 3], "kept": 3}] * 2
-    assert readers.from_journal("run").series == {"loss": [(1, 4), (2, 6), (3, 3)], "test": [(1, 0.5)]}
+    assert readers.from_journal("run").series == {"loss": [(1, 4), (2, 6), (3, 3)], "test": [(3, 0.5)]}
     assert readers.from_journal("quiet").series == {"loss": [(n, n + 0.5) for n in (1, 2, 3, 4)], "test": [(1, 7)]}

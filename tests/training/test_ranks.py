@@ -20,7 +20,8 @@ DECISIONS = """
                 trained.append(step)
                 model.weights = step
                 during(run, step)
-                (run.log_rank_means if name == "mean" else run.log_metrics)({"loss": values[step - 1]})
+                if values[step - 1] is not None:
+                    (run.log_rank_means if name == "mean" else run.log_metrics)({"loss": values[step - 1]})
         if RANK == 1:  # One rank alone may restore.
             assert run.restore("best").step == model.weights == run.best_checkpoint.step
         stop = run.stop and [run.stop.step, run.stop.reason, run.stop.resumable]
@@ -42,7 +43,8 @@ DECISIONS = """
             gather = run._ranks._gather_equal
             run._ranks._gather_equal = lambda topic, *more: rounds.append(topic) or gather(topic, *more)
     for name, stop in {"plain": [], "sparse": {"type": "max_steps", "steps": 99, "check_every": 5}}.items():
-        train(name, [1] * 12, count, stop=stop, checkpoints={"save": {"type": "explicit", "steps": 3}})
+        losses = [None, None, 1] + [None] * 9
+        train(name, losses, count, stop=stop, checkpoints={"save": {"type": "explicit", "steps": 3}})
         say(**{f"{name} rounds": [int(topic.split()[-1]) for topic in rounds if topic.startswith("deciding")]})
         assert not [topic for topic in rounds if topic.startswith("asking")]
         rounds.clear()
@@ -57,15 +59,35 @@ DECISIONS = """
                 break
     say(own=[step, run.best_checkpoint.step])
 
-    with start({"dir": "late", "monitor": LOSS, "trackers": []}) as run, warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
+    with start({"dir": "late", "monitor": LOSS, "trackers": []}) as run:
         run.register(model=Model())
         for step in (1, 2):
             run.checkpoint(step, force=True)
             run.log_metrics({"loss": -step}, step)
-        before = run.restore("best").step
+        try:
+            run.restore("best")
+        except Exception as error:
+            before = str(error)[:18]
         run.should_stop(2)
-        say(late=[before, run.restore("best").step, len(warned)])
+        say(late=[before, run.restore("best").step])
+
+    # Each rank scores its own shard, and by rank 0's alone the run would stop at step 3.
+    with start({"dir": "shards", "monitor": LOSS, "stop": PATIENCE, "trackers": "csv"}) as run:
+        run.register(model=Model())
+        for step in range(1, 6):
+            run.log_metrics({"loss": [step, 40 - 3 * step][RANK], "lr": RANK})
+            if run.end_step(step):
+                break
+    say(shards=[run.stop, run.best, run.best_checkpoint.step])
+
+    try:
+        with start({"dir": "per_batch", "monitor": LOSS, "trackers": []}) as run:
+            run.register(model=Model())
+            for step in run.steps(3):
+                for loss in range(step):
+                    run.log_metrics({"loss": 5 - loss})
+    except Exception as error:
+        say(per_batch=[type(error).__name__, [checkpoint.step for checkpoint in run.checkpoints]])
 
     def broken(step):
         return step == 2 and 1 / 0
@@ -113,12 +135,12 @@ def test_rank_0_alone_has_a_folder_and_saves_what_is_replicated(decisions):
         [],
     )
     assert [path.name for path in folder.glob("runs/one_verdict*")] == ["one_verdict_1"]
-    assert readers.from_csv(folder / "runs/one_verdict_1/metrics.csv").series == {"loss": [(1, 1), (2, 2), (3, 3)]}
+    assert readers.from_csv(folder / "runs/one_verdict_1/metrics.csv").series == {"loss": [(1, 1), (2, 2), (3, 1.75)]}
 
 
-def test_a_step_costs_one_collective_and_with_check_every_none_between_checks_and_saves(decisions):
+def test_a_step_costs_one_collective_or_two_with_a_value_and_with_check_every_none_between_checks_and_saves(decisions):
     for rank in decisions[1:]:
-        assert (rank["plain rounds"], rank["sparse rounds"]) == (list(range(1, 13)), [3, 5, 10, 12])
+        assert (rank["plain rounds"], rank["sparse rounds"]) == (sorted([3, *range(1, 13)]), [3, 3, 5, 10, 12])
 
 
 def test_a_stopper_that_raises_does_not_cost_the_best_checkpoint(decisions):
@@ -129,8 +151,18 @@ def test_a_loop_of_ones_own_in_which_only_rank_0_logs(decisions):
     assert [rank["own"] for rank in decisions[1:]] == [[3, 1]] * 2
 
 
-def test_a_best_that_only_rank_0_knows_of_is_restored_by_none_until_they_have_agreed(decisions):
-    assert [rank["late"] for rank in decisions[1:]] == [[1, 2, 1], [1, 2, 0]]
+def test_nothing_is_restored_over_a_best_on_which_the_ranks_have_yet_to_decide(decisions):
+    assert [rank["late"] for rank in decisions[1:]] == [["cannot restore yet", 2]] * 2
+
+
+def test_the_mean_over_the_ranks_decides_and_is_what_is_stored(decisions):
+    assert [rank["shards"] for rank in decisions[1:]] == [[None, [5, 15], 5]] * 2
+    series = readers.from_csv(decisions[0] / "shards/metrics.csv").series
+    assert series == {"loss": [(step, 20 - step) for step in range(1, 6)], "lr": [(step, 0) for step in range(1, 6)]}
+
+
+def test_a_refusal_is_raised_on_all_ranks_once_the_step_is_saved(decisions):
+    assert [rank["per_batch"] for rank in decisions[1:]] == [["StepError", [1, 2]]] * 2
 
 
 def test_a_failure_on_one_rank_raises_on_every_rank_and_hangs_none():
@@ -176,7 +208,7 @@ def test_a_failure_on_one_rank_raises_on_every_rank_and_hangs_none():
         assert [path.name for path in Path(name, "checkpoints").iterdir()] == ["step-00000010"]
     assert main["body"] == "RankError: rank 1 failed while training: ZeroDivisionError: division by zero"
     assert main["gone"] == "RankError: another rank has failed or has left the run while rank 0 was deciding on step 1"
-    assert "rank 0 is asking to save step 0, but rank 1 is asking to save step 1" in main["apart"]
+    assert "rank 0 is deciding on step 0, but rank 1 is deciding on step 1" in main["apart"]
     assert all("already holds a run" in rank["replicated_again"] for rank in (main, other))
 
 
@@ -261,12 +293,13 @@ def test_another_number_of_ranks_loads_sharded_state_but_not_what_is_per_rank():
         ("transformers", {"ddp_backend": "gloo", "batches": 2}),
     ],
 )
-def test_a_framework_stops_saves_and_resumes_on_all_ranks_by_rank_0s_scores(name, options):
+def test_a_framework_stops_saves_and_resumes_on_all_ranks_by_the_mean_of_their_scores(name, options):
     ranks = launch(f"""
         from support import frameworks
 
         def fit(folder, epochs):
-            scores = [[5.0, 3.0, 4.0, 2.0, 2.5, 6.0, 7.0, 1.0], [9.0 - step for step in range(8)]][RANK][:epochs]
+            means = [5.0, 3.0, 4.0, 2.0, 2.5, 6.0, 7.0, 1.0][:epochs]
+            scores = [mean + (step if RANK else -step) * 4 for step, mean in enumerate(means)]
             config = {{"dir": folder, "resume": True, "stop": {{"type": "early_stopping", "patience": 3}}}}
             with start(config | {{"monitor": {{"metric": frameworks.KEYS["{name}"], "mode": "min"}}}}) as run:
                 trained = frameworks.{name}(run.callback("{name}"), scores, **{options})

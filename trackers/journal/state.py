@@ -254,8 +254,10 @@ class RunState:
             case LoopEnded():
                 self.loop = None
                 self.loop_ended = event
-            case SteppedBack() if position is not None:
-                self.steps_back.append((event.step, position))
+            case SteppedBack():
+                self.last_saved_step = None
+                if position is not None:
+                    self.steps_back.append((event.step, position))
             case TimeMeasured():
                 self.time_spent = event
             case MirrorUpdated():

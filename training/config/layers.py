@@ -104,7 +104,7 @@ class Layers:
 
     def _note_misspelt_param(self, before: Any, said: Any, source: str | None) -> None:
         """Look at what the latest layer, which has `said` that, has added to the params that there were `before`."""
-        for place, meant in _misspelt(before.get("params"), self._data.get("params"), said, ("params",)):
+        for place, meant in _misspelt(before.get("params"), self._data.get("params"), said, ("params",), set()):
             advice = f"give it beside {'.'.join((*place[:-1], meant))} in the config"
             if source == "overrides":
                 advice = f"write +{'.'.join(place)}"
@@ -147,18 +147,24 @@ def _follow(node: Any, place: Place) -> tuple[int, Any]:
     return len(place), cast("Any", node)
 
 
-def _misspelt(before: object, after: object, said: object, place: Keys) -> Iterator[tuple[Keys, str]]:
-    """The place of each key that a layer has added to the section at `place` by a slip, and the key that it meant."""
+def _misspelt(before: object, after: object, said: object, place: Keys, seen: set[int]) -> Iterator[tuple[Keys, str]]:
+    """The place of each key that a layer has added to the section at `place` by a slip, and the key that it meant.
+
+    A section that the layer has in several places is looked at once, since there may be no end to them.
+    """
     depth, given = _follow(said, place)
+    if depth < len(place) or id(given) in seen:
+        return
+    seen.add(id(given))
     given = as_settings(given)
-    if depth < len(place) or not isinstance(given, Mapping) or depth > MAX_DEPTH:
+    if not isinstance(given, Mapping) or depth > MAX_DEPTH:
         return
     old, new = _entries(before), _entries(after)
     # A layer that gives both names knows that they are two.
     untouched = [key for key in old if key in new and key not in given]
     for key, value in new.items():
         if key in old:
-            yield from _misspelt(old[key], value, said, (*place, str(key)))
+            yield from _misspelt(old[key], value, said, (*place, str(key)), seen)
         elif meant := meant_by(key, untouched):
             yield (*place, key), meant
 

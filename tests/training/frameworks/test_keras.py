@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 
+from resultbus.listeners import MissingMetricError
 from resultbus.trackers import ResultbusWarning
 from resultbus.training import start
 from support import LOSS
@@ -47,10 +48,10 @@ def test_lora_that_is_turned_on_for_fine_tuning_starts_from_the_base_and_trains(
     assert keras.ops.any(tuned.layers[0].lora_kernel_b != 0)
 
 
-def test_a_score_for_each_class_is_called_an_array():
-    with pytest.warns(ResultbusWarning, match=r"'val_f1_score' .*not a number.*such as the mean") as caught:
+def test_a_score_for_each_class_is_refused_as_an_array():
+    refused = pytest.raises(MissingMetricError, match=r"'val_f1_score' .*not a number.*such as the mean")
+    with pytest.warns(ResultbusWarning, match="'val_f1_score'"), refused:
         fit(new_model(), "adam", [keras.metrics.F1Score()], monitor={"metric": "val_f1_score", "mode": "max"})
-    assert len([each for each in caught if each.category is ResultbusWarning]) == 1
 
 
 def test_a_validation_that_comes_later_is_not_called_missing():

@@ -1,6 +1,7 @@
 """After a resume, TensorBoard's loaders show each step once, and lose no point of a key that is charted by batch."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -24,12 +25,13 @@ def job(number, leaves_in=None, after=None):
     checkpoints = {"save": {"type": "explicit", "steps": [2]}}
     run, _ = quiet_run(dir="run", resume=True, trackers="tensorboard", checkpoints=checkpoints, monitor=None)
     with run:
-        for step in run.steps(6):
-            for batch in range(10 * step - 9, 10 * step + 1):
-                run.log_metrics({"train": number}, batch)
-            run.log_metrics({"loss": number})
-            if step == leaves_in:
-                break
+        with suppress(MemoryError):
+            for step in run.steps(6):
+                for batch in range(10 * step - 9, 10 * step + 1):
+                    run.log_metrics({"train": number}, batch)
+                run.log_metrics({"loss": number})
+                if step == leaves_in:
+                    raise MemoryError
         run.log_metrics(after or {}, 6)
 
 
