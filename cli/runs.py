@@ -20,7 +20,7 @@ from ..common.plain import param_text
 from ..common.text import counted
 from ..listeners.logs.runs import RunRow, differing_params, monitor_of, read_runs, row_of
 from ..trackers.journal.state import Outcome
-from ..training.loop import STOP_NAME
+from ..training.verdicts import STOP_NAME
 from . import options
 from .output import complain, figure, say, say_json, table
 

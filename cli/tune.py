@@ -49,7 +49,7 @@ def tune(
     logs = each_run(logs)
     hints = options.hints(step_column, pattern)
     with progress_bar("Reading the runs") as progress:
-        curves = read_curves(enumerate(logs), selection.key, hints, lambda done: progress(done / len(logs)))
+        curves = read_curves(enumerate(logs), selection, hints, lambda done: progress(done / len(logs)))
         tuning, stopped = tune_on(curves, selection, max_regret)
     if as_json:
         say_json(dataclasses.asdict(tuning))

@@ -4,32 +4,23 @@
 of one rank.
 """
 
-import inspect
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property, partial
-from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import cast
 
-from ..common.durations import Pacer
-from ..common.errors import ResultbusError, StepError
+from ..common.errors import StepError
 from ..common.interrupts import uninterrupted
-from ..common.plain import to_text
 from ..listeners.selection import MissingMetricError
 from ..listeners.series import Point
 from ..policies.base import (
-    CatchesSignals,
-    CountsPatience,
     Policy,
     Stop,
-    Stopper,
     call,
-    highest_priority_stop,
     listeners_of,
     with_named_members,
 )
@@ -38,8 +29,6 @@ from ..trackers.base import ResultTracker
 from ..trackers.events import (
     LoopEnded,
     LoopStarted,
-    MonitorUpdated,
-    RunStopped,
     StepEnded,
     SteppedBack,
     ValuesRecounted,
@@ -48,13 +37,10 @@ from ..trackers.journal.folder import RunFolder
 from .checkpoints.manager import CheckpointManager
 from .checkpoints.store import Checkpoint
 from .evaluator.scores import LateScores
-from .means import Means, Share
+from .means import Means
 from .step_values import StepValues
 from .timekeeping import Timekeeper
-
-STOP_NAME = "STOP"
-# A local disk answers in microseconds.
-_SLOW_DISK_SECONDS = 0.0005
+from .verdicts import NOTHING, Verdict, Verdicts
 
 
 class Phase(Enum):
@@ -74,44 +60,14 @@ class Phase(Enum):
         return self in (Phase.NEW, Phase.RUNNING)
 
 
-class _Verdict(NamedTuple):
-    """Whether to save and to stop. If the save `is_scheduled`, the stoppers have yet to be asked.
-
-    A `refusal` is raised on all ranks, after the save.
-    """
-
-    save: bool = False
-    stop: Stop | None = None
-    is_scheduled: bool = False
-    refusal: ResultbusError | None = None
-
-
-_NOTHING = _Verdict()
-
 Assign = Callable[[], None]
 """Has the values that were logged for a step of the user's own loop count at it. It may raise `StepError`."""
-
-
-class _Answer(NamedTuple):
-    """What a rank tells the others. It travels as a plain tuple, which keeps the message short enough for one round."""
-
-    save: bool
-    stop: Stop | None
-    is_scheduled: bool
-    refusal: ResultbusError | None
-    best: tuple[int, float] | None
-    best_checkpoint_step: int | None
-    has_failed_save: bool
-
-
-class _Request(Stop):
-    """A stop that no stopper would repeat in a resumed run, so that the journal has to say so."""
 
 
 class Loop:
     """Knows the `phase`, the `step` and the `stop` of a run, ends each step, and announces all that on `tracker`.
 
-    Rank 0's policies decide, but a signal or a request on any rank stops all. `stoppers` are asked before the config's.
+    `stoppers` are asked before the config's.
     """
 
     def __init__(
@@ -131,6 +87,7 @@ class Loop:
         self.values = values = StepValues(tracker, policies, checkpoints.has, self.registry.items)
         self.means = Means(tracker, ranks, values, [view.selection.key for view in policies.deciding_views])
         self.late_scores = LateScores(tracker, checkpoints, policies, values, lambda: self.phase.counts_values)
+        self.verdicts = Verdicts(tracker, folder.path, policies, stoppers, checkpoints, self.means)
 
         self.phase = Phase.NEW
         self.step = self.registry.resumed_step
@@ -149,25 +106,14 @@ class Loop:
         """The best that a step had reached when it was cut short. Only the model has those weights."""
         self.postponed: BaseException | None = None
         """An error that could not be raised at once. The next call raises it."""
-        self.stop: Stop | None = None
-        """The first stop that the ranks agree on is final."""
         self.after_step: Callable[[int], object] | None = None
         """Gets each step that is done, after its decisions."""
 
         self._tracker = tracker
         self._folder = folder
-        if ranks.is_main:
-            self._deciding = replace(policies, stoppers=[*stoppers, *policies.stoppers, _StopFile(folder.path)])
-        else:  # It stores nothing, and of all reasons to stop it can only know of a signal.
-            self._deciding = PolicySet(stoppers=cast("list[Stopper]", policies.stoppers_that(CatchesSignals)))
-        self._counting_patience = _counting_patience(self._deciding)
+        self._deciding = self.verdicts.policies
         self._jumps = Jumps(self.step)
         self._open_step: int | None = None
-        self._requested_reason: str | None = None
-        self._inherited_stop: Stop | None = None
-        self._best_of_main: Point | None = None
-        self._values_announced = 0
-        self._has_announced_a_value = False
         self.decided_step = self.step
         """The latest step that has ended, with any save that was due."""
         self._taken_back: ValuesRecounted | None = None
@@ -176,10 +122,12 @@ class Loop:
         self._deciding_in_mid_step = replace(self._deciding, stoppers=sure)
 
     @property
+    def stop(self) -> Stop | None:
+        return self.verdicts.stop
+
+    @property
     def best(self) -> Point | None:
-        """The monitored metric's best. Ranks other than 0 know it as of the latest decision."""
-        monitor = self._deciding.monitor_view
-        return self._best_of_main if monitor is None else monitor.best
+        return self.verdicts.best
 
     @property
     def latest_logged_step(self) -> int:
@@ -219,18 +167,18 @@ class Loop:
 
         # A scheduled save comes before the stoppers are asked. So they see the time that it took, and one that raises
         # cannot cost the best checkpoint.
-        def ask_schedules_then_stoppers() -> _Verdict:
+        def ask_schedules_then_stoppers() -> Verdict:
             self._gather(step, assign)
             self.values.require_one_each(step, was_trained_on=was_trained_on)
             if self._is_save_due(step, force=force) and self._prepare_to_save(step, force=force):
-                return _Verdict(save=True, is_scheduled=True)
+                return Verdict(save=True, is_scheduled=True)
             return ask_stoppers()
 
-        def ask_stoppers() -> _Verdict:
+        def ask_stoppers() -> Verdict:
             if asks_stoppers or self.stop is not None:
                 return self._decide(step, final=final, by_schedule=False)
-            self._announce_standing()
-            return _NOTHING
+            self.verdicts.announce_standing()
+            return NOTHING
 
         # Gather. The means of all ranks are logged on the way to the first decision.
         self.means.close(step)
@@ -246,7 +194,7 @@ class Loop:
         if decision.is_scheduled:
             self._catch_up()
             ask = partial(self._or_refusal, step, ask_stoppers)
-            self._carry_out(step, self._agree(f"going on after step {step}", ask, is_after_save=True))
+            self._carry_out(step, self.verdicts.agree(f"going on after step {step}", ask, is_after_save=True))
         if final or self.stop is not None:
             self._settle(step)
 
@@ -258,7 +206,7 @@ class Loop:
     def plan(self, step: int, *, final: bool) -> bool:
         """Like :meth:`end_step` up to the save, which is left to the caller. Returns whether `step` has to be saved."""
 
-        def ask() -> _Verdict:
+        def ask() -> Verdict:
             self._gather(step, None)
             self.values.require_one_each(step, was_trained_on=False)
             decision = self._decide(step, final=final, by_schedule=True)
@@ -281,22 +229,22 @@ class Loop:
         """
         is_in_mid_step = self.phase is Phase.RUNNING and self.driver is None and step > self.decided_step
 
-        def ask() -> _Verdict:
+        def ask() -> Verdict:
             if self._taken_back is not None and self._taken_back.step == step and force:
                 self._tracker.emit(replace(self._taken_back, time=time.time()))
                 self._taken_back = self.unsaved_best = None
             if step >= self.step:
                 self._gather(step, assign)
-            return _Verdict(self._is_save_due(step, force=force) and self._prepare_to_save(step, force=force))
+            return Verdict(self._is_save_due(step, force=force) and self._prepare_to_save(step, force=force))
 
         refusal, self.postponed = self.postponed, None  # That of `plan` waits for this save.
         self.raise_postponed()
-        decision = self._agree(f"asking to save step {step}", partial(self._or_refusal, step, ask))
+        decision = self.verdicts.agree(f"asking to save step {step}", partial(self._or_refusal, step, ask))
         if is_in_mid_step:
             self.checkpoints.holds_pruning = self._is_scored(step)
         self._carry_out(step, decision, is_in_mid_step=is_in_mid_step)
         self.values.was_trained_on()  # Whatever follows, the weights that were scored have had their chance.
-        self._announce_standing()
+        self.verdicts.announce_standing()
         if self.stop is not None:
             self._settle(step)
         if refusal is not None:
@@ -339,7 +287,7 @@ class Loop:
         """The run's stop, which is looked for now if it has none. It ends no step, and saves nothing."""
         self.raise_postponed()
         if self.stop is None:
-            self._agree("asking whether to stop", partial(self._find_stop, step))
+            self.verdicts.agree("asking whether to stop", partial(self._find_stop, step))
         if self.stop is not None:
             self.checkpoints.finish_saving()
         return self.stop
@@ -370,7 +318,7 @@ class Loop:
         is_due = is_save_due(self._deciding, step, self._jumps.skipped_before(step))
         return is_due or force or self.checkpoints.must_save_again(step)
 
-    def _or_refusal(self, step: int, ask: Callable[[], _Verdict]) -> _Verdict:
+    def _or_refusal(self, step: int, ask: Callable[[], Verdict]) -> Verdict:
         """The answer of `ask`. If that refuses to go on, the step is saved first, so that its training is not lost."""
         try:
             return ask()
@@ -378,79 +326,49 @@ class Loop:
             may_save = bool(self.registry.items) and self.checkpoints.can_save(step)
             with suppress(MissingMetricError):
                 may_save = may_save and divergence_at(self._deciding, step) is None
-            self._announce_standing()
-            return _Verdict(save=may_save, refusal=refusal)
+            self.verdicts.announce_standing()
+            return Verdict(save=may_save, refusal=refusal)
 
     def _catch_up(self) -> None:
         """Take in what has happened beside the loop: an evaluator's scores, and the end of a background save."""
         self.late_scores.catch_up()
         self.checkpoints.catch_up()
 
-    def _decide(self, step: int, *, final: bool, by_schedule: bool) -> _Verdict:
-        self._announce_standing()
-        skipped, known_stop = self._jumps.skipped_before(step), self._known_stop(step)
+    def _decide(self, step: int, *, final: bool, by_schedule: bool) -> Verdict:
+        self.verdicts.announce_standing()
+        skipped, known_stop = self._jumps.skipped_before(step), self.verdicts.known_stop(step)
         decision = decide(
             self._deciding, step, final=final, known_stop=known_stop, skipped=skipped, by_schedule=by_schedule
         )
         if decision.save or decision.stop is not None:
-            return _Verdict(decision.save and self._prepare_to_save(step), decision.stop)
-        return _NOTHING
+            return Verdict(decision.save and self._prepare_to_save(step), decision.stop)
+        return NOTHING
 
-    def _find_stop(self, step: int | None) -> _Verdict:
+    def _find_stop(self, step: int | None) -> Verdict:
         self._catch_up()
-        self._announce_standing()
+        self.verdicts.announce_standing()
         latest_step = self.latest_logged_step if step is None else step
         is_in_mid_step = self.phase is Phase.RUNNING and (step is None or step > self.decided_step)
         policies = self._deciding_in_mid_step if is_in_mid_step else self._deciding
-        stop = self._known_stop(latest_step) or find_stop(policies, step, latest_step)
-        return _NOTHING if stop is None else _Verdict(False, stop)
+        stop = self.verdicts.known_stop(latest_step) or find_stop(policies, step, latest_step)
+        return NOTHING if stop is None else Verdict(False, stop)
 
-    def _agree_on_step(self, step: int, ask: Callable[[], _Verdict], *, final: bool) -> _Verdict:
-        """Like :meth:`_agree`. But at a step at which no policy is due, several ranks do not talk."""
+    def _agree_on_step(self, step: int, ask: Callable[[], Verdict], *, final: bool) -> Verdict:
+        """Like `Verdicts.agree`. But at a step at which no policy is due, several ranks do not talk."""
         self.raise_postponed()
         ask = partial(self._or_refusal, step, ask)
         may_skip_talking = self.ranks.size > 1 and not final and self.stop is None and not self.is_own
         if may_skip_talking and self.policies.is_quiet(step, self._jumps.skipped_before(step)):
-            self._announce_standing()
-            decision = _NOTHING
+            self.verdicts.announce_standing()
+            decision = NOTHING
         else:
-            decision = self._agree(f"deciding on {'the last ' if final else ''}step {step}", ask)
-            if self.stop is not None and decision == _NOTHING:
-                decision = self._agree(f"stopping at step {step}", ask)  # Another rank's stop makes this the last step.
+            decision = self.verdicts.agree(f"deciding on {'the last ' if final else ''}step {step}", ask)
+            if self.stop is not None and decision == NOTHING:
+                decision = self.verdicts.agree(
+                    f"stopping at step {step}", ask
+                )  # Another rank's stop makes this the last step.
         self.values.was_trained_on()  # The means have only just been logged.
         return decision
-
-    def _agree(self, topic: str, ask: Callable[[], _Verdict], *, is_after_save: bool = False) -> _Verdict:
-        """Rank 0's answer to `ask`. On the way, all ranks take the same one of their stops, and learn rank 0's best."""
-        if self.ranks.size == 1:  # Nobody has to be told, and some loops ask after each batch.
-            decision = ask()
-            if decision.stop is not None:
-                self._accept(decision.stop)
-            return decision
-
-        def answer() -> tuple[Any, ...]:
-            decision, best, checkpoints = ask(), self.best, self.checkpoints
-            plain_best = None if best is None else (best.step, best.value)
-            return tuple(_Answer(*decision, plain_best, checkpoints.best_step, checkpoints.has_failed))
-
-        # A rank with means to log sends those in place of its answer. So a run without any pays nothing for them.
-        messages: list[Any] = self.ranks.exchange(topic, lambda: self.means.take() or answer())
-        if shares := [cast("Share", message) for message in messages if type(message) is list]:
-            self.means.log(shares)
-            messages = self.ranks.exchange(topic, answer)
-        answers = [_Answer(*message) for message in messages]
-        # That of a save which has only just begun waits for the next call, however quickly it has come.
-        if not is_after_save and any(answer.has_failed_save for answer in answers):
-            self.checkpoints.finish_saving()  # A save fails on all ranks, so each raises here.
-        of_main = answers[0]
-        self._best_of_main = None if of_main.best is None else Point(*of_main.best)
-        self.checkpoints.agreed_best_step = of_main.best_checkpoint_step
-        # The other ranks' stops wait until rank 0 can say whether its own comes first.
-        if of_main.is_scheduled or of_main.refusal is not None:
-            return _Verdict(of_main.save, None, of_main.is_scheduled, of_main.refusal)
-        if stop := highest_priority_stop(answer.stop for answer in answers):
-            self._accept(stop)
-        return _Verdict(of_main.save, of_main.stop)
 
     def _prepare_to_save(self, step: int, *, force: bool = False) -> bool:
         """Whether `step` can still be saved. Only rank 0 can say."""
@@ -459,7 +377,7 @@ class Loop:
         self.late_scores.catch_up(now=True)  # The save prunes, and a score that has come may make one the best.
         return True
 
-    def _carry_out(self, step: int, decision: _Verdict, *, is_in_mid_step: bool = False) -> None:
+    def _carry_out(self, step: int, decision: Verdict, *, is_in_mid_step: bool = False) -> None:
         if decision.refusal is not None:
             self.checkpoints.holds_pruning = True
         if decision.save:
@@ -477,54 +395,6 @@ class Loop:
             for copy in self._folder.copies:
                 copy.wait(None)
 
-    def _announce_standing(self) -> None:
-        """Publish the monitor's latest value, its best and the patience left, unless nothing is new."""
-        monitor = self._deciding.monitor_view
-        if monitor is None:
-            return
-        values_heard = monitor.values_heard
-        if values_heard == self._values_announced:
-            return
-        last = monitor.last
-        if last is None and self._has_announced_a_value:  # It has been taken back.
-            last = Point(self.step, math.nan)
-        self._values_announced = values_heard
-        self._has_announced_a_value = monitor.last is not None
-        if last is not None:
-            best_step, best_value = monitor.best or (None, None)
-            patience = _least_patience(self._counting_patience)
-            self._tracker.emit(
-                MonitorUpdated(monitor.selection.key, last.step, last.value, best_step, best_value, patience)
-            )
-
-    # Stopping
-
-    def request_stop(self, reason: str) -> None:
-        """Ask for a stop at the next decision. It takes no lock, so a signal handler may call it."""
-        self._requested_reason = self._requested_reason or reason
-
-    def accept_request(self, step: int) -> None:
-        """Record a request that came too late for any decision."""
-        if stop := self._requested_stop(step):
-            self._accept(stop)
-
-    def _known_stop(self, step: int) -> Stop | None:
-        """A stop for which no stopper has to be asked: the run's, an earlier job's, or one that was requested."""
-        return self.stop or self._inherited_stop or self._requested_stop(step)
-
-    def _requested_stop(self, step: int) -> Stop | None:
-        reason = self._requested_reason
-        return None if reason is None else _Request(step, reason, f"run.request_stop({reason!r}) was called.")
-
-    def _accept(self, stop: Stop) -> None:
-        """Make `stop` the run's and announce it, unless the run has one."""
-        with self._tracker.bus.lock, uninterrupted:
-            if self.stop is None:
-                is_requested = type(stop) is _Request
-                self.stop = Stop(**vars(stop)) if is_requested else stop
-                reason, message = to_text(stop.reason), to_text(stop.message)
-                self._tracker.emit(RunStopped(int(stop.step), reason, message, stop.resumable, is_requested))
-
     # The loop's course
 
     def resume(self, inherited_stop: Stop | None, *, had_loop: bool) -> None:
@@ -532,7 +402,7 @@ class Loop:
 
         If it `had_loop`, what this job logs on its way back there, such as a baseline, is old.
         """
-        self._inherited_stop = inherited_stop
+        self.verdicts.inherited_stop = inherited_stop
         self.values.forget()
         if had_loop:
             self.phase = Phase.RESUMED
@@ -554,7 +424,7 @@ class Loop:
     def has_baseline(self) -> bool:
         """Whether rank 0 has an evaluation from before training."""
         self.means.close(0)
-        return self._agree("looking for a baseline", lambda: _Verdict(has_baseline(self._deciding), None)).save
+        return self.verdicts.agree("looking for a baseline", lambda: Verdict(has_baseline(self._deciding), None)).save
 
     def begin(self, first: int, last: int | None, driver: object | None = None, *, is_own: bool = False) -> None:
         """Start counting at step `first`. A framework passes its `driver`. Only `run.steps` knows the `last` step."""
@@ -611,13 +481,13 @@ class Loop:
     def await_scores(self) -> None:
         """Wait until the evaluator has scored the last checkpoint. A job that is being preempted does not wait."""
 
-        def wait() -> _Verdict:
+        def wait() -> Verdict:
             self.late_scores.await_last_score()
-            return _NOTHING
+            return NOTHING
 
         is_over = self.phase is Phase.ENDED or self.is_pausing
         if self.late_scores.is_used and self._tracker.is_owned_here and not is_over:
-            self._agree("waiting for the last score", wait)
+            self.verdicts.agree("waiting for the last score", wait)
 
     def end(self, *, is_cut_short: bool = False, keeps_values: bool = False) -> None:
         """End the loop. Later values are recorded, but change no decision. Repeating it is harmless.
@@ -632,9 +502,9 @@ class Loop:
             with self._tracker.bus.lock, uninterrupted:
                 if is_cut_short and not keeps_values:
                     self._take_back_undecided()
-                self._announce_standing()
+                self.verdicts.announce_standing()
                 if self.ranks.size == 1:  # Or else a stop needs all ranks, which may not be here.
-                    self.accept_request(self.step if self.phase is Phase.RUNNING else self.latest_logged_step)
+                    self.verdicts.accept_request(self.step if self.phase is Phase.RUNNING else self.latest_logged_step)
                 self.phase = Phase.ENDED
                 self.is_own = False
                 self._tracker.loop_step = self._open_step = self.driver = None
@@ -667,9 +537,9 @@ class Loop:
         self.means.log_own()
         self.ranks.leave(error)  # Before any wait for delivery, which the others must not share.
         self.late_scores.close()
-        self._announce_standing()
+        self.verdicts.announce_standing()
         last_step = self.step or self.latest_logged_step
-        self.accept_request(last_step)
+        self.verdicts.accept_request(last_step)
         self.timekeeper.log_totals(last_step)
         self.values.close()
 
@@ -679,46 +549,6 @@ class Loop:
         self._taken_back = self.values.abandon(self.decided_step)
         if self.best != best and self.registry.items:
             self.unsaved_best = best
-
-
-class _StopFile(Stopper):
-    """Stops while `run_dir` holds a file named STOP."""
-
-    def __init__(self, run_dir: Path) -> None:
-        self._path = os.fsencode(run_dir / STOP_NAME)
-        self._pacer = Pacer(_SLOW_DISK_SECONDS)
-
-    def __call__(self, step: int | None = None) -> Stop | None:
-        if not self._pacer.may_look():
-            return None
-        if os.access(self._path, os.F_OK):
-            return Stop(step or 0, "stop_file", f"The run folder holds a file named {STOP_NAME}. Remove it to go on.")
-        self._pacer.has_looked()
-        return None
-
-
-def _counting_patience(policies: PolicySet) -> list[CountsPatience]:
-    """The stoppers whose `patience_left` is about the run's monitor."""
-    monitor = policies.monitor
-    return [
-        cast("CountsPatience", stopper)
-        for stopper in policies.stoppers
-        # Looked up without reading it, which may fail before the first value.
-        if inspect.getattr_static(stopper, "patience_left", None) is not None
-        and any(monitor is not None and each.selection.key == monitor.key for each in listeners_of([stopper]))
-    ]
-
-
-def _least_patience(stoppers: list[CountsPatience]) -> int | None:
-    least = None
-    for stopper in stoppers:
-        try:
-            left = stopper.patience_left
-        except Exception:  # It is only shown, so it must not end the run.
-            continue
-        if type(left) is int and (least is None or left < least):
-            least = left
-    return least
 
 
 def _reads_several_values(stopper: object) -> bool:

@@ -74,7 +74,7 @@ def resume(run: ResultTracker, loop: Loop, lineage: Lineage) -> None:
         elif type(event) is CheckpointSaved:
             unannounced.pop(event.step, None)
         elif type(event) is RunStopped and event.requested:  # The stoppers are asked again; a request cannot be.
-            loop.request_stop(event.reason)
+            loop.verdicts.request_stop(event.reason)
         run.bus.publish(event)
     run.emit(resumed)
     for step, path in unannounced.items():  # The job died between completing the checkpoint and announcing it.

@@ -274,7 +274,7 @@ class Run(ResultTracker, Generic[ParamsT]):
 
     def request_stop(self, reason: str = "requested") -> None:
         """End the loop after the current step, which is saved. Safe in a signal handler and from any thread."""
-        self._loop.request_stop(to_text(reason) or "requested")
+        self._loop.verdicts.request_stop(to_text(reason) or "requested")
 
     def restore(self, which: Which | Checkpoint | os.PathLike[str] = "best") -> Checkpoint:
         """Load a checkpoint into the registered items, also after the run has ended. Raises `CheckpointError`."""

@@ -91,6 +91,7 @@ def read_run(source: str, policies: Mapping[str, Any], hints: Hints, patterns: l
         run.mode = monitor.mode if monitor else None
         run.metric = replay.metric
         run.monitored = log.monitored or Track()
+        run.monitored.reduce(monitor.reduce if monitor else None)
         run.best = replay.best
         run.stop = replay.stop
         run.kept = replay.kept_checkpoints
@@ -105,7 +106,9 @@ def read_run(source: str, policies: Mapping[str, Any], hints: Hints, patterns: l
         # Which key a run monitored is known only from its log, so that is read again for it.
         run.metric = standing.metric
         events = Log(source, Request(marks_void=True)).read()
-        run.monitored = Tracks([standing.metric]).gather(events).by_key[standing.metric]
+        tracks = Tracks([standing.metric]).gather(events)
+        run.monitored = tracks.by_key[standing.metric]
+        run.monitored.reduce(tracks.own_reduce)
         run.best = Point(*state.best) if state.best else None
     return run
 

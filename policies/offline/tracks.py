@@ -14,7 +14,6 @@ from ...common.errors import ConfigError, report
 from ...listeners.counting import CountingRule
 from ...listeners.logs.base import FIRST_DATE, StartedOver
 from ...listeners.logs.reading import Source, each_run, is_source
-from ...listeners.selection import MetricSelection
 from ...listeners.series import points_kept
 from ...trackers.events import (
     Event,
@@ -227,14 +226,13 @@ class Track:
             self.replaced.pop(dropped, None)
         del self.steps[count:], self.values[count:], self.times[count:], self.places[count:]
 
-    def reduced(self, selection: MetricSelection) -> "Track":
-        """This track, with the one value for each step that `selection` makes of several."""
-        if selection.reduce == "mean":
+    def reduce(self, how: str | None) -> None:
+        """Make one value of a step's several, as a monitor with this `reduce` does."""
+        if how == "mean":
             for step, earlier in self.replaced.items():
                 index = bisect_left(self.steps, step)
                 self.values[index] = (sum(earlier) + self.values[index]) / (len(earlier) + 1)
             self.replaced = {}
-        return self
 
     def on_axis_of(self, main: "Track") -> "Track":
         """This track; or, if it counts its steps in another way, its values at the step of `main` that came next.
@@ -280,6 +278,11 @@ class Tracks:
     def has_loop(self) -> bool:
         """Whether a run has announced its steps."""
         return self.feed.has_loop
+
+    @property
+    def own_reduce(self) -> str | None:
+        """The `reduce` of the run's own monitor."""
+        return None if self.state.monitor is None else self.state.monitor.settings.get("reduce")
 
     def gather(self, events: Iterable[Event]) -> "Tracks":
         for place, event in enumerate(events):

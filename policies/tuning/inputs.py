@@ -69,7 +69,7 @@ class TuningError(ResultbusError, ValueError):
 
 def read_curves(
     runs: Iterable[tuple[Any, PastRun]],
-    key: str,
+    selection: MetricSelection,
     hints: Hints,
     on_each: Callable[[int], object] = lambda done: None,
 ) -> list[Curve]:
@@ -78,7 +78,7 @@ def read_curves(
     errors: list[Exception] = []
     for name, run in runs:
         try:
-            curve = _from_log(run, key, hints) if is_source(run) else Curve(f"run {name}", *points_of(run, name))
+            curve = _from_log(run, selection, hints) if is_source(run) else Curve(f"run {name}", *points_of(run, name))
             curves.append(curve)
         except (LogError, MissingMetricError) as error:
             errors.append(error)
@@ -185,13 +185,15 @@ def _names(runs: list[Curve]) -> str:
     return f"{names}, ..." if len(runs) > _MOST_NAMED else names
 
 
-def _from_log(source: Source, key: str, hints: Hints) -> Curve:
+def _from_log(source: Source, selection: MetricSelection, hints: Hints) -> Curve:
+    key = selection.key
     log = Log(source, Request([key], only=True, marks_void=True, **hints))
     summary = Summary()
     tracks = Tracks([key]).gather(summary.noting(log.read()))
     track = tracks.by_key[key]
     if not track:
         raise MissingMetricError(f"{log.name}: has no metric {key!r} to go by; {closest_keys(key, log.request.seen)}")
+    track.reduce(selection.reduce or tracks.own_reduce)
     unfit = None
     if summary.state.stop is not None and summary.state.stop.reason not in ("max_steps", DIVERGENCE):
         unfit = "were stopped early, and so hide what came next"

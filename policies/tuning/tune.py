@@ -36,7 +36,7 @@ def tune(
     share of the median best. Raises `TuningError` if the runs cannot tell, and `LogError` if none can be read.
     """
     selection = MetricSelection.of(monitor, mode)
-    curves = read_curves(named_runs(runs), selection.key, hints_of(step_column, pattern))
+    curves = read_curves(named_runs(runs), selection, hints_of(step_column, pattern))
     tuning, _ = tune_on(curves, selection, max_regret)
     return tuning
 

@@ -474,3 +474,18 @@ def test_an_update_after_the_evaluation_is_refused(log, order, key, is_refused):
                 actions[action](step)
     assert (run.best, kept(run)) == ((None, [1]) if is_refused else ((2, -2), [2]))
     assert not torch.optim.Optimizer.__init__.__globals__["_global_optimizer_post_hooks"]
+
+
+def test_the_report_and_tune_read_the_mean_that_a_run_went_by():
+    from resultbus.cli.pages.shown_run import read_run
+    from resultbus.listeners import MetricSelection
+    from resultbus.policies.tuning.inputs import read_curves
+
+    run, _ = quiet_run(monitor=LOSS | {"reduce": "mean"})
+    with run:
+        for step in run.steps(3):
+            for loss in BATCHES[step - 1]:
+                run.log_metrics({"loss": loss})
+    (curve,) = read_curves([(0, run.dir)], MetricSelection.of(LOSS), {})
+    shown = [read_run(str(run.dir), config, {}, None).monitored for config in ({}, run.config)]
+    assert [list(each.values) for each in (curve, *shown)] == [[2, 5.5, 1.5]] * 3

@@ -117,6 +117,6 @@ class RayReporter:
             if is_last:  # The trial has done all its steps, so the script may as well end in good order.
                 return None
             if self._loop.phase is not Phase.ENDED:
-                self._loop.request_stop("pruned")
-                self._loop.accept_request(step or self._loop.latest_logged_step)
+                self._loop.verdicts.request_stop("pruned")
+                self._loop.verdicts.accept_request(step or self._loop.latest_logged_step)
             raise
