@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from ..common.errors import ConfigError
+from ..common.errors import ConfigError, StepError
 from ..trackers.base import ResultTracker
 from ..trackers.bus import Subscription
 from ..trackers.events import (
@@ -141,8 +141,8 @@ class MetricView:
     def expect_value(self, step: int | None) -> int | None:
         """Call this in place of :meth:`expect_metric` if the answer depends on the value of `step` itself.
 
-        It also warns if the steps that are asked about keep missing those at which the metric is logged. Returns
-        `step`, or for None that of the latest value.
+        It also warns if the steps that are asked about keep missing those at which the metric is logged. On a
+        foreign logger, that raises `StepError`. Returns `step`, or for None that of the latest value.
         """
         asked = None if step is None else to_step(step)
         self.expect_metric(asked)
@@ -220,11 +220,13 @@ class MetricView:
         self._mismatches = self._mismatches + 1 if is_mismatch else 0
         counts_from_zero = self._values_checked == 1 and logged_at == 1 and step == 0
         if self._mismatches >= _MISMATCHES_IN_A_ROW or (counts_from_zero and self._attached):
-            self._record.warn_once(
-                "other axis",
+            problem = (
                 f"was just logged at step {logged_at}, but the question is about step {step}, so the best is missed; "
-                "log it first, with the same step that you ask about (an omitted one counts from 1)",
+                "log it first, with the same step that you ask about (an omitted one counts from 1)"
             )
+            if self._attached:
+                raise StepError(f"the monitored metric {self.selection.key!r} {problem}")
+            self._record.warn_once("other axis", problem)  # A run may be waiting for an evaluator.
 
 
 class _Record:

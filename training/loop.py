@@ -513,10 +513,7 @@ class Loop:
         if is_cut_short:
             if not keeps_values:
                 self.means.log_own()
-            if self.checkpoints.holds_pruning:  # No score can change any more.
-                self.checkpoints.holds_pruning = False
-                with suppress(MissingMetricError):
-                    self.checkpoints.catch_up()
+            self.checkpoints.release_pruning()
         if not keeps_values:
             self.means.close(self.step or None)
             self.values.forget()
@@ -524,7 +521,7 @@ class Loop:
     def finish(self) -> None:
         """Call this when the script is over in good order. It raises what would otherwise go unnoticed."""
         self.raise_postponed()
-        self.checkpoints.holds_pruning = False
+        self.checkpoints.release_pruning()
         if self.ranks.is_main and self.step and self.stop is None:
             for view in self.policies.deciding_views:
                 view.expect_no_look_alike()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resultbus.listeners import MissingMetricError
 from resultbus.trackers import ResultbusWarning
 from resultbus.training import restore, start
 
@@ -59,6 +60,8 @@ def train(framework, shape, script, *, seed=0, weights_from=None, again=False, m
         before = _frozen(subject.weights(model))
         try:
             model = subject.train(run, model, script)
+        except MissingMetricError as refusal:
+            error = str(refusal)
         except Exception as raised:
             if (error := next((part for part in subject.own_errors if part in repr(raised)), None)) is None:
                 raise

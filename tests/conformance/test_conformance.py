@@ -144,13 +144,13 @@ def test_a_monitored_key_that_is_missing_is_reported_at_the_first_evaluation(in_
 
 
 @each_framework
-def test_a_monitored_value_that_is_no_number_is_reported_at_the_first_evaluation(train, framework):
+def test_a_monitored_value_that_is_no_number_is_refused_at_the_first_evaluation(train, framework):
     outcome = train(framework, "plain", Script((np.array([0.5, 0.25, 1.0]),) * 3))
-    if outcome.error is None:
-        assert outcome.warnings[0][0] == 1
-        assert "not a number" in outcome.warnings[0][1]
-    else:  # The framework has refused the value before we could see it.
-        assert len(outcome.after) <= 1
+    assert outcome.error is not None
+    assert len(outcome.after) <= 1
+    if "monitored metric" in outcome.error:  # Or else the framework has refused the value before we could see it.
+        assert "not a number" in outcome.error
+        assert list(outcome.restored) == [1]
 
 
 @each_framework

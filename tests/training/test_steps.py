@@ -377,9 +377,10 @@ def test_a_checkpoint_of_a_later_step_than_that_of_run_steps_is_refused():
 @pytest.mark.filterwarnings("ignore:the run ended without the monitored metric")
 def test_another_spelling_of_the_monitor_is_refused_at_once_and_a_similar_key_at_the_end():
     monitor = {"metric": "val/loss", "mode": "min"}
-    with pytest.raises(MissingMetricError, match="'val_loss' has"):
-        train([{"loss": 1}, {"val_loss": 1}, {"val_loss": 1}], monitor=monitor, dir="sure")
-    assert restore("sure", "last").step == 2
+    run, _ = quiet_run(monitor=monitor)
+    with pytest.raises(MissingMetricError, match="'val_loss' has"), run:
+        [run.log_metrics({"loss" if step == 1 else "val_loss": 1}) for step in run.steps(3)]
+    assert run.restore("last").step == 2
     with pytest.raises(MissingMetricError, match="'eval/loss' has"), pytest.warns(ResultbusWarning):
         train([{"eval/loss": 1}] * 3, monitor=monitor, dir="unsure")
     assert restore("unsure", "last").step == 3

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from ...common.errors import StepError, in_words, report
 from ...common.interrupts import uninterrupted
 from ...common.manifest import CheckpointError
 from ...common.terminal import showing_progress
-from ...listeners.selection import closest_keys
+from ...listeners.selection import MissingMetricError, closest_keys
 from ...policies.decide import NO_STEPS, CheckpointRules, Circumstances, PolicySet
 from ...trackers.base import ResultTracker
 from ...trackers.events import (
@@ -308,6 +308,13 @@ class CheckpointManager:
             problem = f"step {best.step} scored best after its checkpoint was deleted"
             self._tracker.warn_once("scored too late", f"{problem}; a larger `checkpoints.pending` keeps more")
 
+    def release_pruning(self) -> None:
+        """Do the pruning that was held, now that no score can change. A refusal that held it is not raised again."""
+        if self.holds_pruning:
+            self.holds_pruning = False
+            with suppress(MissingMetricError):
+                self.catch_up()
+
     def catch_up(self) -> None:
         """Do the pruning that a kill, Ctrl-C or a busy worker has put off. It does not wait for a background save."""
         save = self._latest_save
@@ -458,8 +465,8 @@ class CheckpointManager:
         try:
             self._owes_pruning = False  # First, since a receiver of a deletion may ask for the checkpoints.
             return self._prune_by(self._rules) if self._rules is not None and self._ranks.is_main else 0
-        except BaseException:
-            self._owes_pruning = True
+        except BaseException as error:
+            self._owes_pruning = not isinstance(error, MissingMetricError)  # That would only come again.
             raise
 
     def _prune_by(self, rules: CheckpointRules) -> int:

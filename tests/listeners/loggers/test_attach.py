@@ -11,10 +11,10 @@ import pytest
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.utils.tensorboard import SummaryWriter
 
-from resultbus.listeners import ResultListenerAdapter, attach, describe_logger
+from resultbus.listeners import MissingMetricError, ResultListenerAdapter, attach, describe_logger
 from resultbus.listeners.loggers import patching
 from resultbus.policies import BestCheckpointSchedule, EarlyStopping
-from resultbus.trackers import ConfigError, MetricsLogged, ResultbusWarning, ResultTracker
+from resultbus.trackers import ConfigError, MetricsLogged, ResultbusWarning, ResultTracker, StepError
 from support import heard_on, kept, quiet_run, readers
 from support.loggers import LOGGERS
 
@@ -228,13 +228,15 @@ def test_what_is_not_supported_is_refused_with_the_list_of_what_is():
 
 
 @pytest.mark.parametrize(("logged_at", "question"), [(lambda epoch: None, 0), (lambda epoch: epoch - 1, 2)])
-def test_a_question_about_another_step_than_the_value_has_warns_early(logged_at, question):
+def test_a_question_about_another_step_than_the_value_has_is_refused_early(logged_at, question):
     with SummaryWriter("tb") as writer:
         is_best = BestCheckpointSchedule(writer, "loss", mode="min")
-        with pytest.warns(ResultbusWarning, match=f"the question is about step {question}, so the best is missed"):  # noqa: PT031
-            for epoch in range(question + 1):
-                writer.add_scalar("loss", 1, logged_at(epoch))
-                is_best(epoch)
+        for epoch in range(question):
+            writer.add_scalar("loss", 1, logged_at(epoch))
+            is_best(epoch)
+        writer.add_scalar("loss", 1, logged_at(question))
+        with pytest.raises(StepError, match=f"the question is about step {question}, so the best is missed"):
+            is_best(question)
 
 
 def test_without_a_step_the_best_schedule_answers_for_the_latest_value():
@@ -244,10 +246,12 @@ def test_without_a_step_the_best_schedule_answers_for_the_latest_value():
     assert answers == [False, True, True, True, False, False, True]
 
 
-def test_a_monitored_value_that_is_no_number_is_named_at_once_and_any_other_is_the_loggers_business():
+def test_a_monitored_value_that_is_no_number_is_refused_by_the_next_question_and_any_other_is_the_loggers_business():
     logger = CSVLogger("logs")
     stopper = EarlyStopping(logger, "f1", mode="max", patience=1)
     logger.log_metrics({"note": "text"}, 1)
-    with pytest.warns(ResultbusWarning, match="'f1'.*not a number.*such as the mean"):
-        logger.log_metrics({"f1": [0.5, 0.25]}, 1)
+    logger.log_metrics({"f1": [0.5, 0.25]}, 1)
+    with pytest.raises(MissingMetricError, match=r"'f1'.*not a number.*such as the mean"):
+        stopper(1)
+    logger.log_metrics({"f1": 0.5}, 1)
     assert stopper(1) is None
