@@ -324,7 +324,6 @@ class ResultTracker(ConfigTracker, ABC):
             self._last_steps.clear()
             self._last_media_steps.clear()
             self._warned.clear()
-            self.unusable_values.clear()
         elif type(event) is RunEnded:
             self._run_is_open = False
             forget_at_exit(self._end_after)

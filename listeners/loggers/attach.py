@@ -89,6 +89,7 @@ class AttachedLoggers:
         if source not in self._sources:
             self._sources.add(source)
             source.never_thin(self._run.thinning.monitored)  # So it knows which values it must not drop in silence.
+            source.unusable_values = self._run.unusable_values
             self._undo.callback(source.attachment.hold())
             self._undo.enter_context(source.bus.subscribe(partial(self._pass_on, source), MetricsLogged))
         return source

@@ -123,7 +123,7 @@ def train_through(interrupter, **checkpoints):
 def test_an_interrupt_at_each_line_of_a_step(third, step, part, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)  # It only takes time here.
     expected = train_through(survey := Interrupter())
-    assert expected["run"][1:] == (expected["replayed"][1], [5, 6], 5)
+    assert expected["run"][1:] == (expected["replayed"][1], [5, 7], 5)
     lines = [line for line in survey.lines if line[0] == step]
     assert len(lines) > 100
     assert [line for line in some_of(lines, third, part) if train_through(Interrupter(line)) != expected] == []
@@ -138,7 +138,7 @@ def test_an_interrupt_at_each_line_of_a_background_save(monkeypatch):
         return found | {"announced": Counter(found["announced"])}  # Their order depends on the thread.
 
     expected = outcome(survey := Interrupter())
-    assert expected["run"][2:] == ([5, 6], 5)
+    assert expected["run"][2:] == ([5, 7], 5)
     files = ("manager.py", "worker.py", "writing.py")
     lines = [line for line in survey.lines if line[0] == 6 and line[2].endswith(files)]
     assert len(lines) > 100

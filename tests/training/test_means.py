@@ -138,4 +138,4 @@ def test_the_mean_is_over_all_ranks_whichever_of_them_have_values():
     """
     assert launch(script) == [{"best": [3, 3], "kept": 3}] * 2
     assert readers.from_journal("run").series == {"loss": [(1, 4), (2, 6), (3, 3)], "test": [(3, 0.5)]}
-    assert readers.from_journal("quiet").series == {"loss": [(n, n + 0.5) for n in (1, 2, 3, 4)], "test": [(1, 7)]}
+    assert readers.from_journal("quiet").series == {"loss": [(n, n + 0.5) for n in (1, 2, 3, 4)], "test": [(4, 7)]}

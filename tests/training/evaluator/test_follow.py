@@ -126,7 +126,7 @@ def test_a_config_that_cannot_rank_late_scores_is_warned_of(reports):
     run, _ = quiet_run(checkpoints={"save": "best"})
     with pytest.warns(ResultbusWarning) as warned, run:
         run.follow("scores.csv")
-    assert ["checkpoints.pending" in str(warned[0].message), "add a schedule" in str(warned[1].message)] == [True, True]
+    assert "add a schedule" in str(warned[0].message)
     assert "scores.csv: does not exist" in reports()[0]
 
 

@@ -160,7 +160,7 @@ class _History:
         state = RunState()
         for event, position in skim(journal):
             state.note(event, position)
-            self._has_loop |= type(event) is LoopStarted
+            self._has_loop |= type(event) is LoopStarted and not event.is_own  # Its values carry no loop step.
         self._voids = state.voids_in(journal)
 
     def stale_steps(self, position: int) -> Iterator[int]:
