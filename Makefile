@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -W "ignore:Editable installation" -m pip install --quie
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test test-core test-long lint benchmark crash-test install-check compat reference lock browser object-store
+.PHONY: demo test test-core test-long lint benchmark crash-test careless install-check compat reference lock browser object-store
 
 # One thread is quicker than many for a model this small.
 demo: .venv/demo.installed
@@ -27,6 +27,9 @@ benchmark: .venv/dev.installed | object-store
 
 crash-test: .venv/dev.installed | object-store
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m crash $(ARGS)
+
+careless: .venv/core.installed
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m careless $(ARGS)
 
 install-check: .venv/dev.installed
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m installs $(ARGS)

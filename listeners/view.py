@@ -10,6 +10,7 @@ from ..trackers.base import ResultTracker
 from ..trackers.bus import Subscription
 from ..trackers.events import (
     CheckpointDeleted,
+    CheckpointRestored,
     CheckpointSaved,
     CheckpointStarted,
     Event,
@@ -298,6 +299,8 @@ class _Record:
         self.missing: MissingMetric | None = MissingMetric(self._tracker, self._selection)
         self.checkpoint_scores: dict[int, float | None] = {}
         self._step_of_snapshot: int | None = None
+        self._step_of_other_weights: int | None = None
+        """That of the latest value, if the weights which earned it have been replaced since."""
         self._rule = CountingRule()
         self._run_ended = False
 
@@ -305,12 +308,14 @@ class _Record:
         self._rule.note(event)
         match event:
             case CheckpointStarted():
-                self.checkpoint_scores[event.step] = self.series.value_at(event.step)
+                self._fix_score(event.step)
                 self._step_of_snapshot = event.step
             case CheckpointSaved() if event.step != self._step_of_snapshot or event.step not in self.checkpoint_scores:
-                self.checkpoint_scores[event.step] = self.series.value_at(event.step)
+                self._fix_score(event.step)
             case CheckpointDeleted():
                 self.checkpoint_scores.pop(event.step, None)
+            case CheckpointRestored() if event.step != self._rule.latest_step:
+                self._step_of_other_weights = self._rule.latest_step
             case SteppedBack():
                 self._drop_from(event.step)
             case ValuesRecounted() if self._selection.key in event.values:
@@ -343,7 +348,11 @@ class _Record:
         if previous is not None and step < previous:
             self.warn_once("went back", f"went back from step {previous} to step {step}, replacing later values")
 
+    def _fix_score(self, step: int) -> None:
+        self.checkpoint_scores[step] = math.nan if step == self._step_of_other_weights else self.series.value_at(step)
+
     def _add(self, step: int, value: float) -> None:
+        self._step_of_other_weights = None
         self.missing = None
         self.values_heard += 1
         self.series.add(step, value)

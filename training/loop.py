@@ -21,6 +21,7 @@ from ..policies.base import (
     Policy,
     Stop,
     call,
+    highest_priority_stop,
     listeners_of,
     with_named_members,
 )
@@ -120,6 +121,9 @@ class Loop:
         # A mean over the step is not known before the step's end, and a part of it must stop nothing.
         sure = [stopper for stopper in self._deciding.stoppers if not _reads_several_values(stopper)]
         self._deciding_in_mid_step = replace(self._deciding, stoppers=sure)
+        keys = {view.selection.key for view in policies.deciding_views}
+        others = [each for each in sure if not any(one.selection.key in keys for one in listeners_of([each]))]
+        self._deciding_without_values = replace(self._deciding, stoppers=others)
 
     @property
     def stop(self) -> Stop | None:
@@ -170,6 +174,7 @@ class Loop:
         def ask_schedules_then_stoppers() -> Verdict:
             self._gather(step, assign)
             self.values.require_one_each(step, was_trained_on=was_trained_on)
+            self.checkpoints.holds_pruning = may_go_on and self._may_change(step)
             if self._is_save_due(step, force=force) and self._prepare_to_save(step, force=force):
                 return Verdict(save=True, is_scheduled=True)
             return ask_stoppers()
@@ -240,8 +245,8 @@ class Loop:
         refusal, self.postponed = self.postponed, None  # That of `plan` waits for this save.
         self.raise_postponed()
         decision = self.verdicts.agree(f"asking to save step {step}", partial(self._or_refusal, step, ask))
-        if is_in_mid_step:
-            self.checkpoints.holds_pruning = self._is_scored(step)
+        if is_in_mid_step:  # The step may yet get another score, or turn out to have diverged.
+            self.checkpoints.holds_pruning = True
         self._carry_out(step, decision, is_in_mid_step=is_in_mid_step)
         self.values.was_trained_on()  # Whatever follows, the weights that were scored have had their chance.
         self.verdicts.announce_standing()
@@ -253,7 +258,15 @@ class Loop:
 
     def save_if_best(self, step: int, assign: Assign | None) -> None:
         """Save `step`, which is under way, if its value so far makes it one of the best. For one rank only."""
-        self._gather(step, assign)
+
+        def ask() -> Verdict:
+            self._gather(step, assign)
+            self.values.require_one_each(step, was_trained_on=False)
+            return NOTHING
+
+        verdict = self._or_refusal(step, ask)
+        if verdict.refusal is not None:
+            self._carry_out(step, verdict)
         rules = self._deciding.checkpoints
         is_best = self.best is not None and self.best.step == step
         if rules is not None and (is_best or rules.is_due_by_value(step)):
@@ -283,13 +296,28 @@ class Loop:
         skipped = self._jumps.skipped_before(step)
         self.checkpoints.save(step, skipped, steps_left, is_final=self.driver is not None, is_early=is_in_mid_step)
 
-    def should_stop(self, step: int | None) -> Stop | None:
-        """The run's stop, which is looked for now if it has none. It ends no step, and saves nothing."""
+    def should_stop(self, step: int | None, *, leaves_values_to_end: bool = False) -> Stop | None:
+        """The run's stop, which is looked for now if it has none. It ends no step, and saves nothing.
+
+        With `leaves_values_to_end`, no stopper is asked that reads a deciding key, whose values have no step yet.
+        """
         self.raise_postponed()
         if self.stop is None:
-            self.verdicts.agree("asking whether to stop", partial(self._find_stop, step))
+            ask = partial(self._find_stop, step, leaves_values_to_end=leaves_values_to_end)
+            self.verdicts.agree("asking whether to stop", ask)
         if self.stop is not None:
             self.checkpoints.finish_saving()
+        return self.stop
+
+    def recall_stop(self) -> Stop | None:
+        """The stop that the values of earlier jobs have led to. Ask before any value of this job counts."""
+
+        def ask() -> Verdict:
+            stoppers = [stopper for stopper, has_metric in self._deciding.stoppers_with_metric if has_metric]
+            stop = self.verdicts.inherited_stop or highest_priority_stop(stopper(self.step) for stopper in stoppers)
+            return NOTHING if stop is None or stop.resumable else Verdict(False, stop)
+
+        self.verdicts.agree("asking whether the run has stopped", ask)
         return self.stop
 
     def raise_postponed(self) -> None:
@@ -301,13 +329,13 @@ class Loop:
             self.checkpoints.finish_saving()
 
     def _gather(self, step: int, assign: Assign | None) -> None:
-        if assign is None:
-            self.values.gather(step)
-        else:
+        if assign is not None:
             assign()
+        elif self.phase.counts_values:  # Or else they may be for the first step of a loop of the user's own.
+            self.values.gather(step)
         self._catch_up()
 
-    def _is_scored(self, step: int) -> bool:
+    def is_scored(self, step: int) -> bool:
         return any(view.value_at(step) is not None for view in self._deciding.deciding_views)
 
     def _may_change(self, step: int) -> bool:
@@ -344,12 +372,14 @@ class Loop:
             return Verdict(decision.save and self._prepare_to_save(step), decision.stop)
         return NOTHING
 
-    def _find_stop(self, step: int | None) -> Verdict:
+    def _find_stop(self, step: int | None, *, leaves_values_to_end: bool) -> Verdict:
         self._catch_up()
         self.verdicts.announce_standing()
         latest_step = self.latest_logged_step if step is None else step
         is_in_mid_step = self.phase is Phase.RUNNING and (step is None or step > self.decided_step)
         policies = self._deciding_in_mid_step if is_in_mid_step else self._deciding
+        if leaves_values_to_end:
+            policies = self._deciding_without_values
         stop = self.verdicts.known_stop(latest_step) or find_stop(policies, step, latest_step)
         return NOTHING if stop is None else Verdict(False, stop)
 
@@ -397,12 +427,15 @@ class Loop:
 
     # The loop's course
 
-    def resume(self, inherited_stop: Stop | None, *, had_loop: bool) -> None:
+    def resume(self, inherited_stop: Stop | None, *, had_loop: bool, void_step: int | None) -> None:
         """Go on after an earlier job, with its stop if no stopper could find that again.
 
-        If it `had_loop`, what this job logs on its way back there, such as a baseline, is old.
+        If it `had_loop`, what this job logs on its way back there, such as a baseline, is old. `void_step` is that of
+        the last value that was announced, if no checkpoint has one.
         """
         self.verdicts.inherited_stop = inherited_stop
+        if void_step is not None:
+            self.verdicts.note_void_standing(void_step)
         self.values.forget()
         if had_loop:
             self.phase = Phase.RESUMED
@@ -444,6 +477,7 @@ class Loop:
         """Take in that the model has other weights now: those of the run's checkpoint of `step`, or another run's."""
         self.unended_step = self.unsaved_best = self._taken_back = None
         self.values.note_restore()
+        self.means.forget_latest()
         if self.phase is not Phase.RUNNING:
             self.restored_step = step
             if self.stop is not None:
@@ -459,6 +493,7 @@ class Loop:
             for policy in with_named_members([*self.policies.stoppers, *self.policies.schedules]):
                 call(Policy.forget_from, policy, step)
             self._tracker.emit(SteppedBack(step))
+            self.values.take_back_lost_bests()
 
     def name_step(self, step: int) -> None:
         """Take in that the user's loop has reached the end of `step`."""
@@ -510,11 +545,10 @@ class Loop:
                 self._tracker.loop_step = self._open_step = self.driver = None
                 self._tracker.emit(LoopEnded(self.step or None, is_cut_short))
         # Only now, since those of a step that was cut short must not count.
-        if is_cut_short:
-            if not keeps_values:
-                self.means.log_own()
-            self.checkpoints.release_pruning()
         if not keeps_values:
+            if is_cut_short:
+                self.means.log_own()
+            self.checkpoints.release_pruning()  # Not before a restore, which may be about to load what would go.
             self.means.close(self.step or None)
             self.values.forget()
 
@@ -543,7 +577,8 @@ class Loop:
     def _take_back_undecided(self) -> None:
         best = self.best
         self.unended_step = self.step if self.is_under_run_steps else None
-        self._taken_back = self.values.abandon(self.decided_step)
+        is_refused_but_saved = self.is_own and self.checkpoints.has(self.step)
+        self._taken_back = self.values.abandon(self.step if is_refused_but_saved else self.decided_step)
         if self.best != best and self.registry.items:
             self.unsaved_best = best
 

@@ -45,6 +45,7 @@ class _Tally:
         for values, _ in self.unread:
             weight = next(numbers)
             self.add({key: next(numbers) for key in values}, weight)
+        self.unread = []
         return self.sums
 
 
@@ -114,19 +115,33 @@ class Means:
     def held_values(self, key: str) -> list[float]:
         return [value for _, _, held_key, value in self._held if held_key == key]
 
+    @property
+    def has_nan(self) -> bool:
+        """Whether one of the means of the step under way is NaN."""
+        return self._open is not None and any(math.isnan(total) for total, _ in self._open.read().values())
+
     @contextmanager
     def set_aside(self) -> Generator[None]:
-        """Inside, what has been added is not closed. A step that was broken off may have only a part of its batches."""
-        tally, self._open = self._open, None
+        """Inside, what has been added is not closed. A step that was broken off may have only a part of its batches.
+
+        But a mean that is NaN is closed, since no further batch could change it.
+        """
+        sums = self._open.read() if self._open else {}
+        nans = {key: sums.pop(key) for key in [*sums] if math.isnan(sums[key][0])}
+        self._open = _Tally(nans) if nans else None
         try:
             yield
         finally:
-            if tally is not None:
-                self._open, self._are_waiting = tally, True
+            if sums:
+                self._open, self._are_waiting = _Tally(sums), True
 
     def has_logged(self, step: int) -> bool:
         """Whether `step`, in a loop of the user's own, has got means."""
         return self._latest[0] == step
+
+    def forget_latest(self) -> None:
+        """Have the next mean be one of its own, even if it is for the same step."""
+        self._latest = (None, {})
 
     def forget_open(self) -> None:
         self._open = None

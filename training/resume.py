@@ -80,7 +80,10 @@ def resume(run: ResultTracker, loop: Loop, lineage: Lineage) -> None:
     for step, path in unannounced.items():  # The job died between completing the checkpoint and announcing it.
         run.emit(CheckpointSaved(step, path))
     state.note(resumed)
-    loop.resume(inherited_stop(loop.policies, state), had_loop=had_loop)
+    standing = state.standing
+    is_void = standing is not None and not any(standing.metric in each.metrics for each in lineage.checkpoints)
+    void_step = standing.step if standing and is_void else None
+    loop.resume(inherited_stop(loop.policies, state), had_loop=had_loop, void_step=void_step)
 
 
 def _lineage_to_resume(run_dir: Path, state: RunState, only: Collection[str] | None) -> Lineage:

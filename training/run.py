@@ -229,6 +229,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         call counts on from where this one ended.
         """
         self._loop.registry.generators.expect_loop()
+        self._own_loop.hand_over()
         return self._counted_loop.steps(to_count(n, "the number of steps"))
 
     def end_step(self, step: int) -> Stop | None:

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from ..common.errors import StepError
@@ -55,6 +56,8 @@ class StepValues:
         self._fresh: dict[str, _Logged] = {}
         self._step = -1
         self._of_step: dict[str, Sequence[float]] = {}
+        self._latest: dict[str, tuple[int, Sequence[float]]] = {}
+        """For each key, the latest step before that one which has values, and those."""
         self._highest_steps: dict[str, int] = {}
         tracker.bus.subscribe(self._hear, MetricsLogged)
 
@@ -75,7 +78,7 @@ class StepValues:
 
     def note_restore(self) -> None:
         """The weights have been replaced. A value that comes for the same step takes the place of the earlier ones."""
-        self._of_step = {}
+        self._leave_step()
         self.forget()
 
     def close(self) -> None:
@@ -89,14 +92,17 @@ class StepValues:
                 values = [value for at, value in zip(logged.steps, logged.values, strict=True) if at == step]
                 self._of_step[key] = [*self._of_step.get(key, ()), *values]
 
-    def assign(self, step: int, *, have_counted: bool, closed_steps: Collection[int], is_strict: bool = True) -> None:
+    def assign(
+        self, step: int, *, have_counted: bool, closed_steps: Collection[int], may_be_given: bool, is_strict: bool
+    ) -> None:
         """Have what was logged since the last decision count at `step`, in a loop that names it only now.
 
         That holds for a value without a step, and for one that is charted further on, as by batch. One at an earlier
         step is about other weights. If those can no longer be saved as the best, it is taken back, and with `is_strict`
         this raises `StepError`. But at `closed_steps` it is only a baseline or a test score.
 
-        Unless they `have_counted`, the values came while no loop ran.
+        Unless they `have_counted`, the values came while no loop ran. Omitted steps that count up to `step`
+        `may_be_given` ones, in a script that logs at each step but asks only now and then.
         """
         step_before, values_before = self._step, self._of_step
         problems: list[str] = []
@@ -108,13 +114,15 @@ class StepValues:
                     self._recount(key, step, step, logged.values)
                 self._highest_steps[key] = max(steps)
                 continue
-            past, current = _split(logged, step, closed_steps)
-            first_step = min([step, *(at for at, _ in current)])
-            must_recount = not have_counted or any(at != step for at, _ in current)
+            past, current = _split(logged, step, closed_steps, may_be_given=may_be_given and key in self._single_keys)
+            first_step = min([step, *(at for at, _ in current if have_counted)])
+            # Before the first loop has begun, a reader of the journal takes a step's second value for a test score.
+            is_doubtful = step_before < 0 and len(current) > 1
+            must_recount = is_doubtful or not have_counted or any(at != step for at, _ in current)
             for at, value in past:
                 kept = values_before.get(key, ()) if at == step_before else ()
                 if _differ([*kept[-1:], value]) or self._is_lost_best(key, at, value):
-                    if at >= step_before and have_counted:
+                    if have_counted and (at >= step_before or self._deciding[key].value_at(at) == value):
                         self._recount(key, at, at, kept)
                         must_recount = True
                     if at not in closed_steps:
@@ -156,21 +164,49 @@ class StepValues:
                 self._of_step[key] = ()
                 self._recount(key, step, step, ())
 
+    def withdraw(self, step: int) -> None:
+        """Undo what has just been logged for `step`, which is over. It has counted if no later step has a value."""
+        for key, view in self._deciding.items():
+            if key in self._fresh and step in self._fresh[key].steps and view.last and view.last.step == step:
+                del self._fresh[key]
+                at, values = self._latest.get(key, (-1, ()))
+                self._recount(key, step, step, values if at == step else ())
+
+    def take_back_lost_bests(self) -> None:
+        """After a rollback, take back the values that beat every checkpoint, since their own have been deleted."""
+        for key in self._saving_keys & self._deciding.keys():
+            view = self._deciding[key]
+            if view.best is None or not self._is_lost_best(key, *view.best):
+                continue
+            steps, values = view.series.raw_points()
+            ranked = view.ranked(steps)
+            lost = set(takewhile(lambda step: not self._is_saved(step), ranked))
+            first = min(lost)
+            self._recount(key, first, first, ())
+            for step, value in zip(steps, values, strict=True):
+                if step > first and step not in lost:
+                    self._recount(key, step, step, [value])
+
     def abandon(self, decided_step: int) -> ValuesRecounted | None:
-        """Take back what came after the decision on `decided_step`, unless it is saved. Returns how to undo that."""
+        """Take back what came after the decision on `decided_step`. Returns how to undo that.
+
+        A whole value stays if it was saved with its weights, and so does the score that a checkpoint was waiting for.
+        """
         undone: dict[str, tuple[float, ...]] = {}
         step = self._step
         for key in self._deciding:
             logged = self._fresh.get(key, _Logged())
             fresh = [(at, value) for at, value in zip(logged.steps, logged.values, strict=True) if at >= decided_step]
             gathered = self._of_step.get(key, ())
-            if gathered and self._step > decided_step and not self._is_saved(self._step):
+            is_whole = key in self._single_keys and not fresh
+            if gathered and self._step > decided_step and not (is_whole and self._is_saved(self._step)):
                 fresh = [*((self._step, value) for value in gathered), *fresh]
                 gathered = ()
             if fresh:
                 step = min(at for at, _ in fresh)
                 kept = gathered if step == self._step else ()
-                if kept or not self._is_saved(step):  # Or else it is the score that a checkpoint was waiting for.
+                is_awaited = step == decided_step and self._is_saved(step) and not kept
+                if not is_awaited:
                     self._recount(key, step, step, kept)
                     undone[key] = (*kept, *(value for _, value in fresh))
         self._of_step = {}
@@ -194,17 +230,23 @@ class StepValues:
 
     def _take_fresh(self, step: int) -> dict[str, _Logged]:
         if step != self._step:
-            self._step, self._of_step = step, {}
+            self._leave_step()
+            self._step = step
         with self._tracker.bus.lock:
             fresh, self._fresh = self._fresh, {}
         return fresh
+
+    def _leave_step(self) -> None:
+        self._latest |= {key: (self._step, values) for key, values in self._of_step.items() if values}
+        self._of_step = {}
 
     def _is_lost_best(self, key: str, step: int, value: float) -> bool:
         if key not in self._saving_keys or not self._items or self._is_saved(step):
             return False
         if self._rules is not None and self._rules.pending:  # The user has said how long a checkpoint waits.
             return False
-        return _is_best(self._deciding[key], step, value)
+        # A baseline that the first step has beaten is the best again if that step is taken back.
+        return step == 0 or _is_best(self._deciding[key], step, value)
 
     def _recount(self, key: str, step: int, first_step: int, values: Iterable[float]) -> None:
         self._tracker.emit(ValuesRecounted(step, first_step, FrozenDict({key: tuple(values)})))
@@ -247,10 +289,9 @@ class _UpdateWatch:
 _Points = list[tuple[int, float]]
 
 
-def _split(logged: _Logged, step: int, closed_steps: Collection[int]) -> tuple[_Points, _Points]:
+def _split(logged: _Logged, step: int, closed_steps: Collection[int], *, may_be_given: bool) -> tuple[_Points, _Points]:
     """The values that are about earlier weights, and those that are about the weights of `step`."""
-    # Omitted steps that happen to reach `step` are as good as given.
-    are_guesses = logged.is_step_omitted and logged.steps[-1] != step
+    are_guesses = logged.is_step_omitted and not (may_be_given and logged.steps[-1] == step)
     past: _Points = []
     current: _Points = []
     for at, value in zip(logged.steps, logged.values, strict=True):

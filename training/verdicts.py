@@ -146,6 +146,10 @@ class Verdicts:
                 MonitorUpdated(monitor.selection.key, last.step, last.value, best_step, best_value, patience)
             )
 
+    def note_void_standing(self, step: int) -> None:
+        """Have an earlier job's standing at `step` be replaced, even if no value comes."""
+        self._values_announced, self._announced_step = -1, step
+
     def request_stop(self, reason: str) -> None:
         """Ask for a stop at the next decision. It takes no lock, so a signal handler may call it."""
         self._requested_reason = self._requested_reason or reason

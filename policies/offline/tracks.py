@@ -65,6 +65,8 @@ class CountedValues(Generic[T]):
             return True
         if type(event) is LoopStarted:
             self.has_loop = True
+            if event.is_own:  # It says itself which of the values so far are its first step's.
+                self.strays = {key: Strays() for key in self.keys}
         for key, rule in self._rules.items():
             rule.note(event)
             if type(event) is ValuesRecounted and key in event.values:
@@ -339,6 +341,10 @@ class Tracks:
                 self.sightings.append(event)
             case RunStopped() if self.has_loop:
                 self.last_steps.add(event.step)
+                # The value of a step that was cut short may stop the next loop before it begins.
+                is_scored = any(track and track.steps[-1] == event.step for track in self.by_key.values())
+                if is_scored and (not self.steps or self.steps.steps[-1] < event.step):
+                    self.steps.add(event.step, 0.0, time)
             case RunResumed(step=int(step)) if self.has_loop:
                 # The job may have died between saving that step and announcing its end.
                 if step and (not self.steps or self.steps.steps[-1] < step):

@@ -228,6 +228,11 @@ class RunState:
                 self.standing = event
                 if event.best_step in self.checkpoints:  # A score may come after its save.
                     self.best_checkpoint = self.checkpoints[event.best_step]
+            case ValuesRecounted() if self.monitor is not None and self.monitor.metric in event.values:
+                if any(
+                    step >= event.first_step and path == self.best_checkpoint for step, path in self.checkpoints.items()
+                ):
+                    self.best_checkpoint = None
             case CheckpointSaved():
                 self._note_save(event)
             case CheckpointSlimmed():

@@ -213,7 +213,9 @@ class CheckpointManager:
 
     def _has_new_value(self, taken: _Taken) -> bool:
         value = None if self._monitor is None else self._monitor.value_at(taken.step)
-        if value is None or not math.isfinite(value) or value == taken.score:
+        if value is None:  # If it has been taken back, a job that resumes from the checkpoint must not count it.
+            return taken.score is not None
+        if not math.isfinite(value) or value == taken.score:
             return False
         return taken.score is not None or not taken.has_final_weights
 

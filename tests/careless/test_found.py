@@ -1,0 +1,306 @@
+"""Each fault that the generated scripts have found, as the shortest script that shows it."""
+
+import math
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from resultbus import restore, start
+from resultbus.listeners import read_runs
+from resultbus.policies import replay
+from resultbus.trackers import StepError
+
+MONITOR = {"metric": "loss", "mode": "min"}
+PATIENCE_1 = {"type": "early_stopping", "patience": 1}
+
+
+@contextmanager
+def training(**config):
+    """A run whose model is the dict `run.model`."""
+    with start({"dir": "run", "trackers": [], "monitor": MONITOR} | config) as run:
+        run.model = {"weights": 0}
+        run.register(model=run.model)
+        yield run
+
+
+def train(run, step, *values):
+    run.model["weights"] = step
+    for value in values:
+        run.log_metrics({"loss": value}, step=step)
+
+
+def own_loop(run, values, first=1):
+    for step, value in enumerate(values, first):
+        train(run, step, value)
+        if run.end_step(step):
+            break
+
+
+def best_weights():
+    model = {}
+    restore("run", model=model)
+    return model["weights"]
+
+
+def kept(run):
+    return [checkpoint.step for checkpoint in run.checkpoints]
+
+
+# Stops
+
+
+@pytest.mark.parametrize("step", [None, 2])
+def test_a_test_score_after_the_stop_decides_nothing(step):
+    with training(stop=PATIENCE_1) as run:
+        own_loop(run, [1, 2])
+        run.log_metrics({"loss": 0}, step=step)
+    assert (run.best, best_weights()) == ((1, 1), 1)
+
+
+@pytest.mark.parametrize("values", [[0, 0], []])
+def test_a_run_that_has_stopped_stays_stopped_in_the_next_job(values):
+    with training(stop=PATIENCE_1, resume=True) as run:
+        own_loop(run, [1, 2])
+    with training(stop=PATIENCE_1, resume=True) as run:
+        own_loop(run, values, first=3)
+    assert (run.stop.step, run.best, kept(run)) == (2, (1, 1), [1, 2])
+
+
+def test_ending_the_step_in_which_a_stop_was_found_does_not_ignore_it():
+    with training() as run:
+        own_loop(run, [2])
+        train(run, 2, 1)
+        run.request_stop()
+        assert run.should_stop()
+        assert run.end_step(2)
+    assert best_weights() == 2
+
+
+def test_a_question_in_mid_step_does_not_count_batches_as_evaluations():
+    with training(stop=PATIENCE_1) as run:
+        own_loop(run, [2])
+        for batch in (101, 102):
+            run.log_metrics({"loss": 1}, step=batch)
+        assert not run.should_stop()
+        assert not run.end_step(2)
+
+
+def test_a_question_without_a_step_saves_the_step_that_stops():
+    with training(stop=PATIENCE_1) as run:
+        train(run, 1, 1)
+        run.should_stop(1)
+        train(run, 2, 2)
+        assert run.should_stop()
+    assert (run.best, kept(run)) == ((1, 1), [1, 2])
+
+
+def test_a_stop_on_the_value_of_a_rescued_step_is_replayed():
+    with training(stop=PATIENCE_1) as run:
+        with suppress(ZeroDivisionError):
+            for step in run.steps(3):
+                train(run, step, step)
+                assert 1 / (2 - step)
+        run.checkpoint(2, force=True)
+        assert not list(run.steps(3))
+    assert replay("run", **run.config).stop == run.stop
+
+
+# Restores
+
+
+def test_a_value_without_a_step_after_a_restore_replaces_no_earlier_one():
+    with training() as run:
+        own_loop(run, [1])
+        run.restore("last")
+        run.log_metrics({"loss": 2})
+        run.end_step(2)
+    assert run.best == (1, 1)
+
+
+def test_the_save_before_a_restore_does_not_delete_what_is_to_be_restored():
+    with training() as run:
+        own_loop(run, [2])
+        train(run, 2, 1)
+        assert run.restore("last").step == 1
+    assert (best_weights(), kept(run)) == (2, [2])
+
+
+def test_a_restore_in_mid_step_refuses_several_values():
+    with training() as run:
+        own_loop(run, [2])
+        train(run, 2, 9, 1)
+        with pytest.raises(StepError, match="2 values in step 2"):
+            run.restore("best")
+    assert (run.best, best_weights()) == ((1, 2), 1)
+
+
+def test_restored_weights_are_not_ranked_by_the_value_of_those_that_they_replace():
+    with training(
+        checkpoints={"keep": [{"type": "best", "keep": 2}], "save": {"type": "every", "frequency": 1}}
+    ) as run:
+        for step in run.steps(4):
+            train(run, step, [1, 3, 2, 4][step - 1])
+            if step == 3:
+                run.restore("best")
+    assert kept(run) == [1, 2, 4]
+
+
+def test_a_mean_that_is_trained_again_starts_anew():
+    with training() as run:
+        train(run, 1, 2)
+        run.checkpoint(1)
+        run.average({"loss": 9})
+        run.should_stop(3)
+        run.restore("best")
+        run.checkpoint(2)
+        run.average({"loss": 1})
+        run.should_stop(3)
+    assert run.best == (3, 1)
+
+
+def test_the_steps_after_a_restore_in_mid_step_do_not_replace_its_value():
+    with training() as run:
+        for step in (10, 20):
+            own_loop(run, [4], first=step)
+        train(run, 22)
+        run.average({"loss": 1})
+        run.restore("best")
+        own_loop(run, [2, 3], first=23)
+    assert (run.best.value, best_weights()) == (1, 22)
+
+
+@pytest.mark.parametrize("restores", [False, True])
+def test_run_steps_counts_on_after_a_step_that_was_left(restores):
+    with training() as run:
+        own_loop(run, [2])
+        train(run, 2, 1)
+        if restores:
+            run.restore("best")
+        for step in run.steps(3):
+            train(run, step, 3)
+    assert (run.best, best_weights()) == ((2, 1), 2)
+
+
+def test_a_rollback_does_not_bring_back_a_best_whose_checkpoint_is_gone():
+    every_step = {"save": ["best", {"type": "every", "frequency": 1}], "keep": [{"type": "last", "keep": 2}]}
+    with training(checkpoints=every_step) as run:
+        own_loop(run, [2, 5, 1])
+        run.restore(2)
+        own_loop(run, [6, 4, 7], first=3)
+    assert (run.best, best_weights()) == ((4, 4), 4)
+    assert replay("run", **run.config).best == run.best
+
+
+def test_a_step_that_an_exception_cut_short_can_be_trained_again_without_end_step():
+    with training() as run:
+        with suppress(ZeroDivisionError):
+            for step in run.steps(2):
+                train(run, step, 2 / (2 - step))
+        run.restore("last")
+        train(run, 2, 1)
+        run.checkpoint(2)
+    assert (run.best, best_weights()) == ((2, 1), 2)
+
+
+# Values that are partial, or taken back
+
+
+@pytest.mark.parametrize("call", ["checkpoint", "should_stop"])
+def test_a_mean_stays_whole_if_its_step_is_ended_twice(call):
+    with training() as run:
+        train(run, 1, 2)
+        run.should_stop(1)
+        train(run, 2)
+        for value in (1, 5):
+            run.average({"loss": value})
+            getattr(run, call)(2)
+        assert (run.best, best_weights()) == ((1, 2), 1)
+
+
+def test_a_refused_step_that_was_saved_in_mid_step_costs_no_best_and_has_no_score():
+    with training(resume=True) as run, pytest.raises(StepError, match="2 values"):  # noqa: PT012
+        for step in run.steps(2):
+            train(run, step, *{1: [3], 2: [2, 1]}[step])
+            run.checkpoint(step, force=True)
+    assert best_weights() == 1
+    with training(resume=True) as run:
+        assert run.best == (1, 3)
+
+
+def test_an_exception_takes_back_a_value_that_came_after_a_save_in_mid_step():
+    with suppress(ZeroDivisionError), training() as run:
+        for step in run.steps(2):
+            run.checkpoint(step, force=True)
+            train(run, step, -step)
+            assert 1 / (2 - step)
+    assert (run.best, best_weights()) == ((1, -1), 1)
+
+
+def test_a_step_that_was_cut_short_is_saved_even_after_a_loop_without_steps():
+    with training() as run:
+        with suppress(ZeroDivisionError):
+            for step in run.steps(1):
+                train(run, step, 1)
+                assert 1 / 0
+        assert not list(run.steps(1))
+    assert (run.best, best_weights()) == ((1, 1), 1)
+
+
+def test_a_baseline_that_was_not_saved_is_not_left_as_the_best():
+    with training() as run:
+        run.log_metrics({"loss": 2}, step=0)
+        train(run, 1, 3, 1)
+        with pytest.raises(StepError):
+            run.end_step(1)
+    assert run.best is None
+
+
+def test_batches_without_a_step_are_one_step_even_if_they_count_up_to_it():
+    with training(monitor=MONITOR | {"reduce": "mean"}) as run:
+        for value in (1, 5):
+            run.log_metrics({"loss": value})
+        run.end_step(2)
+    assert run.best == (2, 3)
+
+
+def test_several_values_in_the_first_step_are_replayed():
+    with training(monitor=MONITOR | {"reduce": "last"}, checkpoints=False) as run:
+        run.log_metrics({"loss": 9}, step=0)
+        train(run, 1, 1, 5)
+        run.end_step(1)
+    assert replay("run", **run.config).best == run.best == (1, 5)
+
+
+def test_a_step_that_goes_back_leaves_no_value():
+    with training() as run:
+        own_loop(run, [2])
+        run.end_step(2)
+        train(run, 1, 0)
+        with pytest.raises(StepError, match="has reached step 2"):
+            run.end_step(1)
+    assert run.best == (1, 2)
+
+
+@pytest.mark.filterwarnings("ignore:the run ended without the monitored metric")
+def test_a_job_that_starts_afresh_does_not_list_the_void_best():
+    with suppress(ZeroDivisionError), training(resume=True, checkpoints={"save": "every"}) as run:
+        own_loop(run, [1])
+        assert 1 / 0
+    with training(resume=True):
+        pass
+    assert read_runs("run")[0]["best_step"] is None
+
+
+# NaN
+
+
+@pytest.mark.parametrize("forces", [False, True])
+def test_a_mean_that_is_nan_keeps_the_last_sound_checkpoint(forces):
+    with training(monitor=None) as run:
+        list(run.steps(1))
+        for step in run.steps(2):
+            run.average({"loss": math.nan})
+            if not forces:
+                break
+            run.checkpoint(step, force=True)
+    assert kept(run) == [1, 2]
