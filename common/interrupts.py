@@ -60,6 +60,8 @@ class _Sections:
 
     def on_signal(self, handler: Handler, number: int, frame: FrameType | None) -> None:
         """What a wrapped `handler` does."""
+        if handler is signal.default_int_handler:
+            self.keyboard_interrupts += 1
         if not self._depth or self._is_passing_on:
             handler(number, frame)
         elif number in self._overdue:
@@ -80,6 +82,8 @@ class _Sections:
         """Whoever takes a signal out passes it on, so that happens exactly once."""
         self._overdue: set[int] = set()
         self._is_passing_on = False
+        self.keyboard_interrupts = 0
+        """It rises at each Ctrl-C that raises, which tells of one that the script has caught."""
 
     def _wrap_handlers(self) -> None:
         self._overdue.clear()

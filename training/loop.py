@@ -336,7 +336,9 @@ class Loop:
         self._catch_up()
 
     def is_scored(self, step: int) -> bool:
-        return any(view.value_at(step) is not None for view in self._deciding.deciding_views)
+        """Whether `step` has its score. All ranks have heard the same means, but only rank 0 hears an evaluator."""
+        views = [] if self.late_scores.is_used else self.policies.deciding_views
+        return any(view.value_at(step) is not None for view in views)
 
     def _may_change(self, step: int) -> bool:
         """Whether more values would change those by which `step` ranks."""
@@ -439,6 +441,11 @@ class Loop:
         self.values.forget()
         if had_loop:
             self.phase = Phase.RESUMED
+
+    def share_resume(self) -> None:
+        """Tell all ranks what rank 0 has learnt in :meth:`resume`, so that they go on to make the same calls."""
+        known = self.ranks.from_main("going on with the loop", lambda: (self.phase, self.verdicts.inherited_stop))
+        self.phase, self.verdicts.inherited_stop = known
 
     def get_ready(self) -> None:
         """Call this before a loop that the run or a framework counts."""

@@ -121,6 +121,15 @@ class Means:
         return self._open is not None and any(math.isnan(total) for total, _ in self._open.read().values())
 
     @contextmanager
+    def holding_on(self) -> Generator[None]:
+        """Inside, the values that this rank has held back stay so."""
+        held, self._held = self._held, []
+        try:
+            yield
+        finally:
+            self._held += held
+
+    @contextmanager
     def set_aside(self) -> Generator[None]:
         """Inside, what has been added is not closed. A step that was broken off may have only a part of its batches.
 

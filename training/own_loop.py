@@ -5,9 +5,11 @@ that they name. What is done next depends only on the calls, which all ranks mak
 """
 
 from collections.abc import Collection, Hashable
+from contextlib import nullcontext
 from functools import partial
 
 from ..common.errors import StepError
+from ..common.interrupts import uninterrupted
 from ..policies.base import Stop
 from ..trackers.base import ResultTracker
 from ..trackers.events import MetricsLogged
@@ -37,6 +39,7 @@ class OwnLoop:
         """Those that this job has named, if an earlier one has stopped the run."""
         self._has_gone_back = False
         self._log_at_last_end: MetricsLogged | None = None
+        self._interrupts_at_last_end = 0
         self._keys_logged_since_restore: set[Hashable] = set()
 
     def end_step(self, step: int) -> Stop | None:
@@ -54,12 +57,12 @@ class OwnLoop:
         if self._is_new(step, retrains_last=True) or (step == loop.step and loop.is_own):
             self._end(step, is_stop_ignored=step > loop.step)
             return self._tell_stop()
-        if step < loop.step:
+        if step < loop.step and step != loop.restored_step:
             raise self._went_back(step)
         if loop.phase is Phase.RESUMED:  # The script ends its steps before their updates, as after an evaluation.
             loop.registry.reach_checkpoint(trains_on=True)
         loop.values.forget()
-        return loop.should_stop(step)
+        return loop.should_stop(loop.step)
 
     def checkpoint(self, step: int, *, force: bool) -> Checkpoint | None:
         loop = self._loop
@@ -156,7 +159,9 @@ class OwnLoop:
             steps = loop.ranks.exchange("ending the run", self._last_step)
             if None not in steps:
                 step = max(step or 0 for step in steps)
-                with loop.means.set_aside():
+                if self._calls_end_step:
+                    loop.values.drop_closing_scores(loop.step)
+                with loop.means.set_aside(), loop.means.holding_on() if self._calls_end_step else nullcontext():
                     loop.end_step(step, final=True, assign=self._enter(step, is_strict=False))
         elif loop.phase is Phase.NEW and loop.ranks.size == 1:
             self._save_uncounted_training()
@@ -227,10 +232,12 @@ class OwnLoop:
         may_go_on = not self._calls_end_step
         loop.end_step(step, assign=assign, force=force, asks_stoppers=asks_stoppers, may_go_on=may_go_on)
         self._log_at_last_end = loop.values.latest_log
+        self._interrupts_at_last_end = uninterrupted.keyboard_interrupts
         self._is_stop_from_mid_step = False
         if ignored is not None:
             stop = f"the run has stopped at step {ignored.step} ({ignored.reason})"
-            raise StepError(f"{stop}, but the loop has gone on to step {step}; {_HOW_TO_LOOP}")
+            advice = "leave every loop when run.end_step returns a stop. To train on, start another run"
+            raise StepError(f"{stop}, but the loop has gone on to step {step}; {advice}")
 
     def _had_stopped(self, step: int | None) -> bool:
         """Whether an earlier job has stopped the run. A loop cannot know that before its first step, which is void."""
@@ -288,6 +295,9 @@ class OwnLoop:
         was_refused = loop.decided_step < loop.step or self._has_gone_back
         if not loop.is_own or was_refused:
             return None
+        if uninterrupted.keyboard_interrupts != self._interrupts_at_last_end:
+            # The script has caught Ctrl-C in mid-step. The next job would take that step for a whole one.
+            return None if loop.checkpoints.is_resumed_from else self._step_under_way(is_last=True)
         # A script that leaves its loop with `break` has evaluated a step that it has not ended.
         is_evaluated = (loop.values.fresh_step or 0) > loop.step or loop.means.has_held_values or loop.means.has_nan
         return self._step_under_way(is_last=True) if is_evaluated and loop.stop is None else loop.step
@@ -317,8 +327,8 @@ class OwnLoop:
             self._loop.values.withdraw(step)
         return StepError(
             f"the loop is at step {step}, but the run has reached step {self._loop.step}. Count on from there (a job "
-            "begins after run.resumed_step), call run.restore() for the checkpoint from which to train again, or start "
-            "another run"
+            "begins after run.resumed_step), or start another run. To train steps again, call run.restore() and go on "
+            "after the step of that checkpoint"
         )
 
     def _require_step_under_way(self, step: int, call: str, *, may_be_earlier: bool) -> None:

@@ -158,6 +158,7 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
 
     ranks.exchange("going on with the run", begin)
     checkpoints.share()
+    loop.share_resume()
     if own.lineage is not None:
         run.note_earlier_jobs(own.lineage.state.started)
     if config.system_metrics is not None and ranks.is_main:

@@ -107,6 +107,9 @@ class StepValues:
         step_before, values_before = self._step, self._of_step
         problems: list[str] = []
         for key, logged in self._take_fresh(step).items():
+            if key in self._deciding and have_counted and len(logged.steps) == 1 and logged.steps[0] == step:
+                self._of_step[key] = [*self._of_step.get(key, ()), logged.values[0]]  # The usual case.
+                continue
             if key not in self._deciding:
                 # Each of these is looked at, whatever its step. But one that goes back has not counted.
                 steps = [self._highest_steps.get(key, 0), *logged.steps]
@@ -150,7 +153,8 @@ class StepValues:
             elif len(values) > 1 and key in self._single_keys - self.replaceable_keys and _differ(values):
                 problem = (
                     f"{key!r} has {len(values)} values in step {step}, and decisions need one. Give each batch's value "
-                    "to run.average and end the step once, or give the monitor `reduce: mean` or `reduce: last`"
+                    "to run.average and end the step once, or give the monitor `reduce: mean` or `reduce: last`. "
+                    "Log a baseline with step=0, and a test score under a key of its own"
                 )
             else:
                 continue
@@ -171,6 +175,20 @@ class StepValues:
                 del self._fresh[key]
                 at, values = self._latest.get(key, (-1, ()))
                 self._recount(key, step, step, values if at == step else ())
+
+    def drop_closing_scores(self, last_step: int) -> None:
+        """Take back what was logged after `last_step` had ended, as a test score is, unless it names a later step."""
+        awaits_scores = self._rules is not None and self._rules.pending
+        for key, view in self._deciding.items():
+            logged = self._fresh.get(key)
+            if logged is None or not (logged.is_step_omitted or (max(logged.steps) <= last_step and not awaits_scores)):
+                continue
+            del self._fresh[key]
+            if view.last is not None and view.last.step in logged.steps:
+                at, values = self._step, self._of_step.get(key)
+                if not values:
+                    at, values = self._latest.get(key, (min(logged.steps), ()))
+                self._recount(key, at, at, values)
 
     def take_back_lost_bests(self) -> None:
         """After a rollback, take back the values that beat every checkpoint, since their own have been deleted."""
@@ -316,7 +334,7 @@ def _is_best(view: MetricView, step: int, value: float) -> bool:
 
 def _too_late(key: str, logged_at: int, step: int) -> str:
     return (
-        f"{key!r} was logged for step {logged_at}, but the step that ends is {step}, so it is too late to save the "
+        f"{key!r} was logged for step {logged_at}, but the step that ends is {step}, so it may be too late to save the "
         "weights that earned it. Call run.end_step(step) right after each evaluation, and log with that step or none. "
         "For scores that come later, save by `every` and set `checkpoints.pending`"
     )

@@ -133,6 +133,7 @@ class Job:
         self.cut_short = None
         """The score of a step of `run.steps` that a caught exception has left."""
         self.unended = None
+        self.has_omitted_the_step = False
         """The scores of a step that a loop of one's own has left."""
         self.has_logged_nan = False
         self.sound_step = None
@@ -195,7 +196,8 @@ class Job:
         awaits_score = self.run.stop and self.is_in_own_loop and not (self.has_called_end_step or self.is_scored)
         if self.script.test_score is not None and self.unended is None and self.has_ended_a_step and not awaits_score:
             self.do("log_metrics", {KEY: self.script.test_score})
-            if self.is_in_own_loop and self.run.stop is None:
+            # After `end_step`, a value without a step is a closing score, and never counts.
+            if self.is_in_own_loop and self.run.stop is None and not self.has_called_end_step:
                 self.player.was_careless = True
                 self.unended = [Score(self.step + 1, self.script.test_score, self.model.weights, is_step_known=False)]
 
@@ -251,7 +253,8 @@ class Job:
     def before_ending_well(self):
         """A run that ends well saves what the model has."""
         if self.unended:
-            self.count(self.unended)
+            if not (self.has_called_end_step and self.has_omitted_the_step):
+                self.count(self.unended)
         elif self.unended is not None and not self.script.saves_best:
             # Nothing has told the run of the updates since the last step's end, and it saves that step now.
             for score in {score for history in self.oracle.histories for score in history[-1:]}:
@@ -425,6 +428,7 @@ class Job:
         scores = self.scores(with_mean=False)
         if loop.is_own and plan.event != "uncaught":  # The run cannot see that the loop is left.
             self.unended = [score._replace(is_step_known=False) for score in scores]
+            self.has_omitted_the_step = loop.axis == "omitted"
         elif plan.event != "break" and scores:
             if self.saved_weights == self.model.weights:
                 self.oracle.may_count(scores[-1])

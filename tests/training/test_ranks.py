@@ -80,6 +80,16 @@ DECISIONS = """
                 break
     say(shards=[run.stop, run.best, run.best_checkpoint.step])
 
+    for job in range(2):  # The second finds the run stopped.
+        with start({"dir": "stopped", "resume": True, "monitor": LOSS, "stop": PATIENCE, "trackers": []}) as run:
+            run.register(model=Model())
+            for step in range(run.resumed_step + 1, 9):
+                run.log_metrics({"loss": step if job == 0 else 0})
+                if run.end_step(step):
+                    break
+            run.log_metrics({"loss": -1})
+    say(stopped=[run.stop.step, run.best_checkpoint.step, [checkpoint.step for checkpoint in run.checkpoints]])
+
     try:
         with start({"dir": "per_batch", "monitor": LOSS, "trackers": []}) as run:
             run.register(model=Model())
@@ -159,6 +169,10 @@ def test_the_mean_over_the_ranks_decides_and_is_what_is_stored(decisions):
     assert [rank["shards"] for rank in decisions[1:]] == [[None, [5, 15], 5]] * 2
     series = readers.from_csv(decisions[0] / "shards/metrics.csv").series
     assert series == {"loss": [(step, 20 - step) for step in range(1, 6)], "lr": [(step, 0) for step in range(1, 6)]}
+
+
+def test_a_run_that_has_stopped_stays_so_on_all_ranks(decisions):
+    assert [rank["stopped"] for rank in decisions[1:]] == [[3, 1, [1, 3]]] * 2
 
 
 def test_a_refusal_is_raised_on_all_ranks_once_the_step_is_saved(decisions):

@@ -490,3 +490,52 @@ def test_the_report_and_tune_read_the_mean_that_a_run_went_by():
     (curve,) = read_curves([(0, run.dir)], MetricSelection.of(LOSS), {})
     shown = [read_run(str(run.dir), config, {}, None).monitored for config in ({}, run.config)]
     assert [list(each.values) for each in (curve, *shown)] == [[2, 5.5, 1.5]] * 3
+
+
+@pytest.mark.parametrize("closing_step", [None, 0, 3, 4, 5])
+def test_a_closing_score_under_the_monitored_key_is_not_the_best(closing_step):
+    run, model = quiet_run()
+    with run:
+        for step, loss in enumerate([3, 1, 2, None, None], start=1):
+            model.weights = step
+            run.log_metrics({"loss": loss} if loss else {}, step)
+            run.end_step(step)
+        run.log_metrics({"loss": 0}, closing_step)
+    assert_all_agree(run, (2, 1))
+    assert (run.restore("last") and model.weights) == 5
+
+
+def test_a_step_that_is_left_before_its_end_counts_if_its_value_names_it():
+    run, model = quiet_run()
+    with run:
+        for step in range(1, 9):
+            model.weights = step
+            run.log_metrics({"loss": -step}, step)
+            if step == 3:
+                break
+            run.end_step(step)
+    assert_all_agree(run, (3, -3))
+
+
+@pytest.mark.parametrize(("resume", "stay"), [(True, [1]), (False, [1, 3])])
+def test_weights_that_a_caught_interrupt_has_left_in_mid_step_are_not_saved_as_the_step_before(resume, stay):
+    run, _ = quiet_run(dir="run", resume=resume)
+    with run, suppress(KeyboardInterrupt):
+        for step in range(1, 9):
+            if step == 3:
+                signal.raise_signal(signal.SIGINT)
+            run.log_metrics({"loss": step})
+            run.end_step(step)
+    assert kept(run) == stay
+
+
+def test_a_loop_that_evaluates_first_may_end_the_restored_step_again():
+    run, model = quiet_run()
+    with run:
+        for step, loss in [(0, 5), (5, 2), (10, 50), (5, 2), (10, 1)]:
+            model.weights = step
+            run.log_metrics({"loss": loss}, step)
+            run.end_step(step)
+            if loss == 50:
+                run.restore("best")
+    assert_all_agree(run, (10, 1))
