@@ -299,6 +299,7 @@ class _Record:
         self.missing: MissingMetric | None = MissingMetric(self._tracker, self._selection)
         self.checkpoint_scores: dict[int, float | None] = {}
         self._step_of_snapshot: int | None = None
+        self._step_scored_late: int | None = None
         self._step_of_other_weights: int | None = None
         """That of the latest value, if the weights which earned it have been replaced since."""
         self._rule = CountingRule()
@@ -356,7 +357,9 @@ class _Record:
         self.missing = None
         self.values_heard += 1
         self.series.add(step, value)
-        if step in self.checkpoint_scores and self.checkpoint_scores[step] is None:
+        # The first value after the save may be only that of the first batch.
+        if step in self.checkpoint_scores and (self.checkpoint_scores[step] is None or step == self._step_scored_late):
+            self._step_scored_late = step
             self.checkpoint_scores[step] = self.series.value_at(step)
 
     def _drop_from(self, step: int) -> None:

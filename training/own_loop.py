@@ -91,7 +91,8 @@ class OwnLoop:
             asks_stoppers = never_asks and not is_first
             self._end(step, force=force, asks_stoppers=asks_stoppers, is_stop_ignored=never_asks and is_new)
             return loop.checkpoints.of_step(step)
-        loop.means.close(step)
+        if not (self._calls_end_step and self._is_new(step, retrains_last=True)):
+            loop.means.close(step)
         return loop.checkpoint(step, force=force)
 
     def should_stop(self, step: int | None) -> Stop | None:
@@ -274,11 +275,13 @@ class OwnLoop:
         Unless it `is_last`, a guess must not be too high: the steps that follow would replace it.
         """
         loop = self._loop
+        if self._entered_step > loop.step:  # A save has named it.
+            return self._entered_step
         logged_at = loop.values.fresh_step
         guess = loop.step + self._stride
         if logged_at is not None and loop.step <= logged_at <= guess:
-            return max(logged_at, self._entered_step)
-        return max(guess if is_last else loop.step + 1, self._entered_step)
+            return logged_at
+        return guess if is_last else loop.step + 1
 
     def _step_of_stop(self) -> int:
         """The step that ends, now that a question without a step has found the run's stop."""
@@ -299,7 +302,8 @@ class OwnLoop:
             # The script has caught Ctrl-C in mid-step. The next job would take that step for a whole one.
             return None if loop.checkpoints.is_resumed_from else self._step_under_way(is_last=True)
         # A script that leaves its loop with `break` has evaluated a step that it has not ended.
-        is_evaluated = (loop.values.fresh_step or 0) > loop.step or loop.means.has_held_values or loop.means.has_nan
+        is_further = max(loop.values.fresh_step or 0, self._entered_step) > loop.step
+        is_evaluated = is_further or loop.means.has_held_values or loop.means.has_nan
         return self._step_under_way(is_last=True) if is_evaluated and loop.stop is None else loop.step
 
     def _save_uncounted_training(self) -> None:

@@ -159,6 +159,7 @@ class StepValues:
             else:
                 continue
             self.take_back([key], step)
+            self.take_back_lost_bests()
             raise StepError(problem)
 
     def take_back(self, keys: Iterable[str], step: int) -> None:
@@ -191,7 +192,7 @@ class StepValues:
                 self._recount(key, at, at, values)
 
     def take_back_lost_bests(self) -> None:
-        """After a rollback, take back the values that beat every checkpoint, since their own have been deleted."""
+        """Take back the values without a checkpoint that have become the best, since better ones were taken back."""
         for key in self._saving_keys & self._deciding.keys():
             view = self._deciding[key]
             if view.best is None or not self._is_lost_best(key, *view.best):

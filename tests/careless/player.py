@@ -88,7 +88,8 @@ def knowable(job, loop, plan, *, is_first):
         if job.script.ends_by == "should_stop, checkpoint":  # So the question may come ahead of the step.
             plan = replace(plan, value=None)
     # Without `end_step`, values whose omitted steps count up to the step that ends are taken for one at each step.
-    if job.script.ends_by != "end_step" and loop.axis == "omitted" and job.step > job.ended_step + 1:
+    is_ended_by_guess = job.script.ends_by != "end_step" or (is_guessing and plan.call)
+    if is_ended_by_guess and loop.axis == "omitted" and job.step > job.ended_step + 1:
         plan = replace(plan, logs="average")
     # Until a script calls `end_step`, its questions are about values that are complete.
     if is_guessing and plan.call == "ask bare" and (plan.logs != "once" or loop.axis != "step"):
@@ -99,7 +100,7 @@ def knowable(job, loop, plan, *, is_first):
             plan = replace(plan, logs="twice")
     if is_guessing and job.step == job.ended_step:  # It looks like a question about a closing evaluation.
         plan = replace(plan, call=None)
-    if is_guessing and plan.call and plan.event == "restore":
+    if is_guessing and plan.call and (plan.event == "restore" or (plan.call_at != EVALUATED and plan.event != "kill")):
         plan = replace(plan, event=None)
     # A late score is taken for that of the step's checkpoint, or of the model if nothing shows that it has trained on.
     if plan.logs == "late" and plan.call_at == IN_TRAINING:
@@ -289,7 +290,13 @@ class Job:
             # Without `end_step`, training the last step again looks like a closing evaluation at that step.
             if has_end_step or self.restored + first != self.ended_step:
                 self.step = self.restored
-        elif loop.counts == "again" and self.restored is None and first < self.step and has_end_step:
+        elif (
+            loop.counts == "again"
+            and self.restored is None
+            and first < self.step
+            and has_end_step
+            and not self.stopped()
+        ):
             self.train()
             # A value for a checkpoint that has none would be taken for an evaluator's.
             if first not in self.kept_steps() or any(each.step == first for each in self.oracle.histories[0]):
@@ -298,8 +305,7 @@ class Job:
         for number in itertools.count():
             self.step += loop.stride + steps[0].jump
             plan = knowable(self, loop, steps.pop(0), is_first=number == 0)
-            # A resumed loop of one's own learns that the run had stopped only when it has trained another step.
-            stopped = [each for each in self.oracle.histories if self.is_resuming and self.oracle.reason_to_stop(each)]
+            stopped = self.stopped()
             if not self.body(loop, plan):
                 return
             self.before_end(plan)
@@ -314,6 +320,10 @@ class Job:
                 self.must_raise("a stop that is ignored", self.step + 1)
             if stop or not steps:
                 return
+
+    def stopped(self):
+        """The histories in which an earlier job has stopped. A loop of one's own learns that after its first step."""
+        return [each for each in self.oracle.histories if self.is_resuming and self.oracle.reason_to_stop(each)]
 
     def end_own_step(self, step):
         if self.script.ends_by == "end_step":
@@ -403,6 +413,8 @@ class Job:
             elif scores:
                 self.oracle.may_count(scores[0])
             self.note()
+        elif self.excuse and len(self.scores(with_mean=False)) == 1:  # A refusal saves the step with what it has.
+            self.oracle.may_count(self.scores(with_mean=False)[0])
         if plan.call in ("force", "offer"):
             if self.do("checkpoint", self.step, force=plan.call == "force"):
                 self.saved_weights = self.model.weights
@@ -429,6 +441,8 @@ class Job:
         if loop.is_own and plan.event != "uncaught":  # The run cannot see that the loop is left.
             self.unended = [score._replace(is_step_known=False) for score in scores]
             self.has_omitted_the_step = loop.axis == "omitted"
+            if plan.call and plan.call != "ask bare" and not self.has_called_end_step and plan.event_at == EVALUATED:
+                self.ended_step = self.step
         elif plan.event != "break" and scores:
             if self.saved_weights == self.model.weights:
                 self.oracle.may_count(scores[-1])
@@ -455,6 +469,8 @@ class Job:
         elif scores:
             self.excuse = SEVERAL_VALUES
             self.oracle.drop_from(self.step)
+            if self.script.saves_best:
+                self.oracle.drop_lost_bests(self.kept_steps())
 
     def count_unended(self):
         self.count([score._replace(is_step_known=False) for score in self.scores(with_mean=True)])
@@ -565,10 +581,14 @@ class Job:
     def check_best_weights(self, weights, call):
         kept = self.kept_steps()
 
+        def is_saved(score, history):
+            if score.is_step_known and score.weights not in self.player.replaced_weights:
+                return score.step in kept
+            return score.weights == weights or score == self.oracle.best(history)
+
         def agrees(history):
             if not self.script.saves_best:
-                history = [each for each in history if each.step in kept or not each.is_step_known]
-                history = [each for each in history if each.weights not in self.player.replaced_weights - {weights}]
+                history = [each for each in history if is_saved(each, history)]
             best = self.oracle.best(history)
             return weights == (best and best.weights)
 

@@ -1,6 +1,7 @@
 """Each fault that the generated scripts have found, as the shortest script that shows it."""
 
 import math
+import shutil
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -94,6 +95,14 @@ def test_a_question_without_a_step_saves_the_step_that_stops():
     assert (run.best, kept(run)) == ((1, 1), [1, 2])
 
 
+def test_a_run_stops_at_the_step_that_a_save_has_named_though_it_was_not_ended():
+    with training(stop=PATIENCE_1) as run:
+        own_loop(run, [1])
+        train(run, 2, 2)
+        run.checkpoint(2, force=True)
+    assert run.stop.step == 2
+
+
 def test_a_stop_on_the_value_of_a_rescued_step_is_replayed():
     with training(stop=PATIENCE_1) as run:
         with suppress(ZeroDivisionError):
@@ -156,6 +165,17 @@ def test_a_mean_that_is_trained_again_starts_anew():
         run.average({"loss": 1})
         run.should_stop(3)
     assert run.best == (3, 1)
+
+
+def test_a_save_does_not_split_the_mean_of_the_last_step_when_that_is_trained_again():
+    with training() as run:
+        own_loop(run, [4, 5])
+        run.restore("best")
+        for value in (1, 5):
+            run.average({"loss": value})
+            run.checkpoint(2)
+        run.end_step(2)
+    assert run.best == (2, 3)
 
 
 def test_the_steps_after_a_restore_in_mid_step_do_not_replace_its_value():
@@ -227,6 +247,20 @@ def test_a_refused_step_that_was_saved_in_mid_step_costs_no_best_and_has_no_scor
         assert run.best == (1, 3)
 
 
+def test_all_values_after_a_save_make_its_score_in_the_next_job():
+    config = {"monitor": MONITOR | {"reduce": "mean"}, "resume": True}
+    with training(**config) as run:
+        for step in run.steps(1):
+            run.checkpoint(step, force=True)
+            train(run, step, 1, 5)
+            shutil.copytree("run", "killed")
+    shutil.rmtree("run")
+    shutil.move("killed", "run")
+    with training(**config) as run:
+        own_loop(run, [2], first=2)
+    assert (run.best, best_weights()) == ((2, 2), 2)
+
+
 def test_an_exception_takes_back_a_value_that_came_after_a_save_in_mid_step():
     with suppress(ZeroDivisionError), training() as run:
         for step in run.steps(2):
@@ -252,6 +286,16 @@ def test_a_baseline_that_was_not_saved_is_not_left_as_the_best():
         train(run, 1, 3, 1)
         with pytest.raises(StepError):
             run.end_step(1)
+    assert run.best is None
+
+
+def test_a_late_score_that_only_a_refused_step_has_beaten_is_not_left_as_the_best():
+    with training() as run:
+        run.end_step(1)
+        run.log_metrics({"loss": 2}, step=1)
+        train(run, 2, 3, 1)
+        with pytest.raises(StepError, match="2 values"):
+            run.end_step(2)
     assert run.best is None
 
 
