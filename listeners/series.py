@@ -56,7 +56,8 @@ class Series:
         """The index of each point that was the best when it came, so that the best can be taken back."""
         self._to_beat = -math.inf
         self._takes_mean = selection.reduce == "mean"
-        self._values_of_last_step = 0
+        self._counts: dict[int, int] = {}
+        """For a mean, how many values each step has."""
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -69,10 +70,11 @@ class Series:
                 if self.keeps_worst and not self._is_worse(value, self._raw[-1]):
                     return
                 if self._takes_mean:
-                    count += self._values_of_last_step
+                    count += self._counts.get(step, 1)
                     value = self._raw[-1] + (value - self._raw[-1]) / count
             self.drop_from(step)
-        self._values_of_last_step = count
+        if self._takes_mean:
+            self._counts[step] = count
         warmup = self._selection.warmup_steps
         smoothing = self._selection.smoothing
         if warmup is None or step > warmup:
@@ -106,7 +108,6 @@ class Series:
 
     def _keep_first(self, count: int) -> None:
         self.cuts.append(count)
-        self._values_of_last_step = 1
         del self.steps[count:], self._raw[count:], self.values[count:]
         self.last = (self.steps[-1], self.values[-1]) if count else None
         if self._leads and self._leads[-1] >= count:

@@ -208,7 +208,7 @@ class StepEnded(Event):
 
 @dataclass(frozen=True, slots=True)
 class ValuesRecounted(Event):
-    """For each key of `values`, these count at `step`, in the place of all that counted from `first_step` on.
+    """For each key of `values`, all that counted from `first_step` on no longer does, and these count at `step`.
 
     They were logged earlier, under another step or while no loop ran. A key without any has its values taken back.
     """

@@ -337,8 +337,8 @@ class Loop:
 
     def is_scored(self, step: int) -> bool:
         """Whether `step` has its score. All ranks have heard the same means, but only rank 0 hears an evaluator."""
-        views = [] if self.late_scores.is_used else self.policies.deciding_views
-        return any(view.value_at(step) is not None for view in views)
+        has_value = any(view.value_at(step) is not None for view in self.policies.deciding_views)
+        return has_value and not self.late_scores.is_used
 
     def _may_change(self, step: int) -> bool:
         """Whether more values would change those by which `step` ranks."""

@@ -108,9 +108,9 @@ class Means:
         unread = (key for values, _ in tally.unread for key in values)
         return {*tally.sums, *unread, *(key for _, _, key, _ in self._held)}
 
-    @property
-    def has_held_values(self) -> bool:
-        return bool(self._held)
+    def goes_past(self, step: int) -> bool:
+        """Whether a value that has yet to be logged shows that the weights have moved on from `step`."""
+        return self.has_nan or any(at is None or at > step for at, *_ in self._held)
 
     def held_values(self, key: str) -> list[float]:
         return [value for _, _, held_key, value in self._held if held_key == key]
@@ -121,9 +121,10 @@ class Means:
         return self._open is not None and any(math.isnan(total) for total, _ in self._open.read().values())
 
     @contextmanager
-    def holding_on(self) -> Generator[None]:
-        """Inside, the values that this rank has held back stay so."""
-        held, self._held = self._held, []
+    def holding_on(self, last_step: int) -> Generator[None]:
+        """Inside, the values that this rank has held back stay so, unless they name a step after `last_step`."""
+        held = [each for each in self._held if (each[0] or 0) <= last_step]
+        self._held = [each for each in self._held if (each[0] or 0) > last_step]
         try:
             yield
         finally:

@@ -5,7 +5,7 @@ that they name. What is done next depends only on the calls, which all ranks mak
 """
 
 from collections.abc import Collection, Hashable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 
 from ..common.errors import StepError
@@ -128,7 +128,8 @@ class OwnLoop:
                 loop.checkpoints.holds_pruning = True  # Or the save could cost the checkpoint that is to be loaded.
                 loop.save_if_best(step, assign=self._enter(step, is_over=False) if loop.is_own else None)
         if loop.is_own:
-            loop.await_scores()
+            if loop.ranks.size == 1:
+                loop.await_scores()
             loop.end(is_cut_short=loop.stop is None, keeps_values=True)
 
     def hand_over(self) -> None:
@@ -160,10 +161,13 @@ class OwnLoop:
             steps = loop.ranks.exchange("ending the run", self._last_step)
             if None not in steps:
                 step = max(step or 0 for step in steps)
-                if self._calls_end_step:
-                    loop.values.drop_closing_scores(loop.step)
-                with loop.means.set_aside(), loop.means.holding_on() if self._calls_end_step else nullcontext():
+                with ExitStack() as left_out:
+                    left_out.enter_context(loop.means.set_aside())
+                    if self._calls_end_step:
+                        loop.values.drop_closing_scores(loop.step)
+                        left_out.enter_context(loop.means.holding_on(loop.step))
                     loop.end_step(step, final=True, assign=self._enter(step, is_strict=False))
+                    loop.await_scores()
         elif loop.phase is Phase.NEW and loop.ranks.size == 1:
             self._save_uncounted_training()
         elif loop.phase is Phase.RESUMED and loop.ranks.size == 1:  # Its loop has had no step left.
@@ -196,7 +200,9 @@ class OwnLoop:
     def _enter(self, step: int, *, is_over: bool = True, is_strict: bool = True) -> partial[None]:
         """Make `step` the loop's. Returns what has the values so far count at it, once the means are logged."""
         loop = self._loop
-        have_counted = loop.phase.counts_values and loop.restored_step is None
+        # An earlier release announced no loop of the user's own, so a job that resumes such a run is still new.
+        is_resuming = loop.phase is Phase.NEW and loop.registry.is_own
+        have_counted = loop.phase.counts_values and loop.restored_step is None and not is_resuming
         closed_steps = {0} if have_counted else {0, loop.restored_step or 0, loop.step}
         if step <= loop.step and loop.restored_step is not None and loop.restored_step < step:
             loop.step_back(step)
@@ -303,7 +309,7 @@ class OwnLoop:
             return None if loop.checkpoints.is_resumed_from else self._step_under_way(is_last=True)
         # A script that leaves its loop with `break` has evaluated a step that it has not ended.
         is_further = max(loop.values.fresh_step or 0, self._entered_step) > loop.step
-        is_evaluated = is_further or loop.means.has_held_values or loop.means.has_nan
+        is_evaluated = is_further or loop.means.goes_past(loop.step)
         return self._step_under_way(is_last=True) if is_evaluated and loop.stop is None else loop.step
 
     def _save_uncounted_training(self) -> None:

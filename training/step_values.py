@@ -55,7 +55,7 @@ class StepValues:
         self._updates = _UpdateWatch(items)
         self._fresh: dict[str, _Logged] = {}
         self._step = -1
-        self._of_step: dict[str, Sequence[float]] = {}
+        self._of_step: dict[str, list[float]] = {}
         self._latest: dict[str, tuple[int, Sequence[float]]] = {}
         """For each key, the latest step before that one which has values, and those."""
         self._highest_steps: dict[str, int] = {}
@@ -90,7 +90,7 @@ class StepValues:
         for key, logged in self._take_fresh(step).items():
             if key in self._deciding:
                 values = [value for at, value in zip(logged.steps, logged.values, strict=True) if at == step]
-                self._of_step[key] = [*self._of_step.get(key, ()), *values]
+                self._of_step.setdefault(key, []).extend(values)
 
     def assign(
         self, step: int, *, have_counted: bool, closed_steps: Collection[int], may_be_given: bool, is_strict: bool
@@ -108,7 +108,7 @@ class StepValues:
         problems: list[str] = []
         for key, logged in self._take_fresh(step).items():
             if key in self._deciding and have_counted and len(logged.steps) == 1 and logged.steps[0] == step:
-                self._of_step[key] = [*self._of_step.get(key, ()), logged.values[0]]  # The usual case.
+                self._of_step.setdefault(key, []).append(logged.values[0])  # The usual case.
                 continue
             if key not in self._deciding:
                 # Each of these is looked at, whatever its step. But one that goes back has not counted.
@@ -132,8 +132,12 @@ class StepValues:
                         problems.append(_too_late(key, at, step))
                     break
             if current:
-                self._of_step[key] = [*self._of_step.get(key, ()), *(value for _, value in current)]
-                if must_recount:
+                new = [value for _, value in current]
+                self._of_step.setdefault(key, []).extend(new)
+                lowest = min(at for at, _ in current)
+                if have_counted and not past and lowest > step and len(self._of_step[key]) > len(new):
+                    self._recount(key, step, lowest, new)  # The step's earlier values are in their place already.
+                elif must_recount:
                     self._recount(key, step, first_step, self._of_step[key])
         if problems and is_strict:
             raise StepError(problems[0])
@@ -166,7 +170,7 @@ class StepValues:
         """Have the values that `keys` have at `step` no longer count."""
         for key in keys:
             if step == self._step and self._of_step.get(key):
-                self._of_step[key] = ()
+                self._of_step[key] = []
                 self._recount(key, step, step, ())
 
     def withdraw(self, step: int) -> None:

@@ -55,9 +55,12 @@ class CountedLoop:
     def finish(self) -> None:
         """Save a step that the script has left unfinished, now that it is over in good order all the same."""
         loop, departure = self._loop, self._departure
-        if loop.ranks.size > 1:
-            return
-        if loop.is_under_run_steps:  # The script has taken its steps with `next`.
+        if loop.ranks.size > 1:  # Only where an iterator has run out is it sure that all ranks have left the same step.
+            if departure is not None and departure.is_between_steps:
+                steps = loop.ranks.exchange("ending the run", lambda: loop.unended_step)
+                if steps[0] is not None and len(set(steps)) == 1 and loop.registry.items:
+                    loop.checkpoint(steps[0], force=True)
+        elif loop.is_under_run_steps:  # The script has taken its steps with `next`.
             loop.end_step(loop.step, final=True)
         elif loop.unended_step is not None:
             # The next job would take half a step for a whole one, so it had better train that again.

@@ -90,6 +90,22 @@ DECISIONS = """
             run.log_metrics({"loss": -1})
     say(stopped=[run.stop.step, run.best_checkpoint.step, [checkpoint.step for checkpoint in run.checkpoints]])
 
+    for name, last in {"left": 3, "scored_again": 2}.items():
+        with start({"dir": name, "monitor": LOSS, "trackers": []}) as run:
+            run.register(model=Model())
+            run.follow("no_scores.csv")
+            for step in (1, 2):
+                run.log_metrics({"loss": -step}, step)
+                run.end_step(step)
+            run.log_metrics({"loss": -9}, last)
+        say(**{name: [run.best, run.checkpoints[-1].step]})
+
+    with start({"dir": "zipped", "trackers": []}) as run:
+        run.register(model=Model())
+        for _ in zip("ab", run.steps(9)):
+            pass
+    say(zipped=[checkpoint.step for checkpoint in run.checkpoints])
+
     try:
         with start({"dir": "per_batch", "monitor": LOSS, "trackers": []}) as run:
             run.register(model=Model())
@@ -173,6 +189,11 @@ def test_the_mean_over_the_ranks_decides_and_is_what_is_stored(decisions):
 
 def test_a_run_that_has_stopped_stays_so_on_all_ranks(decisions):
     assert [rank["stopped"] for rank in decisions[1:]] == [[3, 1, [1, 3]]] * 2
+
+
+def test_the_runs_end_saves_the_last_step_and_counts_a_value_only_if_that_names_a_later_one(decisions):
+    for rank in decisions[1:]:
+        assert (rank["left"], rank["scored_again"], rank["zipped"]) == ([[3, -9], 3], [[2, -2], 2], [2])
 
 
 def test_a_refusal_is_raised_on_all_ranks_once_the_step_is_saved(decisions):

@@ -11,7 +11,16 @@ from tqdm import tqdm
 
 from resultbus.listeners import MissingMetricError, read_runs
 from resultbus.policies import TimeCheckpointSchedule, replay
-from resultbus.trackers import CheckpointDeleted, ResultbusWarning, StepError
+from resultbus.trackers import (
+    CheckpointDeleted,
+    LoopEnded,
+    LoopStarted,
+    ResultbusWarning,
+    StepEnded,
+    StepError,
+    ValuesRecounted,
+)
+from resultbus.trackers.journal import format as journal_format
 from resultbus.training import CheckpointError, Saver, restore, start
 from support import LOSS, NAN, Clock, Model, kept, quiet_run, readers, train
 
@@ -539,3 +548,35 @@ def test_a_loop_that_evaluates_first_may_end_the_restored_step_again():
             if loss == 50:
                 run.restore("best")
     assert_all_agree(run, (10, 1))
+
+
+def test_asking_after_each_batch_writes_no_value_twice_over():
+    sizes = []
+    for batches in (100, 400):
+        run, _ = quiet_run(monitor=LOSS | {"reduce": "mean"}, checkpoints=False)
+        with run:
+            for epoch in (1, 2):
+                for batch in range(batches):
+                    run.log_metrics({"loss": batch % 2 + 2 - epoch}, 1000 * epoch + batch)
+                    run.should_stop(epoch)
+        assert run.best == replay(run.dir, **run.config).best == (2, pytest.approx(0.5))
+        sizes.append((run.dir / "journal.jsonl").stat().st_size)
+    assert sizes[1] < 5 * sizes[0]
+
+
+def test_a_run_that_announced_no_loop_keeps_its_history_when_its_baseline_is_logged_again(monkeypatch):
+    def job(losses):
+        run, model = quiet_run(**RESUMED)
+        with run:
+            run.log_metrics({"loss": 9}, 0)
+            for step, loss in enumerate(losses, start=run.resumed_step + 1):
+                model.weights = step
+                run.log_metrics({"loss": loss}, step)
+                by_two_calls(run, step)
+        return run
+
+    with monkeypatch.context() as earlier_release:
+        for kind in (LoopStarted, StepEnded, LoopEnded, ValuesRecounted):
+            earlier_release.delitem(journal_format._NAMES, kind)
+        job([3, 1, 2])
+    assert_all_agree(job([2, 2]), (2, 1))
