@@ -11,7 +11,7 @@ VARIANTS: dict[str, writers.Writer] = {
     "  and asking it after each call": partial(writers.journal, ask=True),
     "Run with early stopping and best checkpoints": writers.run,
     "  with a prefix": partial(writers.run, prefix="train"),
-    "  and run.should_stop after each call": partial(writers.run, ask=True),
+    "  and run.end_step after each call": partial(writers.run, ask=True),
 }
 
 rounds = in_rounds(VARIANTS, lambda writer: writers.cost(writer, calls=5000).until_stored, count=41)

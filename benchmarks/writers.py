@@ -123,7 +123,7 @@ def run(folder: Path, *trackers: str, prefix: str | None = None, ask: bool = Fal
     with start(run_config(folder, *configs, monitor=f"{prefix}/loss" if prefix else "loss")) as started:
         _require(started.flush())
         if ask:
-            yield lambda metrics, step: started.log_metrics(metrics, step) or started.should_stop(step)
+            yield lambda metrics, step: started.log_metrics(metrics, step) or started.end_step(step)
         else:
             yield functools.partial(started.log_metrics, prefix=prefix) if prefix else started.log_metrics
         _require(started.flush(timeout=600))
