@@ -134,8 +134,8 @@ class Job:
         self.cut_short = None
         """The score of a step of `run.steps` that a caught exception has left."""
         self.unended = None
-        self.has_omitted_the_step = False
         """The scores of a step that a loop of one's own has left."""
+        self.has_omitted_the_step = False
         self.has_logged_nan = False
         self.sound_step = None
         """That of the checkpoint which has to stay, since a key is not finite."""
@@ -440,7 +440,11 @@ class Job:
         scores = self.scores(with_mean=False)
         if loop.is_own and plan.event != "uncaught":  # The run cannot see that the loop is left.
             self.unended = [score._replace(is_step_known=False) for score in scores]
-            self.has_omitted_the_step = loop.axis == "omitted"
+            is_named_by_save = self.saved_weights is not None and plan.call_at == plan.event_at
+            self.has_omitted_the_step = loop.axis == "omitted" and not is_named_by_save
+            if self.saved_weights is not None and plan.call_at == IN_EVALUATION and plan.logs in ("twice", "batches"):
+                for value in self.logged[:1]:  # The save has named the step of the first batch alone.
+                    self.oracle.may_count(Score(self.step, value, self.saved_weights))
             if plan.call and plan.call != "ask bare" and not self.has_called_end_step and plan.event_at == EVALUATED:
                 self.ended_step = self.step
         elif plan.event != "break" and scores:
