@@ -18,7 +18,8 @@ from resultbus.training import Saver, start
 PARTS = 10
 CALLS_PER_PART = 100_000
 CALLS_PER_TURN = 1000
-BYTES_PER_MONITORED_VALUE = 24
+# In the series, and until its step has ended.
+BYTES_PER_MONITORED_VALUE = 24 + 16
 
 
 def peak_megabytes() -> float:
@@ -31,7 +32,8 @@ def log_a_million(folder: Path, uri: str) -> None:
     print("\nEach 100,000 calls, with the monitored value in every one")
     values, step = writers.samples(CALLS_PER_TURN), 0
     mlflow = {"type": "mlflow", "tracking_uri": uri, "give_up_after": 1}
-    with writers.floor(folder) as floor, start(writers.run_config(folder, mlflow)) as run:
+    config = writers.run_config(folder, mlflow) | {"checkpoints": {"save": []}}  # It ends only its last step.
+    with writers.floor(folder) as floor, start(config) as run:
         run.register(nothing=Saver(id, id))
         for part in range(1, PARTS + 1):
             seconds = {run.log_metrics: 0.0, floor: 0.0}
