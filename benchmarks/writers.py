@@ -12,6 +12,7 @@ import shutil
 import tempfile
 import time
 import warnings
+import warnings
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -123,6 +124,7 @@ def run(folder: Path, *trackers: str, prefix: str | None = None, ask: bool = Fal
     with start(run_config(folder, *configs, monitor=f"{prefix}/loss" if prefix else "loss")) as started:
         _require(started.flush())
         if ask:
+            warnings.filterwarnings("ignore", "nothing is registered")  # So that no save is timed.
             yield lambda metrics, step: started.log_metrics(metrics, step) or started.end_step(step)
         else:
             yield functools.partial(started.log_metrics, prefix=prefix) if prefix else started.log_metrics
