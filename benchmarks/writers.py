@@ -12,7 +12,6 @@ import shutil
 import tempfile
 import time
 import warnings
-import warnings
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path

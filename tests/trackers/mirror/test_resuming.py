@@ -358,3 +358,20 @@ def test_a_framework_goes_on_from_the_bucket_and_tests_its_best(s3):
             trainer.validate(module, [1], ckpt_path="best", verbose=False)
             assert module.weight.item() == 2
     assert s3.steps_moved("download", ".ckpt") == [3, 2]
+
+
+def test_a_step_that_is_trained_again_replaces_its_checkpoint_in_the_bucket_too(s3):
+    checkpoints = {"save": {"type": "every", "frequency": 1}, "keep": {"type": "last", "keep": 9}}
+    run, model = quiet_run(dir="first", mirror=s3.url, resume=True, checkpoints=checkpoints)
+    with run:
+        for number, loss in [(1, 5), (2, 0), (3, 50), (2, 4)]:
+            if loss == 4:
+                run.restore(1)
+            model.weights = loss
+            run.log_metrics({"loss": loss}, number)
+            run.end_step(number)
+            assert run.flush()
+    again, model = quiet_run(dir="second", mirror=s3.url, resume=True, checkpoints=checkpoints)
+    with again:
+        assert (again.resumed_step, model.weights, again.best) == (2, 4, (2, 4))
+        assert [checkpoint.step for checkpoint in again.checkpoints] == [1, 2]
