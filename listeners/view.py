@@ -130,7 +130,7 @@ class MetricView:
         """Call this before answering about `step`, or about the latest step with None.
 
         While the metric has not been logged, it raises `MissingMetricError` if it was in another spelling, or if the
-        selection's `expect_within` has passed. It warns of a key that differs only in its prefix.
+        selection's `expect_within` has passed. It warns of a key that differs by its prefix or by a typo.
         """
         if self._attached is not None:
             self._warn_if_deaf(self._attached, step)

@@ -294,7 +294,9 @@ class Loop:
         is_counted = self.is_under_run_steps and self.last_step is not None
         steps_left = cast("int", self.last_step) - step if is_counted else None
         skipped = self._jumps.skipped_before(step)
-        self.checkpoints.save(step, skipped, steps_left, is_final=self.driver is not None, is_early=is_in_mid_step)
+        self.checkpoints.save(
+            step, skipped, steps_left, has_final_weights=self.driver is not None, is_in_mid_step=is_in_mid_step
+        )
 
     def should_stop(self, step: int | None, *, leaves_values_to_end: bool = False) -> Stop | None:
         """The run's stop, which is looked for now if it has none. It ends no step, and saves nothing.

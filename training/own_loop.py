@@ -192,7 +192,7 @@ class OwnLoop:
         """Whether anything has been logged for a step that has not ended."""
         loop = self._loop
         latest = loop.values.latest_log
-        if loop.means.open_keys or (loop.values.is_listening and loop.values.fresh_step == 0 == loop.step):
+        if loop.means.open_keys or loop.values.fresh_step == 0 == loop.step:
             return True
         after = loop.step if loop.restored_step is None else loop.restored_step
         return latest is not None and latest is not self._log_at_last_end and latest.step > after
@@ -306,7 +306,7 @@ class OwnLoop:
             return None
         if uninterrupted.keyboard_interrupts != self._interrupts_at_last_end:
             # The script has caught Ctrl-C in mid-step. The next job would take that step for a whole one.
-            return None if loop.checkpoints.is_resumed_from else self._step_under_way(is_last=True)
+            return None if loop.checkpoints.is_resumable else self._step_under_way(is_last=True)
         # A script that leaves its loop with `break` has evaluated a step that it has not ended.
         is_further = max(loop.values.fresh_step or 0, self._entered_step) > loop.step
         is_evaluated = is_further or loop.means.goes_past(loop.step)

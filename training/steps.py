@@ -65,7 +65,7 @@ class CountedLoop:
         elif loop.unended_step is not None:
             # The next job would take half a step for a whole one, so it had better train that again.
             is_whole = departure is not None and departure.is_between_steps
-            is_left_to_next_job = loop.checkpoints.is_resumed_from and not is_whole
+            is_left_to_next_job = loop.checkpoints.is_resumable and not is_whole
             if loop.unsaved_best is not None or not is_left_to_next_job:
                 loop.save_if_sound(loop.unended_step)
 

@@ -57,7 +57,7 @@ class _Taken(NamedTuple):
     step: int
     score: float | None
     has_final_weights: bool
-    log_in_mid_step: MetricsLogged | None
+    latest_log: MetricsLogged | None
     is_in_mid_step: bool
 
 
@@ -87,7 +87,7 @@ class CheckpointManager:
         """Whether the run follows an evaluator."""
         self.agreed_best_step: int | None = None
         """Rank 0's `best_step`, as all ranks were last told it."""
-        self.is_resumed_from = resumes
+        self.is_resumable = resumes
         """Whether a later job would go on from these checkpoints."""
         self._tracker = tracker
         self._store = store
@@ -188,7 +188,7 @@ class CheckpointManager:
         if taken is None or taken.step != step:
             return False
         # Weights that were saved with their score stay, whatever the rest of the step has done to them.
-        has_logged = taken.is_in_mid_step and self._step_metrics.latest_log is not taken.log_in_mid_step
+        has_logged = taken.is_in_mid_step and self._step_metrics.latest_log is not taken.latest_log
         return self._has_new_value(taken) or (taken.score is None and has_logged)
 
     def must_save_again(self, step: int) -> bool:
@@ -206,7 +206,7 @@ class CheckpointManager:
             return True
         problem = "nothing is registered, so there is no checkpoint"
         advice = "call run.register(model=model), or set `checkpoints: false`"
-        if force or self.is_resumed_from:
+        if force or self.is_resumable:
             raise StepError(f"{problem}{'' if force else ' to resume from'}; {advice}")
         self._tracker.warn_once("nothing registered", f"{problem}; {advice}")
         return False
@@ -273,10 +273,12 @@ class CheckpointManager:
 
     # Saving
 
-    def save(self, step: int, skipped: range, steps_left: int | None, *, is_final: bool, is_early: bool) -> None:
+    def save(
+        self, step: int, skipped: range, steps_left: int | None, *, has_final_weights: bool, is_in_mid_step: bool
+    ) -> None:
         """Stage, commit and prune, on all ranks. A loop with only `steps_left` needs no room for more saves than that.
 
-        `is_final` says that the step's weights will surely not change, and `is_early` that the step is not over.
+        Unless the step `has_final_weights`, a score that comes for it later may have been earned by other weights.
 
         A failure leaves the earlier checkpoints untouched. It is raised here, or after a background save by
         :meth:`finish_saving`.
@@ -290,7 +292,7 @@ class CheckpointManager:
                 self._worker.raise_failure()
                 self._owes_pruning = True
                 score = None if self._monitor is None else self._monitor.value_at(step)
-                taken = _Taken(step, score, is_final, self._step_metrics.latest_log, is_early)
+                taken = _Taken(step, score, has_final_weights, self._step_metrics.latest_log, is_in_mid_step)
                 self._skipped[step] = skipped
                 save = self._stage_and_commit(step)
             if save is not None:
