@@ -71,10 +71,11 @@ class CountingRule:
                 self._unscored_steps.discard(event.step)
             case CheckpointRestored():
                 self._closed_steps = {*self._saved_steps, self.latest_step}
-            case RunResumed(step=int(step)):
+            case RunResumed(step=step):
                 if self._has_loop:
                     self._loop_ended = True
-                self._steps_done = None if self.latest_step is None else min(step, self.latest_step)
+                if step is not None:
+                    self._steps_done = None if self.latest_step is None else min(step, self.latest_step)
             case _:
                 pass
 

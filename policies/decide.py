@@ -14,8 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..listeners.selection import MetricSelection
 from ..listeners.view import MetricView
-from ..trackers.events import DIVERGENCE
-from ..trackers.journal.state import RunState
+from ..trackers.events import DIVERGENCE, RunStopped
 from .base import (
     CheckpointKeeper,
     Policy,
@@ -259,9 +258,8 @@ def has_baseline(policies: PolicySet) -> bool:
     return policies.monitor_view is not None and policies.monitor_view.value_at(0) is not None
 
 
-def inherited_stop(policies: PolicySet, state: RunState) -> Stop | None:
+def inherited_stop(policies: PolicySet, diverged: RunStopped | None) -> Stop | None:
     """The stop of a run that diverged and was requeued. It holds for as long as the config stops on divergence."""
-    diverged = state.inherited_divergence
     return Stop(diverged.step, diverged.reason, diverged.message) if diverged and policies.divergence_checks else None
 
 

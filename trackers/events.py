@@ -76,12 +76,21 @@ class RunResumed(Event):
 
     What the loop logged after byte `position` of the journal, which is after the time `void_since`, is void.
     `checkpoints` has the step and path of each checkpoint that exists.
+
+    One that `is_tentative` makes nothing void until its job trains, since the job may only have come to look.
     """
 
     step: int | None
     position: int
     void_since: float
     checkpoints: tuple[tuple[int, str], ...] = ()
+    is_tentative: bool = False
+
+    def is_confirmed_by(self, event: Event) -> bool:
+        """Whether `event`, a later one of the same job, shows that the job trains."""
+        if type(event) is CheckpointSaved:  # A job first announces those that an earlier one had no time for.
+            return (event.step, event.path) not in self.checkpoints
+        return type(event) in (LoopStarted, CheckpointStarted)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +114,24 @@ class JobDescribed(Event):
     is_dirty: bool | None = None
     branch: str | None = None
     repository: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ExperimentDescribed(Event):
+    """What a job trains after `step`. That of a job which trains nothing says nothing about the run.
+
+    `monitor` has the settings of the metric by which the run ranks. `params` are the config's, and `settings` are the
+    framework's own, both by flat key. `place` is the config's `dir`, as it was given. `script` and `source`, which is
+    the config's `from_checkpoint`, are absolute.
+    """
+
+    step: int
+    monitor: Mapping[str, Any] | None
+    params: Mapping[str, Any]
+    settings: Mapping[str, Any] = field(default_factory=FrozenDict[Any])
+    script: str | None = None
+    place: str = ""
+    source: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -341,7 +368,7 @@ class RunStopped(Event):
 
 @dataclass(frozen=True, slots=True)
 class RunEnded(Event):
-    """A run is over.
+    """A job is over, and with it the run, unless the job has trained nothing: then the run has its `kept_status`.
 
     `error` describes the exception that ended it. `best_checkpoint` is a path like that of :class:`CheckpointSaved`.
     `views` pairs each backend's name with the command, address or path that opens it.
@@ -351,6 +378,7 @@ class RunEnded(Event):
     error: str | None = None
     best_checkpoint: str | None = None
     views: tuple[tuple[str, str], ...] = ()
+    kept_status: Status | None = None
 
 
 def facts_of(job: JobDescribed) -> dict[str, str]:

@@ -40,7 +40,7 @@ def usable_path(template: Path, *, resume: bool) -> Path:
 def claiming(
     path: Path, run: ResultTracker, held: ExitStack, config: StoredConfig, *, resume: bool
 ) -> Generator[RunFolder]:
-    """Create and open the folder for `run`, and after the block write its config. A failure leaves all as it was.
+    """Create and open the folder for `run`, and after the block see that it has a config. A failure changes nothing.
 
     ``<autoindex>`` in `path` becomes one more than the highest number in use. The folder is let go with `held`.
     """
@@ -63,7 +63,7 @@ def claiming(
             if not folder.journal.exists():
                 folder.journal.touch()
                 undo.callback(folder.journal.unlink)
-            config.put_in(path)
+            config.put_in(path, replaces=False)
         undo.pop_all()
 
 

@@ -38,6 +38,7 @@ from ..trackers.journal.folder import RunFolder
 from .checkpoints.manager import CheckpointManager
 from .checkpoints.store import Checkpoint
 from .evaluator.scores import LateScores
+from .experiment import Experiment
 from .means import Means
 from .step_values import StepValues
 from .timekeeping import Timekeeper
@@ -78,9 +79,11 @@ class Loop:
         policies: PolicySet,
         checkpoints: CheckpointManager,
         timekeeper: Timekeeper,
+        experiment: Experiment,
         stoppers: Sequence[Callable[[int], Stop | None]] = (),
     ) -> None:
         self.policies = policies
+        self.experiment = experiment
         self.checkpoints = checkpoints
         self.timekeeper = timekeeper
         self.registry = checkpoints.registry
@@ -95,6 +98,8 @@ class Loop:
         """The latest step that has begun, or else the one from which this job resumes."""
         self.last_step: int | None = None
         """That of the latest `run.steps`."""
+        self.had_no_steps_left = False
+        """Whether the script's latest loop has found its last step done by an earlier job."""
         self.driver: object | None = None
         """The framework's driver that has begun the running loop. None in any other, and between loops."""
         self.is_own = False
@@ -450,7 +455,8 @@ class Loop:
         self.phase, self.verdicts.inherited_stop = known
 
     def get_ready(self) -> None:
-        """Call this before a loop that the run or a framework counts."""
+        """Call this before a loop that the run or a framework counts. It refuses another experiment."""
+        self.experiment.require_same()
         if self.is_own:
             self.end(is_cut_short=True, keeps_values=True)
         self.checkpoints.catch_up()
@@ -471,6 +477,8 @@ class Loop:
     def begin(self, first: int, last: int | None, driver: object | None = None, *, is_own: bool = False) -> None:
         """Start counting at step `first`. A framework passes its `driver`. Only `run.steps` knows the `last` step."""
         self.ranks.require_all_joined()
+        self.registry.require_trainable()
+        self.experiment.begin_training()
         with self._tracker.bus.lock, uninterrupted:
             self.phase = Phase.RUNNING
             self.driver = driver

@@ -76,6 +76,8 @@ class ReopenedRun(ResultTracker):
     def write(self, event: Event) -> None:
         # The journal gets no start and no end: this is no job, and what it says of the run must stay true.
         if type(event) is RunStarted:
+            if self._state.is_visited:  # That job was killed. What follows must not pass for its doing.
+                self._journal.emit(RunEnded("killed", kept_status=self._state.lasting_status))
             if self._state.loop_ended is None:  # It was killed. What follows must not pass for training.
                 self._journal.emit(LoopEnded(None))
         elif type(event) is not RunEnded:

@@ -1,23 +1,32 @@
 """Where a job starts: afresh, from a checkpoint of its own run, or from another run's."""
 
+import re
+import time
 import uuid
 from collections.abc import Collection
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from ..common.errors import JournalError, report
+from ..common.errors import ConfigError, JournalError, report
 from ..common.manifest import CHECKPOINT_FOLDER, CheckpointError, NewerCheckpointError, named_checkpoints
+from ..common.settings.checks import AUTOINDEX
 from ..policies.decide import inherited_stop
-from ..trackers.base import ResultTracker
-from ..trackers.events import CheckpointSaved, LoopStarted, RunStopped, TimeMeasured
+from ..trackers.events import CheckpointSaved, ExperimentDescribed, LoopStarted, RunResumed, RunStopped, TimeMeasured
 from ..trackers.journal.folder import RunFolder
-from ..trackers.journal.format import is_line_end
+from ..trackers.journal.format import JOURNAL_NAME, is_line_end
 from ..trackers.journal.state import RunState
+from ..trackers.mirror import local_folder
 from .checkpoints.lineage import Lineage
 from .checkpoints.loader import Loader
 from .config.models import RunConfig
+from .experiment import Precedent, matches
 from .loop import Loop
+from .run import Run
+from .visit import Visit, spare_results
 
+SOURCE_TAG = "resultbus.from_checkpoint"
 _WHAT_TO_DO = "Put the whole journal back, or start another run with `from_checkpoint`"
 
 
@@ -33,44 +42,84 @@ class Origin:
     loader: Loader | None
     is_own: bool
     time_spent: TimeMeasured | None
+    precedent: Precedent | None = None
+    cleaned_step: int | None = None
+    """The last step of a run that is complete, if its checkpoint has been cleaned away."""
 
 
-def find_origin(folder: RunFolder, config: RunConfig, known_id: str | None) -> tuple[Origin, Lineage | None]:
-    """Where this job starts, and what earlier jobs of the run have left, if there were any.
+def find_origin(
+    folder: RunFolder, config: RunConfig, own: ExperimentDescribed, known_id: str | None
+) -> tuple[Origin, Lineage | None]:
+    """Where the job that is `own` starts, and what earlier jobs of the run have left, if there were any.
 
     The run's own checkpoints come before `from_checkpoint`, so that one config serves every job. `known_id` is
-    the run's id if its journal has none.
+    the run's id if its journal has none. Raises `ConfigError` if the run is another experiment.
     """
     state = folder.state
     lineage = None
-    run_id = known_id or uuid.uuid4().hex
+    precedent = Precedent.of(str(folder.path), folder.journal, state)
+    run_id = state.started.id if state.started else known_id or uuid.uuid4().hex
+    origin = Origin(folder.path, run_id, None, is_own=False, time_spent=state.time_spent, precedent=precedent)
+    if precedent is not None:
+        precedent.admit(own, config.may_change)
     if state.started is not None:
-        run_id = state.started.id
+        if state.is_cleaned and not _has_last_checkpoint(folder.path, state):
+            return replace(origin, cleaned_step=state.last_saved_step), _lineage_at_the_end(folder, state)
         only = None if config.from_checkpoint else config.resume_items
         lineage = _lineage_to_resume(folder.path, state, only)
         if lineage.checkpoints:
+            _require_same_source(own, config, lineage)
             loader = Loader(lineage.checkpoints[-1].location, only, is_verified=True)
-            return Origin(folder.path, run_id, loader, is_own=True, time_spent=state.time_spent), lineage
+            return replace(origin, loader=loader, is_own=True), lineage
     elif folder.journal.exists() and any(named_checkpoints(folder.path / CHECKPOINT_FOLDER)):
         raise JournalError(f"{folder.journal} has lost the run that its checkpoints are of. {_WHAT_TO_DO}")
     source = config.from_checkpoint
     loader = Loader.of_other_run(source, config.resume_items, folder.path) if source else None
-    return Origin(folder.path, run_id, loader, is_own=False, time_spent=state.time_spent), lineage
+    return replace(origin, loader=loader), lineage
 
 
-def resume(run: ResultTracker, loop: Loop, lineage: Lineage) -> None:
+def require_same_mirrored_run(url: str, config: RunConfig, own: ExperimentDescribed, folder: RunFolder) -> None:
+    """Raise `ConfigError` if `url` holds another experiment. Call it before an empty `folder` takes that over."""
+    with closing(local_folder(url, "journal")) as copy:
+        try:
+            copy.refresh()
+        except CheckpointError:  # It holds no run.
+            return
+        journal = copy.path / JOURNAL_NAME
+        state = RunState.read(journal)
+        if state.experiment is None or state.started is None:
+            return
+        place = state.experiment.place
+        is_same_place = re.fullmatch(re.escape(place).replace(AUTOINDEX, "[0-9]+"), own.place) is not None
+        if (
+            config.mirror
+            and config.mirror.is_named_by_folder
+            and not is_same_place
+            and state.started.dir != folder.path
+        ):
+            raise ConfigError(
+                f"{url} holds the run whose `dir` is {place}, and this job's is {own.place}. For another experiment, "
+                "give another URL. To go on with that run here, write its URL out, without <name>"
+            )
+        if precedent := Precedent.of(url, journal, state):
+            precedent.admit(own, config.may_change)
+
+
+def resume(run: Run[Any], loop: Loop, lineage: Lineage) -> None:
     """Bring the checkpoints, the policies and the loop back to the latest checkpoint.
 
     The policies hear the journal again, under today's config. The backends have those events already.
     """
-    state, resumed = lineage.state, lineage.resumed
+    state = lineage.state
+    # A run that only logs has no loop to show that a job trains.
+    resumed = replace(lineage.resumed, is_tentative=state.has_trained)
     loop.checkpoints.take_over(lineage)
     unannounced = dict(resumed.checkpoints)
-    had_loop = False
+    last_loop = None
     for event in lineage.events():
         run.count_on_from(event)
         if type(event) is LoopStarted:
-            had_loop = True
+            last_loop = event
         elif type(event) is CheckpointSaved:
             unannounced.pop(event.step, None)
         elif type(event) is RunStopped and event.requested:  # The stoppers are asked again; a request cannot be.
@@ -79,11 +128,49 @@ def resume(run: ResultTracker, loop: Loop, lineage: Lineage) -> None:
     run.emit(resumed)
     for step, path in unannounced.items():  # The job died between completing the checkpoint and announcing it.
         run.emit(CheckpointSaved(step, path))
-    state.note(resumed)
     standing = state.standing
     is_void = standing is not None and not any(standing.metric in each.metrics for each in lineage.checkpoints)
     void_step = standing.step if standing and is_void else None
-    loop.resume(inherited_stop(loop.policies, state), had_loop=had_loop, void_step=void_step)
+    stop = inherited_stop(loop.policies, state.divergence)
+    loop.resume(stop, had_loop=last_loop is not None, void_step=void_step)
+    if resumed.is_tentative:
+        run.visit = Visit(run, loop, state, resumed, had_own_loop=bool(last_loop and last_loop.is_own))
+    if loop.registry.cleaned_step is not None:
+        spare_results(run)
+
+
+def _has_last_checkpoint(run_dir: Path, state: RunState) -> bool:
+    """A cleaning may have been killed between announcing a deletion and doing it, or somebody has put it back."""
+    return any(step == state.last_saved_step for step, _ in named_checkpoints(run_dir / CHECKPOINT_FOLDER))
+
+
+def _lineage_at_the_end(folder: RunFolder, state: RunState) -> Lineage:
+    """With the checkpoints that are left, and with nothing void."""
+    lineage = Lineage.find(folder.path, state, only=())
+    end = RunResumed(state.last_saved_step, folder.journal.stat().st_size, time.time(), lineage.resumed.checkpoints)
+    return replace(lineage, resumed=end)
+
+
+def _require_same_source(own: ExperimentDescribed, config: RunConfig, lineage: Lineage) -> None:
+    """Refuse a `from_checkpoint` that the run did not start from. The run's own checkpoint would overrule it."""
+    state, latest = lineage.state, lineage.checkpoints[-1]
+    if own.source is None or state.started is None or matches("from_checkpoint", config.may_change):
+        return
+    # A run that is still training may have another best by now, and the project may have moved.
+    earlier = (state.experiment and state.experiment.source, state.started.tags.get(SOURCE_TAG))
+    runs = {Path(each).parent for each in earlier if each}
+    source = Path(own.source)
+    if source.parent.resolve() == latest.location.parent.resolve():
+        is_same = source.name == latest.location.name
+    else:
+        is_same = not runs.isdisjoint([source.parent, Path(str(config.from_checkpoint)).parent])
+    if not is_same:
+        raise ConfigError(
+            f"the run in {lineage.journal.parent} would go on after its own step {latest.step}, and not from "
+            f"{config.from_checkpoint}. To train from there, give another `dir`; in a loop of your own, run.restore() "
+            "goes back too. To go on where the run is, leave this out",
+            "from_checkpoint",
+        )
 
 
 def _lineage_to_resume(run_dir: Path, state: RunState, only: Collection[str] | None) -> Lineage:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from itertools import chain
@@ -26,7 +27,6 @@ from ..trackers.events import (
     CheckpointRestored,
     Event,
     LoopStarted,
-    ParamsLogged,
     RunEnded,
     RunStarted,
     Status,
@@ -46,6 +46,7 @@ from .loop import Loop, Phase
 from .own_loop import OwnLoop
 from .ranks import Ranks
 from .steps import CountedLoop, Steps
+from .visit import Visit
 
 ParamsT = TypeVar("ParamsT")
 
@@ -77,13 +78,12 @@ class Run(ResultTracker, Generic[ParamsT]):
         """Internal. What the job has taken. It is let go, the latest first, at the end or after a failed start."""
         self.after_finish: Callable[[], object] | None = None
         """Internal. Called when the run has finished in good order, and all is stored."""
-        self.param_keys: set[str] = set()
-        """Internal. Those of the params that this job has logged."""
+        self.visit: Visit | None = None
+        """Internal. On rank 0, if the job has resumed a run that has been trained."""
         self._ranks = Ranks()
         self._backends = MultiTracker([])
         self._attached_loggers = AttachedLoggers(self)
         self._first_start: RunStarted | None = None
-        self.bus.subscribe(lambda event: self.param_keys.update(event.params), ParamsLogged)
 
     def assemble(
         self,
@@ -230,7 +230,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         """
         self._loop.registry.generators.expect_loop()
         self._own_loop.hand_over()
-        return self._counted_loop.steps(to_count(n, "the number of steps"))
+        return self._counted_loop.steps(to_count(n, "the number of steps"), sys._getframe(1))  # pyright: ignore[reportPrivateUsage]
 
     def end_step(self, step: int) -> Stop | None:
         """Say that the weights and the values of `step` are final, in a loop of your own. Returns the run's `Stop`.
@@ -371,7 +371,9 @@ class Run(ResultTracker, Generic[ParamsT]):
         best = self._checkpoints.best
         ended = super()._describe_end(status, error)
         return dataclasses.replace(
-            ended, best_checkpoint=None if best is None else self._checkpoints.relative_path(best)
+            ended,
+            best_checkpoint=None if best is None else self._checkpoints.relative_path(best),
+            kept_status=None if self.visit is None else self.visit.kept_status(status),
         )
 
     def _step_after(self, keys: Collection[Hashable], last: int) -> int:

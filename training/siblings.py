@@ -18,7 +18,7 @@ from ..policies.stoppers.halving import sighting
 from ..trackers.base import ResultTracker
 from ..trackers.events import MediaLogged, MetricsLogged, MonitorUpdated, RunStarted, StepEnded
 from ..trackers.journal.format import JOURNAL_NAME
-from ..trackers.journal.state import glance
+from ..trackers.journal.summary import glance
 
 Marks = dict[float, tuple[float, float]]
 

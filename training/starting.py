@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast, overload
@@ -14,7 +14,7 @@ from ..policies.base import CatchesSignals, ComparesWithSiblings, KeepsTime, Sto
 from ..policies.decide import PolicySet
 from ..trackers.backends.memory import MemoryTracker
 from ..trackers.base import ResultTracker
-from ..trackers.events import OWN_PREFIX, SUPERSEDED, RunStarted, frozen
+from ..trackers.events import OWN_PREFIX, SUPERSEDED, ExperimentDescribed, RunStarted, frozen
 from ..trackers.factory import make_trackers, try_trackers
 from ..trackers.journal.folder import RunFolder
 from ..trackers.journal.format import JOURNAL_NAME
@@ -29,6 +29,7 @@ from .checkpoints.store import CheckpointStore
 from .config.layers import Layer, Layers, Overrides
 from .config.models import RunConfig, params_of, policies_of
 from .config.record import StoredConfig, as_params, as_record
+from .experiment import Experiment, describe
 from .folder import check_template, claiming, own_journal, require_visible, require_whole_journal, usable_path
 from .frameworks.driver import LoopDriver
 from .frameworks.finding import find_callback, find_logger
@@ -36,7 +37,7 @@ from .frameworks.ray import RayReporter, RayTask
 from .host import SystemSampler, describe_job
 from .loop import Loop
 from .ranks import Ranks, find_ranks
-from .resume import Origin, find_origin, resume
+from .resume import SOURCE_TAG, Origin, find_origin, require_same_mirrored_run, resume
 from .run import Run
 from .siblings import Lookout
 from .timekeeping import Timekeeper
@@ -111,6 +112,7 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
     run.params = params_of(config, params)
     run.config = as_record(config, run.params, policies)
     stored_config = StoredConfig(run.config)
+    record = describe(config, run.params, policies.monitor)
     ray_task = RayTask.find()
 
     # Signals come first, since meeting the other ranks and taking the folder can take seconds.
@@ -118,7 +120,8 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
     ranks = find_ranks() if config.distributed else Ranks()
     run.held.callback(ranks.leave)
     own = _Holdings()
-    origin = ranks.from_main("starting the run", partial(_take_folder, own, run, config, stored_config, ray_task))
+    take_folder = partial(_take_folder, own, run, config, stored_config, record, ray_task)
+    origin = ranks.from_main("starting the run", take_folder)
     ranks.exchange("looking for the run folder", lambda: require_visible(origin.dir))
 
     # The core.
@@ -126,11 +129,12 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
     journal = own_journal(own.trackers, folder.path) or JournalTracker()
     timekeeper = Timekeeper(run, policies.stoppers_that(KeepsTime), origin.time_spent)
     store = CheckpointStore(folder.path, origin.run_id, journal.position, ranks)
-    registry = Registry(origin.loader, ranks, is_own=origin.is_own)
+    registry = Registry(origin.loader, ranks, is_own=origin.is_own, cleaned_step=origin.cleaned_step)
     checkpoints = CheckpointManager(run, store, registry, policies, timekeeper, resumes=config.resume)
     run.held.callback(checkpoints.close)
     stoppers = [] if own.mirror is None else [partial(_stop_if_superseded, own.mirror)]
-    loop = Loop(run, folder, policies, checkpoints, timekeeper, stoppers)
+    experiment = Experiment(run, replace(record, step=registry.resumed_step), origin.precedent, config.may_change)
+    loop = Loop(run, folder, policies, checkpoints, timekeeper, experiment, stoppers)
     # The journal comes first: remote backends read it, and it must not depend on another backend's fate.
     backends = [journal, *own.trackers] if ranks.is_main else []
     started = _describe_start(config, origin)
@@ -139,18 +143,25 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
     if ray_task is not None:
         run.held.callback(RayReporter(ray_task, run, loop, reports=config.report_to_ray).close)
 
+    def store_config() -> None:
+        if ranks.is_main:
+            stored_config.put_in(folder.path, replaces=True)
+        run.log_params(as_params(run.config, policies.monitor), prefix=OWN_PREFIX)
+
     def begin() -> None:
         """Open the run, go on from where the earlier jobs left off, and log what this job is."""
         run.start_run()
         if own.lineage is not None:
             resume(run, loop, own.lineage)
-        stored_config.replace_once_training(run.bus)
+        experiment.announce()
+        if run.visit is None:
+            store_config()
+        else:
+            run.visit.once_training(store_config)
         if ranks.is_main and policies.monitor is not None:
             for stopper in policies.stoppers_that(ComparesWithSiblings):
                 run.held.callback(Lookout(run, started, policies.monitor, stopper).close)
         timekeeper.follow_loops()
-        run.log_params(run.params)
-        run.log_params(as_params(run.config, policies.monitor), prefix=OWN_PREFIX)
         if ranks.is_main:
             describe_job(run)
         if own.mirror is not None:
@@ -176,7 +187,12 @@ def _catch_signals(run: Run[Any], policies: PolicySet, *, is_under_ray: bool) ->
 
 
 def _take_folder(
-    own: _Holdings, run: Run[Any], config: RunConfig, stored_config: StoredConfig, ray_task: RayTask | None
+    own: _Holdings,
+    run: Run[Any],
+    config: RunConfig,
+    stored_config: StoredConfig,
+    record: ExperimentDescribed,
+    ray_task: RayTask | None,
 ) -> Origin:
     """On rank 0, fill `own`, and say where the job starts from."""
     with located("dir"):
@@ -190,16 +206,19 @@ def _take_folder(
         known_id = None
         if config.mirror is not None:
             url, lease = config.mirror.url_for(folder.path), cast("float", config.mirror.lease)
+            if config.resume and not folder.journal.exists():
+                with located("mirror"):
+                    require_same_mirrored_run(url, config, record, folder)
             own.mirror = JobMirror(url, lease, folder.path, resume=config.resume)
             run.held.callback(own.mirror.abandon)
             folder.copies = [own.mirror]
             known_id = own.mirror.run_id
-        origin, own.lineage = find_origin(folder, config, known_id)
+        origin, own.lineage = find_origin(folder, config, record, known_id)
     return origin
 
 
 def _describe_start(config: RunConfig, origin: Origin) -> RunStarted:
-    source = {"resultbus.from_checkpoint": config.from_checkpoint} if config.from_checkpoint else {}
+    source = {SOURCE_TAG: config.from_checkpoint} if config.from_checkpoint else {}
     return RunStarted(origin.run_id, to_plain(config.name), frozen(to_plain(source | config.tags)), origin.dir)
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
+from types import FrameType
 
-from ..common.errors import warn
+from ..common.errors import StepError, warn
 from ..common.process import Departure, is_interactive
 from ..trackers.base import ResultTracker
 from .loop import Loop, Phase
@@ -41,8 +42,9 @@ class CountedLoop:
         self._tracker = tracker
         self._loop = loop
         self._departure: Departure | None = None
+        self._latest_call: object = None
 
-    def steps(self, last: int) -> Steps:
+    def steps(self, last: int, caller: FrameType) -> Steps:
         """The steps up to `last`. In a notebook, one that an exception ended is trained again, unless it was saved."""
         loop = self._loop
         loop.raise_postponed()
@@ -50,6 +52,14 @@ class CountedLoop:
         has_failed = departure is not None and departure.was_by_error() and loop.stop is None
         if has_failed and all(checkpoint.step != loop.step for checkpoint in loop.checkpoints.all):
             loop.step -= 1
+        call = (caller.f_code, caller.f_lasti, last)
+        is_used_up = loop.phase is Phase.ENDED and last > 0 and (loop.step >= last or loop.stop is not None)
+        if call == self._latest_call and is_used_up and not loop.is_pausing and not is_interactive():
+            raise StepError(
+                f"run.steps({last}) has been gone through already, so this loop would train nothing. Give each fold, "
+                "seed or trial a run of its own, by calling start() inside the outer loop"
+            )
+        self._latest_call = call
         return Steps(partial(self._start_walking, last), max(0, last - loop.step))
 
     def finish(self) -> None:
@@ -123,6 +133,7 @@ class CountedLoop:
         else:
             loop.stop_before_training()
         trains_on = loop.stop is None and loop.step < last
+        loop.had_no_steps_left = last == loop.step
         if last < loop.step:
             loop.registry.skip_loop()
         else:

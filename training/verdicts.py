@@ -21,6 +21,8 @@ from .checkpoints.manager import CheckpointManager
 from .means import Means, Share
 
 STOP_NAME = "STOP"
+STOP_FILE = "stop_file"
+"""The reason of the stop that a file of that name causes."""
 # A local disk answers in microseconds.
 _SLOW_DISK_SECONDS = 0.0005
 
@@ -188,7 +190,7 @@ class _StopFile(Stopper):
         if not self._pacer.may_look():
             return None
         if os.access(self._path, os.F_OK):
-            return Stop(step or 0, "stop_file", f"The run folder holds a file named {STOP_NAME}. Remove it to go on.")
+            return Stop(step or 0, STOP_FILE, f"The run folder holds a file named {STOP_NAME}. Remove it to go on.")
         self._pacer.has_looked()
         return None
 

@@ -6,7 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...common.manifest import CheckpointError
-from ...trackers.events import Event, MediaLogged, MetricsLogged, RunResumed
+from ...trackers.events import (
+    CheckpointSaved,
+    CheckpointStarted,
+    Event,
+    LoopStarted,
+    MediaLogged,
+    MetricsLogged,
+    RunEnded,
+    RunResumed,
+)
 from ...trackers.journal.format import JOURNAL_NAME, end_of_whole_lines, mentions, read_from, skim
 from ...trackers.journal.state import RunState, Void, valid_events
 from ...trackers.mirror import LocalFolder, MirrorError, naming_urls
@@ -30,6 +39,7 @@ class JournalReader(Reader):
         self._only_key = only_key
         self._first_position = 0
         self._voids: list[Void] = []
+        self._is_visited = False
 
     def poll(self, *, final: bool) -> Iterator[Event]:
         if not self._file.has_changed():
@@ -55,13 +65,15 @@ class JournalReader(Reader):
 
     def _look_for_resumes(self, start: int, end: int) -> bool:
         """Find what is void up to `end`, and say whether that has changed since `start`."""
-        if not mentions(self._file.path, RunResumed, start, end):
+        kinds = (LoopStarted, CheckpointStarted, CheckpointSaved, RunEnded) if self._is_visited else (RunResumed,)
+        if not any(mentions(self._file.path, kind, start, end) for kind in {RunResumed, *kinds}):
             return False
         known = self._voids
         state = RunState()
         for event, position in skim(self._file.path, self._first_position, longest=MAX_LINE):
             if position <= end:
                 state.note(event, position)
+        self._is_visited = state.is_visited
         self._voids = state.voids_in(self._file.path)
         return self._voids != known
 

@@ -10,7 +10,8 @@ from typing import Any, Literal, TypedDict
 
 from ...common.errors import JournalError, ResultbusError
 from ...trackers.journal.format import JOURNAL_NAME
-from ...trackers.journal.state import Glance, Outcome, RunState, glance
+from ...trackers.journal.state import Outcome, RunState
+from ...trackers.journal.summary import Glance, glance
 from ...trackers.mirror import LocalFolder, local_folder, with_urls
 from .base import LogError
 from .folders import each_once, run_folders
@@ -129,7 +130,7 @@ def _row(run: str, seen: Glance, *, is_running: bool) -> RunRow:
         best_step=best_step,
         best_value=best_value,
         age=None if seen.time is None else max(time.time() - seen.time, 0.0),
-        params=state.params,
+        params=state.params_at(best_step),
     )
 
 

@@ -180,7 +180,7 @@ class Replayer:
         """The outcome, once :meth:`steps` is done."""
         self._prune()
         last_step = self._last_step
-        inherited = inherited_stop(self.policies, self.tracks.state)
+        inherited = inherited_stop(self.policies, self.tracks.state.inherited_divergence)
         if self._stop is None and inherited is not None:
             self._stop = (inherited, self._best())
             last_step = max(last_step, inherited.step)

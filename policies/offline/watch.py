@@ -135,7 +135,10 @@ class Watcher:
             listener.view.expect_metric(None)
         state = self._feed.state
         is_final = state.loop is not None and self._step == state.loop.last_step
-        stop = inherited_stop(self.policies, state) or decide(self.policies, self._step, final=is_final).stop
+        stop = (
+            inherited_stop(self.policies, state.inherited_divergence)
+            or decide(self.policies, self._step, final=is_final).stop
+        )
         if stop is not None:
             self._stop = self._stop or stop
         # After the loop has ended nothing can make a stall good, and its last step is not known to be final any more.

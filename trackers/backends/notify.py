@@ -135,6 +135,8 @@ def _last_end_in(run: RunStarted) -> object:
     last = None
     with suppress(OSError, JournalError):
         for event, _ in skim(run.dir / JOURNAL_NAME) if run.dir else ():
+            if type(event) is RunStarted:  # The job's own end counts, even if it has left the run as it was.
+                state = RunState()
             state.note(event)
             if type(event) is RunEnded:
                 last = _end_of(state)

@@ -35,6 +35,7 @@ _EVENT_TYPES: dict[str, type[Event]] = {
     "run_resumed": events.RunResumed,
     "run_renamed": events.RunRenamed,
     "job": events.JobDescribed,
+    "experiment": events.ExperimentDescribed,
     "params": events.ParamsLogged,
     "metrics": MetricsLogged,
     "media": MediaLogged,
@@ -315,7 +316,7 @@ def _decode(line: bytes, folder: Path = Path()) -> Event:
         if not MEDIA_PATH.fullmatch(event.path):
             raise ValueError("no writer of ours would have put that")
         object.__setattr__(event, "_source", folder / event.path)
-    for name in ("metrics", "params", "tags", "seconds", "versions"):
+    for name in ("metrics", "params", "monitor", "settings", "tags", "seconds", "versions"):
         if hasattr(event, name):
             object.__setattr__(event, name, frozen(getattr(event, name)))
     return event

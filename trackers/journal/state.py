@@ -6,11 +6,10 @@ stays in the journal, but describes weights that no longer exist. We call it voi
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from ...common.append_file import Content, content_of
 from ..events import (
     DIVERGENCE,
     OWN_PREFIX,
@@ -20,6 +19,7 @@ from ..events import (
     CheckpointSlimmed,
     CheckpointStarted,
     Event,
+    ExperimentDescribed,
     JobDescribed,
     LoopEnded,
     LoopStarted,
@@ -39,7 +39,8 @@ from ..events import (
     TimeMeasured,
     ValuesRecounted,
 )
-from .format import HEADER, JOURNAL_NAME, event_in, is_line_end, mentions, read_from, skim, start_of
+from .experiment import described_by_config, script_in
+from .format import HEADER, JOURNAL_NAME, is_line_end, mentions, read_from, skim
 
 Outcome = Literal["finished", "stopped", "paused", "failed", "killed"]
 
@@ -48,11 +49,8 @@ _ABOUT_TRAINING = (*_ABOUT_VALUES, StepEnded, RunStopped, CheckpointStarted)
 _ABOUT_THE_LOOP = (LoopStarted, LoopEnded, SteppedBack, CheckpointRestored, RunResumed)
 _END_OF_TRAINING = (LoopEnded, CheckpointRestored, RunStarted, RunResumed)
 
-# A script logs its params before it trains.
-_HEAD_BYTES = 1 << 16
-# How far the lines about a stop may lie before those of the last step.
-_SLACK_BYTES = 1 << 14
-_AT_THE_END = (RunStarted, RunResumed, MonitorUpdated, RunStopped, StepEnded, LoopEnded, RunEnded, MetricsLogged)
+_TRUE_OF_ANY_JOB = (CheckpointSaved, CheckpointSlimmed, CheckpointDeleted, MirrorUpdated, TimeMeasured, RunRenamed)
+_ABOUT_THE_END = (RunStarted, JobDescribed, RunStopped, LoopEnded)
 
 
 class Void(NamedTuple):
@@ -134,7 +132,8 @@ class Monitor(NamedTuple):
 class RunState:
     """A run as of the events that it was given. Of several runs in one journal, it describes the last.
 
-    A run may take several jobs, each of which is one process that calls `start`.
+    A run may take several jobs, each of which is one process that calls `start`. A later job is only a *visit* until it
+    trains, and changes nothing here but the checkpoints and the time spent. "The latest job" leaves visits out.
     """
 
     started: RunStarted | None = None
@@ -145,10 +144,13 @@ class RunState:
     """Where the latest job ran, and what."""
     config: Mapping[str, Any] = field(default_factory=dict[str, Any])
     """The latest job's config by flat key, such as ``checkpoints/pending``."""
-    monitor: Monitor | None = None
-    """The latest job's monitor."""
+    experiment: ExperimentDescribed | None = None
+    """The latest job's record. A journal that no `Run` wrote has none."""
     params: dict[str, Any] = field(default_factory=dict[str, Any])
-    """The latest value of each of the user's params, by flat key."""
+    """The latest value of each of the user's params and the framework's settings, by flat key."""
+    replaced_params: list[tuple[int, dict[str, Any]]] = field(default_factory=list[tuple[int, dict[str, Any]]])
+    """For each change of params, its step and the values that held up to there."""
+    has_trained: bool = False
     status: Status | Literal["running"] | None = None
     """How the latest job ended. One that was killed outright wrote no end, and stays ``running``."""
     ended: RunEnded | None = None
@@ -159,6 +161,8 @@ class RunState:
     """The end of the latest job's loop, unless another has begun since."""
     stop: RunStopped | None = None
     """The latest job's stop."""
+    divergence: RunStopped | None = None
+    """The stop by divergence past which no job has trained."""
     inherited_divergence: RunStopped | None = None
     """An earlier job's stop by divergence. The value that caused it is void, so no stopper could find it again."""
     standing: MonitorUpdated | None = None
@@ -173,11 +177,22 @@ class RunState:
     best_checkpoint: str | None = None
     """The path of the one that the run last announced as its best. A kill may have left a better one unannounced."""
     last_saved_step: int | None = None
+    is_cleaned: bool = False
+    """Whether the last checkpoint was deleted once the run was complete, so that it stays at that step for good."""
+    earlier_bests: list[tuple[Mapping[str, Any], int]] = field(default_factory=list[tuple[Mapping[str, Any], int]])
+    """The settings of each monitor that the run no longer has, with a step that was its best."""
     resumes: list[tuple[RunResumed, int]] = field(default_factory=list[tuple[RunResumed, int]])
     """Each resume with the position after its line, if positions were given."""
     steps_back: list[tuple[int, int]] = field(default_factory=list[tuple[int, int]])
     """The step of each `SteppedBack`, with its position likewise."""
-    _divergence: RunStopped | None = None
+    is_visited: bool = False
+    """Whether a job has started, and has neither trained nor ended. It may have been killed."""
+    _visit: list[tuple[Event, int | None]] = field(default_factory=list[tuple[Event, int | None]])
+    _visits_resume: RunResumed | None = None
+    _job_start: RunStarted | None = None
+    _job_params: Mapping[str, Any] = field(default_factory=dict[str, Any])
+    _job_has_record: bool = False
+    _step: int = 0
 
     @classmethod
     def read(cls, journal: Path) -> "RunState":
@@ -186,6 +201,28 @@ class RunState:
         for event, position in skim(journal):
             state.note(event, position)
         return state
+
+    @property
+    def monitor(self) -> Monitor | None:
+        """The metric by which the run ranks."""
+        settings: Mapping[str, Any] = self.experiment.monitor if self.experiment and self.experiment.monitor else {}
+        metric, mode = settings.get("metric"), settings.get("mode")
+        return Monitor(metric, mode, settings) if isinstance(metric, str) and isinstance(mode, str) else None
+
+    def params_at(self, step: int | None) -> dict[str, Any]:
+        """The params that `step` was trained with, and those that were only added later. For None, the latest."""
+        params = dict(self.params)
+        for last_step, earlier in reversed(self.replaced_params):
+            if step is not None and step <= last_step:
+                params.update(earlier)
+        return params
+
+    def bests_besides(self, monitor: Mapping[str, Any] | None) -> list[tuple[Mapping[str, Any], int]]:
+        """The `earlier_bests` once the run has changed to a monitor with these settings."""
+        steps = {step for step, path in self.checkpoints.items() if path == self.best_checkpoint}
+        steps.update(self.best[:1] if self.best else ())
+        latest = [(self.monitor.settings, step) for step in sorted(steps)] if self.monitor else []
+        return [(settings, step) for settings, step in [*self.earlier_bests, *latest] if settings != monitor]
 
     @property
     def is_paused(self) -> bool:
@@ -211,11 +248,24 @@ class RunState:
 
     @property
     def has_job_ended(self) -> bool:
-        return self.status not in (None, "running")
+        """Whether each job, a visit too, has ended or has had a successor."""
+        return self.status not in (None, "running") and not self.is_visited
+
+    @property
+    def lasting_status(self) -> Status:
+        """The `status`, for one who knows that the latest job no longer runs."""
+        return "killed" if self.status in (None, "running") else self.status
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the run has finished, or has stopped for good."""
+        return self.outcome in ("finished", "stopped")
 
     @property
     def is_training_over(self) -> bool:
         """Whether no more steps are to be expected, from this job or from a requeued one."""
+        if self.is_visited:
+            return False
         if self.stop is not None:
             return not self.is_paused and (self.loop_ended is not None or self.has_job_ended)
         # Without a stop, the end of a loop says nothing: the script may have another.
@@ -223,9 +273,58 @@ class RunState:
 
     def note(self, event: Event, position: int | None = None) -> None:
         """Take in the next event, whose line ends at byte `position`. Void events belong here too."""
+        if type(event) is Voided:
+            event, position = event.event, None
+        if type(event) is RunStarted:
+            if self.started is None or event.id != self.started.id:
+                vars(self).update(vars(RunState(event)))
+            self.jobs += 1
+            self._end_visit(())
+            self.is_visited = self.jobs > 1
+        elif type(event) is RunResumed:
+            self._note_disk(event)
+        if self.is_visited:
+            self._note_visit(event, position)
+        else:
+            self._apply(event, position)
+
+    def _note_visit(self, event: Event, position: int | None) -> None:
+        resume = self._visits_resume
+        if type(event) is RunResumed:
+            self._visits_resume = event
+            # Earlier releases did not say so, but a job could only have come to look if nothing was left to train.
+            trains = not event.is_tentative and not (self.is_complete and event.step is not None)
+        else:
+            trains = type(event) is LoopStarted if resume is None else resume.is_confirmed_by(event)
+        if trains:
+            self._end_visit(Event)
+            self._apply(event, position)
+        elif type(event) is RunEnded:
+            # It may have found the work done, by a job that was killed before it could say so.
+            completes = event.kept_status is None and not self.is_complete
+            self._end_visit(_ABOUT_THE_END if completes else ())
+            if completes:
+                self._apply(event, position)
+            else:
+                self.status = self.lasting_status
+        elif isinstance(event, _TRUE_OF_ANY_JOB):
+            self._apply(event, position)
+        elif not isinstance(event, MetricsLogged | MediaLogged | StepEnded):
+            self._visit.append((event, position))
+
+    def _end_visit(self, counting: type[Event] | tuple[type[Event], ...]) -> None:
+        """Of the visit's events, take in those of the kinds that are `counting`."""
+        held, self._visit = self._visit, []
+        self.is_visited, self._visits_resume = False, None
+        for event, position in held:
+            if isinstance(event, counting):
+                self._apply(event, position)
+
+    def _apply(self, event: Event, position: int | None) -> None:
         match event:
             case MonitorUpdated():
                 self.standing = event
+                self._step = event.step
                 if event.best_step in self.checkpoints:  # A score may come after its save.
                     self.best_checkpoint = self.checkpoints[event.best_step]
             case ValuesRecounted() if self.monitor is not None and self.monitor.metric in event.values:
@@ -240,8 +339,7 @@ class RunState:
             case CheckpointDeleted():
                 self.checkpoints.pop(event.step, None)
                 self.slim_checkpoints.pop(event.path, None)
-            case Voided():
-                self.note(event.event)
+                self.is_cleaned |= self.is_complete and event.step == self.last_saved_step
             case RunStarted():
                 self._note_start(event)
             case RunResumed():
@@ -249,16 +347,21 @@ class RunState:
             case RunRenamed():
                 self.name = event.name
             case JobDescribed():
-                self.job = event
+                self._note_job(event)
+            case ExperimentDescribed():
+                self._note_experiment(event)
+                self._job_has_record = True
             case ParamsLogged():
                 self._note_params(event)
             case LoopStarted():
+                self.has_trained = True
                 self.loop = event
                 self.loop_ended = None
-                self._divergence = self.inherited_divergence = None
+                self.divergence = self.inherited_divergence = None
             case LoopEnded():
                 self.loop = None
                 self.loop_ended = event
+                self._step = event.step or self._step
             case SteppedBack():
                 self.last_saved_step = None
                 if position is not None:
@@ -269,7 +372,7 @@ class RunState:
                 self.mirror = event
             case RunStopped():
                 self.stop = event
-                self._divergence = event if event.reason == DIVERGENCE else None
+                self.divergence = event if event.reason == DIVERGENCE else None
             case RunEnded():
                 self.status = event.status
                 self.ended = event
@@ -305,56 +408,61 @@ class RunState:
         return is_as_written and is_in_run_folder and all(is_line_end(journal, void.start) for void in voids)
 
     def _note_start(self, event: RunStarted) -> None:
-        if self.started is None or event.id != self.started.id:
-            vars(self).update(vars(RunState(event)))
+        self._job_start, self._job_params, self._job_has_record = event, {}, False
         self.name = event.name
-        self.jobs += 1
         self.status = "running"
         self.stop = self.loop = self.loop_ended = self.mirror = self.ended = None
 
+    def _note_experiment(self, event: ExperimentDescribed) -> None:
+        self.earlier_bests = self.bests_besides(event.monitor)
+        self.experiment = event
+
+    def _note_job(self, event: JobDescribed) -> None:
+        self.job = event
+        if self.experiment and self._job_start and not self._job_has_record:
+            script = script_in(event.command, self.experiment.place, self._job_start)
+            self.experiment = replace(self.experiment, script=script)
+
     def _note_params(self, event: ParamsLogged) -> None:
         start = f"{OWN_PREFIX}/"
-        own = {key.removeprefix(start): value for key, value in event.params.items() if key.startswith(start)}
-        if "dir" in own:  # Each job logs its whole config at once. Other params under the prefix are the user's.
-            self.config = own
-            self.monitor = _monitor_in(own)
-        else:
-            self.params.update(event.params)
+        if f"{start}dir" in event.params:  # Each job logs its whole config at once.
+            self.config = {key.removeprefix(start): value for key, value in event.params.items()}
+            if self._job_start and not self._job_has_record:
+                self._note_experiment(described_by_config(self.config, self._job_params, self._job_start, self._step))
+            return
+        known = self.params
+        if earlier := {
+            key: known[key] for key in known.keys() & event.params.keys() if known[key] != event.params[key]
+        }:
+            self.replaced_params.append((self._step, earlier))
+        known.update(event.params)
+        self._job_params = event.params
 
-    def _note_resume(self, event: RunResumed, position: int | None) -> None:
+    def _note_disk(self, event: RunResumed) -> None:
         self.checkpoints = dict(event.checkpoints)
-        self.last_saved_step = event.step
         if self.best_checkpoint not in self.checkpoints.values():
             self.best_checkpoint = None
+        self.inherited_divergence = self.divergence
+
+    def _note_resume(self, event: RunResumed, position: int | None) -> None:
+        self.last_saved_step = event.step
+        self.is_cleaned = False
         self.stop = None
-        self.inherited_divergence = self._divergence
+        self._step = event.step or 0
+        self.replaced_params = [(min(step, self._step), earlier) for step, earlier in self.replaced_params]
         if position is not None:
             self.resumes.append((event, position))
 
     def _note_save(self, event: CheckpointSaved) -> None:
+        self.has_trained = True
         self.checkpoints[event.step] = event.path
         self.last_saved_step = event.step
         self.slim_checkpoints.pop(event.path, None)  # The name may be that of one which was removed by hand.
         if event.is_best:
             self.best_checkpoint = event.path
         # A loop of the user's own announces no start, but this shows that it has trained past the divergence.
-        if self._divergence is not None and event.step > self._divergence.step:
-            self._divergence = self.inherited_divergence = None
-
-
-def _monitor_in(config: Mapping[str, Any]) -> Monitor | None:
-    """A job logs its monitor as plain settings, even if only a policy names it. So reading it imports nothing."""
-    settings: dict[str, Any] = {}
-    for key, value in config.items():
-        match key.split("/"):
-            case ["monitor", name]:
-                settings[name] = value
-            case ["monitor", "smooth", kind]:
-                settings["smooth"] = {kind: value}
-            case _:
-                pass
-    metric, mode = settings.get("metric"), settings.get("mode")
-    return Monitor(metric, mode, settings) if isinstance(metric, str) and isinstance(mode, str) else None
+        if self.divergence is not None and event.step > self.divergence.step:
+            self.divergence = self.inherited_divergence = None
 
 
 def valid_media(journal: Path, end: int = sys.maxsize) -> list[MediaLogged]:
@@ -364,73 +472,3 @@ def valid_media(journal: Path, end: int = sys.maxsize) -> list[MediaLogged]:
     entries = read_from(journal, 0, (MetricsLogged, StepEnded, MonitorUpdated), end=end)
     valid = valid_events(entries, RunState.read(journal).voids_in(journal))
     return [event for event in valid if type(event) is MediaLogged]
-
-
-class Glance(NamedTuple):
-    """The run's `state` but for its checkpoints, the `step` that it has reached, and the `time` of its latest event."""
-
-    state: RunState
-    step: int | None
-    time: float | None
-
-
-def glance(journal: Path) -> Glance:
-    """Raises `OSError`, or `JournalError` if the file is no journal that this version reads."""
-    with content_of(journal) as content:
-        # An editor may have saved it another way. And a config that was replaced is logged somewhere in the middle.
-        if content[: len(HEADER)] != HEADER or journal.with_name("config.1.yaml").exists():
-            return _folded(event for event, _ in read_from(journal, 0) if event is not None)
-        head = [event for _, event in sorted([*_first(content, RunStarted), *_first(content, ParamsLogged)])]
-        start = _start_of_tail(content, has_monitor=_folded(head).state.monitor is not None)
-        tail = sorted(found for kind in _AT_THE_END if (found := _last(content, kind, start)))
-    return _folded([*head, *(event for _, event in tail)])
-
-
-def _folded(events: Iterable[Event]) -> Glance:
-    state = RunState()
-    step = logged_at = time = None
-    for event in events:
-        state.note(event)
-        if isinstance(event, StepEnded | LoopEnded | RunResumed | MonitorUpdated) and event.step is not None:
-            step = event.step
-        elif type(event) is MetricsLogged:
-            logged_at = event.counted_step
-        if state.ended in (None, event):
-            time = event.time
-    return Glance(state, logged_at if step is None else step, time)
-
-
-def _start_of_tail(content: Content, *, has_monitor: bool) -> int:
-    """A little before the latest line that shows training. Whatever has ended the run comes after that."""
-    near_end = max(len(content) - _SLACK_BYTES, 0)
-    searches: list[tuple[type[Event], int]] = [(LoopEnded, near_end), (StepEnded, 0), (LoopEnded, 0)]
-    if has_monitor:
-        searches.insert(0, (MonitorUpdated, 0))
-    for kind, start in searches:
-        if found := _last(content, kind, start):
-            return max(found[0] - _SLACK_BYTES, 0)
-    return near_end
-
-
-def _first(content: Content, kind: type[Event]) -> Iterator[tuple[int, Event]]:
-    begin = b"\n" + start_of(kind)
-    line_break = content.find(begin, 0, _HEAD_BYTES)
-    while line_break >= 0:
-        if event := _event_at(content, line_break + 1):
-            yield line_break + 1, event
-        line_break = content.find(begin, line_break + 1, _HEAD_BYTES)
-
-
-def _last(content: Content, kind: type[Event], start: int) -> tuple[int, Event] | None:
-    begin = b"\n" + start_of(kind)
-    line_break = content.rfind(begin, start)
-    while line_break >= 0:
-        if event := _event_at(content, line_break + 1):  # Or else it is torn.
-            return line_break + 1, event
-        line_break = content.rfind(begin, start, line_break)
-    return None
-
-
-def _event_at(content: Content, position: int) -> Event | None:
-    end = content.find(b"\n", position)
-    return event_in(content[position : len(content) if end < 0 else end])

@@ -15,6 +15,7 @@ from ...common.durations import countdown
 from ...common.errors import StepError, in_words, report
 from ...common.interrupts import uninterrupted
 from ...common.manifest import CheckpointError
+from ...common.plain import to_plain
 from ...common.terminal import showing_progress
 from ...listeners.selection import MissingMetricError, closest_keys
 from ...policies.decide import NO_STEPS, CheckpointRules, Circumstances, PolicySet
@@ -115,6 +116,7 @@ class CheckpointManager:
         self._loop_thread: threading.Thread | None = None
         """The one that last saved or pruned. A job that has done neither may only be looking, and deletes nothing."""
         self._ranked_by_earlier_job: set[int] = set()
+        self._earlier_bests: set[int] = set()
         self._slimmed_for: dict[int, frozenset[str]] = {}
         self._announced_items: dict[str, tuple[str, ...]] = {}
 
@@ -241,6 +243,8 @@ class CheckpointManager:
         self._owes_pruning = earlier.status != "finished"
         paths = set(map(self.relative_path, checkpoints))
         self._announced_items = {path: items for path, items in earlier.slim_checkpoints.items() if path in paths}
+        own_monitor = None if self._selection is None else to_plain(self._selection.settings())
+        self._earlier_bests = {step for _, step in earlier.bests_besides(own_monitor)} & self._kept.keys()
         standing = earlier.standing
         if standing is not None and standing.best_step is not None:
             for checkpoint in checkpoints:
@@ -254,6 +258,7 @@ class CheckpointManager:
         self._kept = {at: checkpoint for at, checkpoint in self._kept.items() if at < step}
         self._dropped_steps = {at for at in self._dropped_steps if at < step}
         self._ranked_by_earlier_job &= self._kept.keys()
+        self._earlier_bests &= self._kept.keys()
 
     def share(self) -> None:
         """Tell all ranks which checkpoints there are. All of them must call it."""
@@ -486,8 +491,8 @@ class CheckpointManager:
         saved = {step: Circumstances(self._skipped.get(step, NO_STEPS), step not in unsound) for step in steps}
         wanted = rules.steps_to_keep(saved, monitor)
         wanted_in_part = rules.items_to_keep(saved, monitor)
-        whole = wanted - wanted_in_part.keys()
-        # A monitor that was changed, misspelt or left out must not cost the earlier best before there is a new one.
+        # A monitor that was changed must never cost the earlier one's best, nor any that it ranked while none ranks.
+        whole = wanted - wanted_in_part.keys() | self._earlier_bests
         if self._ranked_by_earlier_job and (monitor is None or not monitor.ranked(steps)):
             whole |= self._ranked_by_earlier_job
         unscored: list[Checkpoint] = []

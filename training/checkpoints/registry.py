@@ -22,9 +22,12 @@ class Registry:
 
     `is_own` says whether the loader's checkpoint is this run's, and not the config's `from_checkpoint`. Only then are
     the global generators loaded. Raises `CheckpointError` if the job would skip steps of which nothing was saved.
+
+    A run that is complete, and whose last checkpoint was deleted, has no loader and stays at its `cleaned_step`.
     """
 
-    def __init__(self, loader: Loader | None, ranks: Ranks, *, is_own: bool) -> None:
+    def __init__(self, loader: Loader | None, ranks: Ranks, *, is_own: bool, cleaned_step: int | None) -> None:
+        self.cleaned_step = cleaned_step
         self.ranks = ranks
         self.items: dict[str, Item] = {}
         self.started_from = None if loader is None else loader.checkpoint
@@ -41,7 +44,7 @@ class Registry:
     @property
     def resumed_step(self) -> int:
         """The step after which this job goes on. Another run's checkpoint does not count."""
-        return self.started_from.step if self.started_from is not None and self.is_own else 0
+        return self.started_from.step if self.started_from is not None and self.is_own else self.cleaned_step or 0
 
     @property
     def items_to_save(self) -> Mapping[str, Item]:
@@ -91,6 +94,14 @@ class Registry:
             return False
         self._loader.load({name: saver}, self.ranks)
         return True
+
+    def require_trainable(self) -> None:
+        """Raise `CheckpointError` if the state from which training would go on is gone."""
+        if self.cleaned_step is not None:
+            raise CheckpointError(
+                f"the run has ended at step {self.cleaned_step}, and that checkpoint was cleaned away, so it cannot "
+                "train on. Start another run in another `dir`, with `from_checkpoint` if one is left"
+            )
 
     def skip_loop(self) -> None:
         """Note that the script has passed a loop that an earlier job finished, and will repeat what came after it."""

@@ -23,7 +23,7 @@ Overrides = Mapping[str, Any] | Iterable[str]
 _ENVIRONMENT_PREFIX = "RESULTBUS_"
 # Kubernetes sets these for each service, and one may well be called resultbus.
 _OF_A_SERVICE = re.compile(r".*_(SERVICE_(HOST|PORT.*)|PORT_\d+_(TCP|UDP|SCTP).*)=.*|.*_PORT=(tcp|udp|sctp)://.*")
-_LISTS = ("trackers", "stop", "checkpoints.save", "checkpoints.keep", "resume_items")
+_LISTS = ("trackers", "stop", "checkpoints.save", "checkpoints.keep", "resume_items", "may_change")
 _LONGEST_PATH = 1000
 _DEEPEST_SETTING = 4  # As in checkpoints.keep.0.keep.
 _TEXTS = re.compile(r"dir|name|from_checkpoint|tags\..+")

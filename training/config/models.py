@@ -58,6 +58,11 @@ class MirrorConfig(ConfigModel):
     )
     lease: Duration = Field(default=60.0, description="How long a job may be silent before another takes its run over")
 
+    @property
+    def is_named_by_folder(self) -> bool:
+        """Internal. Whether the URL is made from the run folder's name."""
+        return _FOLDER_NAME in self.url
+
     def url_for(self, folder: Path) -> str:
         """Internal. The URL for a run in `folder`. Raises `ConfigError`."""
         return checked_url(self.url.replace(_FOLDER_NAME, folder.name))
@@ -114,6 +119,9 @@ class RunConfig(PolicyConfig):
         default=False, description="Inside Ray Tune or Train, report each evaluation and its checkpoint to Ray"
     )
     resume: bool = Field(default=False, description="Continue the run in `dir`, or in `mirror`")
+    may_change: Annotated[list[Name], BeforeValidator(as_list, json_schema_input_type=str | list[str])] = Field(
+        default=[], description="The params that may differ in a job that resumes, by patterns such as `optim/*`"
+    )
     from_checkpoint: _CheckpointPath = Field(
         default=None, description="Start from this checkpoint of another run: a path or a URL"
     )

@@ -2,12 +2,11 @@
 
 import itertools
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack
 from datetime import date, timedelta
 from pathlib import Path
 from typing import Any, cast
 
-from ...common.errors import ConfigError, warn
+from ...common.errors import ConfigError
 from ...common.files import replace_durably
 from ...common.plain import Walker, as_mapping, fields_of, recorded_config, to_plain, to_text
 from ...common.secrets import HIDDEN
@@ -15,8 +14,6 @@ from ...common.settings.capture import ConfigTracker
 from ...common.settings.classes import CLASSPATH, classpath_of
 from ...listeners.selection import MetricSelection
 from ...policies.decide import PolicySet
-from ...trackers.bus import Bus
-from ...trackers.events import CheckpointSaved, CheckpointStarted, LoopStarted
 from ...trackers.factory import tracker_resolver
 from ...trackers.values import to_params
 from .files import parse_yaml, read_config, to_yaml
@@ -24,8 +21,7 @@ from .models import RunConfig, as_settings
 from .params import validated
 
 CONFIG_NAME = "config.yaml"
-_SAY_NOTHING_OF_TRAINING = ("dir", "mirror", "report_to_ray", "resume", "system_metrics")
-_MOST_DIFFERENCES_LISTED = 10
+_SAY_NOTHING_OF_TRAINING = ("dir", "may_change", "mirror", "report_to_ray", "resume", "system_metrics")
 
 
 def as_record(config: RunConfig, params: object, policies: PolicySet) -> dict[str, Any]:
@@ -40,10 +36,7 @@ def as_record(config: RunConfig, params: object, policies: PolicySet) -> dict[st
 
 
 def as_params(record: Mapping[str, Any], monitor: MetricSelection | None) -> dict[str, Any]:
-    """The run's own settings, for logging. The entries of a list are numbered, so that each setting gets a key.
-
-    The `monitor` is among them even if only a policy names it, so that `restore` can rank by it.
-    """
+    """The run's own settings, for logging. The entries of a list are numbered, so that each setting gets a key."""
     settings = {**record, "monitor": to_plain(monitor.settings())} if monitor else record
     return {key: _numbered(value) for key, value in settings.items() if key not in ("params", "tags") and value != []}
 
@@ -57,52 +50,23 @@ class StoredConfig:
 
     def __init__(self, record: Mapping[str, Any]) -> None:
         self._text = to_yaml(record)
-        self._waiting: Path | None = None
-        self._subscriptions = ExitStack()
 
-    def put_in(self, run_dir: Path) -> None:
-        """Write it, unless the folder has another: then it waits, and warns if the params differ. Raises `OSError`."""
+    def put_in(self, run_dir: Path, *, replaces: bool) -> None:
+        """Write it. If it `replaces` one that would train differently, that gets a number. Raises `OSError`."""
         path = run_dir / CONFIG_NAME
         # After a power cut, a file may be empty or hold only zeros.
         stored = path.read_bytes().strip(b"\0") if path.exists() else b""
-        if stored in (b"", self._text.encode()):
-            self._write(path)
+        if stored == self._text.encode() or (stored and not replaces):
             return
-        try:
-            differences = _differences(_settings_in(read_config(path)), _settings_in(parse_yaml(self._text)))
-        except ConfigError:  # One is damaged, or too large to be read. Their bytes differ, and that is all we know.
-            self._waiting = path
-            return
-        if not differences:
-            self._write(path)
-            return
-        self._waiting = path
-        if of_params := [text for key, text in differences.items() if key.startswith("params/")]:
-            listed = of_params[:_MOST_DIFFERENCES_LISTED]
-            if len(of_params) > len(listed):
-                listed.append(f"and {len(of_params) - len(listed)} more")
-            warn(
-                f"the run in {run_dir} was trained with other params: {'; '.join(listed)}. Its {CONFIG_NAME} stays, "
-                f"and becomes {_free_name(path).name} if this job trains; to use its params, pass it to start(). "
-                "What a checkpoint holds wins over new params, such as the learning rate in an optimizer's state"
-            )
-
-    def replace_once_training(self, bus: Bus) -> None:
-        """If it is waiting, write it when this job begins a loop or saves."""
-        if self._waiting is not None:
-            for kind in (LoopStarted, CheckpointStarted, CheckpointSaved):
-                self._subscriptions.enter_context(bus.subscribe(self._replace, kind))
-
-    def _replace(self, _: object) -> None:
-        if path := self._waiting:
-            # A copy, so that the folder is never without a config.
-            replace_durably(_free_name(path), path.read_bytes())
-            self._write(path)
-        self._subscriptions.close()
-
-    def _write(self, path: Path) -> None:
+        if stored and not self._trains_like(path):
+            replace_durably(_free_name(path), stored)  # A copy, so that the folder is never without a config.
         replace_durably(path, self._text.encode())
-        self._waiting = None
+
+    def _trains_like(self, path: Path) -> bool:
+        try:
+            return _settings_in(read_config(path)) == _settings_in(parse_yaml(self._text))
+        except ConfigError:  # One is damaged, or too large to be read. Their bytes differ, and that is all we know.
+            return False
 
 
 class _Described(Walker):
@@ -237,18 +201,9 @@ def _free_name(path: Path) -> Path:
     return next(name for name in names if not name.exists())
 
 
-def _settings_in(config: object) -> dict[str, Any]:
+def _settings_in(config: object) -> dict[str, str]:
     if not isinstance(config, dict):
         raise ConfigError("is not a mapping")
     settings = cast("dict[Any, Any]", config).items()
-    return to_params({key: value for key, value in settings if key not in _SAY_NOTHING_OF_TRAINING}, None)
-
-
-def _differences(earlier: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, str]:
-    """Each setting that differs, in words, by its key."""
-    differences: dict[str, str] = {}
-    for key in {**earlier, **own}:
-        then, now = (repr(side[key]) if side.get(key, {}) != {} else "not set" for side in (earlier, own))
-        if then != now:  # As text, so that NaN equals NaN.
-            differences[key] = f"{key.removeprefix('params/')} was {then:.60}, and is now {now:.60}"
-    return differences
+    flat = to_params({key: value for key, value in settings if key not in _SAY_NOTHING_OF_TRAINING}, None)
+    return {key: repr(value) for key, value in flat.items() if value != {}}  # As text, so that NaN equals NaN.

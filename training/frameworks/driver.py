@@ -111,6 +111,9 @@ class LoopDriver:
                 self.run.warn_once("trains after the stop", f"{problem}; {advice}")
             self._loop.end()
             return False
+        if self._registry.cleaned_step is not None:
+            self._loop.end()
+            return False
         return True
 
     def begin(self, steps_done: int, how_to_resume: str, *, is_finished: bool = False) -> bool:
@@ -161,19 +164,19 @@ class LoopDriver:
         if is_baseline:
             self._loop.begin(self._first_step, None, self)
 
-    def log_settings(self, find: Callable[[], Mapping[str, Any]]) -> None:
-        """Log as params what `find` says that the framework knows of this training. The user's own params win.
+    def log_settings(self, find: Callable[[], Mapping[str, Any]], free: Collection[str] = ()) -> None:
+        """Record what `find` says that the framework knows of this training. Call it before :meth:`begin`.
 
-        Only a run's first job does: later ones differ in what they resume from. A failure of `find` is only reported.
+        Raises `ConfigError` if the run was trained with other settings, but for those that match a pattern among `free`
+        or the config's `may_change`. They are logged as params, where the user's own win. A failure of `find` is only
+        reported.
         """
-        if not self.run.resumed_step:
-            try:
-                settings = to_params(find(), None)
-            except Exception as error:
-                FailureReporter(f"Reading the settings of {self._name}")(error)
-            else:
-                taken = self.run.param_keys
-                self.run.log_params({key: value for key, value in settings.items() if key not in taken})
+        try:
+            settings = to_params(find(), None)
+        except Exception as error:
+            FailureReporter(f"Reading the settings of {self._name}")(error)
+        else:
+            self._loop.experiment.add_settings(settings, self._name, free or ["*"])
 
     def forget_means(self) -> None:
         """Drop what `run.average` has got since the last decision, as after an evaluation that is only a trial."""

@@ -1,0 +1,210 @@
+"""Holding a job against the record of its run's experiment, and journaling what the job is."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from ..common.errors import ConfigError
+from ..common.plain import to_plain, to_text
+from ..listeners.selection import MetricSelection
+from ..trackers.base import ResultTracker
+from ..trackers.events import OWN_PREFIX, ExperimentDescribed, MetricsLogged, ParamsLogged, frozen
+from ..trackers.journal.format import mentions
+from ..trackers.journal.state import RunState
+from ..trackers.values import to_params
+from .config.models import RunConfig
+
+_MOST_LISTED = 10
+_NOT_SET = "not set"
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+# Scripts log all their arguments, and facts about the job among them. A key with one of these words is such a fact.
+_OF_THE_JOB = re.compile(
+    "attempt|checkpoint|ckpt|command|commit|date|devices?|dir|epochs?|folder|git|gpus?|host(name)?|id|iter(ation)?s"
+    "|job|log(ging)?|nodes?|out(put)?|path|pid|port|rank|restarts?|resum(ed?|ing)|run|save|slurm|start(ed)?|steps?"
+    "|time(stamp)?|uuid|verbose|version|wandb|workers|world",
+    re.IGNORECASE,
+)
+
+
+def describe(config: RunConfig, params: object, monitor: MetricSelection | None) -> ExperimentDescribed:
+    """What a job with this `config` and these validated `params` says that it is, before any framework is known."""
+    source = config.from_checkpoint
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or os.environ.get("JPY_SESSION_NAME")
+    return ExperimentDescribed(
+        step=0,
+        monitor=None if monitor is None else frozen(to_plain(monitor.settings())),
+        params=frozen(to_params(params, None)),
+        script=None if script is None else _absolute(script),
+        place=to_text(config.dir),
+        source=_absolute(source) if isinstance(source, Path) else source,
+    )
+
+
+@dataclass(frozen=True)
+class Precedent:
+    """What earlier jobs have bound a run to. `name` is its folder or URL. `logged` has each param's values, as text."""
+
+    name: str
+    record: ExperimentDescribed
+    logged: Mapping[str, Collection[str]] = field(repr=False)
+
+    @classmethod
+    def of(cls, name: str, journal: Path, state: RunState) -> "Precedent | None":
+        """None unless the run has a result. Until then, any job may make of it what it likes."""
+        if state.experiment is None:
+            return None
+        if not state.has_trained and not mentions(journal, MetricsLogged, 0, journal.stat().st_size):
+            return None
+        logged = {key: {_text(value)} for key, value in state.params.items()}
+        for _, replaced in state.replaced_params:
+            for key, value in replaced.items():
+                logged[key].add(_text(value))
+        return cls(name, state.experiment, logged)
+
+    def admit(self, own: ExperimentDescribed, may_change: Collection[str]) -> None:
+        """Raise `ConfigError` unless the job that is `own` may start. One without params may have come to look."""
+        if own.params:
+            self.compare_params(own, may_change)
+
+    def compare_params(self, own: ExperimentDescribed, may_change: Collection[str]) -> None:
+        """Raise `ConfigError` if the config's params differ from the run's, but for those that `may_change`."""
+        earlier = self.record.params
+        pairs = {key: (_text_in(earlier, key), _text_in(own.params, key)) for key in {**earlier, **own.params}}
+        self._refuse("params", pairs, may_change)
+
+    def compare_settings(self, settings: Mapping[str, Any], may_change: Collection[str], whose: str) -> None:
+        """Likewise for a framework's. One that only its newer version has is no difference."""
+        pairs: dict[str, tuple[str, str]] = {}
+        for key, value in settings.items():
+            if key in self.record.settings:
+                pairs[key] = _text(self.record.settings[key]), _text(value)
+            elif key not in self.record.params:  # Earlier releases stored them only as params.
+                pairs |= self._pair_of_logged(key, value)
+        self._refuse(f"settings of {whose}", pairs, may_change)
+
+    def compare_logged(self, params: Mapping[str, Any], may_change: Collection[str]) -> None:
+        """Likewise for those that the script has logged by itself."""
+        pairs: dict[str, tuple[str, str]] = {}
+        for key, value in params.items():
+            if not any(map(_OF_THE_JOB.fullmatch, _WORD.findall(key))):
+                pairs |= self._pair_of_logged(key, value)
+        self._refuse("params", pairs, may_change)
+
+    def _pair_of_logged(self, key: str, value: object) -> dict[str, tuple[str, str]]:
+        """A script may log another value for each phase of its training, so any that the run has had will do."""
+        earlier = self.logged.get(key, ())
+        return {key: (" and ".join(sorted(earlier)), _text(value))} if earlier and _text(value) not in earlier else {}
+
+    def _refuse(self, what: str, pairs: Mapping[str, tuple[str, str]], may_change: Collection[str]) -> None:
+        keys = [key for key, (then, now) in pairs.items() if then != now and not matches(key, may_change)]
+        if not keys:
+            return
+        listed = [f"{key} was {pairs[key][0]:.60}, and is now {pairs[key][1]:.60}" for key in keys[:_MOST_LISTED]]
+        if len(keys) > _MOST_LISTED:
+            listed.append(f"and so for {', '.join(keys[_MOST_LISTED:])}")
+        raise ConfigError(
+            f"the run in {self.name} was trained with other {what}: {'; '.join(listed)}. For another experiment, give "
+            f"another `dir`. To go on with this one, set `may_change: [{', '.join(keys[:_MOST_LISTED])}]`"
+        )
+
+
+class Experiment:
+    """A job's own `record`, which it journals on `tracker`. Each rank has one, so that all refuse alike."""
+
+    def __init__(
+        self,
+        tracker: ResultTracker,
+        record: ExperimentDescribed,
+        precedent: Precedent | None,
+        may_change: Collection[str],
+    ) -> None:
+        self.record = record
+        self.precedent = precedent
+        self._tracker = tracker
+        self._may_change = may_change
+        self._logged: dict[str, Any] = {}
+        self._has_trained = False
+
+    @property
+    def changed_params(self) -> list[str]:
+        """The keys of the params and settings so far whose values the run has never had."""
+        if self.precedent is None:
+            return []
+        earlier = self.precedent.logged
+        return [key for key, value in self._logged.items() if key in earlier and _text(value) not in earlier[key]]
+
+    def announce(self) -> None:
+        """Journal the record, and log its params."""
+        self._tracker.bus.subscribe(self._hear, ParamsLogged)
+        if self.precedent is not None:  # Until a framework says otherwise.
+            self.record = replace(self.record, settings=self.precedent.record.settings)
+        self._tracker.emit(replace(self.record, time=time.time()))
+        self._tracker.log_params(self.record.params)
+
+    def add_settings(self, settings: Mapping[str, Any], whose: str, free: Iterable[str] = ()) -> None:
+        """Take in the flat `settings` of a framework, and log them as params, where the user's own win.
+
+        Raises `ConfigError` if the run was trained with others, but for those that match a pattern among `free`.
+        """
+        if self.precedent is not None:
+            self.precedent.compare_settings(settings, [*self._may_change, *free], whose)
+        users_own = self._logged.keys() - self.record.settings.keys() | self.record.params.keys()
+        new = {key: value for key, value in settings.items() if _text_in(self._logged, key) != _text(value)}
+        if any(_text_in(self.record.settings, key) != _text(value) for key, value in settings.items()):
+            self.record = replace(self.record, settings=frozen({**self.record.settings, **settings}), time=time.time())
+            self._tracker.emit(self.record)
+        self._tracker.log_params({key: value for key, value in new.items() if key not in users_own})
+
+    def require_same(self) -> None:
+        """Raise `ConfigError` if this is another experiment. Call it when the script reaches its loop.
+
+        Only then has it logged its params. And a job without params may open any run, but not train it.
+        """
+        if self.precedent is not None and not self._has_trained:
+            self.precedent.compare_params(self.record, self._may_change)
+            known = self.record.params.keys() | self.record.settings.keys()
+            logged = {key: value for key, value in self._logged.items() if key not in known}
+            self.precedent.compare_logged(logged, self._may_change)
+
+    def begin_training(self) -> None:
+        """Like :meth:`require_same`, for the last time: from now on, what the script logs is part of the run."""
+        self.require_same()
+        self._has_trained = True
+
+    def _hear(self, event: ParamsLogged) -> None:
+        if f"{OWN_PREFIX}/dir" not in event.params:
+            self._logged.update(event.params)
+
+
+def matches(key: str, patterns: Iterable[str]) -> bool:
+    """Whether a pattern means the flat `key`, or a section that holds it. It may have dots for the slashes."""
+    spellings = (spelling for pattern in patterns for spelling in (pattern, pattern.replace(".", "/")))
+    return any(key == each or fnmatchcase(key, each) or fnmatchcase(key, f"{each}/*") for each in spellings)
+
+
+def _text_in(params: Mapping[str, Any], key: str) -> str:
+    return _NOT_SET if params.get(key, {}) == {} else _text(params[key])
+
+
+def _text(value: Any) -> str:
+    """The same for values that are equal, also after the way through a journal or into another process."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_text, value))}]"  # pyright: ignore[reportUnknownArgumentType]
+    if isinstance(value, dict):
+        return f"{{{', '.join(sorted(f'{key}: {_text(item)}' for key, item in value.items()))}}}"  # pyright: ignore
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return repr(int(value))
+    if value in ("NaN", "Infinity", "-Infinity"):
+        return repr(float(value))
+    return _ADDRESS.sub("", repr(value))
+
+
+def _absolute(path: str | Path) -> str:
+    return to_text(os.path.abspath(path))  # noqa: PTH100 - as a run names its folder

@@ -1,0 +1,94 @@
+"""A job that has resumed a run and has not trained yet. If it never does, it leaves the run as it was."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from ..common.errors import report
+from ..trackers.base import ResultTracker
+from ..trackers.events import (
+    SUPERSEDED,
+    CheckpointRestored,
+    CheckpointSaved,
+    CheckpointStarted,
+    Event,
+    FrozenDict,
+    LoopStarted,
+    RunResumed,
+    Status,
+)
+from ..trackers.journal.state import RunState
+from .loop import Loop
+from .verdicts import STOP_FILE
+
+
+class Visit:
+    """Follows the job that has just announced `resumed` on `tracker`.
+
+    `earlier` is the run as the job found it. `had_own_loop` says whether its last loop was the user's own.
+    """
+
+    def __init__(
+        self,
+        tracker: ResultTracker,
+        loop: Loop,
+        earlier: RunState,
+        resumed: RunResumed,
+        *,
+        had_own_loop: bool,
+    ) -> None:
+        self._loop = loop
+        self._earlier = earlier
+        self._resumed = resumed
+        self._on_training: Callable[[], object] = lambda: None
+        self._had_own_loop = had_own_loop
+        self._has_trained = False
+        self._subscriptions = ExitStack()
+        for kind in (LoopStarted, CheckpointStarted, CheckpointSaved):
+            self._subscriptions.enter_context(tracker.bus.subscribe(self._hear, kind))
+
+    def once_training(self, call: Callable[[], object]) -> None:
+        """Have `call` made when the job begins to train."""
+        self._on_training = call
+
+    def kept_status(self, status: Status) -> Status | None:
+        """The run's status after this job has ended as `status`, or None if the job's end is the run's."""
+        earlier = self._earlier
+        if self._has_trained or (status == "finished" and not earlier.is_complete and self._has_found_all_done()):
+            return None
+        return earlier.lasting_status
+
+    def _has_found_all_done(self) -> bool:
+        """Whether the earlier job had done all the training, and was only killed or failed before it could say so."""
+        loop, own, theirs = self._loop, self._loop.experiment.record, self._earlier.experiment
+        if theirs is None or own.monitor != theirs.monitor:
+            return False
+        if loop.stop is not None:
+            return not loop.stop.resumable and loop.stop.reason not in (STOP_FILE, SUPERSEDED)
+        if self._had_own_loop:  # An empty one makes no call, but the script has asked where it begins.
+            return loop.registry.generators.has_read and own.script == theirs.script and not self._earlier.is_paused
+        return loop.had_no_steps_left
+
+    def _hear(self, event: Event) -> None:
+        if not self._has_trained and self._resumed.is_confirmed_by(event):
+            self._has_trained = True
+            self._subscriptions.close()
+            self._on_training()
+
+
+def spare_results(tracker: ResultTracker) -> None:
+    """In a run whose last checkpoint was cleaned away, keep a script's closing scores from replacing the real ones.
+
+    Until the script restores a checkpoint, its model has weights that were never trained.
+    """
+    results, hold_back = set(tracker.last_steps), tracker.hold_back
+    reported: set[str] = set()
+
+    def without_results(values: FrozenDict[float], step: int | None) -> FrozenDict[float]:
+        if new := results.intersection(values) - reported:
+            reported.update(new)
+            report(f"the run's last weights were cleaned away, so its earlier {', '.join(sorted(new))} stays")
+        values = FrozenDict({key: value for key, value in values.items() if key not in results})
+        return values if hold_back is None else hold_back(values, step)
+
+    tracker.hold_back = without_results
+    tracker.bus.subscribe(lambda _: results.clear(), CheckpointRestored)
