@@ -129,8 +129,15 @@ class Experiment:
         self.precedent = precedent
         self._tracker = tracker
         self._may_change = may_change
-        self._logged: dict[str, Any] = {}
+        self.logged: dict[str, Any] = {}
+        """The latest value of each param that this job has logged."""
         self._has_trained = False
+
+    @property
+    def is_same_script(self) -> bool:
+        """Whether the run was trained by a script of this one's name."""
+        scripts = [self.record.script, self.precedent and self.precedent.record.script]
+        return self.precedent is not None and len({script and Path(script).name for script in scripts}) == 1
 
     @property
     def changed_params(self) -> list[str]:
@@ -138,7 +145,7 @@ class Experiment:
         if self.precedent is None:
             return []
         earlier = self.precedent.logged
-        return [key for key, value in self._logged.items() if key in earlier and _text(value) not in earlier[key]]
+        return [key for key, value in self.logged.items() if key in earlier and _text(value) not in earlier[key]]
 
     def announce(self) -> None:
         """Journal the record, and log its params."""
@@ -155,8 +162,8 @@ class Experiment:
         """
         if self.precedent is not None:
             self.precedent.compare_settings(settings, [*self._may_change, *free], whose)
-        users_own = self._logged.keys() - self.record.settings.keys() | self.record.params.keys()
-        new = {key: value for key, value in settings.items() if _text_in(self._logged, key) != _text(value)}
+        users_own = self.logged.keys() - self.record.settings.keys() | self.record.params.keys()
+        new = {key: value for key, value in settings.items() if _text_in(self.logged, key) != _text(value)}
         if any(_text_in(self.record.settings, key) != _text(value) for key, value in settings.items()):
             self.record = replace(self.record, settings=frozen({**self.record.settings, **settings}), time=time.time())
             self._tracker.emit(self.record)
@@ -170,7 +177,7 @@ class Experiment:
         if self.precedent is not None and not self._has_trained:
             self.precedent.compare_params(self.record, self._may_change)
             known = self.record.params.keys() | self.record.settings.keys()
-            logged = {key: value for key, value in self._logged.items() if key not in known}
+            logged = {key: value for key, value in self.logged.items() if key not in known}
             self.precedent.compare_logged(logged, self._may_change)
 
     def begin_training(self) -> None:
@@ -180,7 +187,7 @@ class Experiment:
 
     def _hear(self, event: ParamsLogged) -> None:
         if f"{OWN_PREFIX}/dir" not in event.params:
-            self._logged.update(event.params)
+            self.logged.update(event.params)
 
 
 def matches(key: str, patterns: Iterable[str]) -> bool:

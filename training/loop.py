@@ -117,6 +117,7 @@ class Loop:
 
         self._tracker = tracker
         self._folder = folder
+        self._resumes_own_loop = False
         self._deciding = self.verdicts.policies
         self._jumps = Jumps(self.step)
         self._open_step: int | None = None
@@ -436,18 +437,28 @@ class Loop:
 
     # The loop's course
 
-    def resume(self, inherited_stop: Stop | None, *, had_loop: bool, void_step: int | None) -> None:
+    def resume(self, inherited_stop: Stop | None, *, last_loop: LoopStarted | None, void_step: int | None) -> None:
         """Go on after an earlier job, with its stop if no stopper could find that again.
 
-        If it `had_loop`, what this job logs on its way back there, such as a baseline, is old. `void_step` is that of
-        the last value that was announced, if no checkpoint has one.
+        If it had a `last_loop`, what this job logs on its way back there, such as a baseline, is old. `void_step` is
+        that of the last value that was announced, if no checkpoint has one.
         """
         self.verdicts.inherited_stop = inherited_stop
         if void_step is not None:
             self.verdicts.note_void_standing(void_step)
         self.values.forget()
-        if had_loop:
+        if last_loop is not None:
             self.phase = Phase.RESUMED
+            self._resumes_own_loop = last_loop.is_own
+
+    def note_empty_own_loop(self) -> None:
+        """At the end of a job that has begun no loop, work out whether it had one of its own with no step left.
+
+        That makes no call. But it is in the run's own script, which has asked where it begins.
+        """
+        if self._resumes_own_loop and self.experiment.is_same_script and self.registry.generators.has_read:
+            self.experiment.require_same()
+            self.had_no_steps_left = True
 
     def share_resume(self) -> None:
         """Tell all ranks what rank 0 has learnt in :meth:`resume`, so that they go on to make the same calls."""

@@ -171,6 +171,7 @@ class OwnLoop:
         elif loop.phase is Phase.NEW and loop.ranks.size == 1:
             self._save_uncounted_training()
         elif loop.phase is Phase.RESUMED and loop.ranks.size == 1:  # Its loop has had no step left.
+            loop.note_empty_own_loop()
             loop.recall_stop()
 
     def _is_new(self, step: int, *, retrains_last: bool = False) -> bool:

@@ -132,9 +132,9 @@ def resume(run: Run[Any], loop: Loop, lineage: Lineage) -> None:
     is_void = standing is not None and not any(standing.metric in each.metrics for each in lineage.checkpoints)
     void_step = standing.step if standing and is_void else None
     stop = inherited_stop(loop.policies, state.divergence)
-    loop.resume(stop, had_loop=last_loop is not None, void_step=void_step)
+    loop.resume(stop, last_loop=last_loop, void_step=void_step)
     if resumed.is_tentative:
-        run.visit = Visit(run, loop, state, resumed, had_own_loop=bool(last_loop and last_loop.is_own))
+        run.visit = Visit(run, loop, state, resumed)
     if loop.registry.cleaned_step is not None:
         spare_results(run)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from itertools import chain
@@ -230,7 +229,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         """
         self._loop.registry.generators.expect_loop()
         self._own_loop.hand_over()
-        return self._counted_loop.steps(to_count(n, "the number of steps"), sys._getframe(1))  # pyright: ignore[reportPrivateUsage]
+        return self._counted_loop.steps(to_count(n, "the number of steps"))
 
     def end_step(self, step: int) -> Stop | None:
         """Say that the weights and the values of `step` are final, in a loop of your own. Returns the run's `Stop`.

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from types import FrameType
 
 from ..common.errors import StepError, warn
 from ..common.process import Departure, is_interactive
@@ -42,9 +41,10 @@ class CountedLoop:
         self._tracker = tracker
         self._loop = loop
         self._departure: Departure | None = None
-        self._latest_call: object = None
+        self._latest_call: tuple[int, dict[str, object], dict[str, object]] | None = None
+        """Its last step, with the items and the params that the script had given by then."""
 
-    def steps(self, last: int, caller: FrameType) -> Steps:
+    def steps(self, last: int) -> Steps:
         """The steps up to `last`. In a notebook, one that an exception ended is trained again, unless it was saved."""
         loop = self._loop
         loop.raise_postponed()
@@ -52,14 +52,7 @@ class CountedLoop:
         has_failed = departure is not None and departure.was_by_error() and loop.stop is None
         if has_failed and all(checkpoint.step != loop.step for checkpoint in loop.checkpoints.all):
             loop.step -= 1
-        call = (caller.f_code, caller.f_lasti, last)
-        is_used_up = loop.phase is Phase.ENDED and last > 0 and (loop.step >= last or loop.stop is not None)
-        if call == self._latest_call and is_used_up and not loop.is_pausing and not is_interactive():
-            raise StepError(
-                f"run.steps({last}) has been gone through already, so this loop would train nothing. Give each fold, "
-                "seed or trial a run of its own, by calling start() inside the outer loop"
-            )
-        self._latest_call = call
+        self._refuse_another_fold(last)
         return Steps(partial(self._start_walking, last), max(0, last - loop.step))
 
     def finish(self) -> None:
@@ -78,6 +71,22 @@ class CountedLoop:
             is_left_to_next_job = loop.checkpoints.is_resumable and not is_whole
             if loop.unsaved_best is not None or not is_left_to_next_job:
                 loop.save_if_sound(loop.unended_step)
+
+    def _refuse_another_fold(self, last: int) -> None:
+        """Raise if the same steps are asked for again, for other items or params. They would be skipped."""
+        loop = self._loop
+        earlier, self._latest_call = self._latest_call, (last, {**loop.registry.items}, {**loop.experiment.logged})
+        is_used_up = loop.step >= last > 0 or (loop.stop is not None and not loop.is_pausing)
+        if earlier is None or earlier[0] != last or not is_used_up or is_interactive():
+            return
+        _, items, params = earlier
+        changed = [name for name, item in items.items() if loop.registry.items[name] is not item]
+        changed += [key for key, value in params.items() if repr(loop.experiment.logged[key]) != repr(value)]
+        if changed:
+            raise StepError(
+                f"this run is through run.steps({last}) already, so it would train nothing with the new "
+                f"{', '.join(changed)}. Give each fold, seed or trial a run of its own: call start() in the outer loop"
+            )
 
     def _start_walking(self, last: int) -> Iterator[int]:
         self._tracker.start_run()  # Refuses a run that has ended.

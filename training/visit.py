@@ -22,25 +22,13 @@ from .verdicts import STOP_FILE
 
 
 class Visit:
-    """Follows the job that has just announced `resumed` on `tracker`.
+    """Follows the job that has just announced `resumed` on `tracker`. `earlier` is the run as it found it."""
 
-    `earlier` is the run as the job found it. `had_own_loop` says whether its last loop was the user's own.
-    """
-
-    def __init__(
-        self,
-        tracker: ResultTracker,
-        loop: Loop,
-        earlier: RunState,
-        resumed: RunResumed,
-        *,
-        had_own_loop: bool,
-    ) -> None:
+    def __init__(self, tracker: ResultTracker, loop: Loop, earlier: RunState, resumed: RunResumed) -> None:
         self._loop = loop
         self._earlier = earlier
         self._resumed = resumed
         self._on_training: Callable[[], object] = lambda: None
-        self._had_own_loop = had_own_loop
         self._has_trained = False
         self._subscriptions = ExitStack()
         for kind in (LoopStarted, CheckpointStarted, CheckpointSaved):
@@ -60,12 +48,12 @@ class Visit:
     def _has_found_all_done(self) -> bool:
         """Whether the earlier job had done all the training, and was only killed or failed before it could say so."""
         loop, own, theirs = self._loop, self._loop.experiment.record, self._earlier.experiment
-        if theirs is None or own.monitor != theirs.monitor:
+        best = self._earlier.best
+        has_lost_best = best is not None and best[0] > (self._resumed.step or 0)
+        if theirs is None or own.monitor != theirs.monitor or has_lost_best:
             return False
         if loop.stop is not None:
             return not loop.stop.resumable and loop.stop.reason not in (STOP_FILE, SUPERSEDED)
-        if self._had_own_loop:  # An empty one makes no call, but the script has asked where it begins.
-            return loop.registry.generators.has_read and own.script == theirs.script and not self._earlier.is_paused
         return loop.had_no_steps_left
 
     def _hear(self, event: Event) -> None:

@@ -1,4 +1,7 @@
-"""Plays many generated scripts: ``python -m careless --scripts 20000 --seed 1``. It prints each kind of failure."""
+"""Plays many generated scripts: ``python -m careless --scripts 20000 --seed 1``. It prints each kind of failure.
+
+With ``--folders`` they are histories of a folder of runs.
+"""
 
 import argparse
 import logging
@@ -10,6 +13,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
+from careless.folders import FolderPlayer, History, write_history
 from careless.oracle import WrongResultError
 from careless.player import CORRECT, REFUSED, SET_RIGHT, Player
 from careless.scripts import plainer, write_script
@@ -19,10 +23,14 @@ from resultbus import Run
 MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
 
+def player_of(script, folder):
+    return (FolderPlayer if type(script) is History else Player)(script, Path(folder))
+
+
 def outcome_of(script):
     with tempfile.TemporaryDirectory(dir=MEMORY) as folder:
         try:
-            return Player(script, Path(folder)).play()
+            return player_of(script, folder).play()
         except WrongResultError as error:
             return error.kind
         except Exception as error:
@@ -38,7 +46,7 @@ def shrunk(script, outcome):
 def show(script):
     print(f"\n{script}")
     with tempfile.TemporaryDirectory(dir=MEMORY) as folder:
-        player = Player(script, Path(folder))
+        player = player_of(script, folder)
         try:
             player.play()
         except Exception as error:
@@ -48,6 +56,7 @@ def show(script):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scripts", type=int, default=20_000)
+    parser.add_argument("--folders", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--show", type=int, default=1, help="how many failures of each kind to shrink and print")
     options = parser.parse_args()
@@ -57,7 +66,7 @@ def main():
     began, outcomes, passes = time.monotonic(), Counter(), {CORRECT, SET_RIGHT, REFUSED}
     for number in range(options.scripts):
         pick = random.Random(f"{options.seed} {number}").choice
-        script = write_script(pick, has_end_step=hasattr(Run, "end_step"))
+        script = write_history(pick) if options.folders else write_script(pick, has_end_step=hasattr(Run, "end_step"))
         outcome = outcome_of(script)
         outcomes[outcome] += 1
         if outcome not in passes and outcomes[outcome] <= options.show:

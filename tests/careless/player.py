@@ -12,9 +12,9 @@ from dataclasses import replace
 from careless.oracle import Oracle, Score, WrongResultError, require
 from careless.scripts import EVALUATED, IN_EVALUATION, IN_TRAINING, KEY, PLACES, TRAINED, Loop, Step
 from resultbus import restore, start
-from resultbus.listeners import read_runs
+from resultbus.listeners import read_log, read_runs
 from resultbus.policies import replay
-from resultbus.trackers import ResultbusError
+from resultbus.trackers import ResultbusError, RunEnded
 
 CORRECT, SET_RIGHT, REFUSED = "correct", "careless, and set right", "careless, and refused"
 SEVERAL_VALUES = "several values in one step"
@@ -119,7 +119,7 @@ class Job:
         self.player, self.script, self.oracle = player, player.script, player.oracle
         self.model = Model(player.timeline)
         self.is_resumed = self.is_resuming = is_resumed
-        self.run = self.events_until_kill = None
+        self.run = self.events_until_kill = self.row_before = None
         self.step = self.ended_step = self.batches = 0
         self.is_killed = self.has_failed = self.has_stopped_in_mid_step = False
         self.is_in_own_loop = self.has_ended_a_step = self.has_called_end_step = self.is_scored = False
@@ -141,6 +141,7 @@ class Job:
         """That of the checkpoint which has to stay, since a key is not finite."""
 
     def is_killed_while_running(self):
+        self.row_before = read_runs(self.player.dir)[0] if self.is_resumed else None
         best_of_folder = self.weights_of_folder() if self.is_resumed else None
         try:
             with start(self.script.config(self.player.dir)) as self.run:
@@ -612,6 +613,11 @@ class Job:
 
         best, stop = run.best and tuple(run.best), run.stop and (run.stop.step, run.stop.reason)
         [row] = read_runs(run.dir)
+        *_, ended = (event for event in read_log(run.dir) if type(event) is RunEnded)
+        if ended.kept_status is not None:  # The job has trained nothing.
+            require(not self.has_ended_a_step or run.stop, "a job that has trained is taken for a visit", row)
+            require(row | {"age": 0} == self.row_before | {"age": 0}, "a visit changes the run", row)
+            return
         listed = None if row["best_step"] is None else (row["best_step"], row["best_value"])
         require(listed == best, "ls disagrees", f"{row} has not {best}")
         require(self.has_failed or row["reason"] == (stop and stop[1]), "ls disagrees", f"{row} has not {stop}")

@@ -330,8 +330,8 @@ def test_a_job_that_starts_afresh_does_not_list_the_void_best():
     with suppress(ZeroDivisionError), training(resume=True, checkpoints={"save": "every"}) as run:
         own_loop(run, [1])
         assert 1 / 0
-    with training(resume=True):
-        pass
+    with training(resume=True) as run:
+        list(run.steps(1))
     assert read_runs("run")[0]["best_step"] is None
 
 

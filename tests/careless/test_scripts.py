@@ -2,19 +2,21 @@
 
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from careless.__main__ import MEMORY
+from careless.folders import FolderPlayer, write_history
 from careless.player import Player
 from careless.scripts import write_script
 
 
 @st.composite
-def scripts(draw):
-    return write_script(lambda choices: choices[draw(st.integers(0, len(choices) - 1))])
+def scripts(draw, write=write_script):
+    return write(lambda choices: choices[draw(st.integers(0, len(choices) - 1))])
 
 
 @pytest.mark.filterwarnings("ignore::resultbus.trackers.ResultbusWarning")
@@ -23,3 +25,10 @@ def scripts(draw):
 def test_a_script_gets_the_right_result_or_is_refused(script):
     with tempfile.TemporaryDirectory(dir=MEMORY) as folder:
         Player(script, Path(folder)).play()
+
+
+@pytest.mark.filterwarnings("ignore::resultbus.trackers.ResultbusWarning")
+@given(scripts(write_history))
+def test_a_folder_of_runs_keeps_its_winners_and_its_future_jobs(history):
+    with tempfile.TemporaryDirectory(dir=MEMORY) as folder, patch("logging.Logger.handle"):
+        FolderPlayer(history, Path(folder)).play()

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resultbus.trackers import ConfigError, JournalError, ResultbusWarning
+from resultbus.trackers import ConfigError, JournalError
 from resultbus.training import CheckpointError, start
 from support import LOSS, NAN, Model, kept, quiet_run, readers, run_python
 
@@ -223,15 +223,14 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone():
 
 def test_params_of_an_earlier_job_stay_in_tensorboard():
     job([1], trackers="tensorboard", params={"first": 1, "both": 1})
-    with pytest.warns(ResultbusWarning, match="other params"):
-        job([1, 2], trackers="tensorboard", params={"both": 2})
+    job([1, 2], trackers="tensorboard", params={"both": 2}, may_change="*")
     assert readers.hparams("run/tensorboard").items() >= {"first": 1, "both": 2}.items()
 
 
 def test_todays_monitor_ranks_the_earlier_values_and_checkpoints():
     job([1, 3, 2], checkpoints=EVERY_STEP | {"keep": {"type": "last", "keep": 3}})
     run, _ = job([1, 3, 2, 0], monitor=LOSS | {"mode": "max"})
-    assert (run.best, kept(run)) == ((2, 3), [2, 4])
+    assert (run.best, kept(run)) == ((2, 3), [1, 2, 4])  # Step 1 was the earlier monitor's best.
 
 
 @pytest.mark.filterwarnings("ignore:the run ended without the monitored metric")

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from resultbus.trackers import ResultbusWarning
 from resultbus.training.config.files import read_config
 from support import NAN, quiet_run, train
 
@@ -16,18 +15,10 @@ def configs():
     return {path.name: read_config(path) for path in Path("run").glob("config*")}
 
 
-@pytest.mark.parametrize(
-    ("params", "differences"),
-    [
-        (PARAMS | {"lr": 0.2, "seed": 1}, "lr was 0.1, and is now 0.2; seed was not set, and is now 1. Its"),
-        ({}, "lr was 0.1, and is now not set; model/layers was"),
-    ],
-)
-def test_opening_a_finished_run_with_other_params_keeps_its_config_and_lists_what_differs(params, differences):
+def test_opening_a_finished_run_with_other_params_keeps_its_config():
     train([3, 1, 2], dir="run", params=PARAMS)
     before = Path("run/config.yaml").read_bytes()
-    with pytest.warns(ResultbusWarning, match=f"trained with other params: {differences}"):
-        run, _ = quiet_run(**RUN, params=params)
+    run, _ = quiet_run(**RUN, params=PARAMS | {"lr": 0.2}, may_change="lr")
     with run:
         assert list(run.steps(3)) == []
         run.restore("best")
@@ -37,9 +28,8 @@ def test_opening_a_finished_run_with_other_params_keeps_its_config_and_lists_wha
 
 def test_a_job_that_trains_on_with_another_config_keeps_each_earlier_one():
     train([3], **RUN, params={"lr": 1})
-    with pytest.warns(ResultbusWarning, match=r"becomes config\.1\.yaml if this job trains"):
-        train([3, 2], **RUN, params={"lr": 2})
-    run, _ = quiet_run(**RUN, params={"lr": 2}, stop="divergence")  # What is no param gets no warning.
+    train([3, 2], **RUN, params={"lr": 2}, may_change="lr")
+    run, _ = quiet_run(**RUN, params={"lr": 2}, stop="divergence")
     with run:
         run.should_stop()
         run.checkpoint(3, force=True)
@@ -52,13 +42,6 @@ def test_the_same_config_in_a_moved_folder_is_no_other():
     Path("first").rename("run")
     train([3, 2], **RUN, params=PARAMS)
     assert [(config["dir"], config["resume"]) for config in configs().values()] == [("run", True)]
-
-
-def test_of_many_differences_ten_are_listed():
-    train([3], **RUN, params=dict.fromkeys(map(str, range(25)), "x" * 1000))
-    with pytest.warns(ResultbusWarning, match="; and 15 more") as caught:
-        train([3], **RUN)
-    assert len(str(caught[0].message)) < 1500
 
 
 @pytest.mark.parametrize(("content", "is_kept"), [(b"", False), (bytes(200), False), (b"[torn", True), (b"text", True)])
