@@ -1,6 +1,6 @@
 """`run.steps`: the loop in which the run does the counting."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 
@@ -41,7 +41,7 @@ class CountedLoop:
         self._tracker = tracker
         self._loop = loop
         self._departure: Departure | None = None
-        self._latest_call: tuple[int, dict[str, object], dict[str, object]] | None = None
+        self._latest_call: tuple[int, Mapping[str, object], Mapping[str, object]] | None = None
         """Its last step, with the items and the params that the script had given by then."""
 
     def steps(self, last: int) -> Steps:

@@ -181,11 +181,7 @@ class FolderPlayer:
         try:
             for action in self.history.actions:
                 self.trace.append(repr(action))
-                if (
-                    type(action) is Train
-                    or (type(action) is Clean and self.latest)
-                    or action_dir(action) in self.latest
-                ):
+                if type(action) in (Train, Clean) or action.dir in self.latest:
                     getattr(self, type(action).__name__.lower())(action)
         finally:
             os.chdir(before)
@@ -330,7 +326,3 @@ class FolderPlayer:
                 except ResultbusError as error:
                     outcomes[folder] = repr(error)
         return outcomes
-
-
-def action_dir(action):
-    return getattr(action, "dir", None)

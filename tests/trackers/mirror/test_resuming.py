@@ -1,5 +1,6 @@
 """Going on from the bucket: on an empty disk, and in a folder that is behind it, ahead of it or has diverged."""
 
+import os
 import pickle
 import shutil
 from contextlib import suppress
@@ -375,3 +376,26 @@ def test_a_step_that_is_trained_again_replaces_its_checkpoint_in_the_bucket_too(
     with again:
         assert (again.resumed_step, model.weights, again.best) == (2, 4, (2, 4))
         assert [checkpoint.step for checkpoint in again.checkpoints] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("other", "problem"),
+    [({"folder": "cifar/0"}, "whose `dir` is mnist/0, and this job's is cifar/0"), ({"params": {"lr": 2}}, "lr was 1")],
+)
+def test_another_experiment_is_refused_before_it_takes_the_mirror_over(s3, job, other, problem):
+    first = {"folder": "mnist/0", "mirror": {"url": f"{s3.url}/<name>", "lease": 0.4}, "params": {"lr": 1}}
+    job(until=2, **first)
+    shutil.rmtree("mnist")
+    s3.requests.clear()
+    with pytest.raises(ConfigError, match=problem):
+        job(**first | other)
+    assert (list(Path().glob("*/0")), s3.steps_moved("upload"), s3.steps_moved("download")) == ([], [], [])
+    assert job(until=3, **first)[0].resumed_step == 2
+
+
+def test_a_numbered_folder_goes_on_under_its_number_on_an_empty_disk(s3, job):
+    mirror = {"url": f"{s3.url}/<name>", "lease": 0.4}
+    job("runs/run_<autoindex>", until=2, mirror=mirror, resume=False)
+    Path("elsewhere").mkdir()
+    os.chdir("elsewhere")
+    assert job("runs/run_1", until=3, mirror=mirror)[0].resumed_step == 2
