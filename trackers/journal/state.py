@@ -157,6 +157,8 @@ class RunState:
     """The latest job's end."""
     loop: LoopStarted | None = None
     """The loop that is under way."""
+    last_loop: LoopStarted | None = None
+    """The latest loop of any job, also after its end."""
     loop_ended: LoopEnded | None = None
     """The end of the latest job's loop, unless another has begun since."""
     stop: RunStopped | None = None
@@ -355,7 +357,7 @@ class RunState:
                 self._note_params(event)
             case LoopStarted():
                 self.has_trained = True
-                self.loop = event
+                self.loop = self.last_loop = event
                 self.loop_ended = None
                 self.divergence = self.inherited_divergence = None
             case LoopEnded():

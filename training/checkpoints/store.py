@@ -222,7 +222,8 @@ class CheckpointStore:
             names = set[str]()
         return [each for each in checkpoints if each.location.name not in names and not self.exists(each)]
 
-    def is_claimed(self, checkpoint: Checkpoint) -> bool:
+    @staticmethod
+    def is_claimed(checkpoint: Checkpoint) -> bool:
         """Whether an evaluator has begun on it."""
         return (checkpoint.location / _CLAIM_NAME).exists()
 
