@@ -99,7 +99,7 @@ def write_history(pick):
 
     def clean():
         keep = pick([None, 1, 1, 2])
-        return Clean(pick(["runs", "runs/*", "runs/*/*", "runs/one", "runs/one/[ab]"]), keep, pick([not keep, True]))
+        return Clean(pick(["runs", "runs/*", "runs/*/*", "runs/one", "runs/one/[ab]"]), keep, pick([False, True]))
 
     first = [train() for _ in range(pick([1, 2, 3, 4]))]
     later = [pick([train, train, look, duplicate, clean])() for _ in range(pick([1, 3, 6]))]
@@ -293,9 +293,8 @@ class FolderPlayer:
         rows = {run: row_of(run) for run in self.latest}
         weights = {run: best_weights(run) for run in self.latest}
         next_jobs = self.next_jobs()
-        resultbus(
-            "clean", *folders, "--yes", *["--best-only"] * plan.best_only, *["--keep", plan.keep] * bool(plan.keep)
-        )
+        flags = ["--best-only"] * (plan.best_only or not plan.keep) + ["--keep", plan.keep] * bool(plan.keep)
+        resultbus("clean", *folders, "--yes", *flags)
         for run, row in rows.items():
             require(row_of(run) == row, "a cleaning changes a row", run)
             if not list(Path(run).glob(f"checkpoints/step-{row['step'] or 0:08}")):
@@ -308,9 +307,8 @@ class FolderPlayer:
     def is_winner(self, run, rows, weights):
         """Whether no run of its sweep has saved a better step."""
         sign = 1 if rows[run]["mode"] == "min" else -1
-        rivals = [
-            each for each in rows if Path(each).parent == Path(run).parent and rows[each]["mode"] == rows[run]["mode"]
-        ]
+        beside = [each for each in rows if Path(each).parent == Path(run).parent]
+        rivals = [each for each in beside if rows[each]["mode"] == rows[run]["mode"]]
         scores = {each: sign * loss_of(each, weights[each]["step"]) for each in rivals if weights[each]}
         return run in scores and scores[run] == min(scores.values())
 

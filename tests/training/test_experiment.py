@@ -283,7 +283,7 @@ def clean(request):
 
 
 @pytest.mark.parametrize("is_own", [False, True])
-def test_a_finished_run_stays_finished_after_a_cleaning_and_cannot_train_on(clean, is_own):
+def test_a_finished_run_stays_finished_after_a_cleaning_and_cannot_train_on(clean, is_own, reports):
     job([3, 1, 2], is_own=is_own)
     before = row()
     clean()
@@ -292,6 +292,7 @@ def test_a_finished_run_stays_finished_after_a_cleaning_and_cannot_train_on(clea
         assert (run.resumed_step, run.best, row(), values_of("loss")) == (3, (2, 1), before, [3, 1, 2])
     with pytest.raises(ResultbusError, match="cleaned away"):
         job([3, 1, 2, 0], is_own=is_own)
+    assert len(reports()) == is_own  # Such a loop has logged a loss by then.
     assert row() == before
 
 

@@ -226,6 +226,8 @@ class CheckpointManager:
         existing = {checkpoint.step: checkpoint for checkpoint in self.all}
         if not existing:
             why = "no checkpoint has been saved" if self.is_enabled else "the config says `checkpoints: false`"
+            if self.registry.cleaned_step is not None:
+                why = f"the run is complete at step {self.registry.cleaned_step}, and its checkpoints were cleaned away"
             raise CheckpointError(f"cannot restore {which!r}: {why}")
         best_step = self._best_step_of_all_ranks() if which == "best" else None
         return existing[step_of(which, existing, best_step, self._why_no_best())]
@@ -240,10 +242,13 @@ class CheckpointManager:
         self._skipped = dict(lineage.skipped)
         self._replaced = list(lineage.replaced)
         self._kept = {checkpoint.step: checkpoint for checkpoint in checkpoints}
-        self._owes_pruning = earlier.status != "finished"
         paths = set(map(self.relative_path, checkpoints))
         self._announced_items = {path: items for path, items in earlier.slim_checkpoints.items() if path in paths}
         own_monitor = None if self._selection is None else to_plain(self._selection.settings())
+        # Under another monitor, only a job that trains may delete anything.
+        self._owes_pruning = earlier.status != "finished" and own_monitor == (
+            earlier.monitor and earlier.monitor.settings
+        )
         self._earlier_bests = {step for _, step in earlier.bests_besides(own_monitor)} & self._kept.keys()
         standing = earlier.standing
         if standing is not None and standing.best_step is not None:
