@@ -49,7 +49,7 @@ _ABOUT_TRAINING = (*_ABOUT_VALUES, StepEnded, RunStopped, CheckpointStarted)
 _ABOUT_THE_LOOP = (LoopStarted, LoopEnded, SteppedBack, CheckpointRestored, RunResumed)
 _END_OF_TRAINING = (LoopEnded, CheckpointRestored, RunStarted, RunResumed)
 
-_TRUE_OF_ANY_JOB = (CheckpointSaved, CheckpointSlimmed, CheckpointDeleted, MirrorUpdated, TimeMeasured, RunRenamed)
+TRUE_OF_ANY_JOB = (CheckpointSaved, CheckpointSlimmed, CheckpointDeleted, MirrorUpdated, TimeMeasured, RunRenamed)
 _ABOUT_THE_END = (RunStarted, JobDescribed, RunStopped, LoopEnded)
 
 
@@ -66,9 +66,13 @@ class Void(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Voided(Event):
-    """Stands in for a void `event`. No listener hears it, but a reader can still count it and see when it happened."""
+    """Stands in for a void `event`. No listener hears it, but a reader can still count it and see when it happened.
+
+    One that `is_of_visit` is not void, but says something about the run that only a job which trains may say.
+    """
 
     event: Event
+    is_of_visit: bool = False
 
 
 def valid_events(entries: Iterable[tuple[Event | None, int]], voids: Sequence[Void]) -> Iterator[Event]:
@@ -309,7 +313,7 @@ class RunState:
                 self._apply(event, position)
             else:
                 self.status = self.lasting_status
-        elif isinstance(event, _TRUE_OF_ANY_JOB):
+        elif isinstance(event, TRUE_OF_ANY_JOB):
             self._apply(event, position)
         elif not isinstance(event, MetricsLogged | MediaLogged | StepEnded):
             self._visit.append((event, position))
