@@ -15,7 +15,7 @@ from ..listeners.logs.folders import has_journal
 from ..listeners.logs.runs import row_of
 from ..trackers.journal.format import JOURNAL_NAME
 from ..training import verifying
-from ..training.checkpoints.cleaning import Cleaning, carry_out, plan_cleaning
+from ..training.checkpoints.cleaning import Cleaning, bytes_freed, carry_out, plan_cleaning, spare_needed
 from ..training.verifying import Finding, Verdict
 from ..training.weights.export import export_weights
 from . import options
@@ -24,12 +24,14 @@ from .output import complain, figure, listed, progress_bar, say, table
 
 def clean(
     folders: options.Folders,
-    keep: Annotated[int | None, options.positive_option("Keep the checkpoints of only the best N runs.")] = None,
+    keep: Annotated[
+        int | None, options.positive_option("Keep the checkpoints of only the best N runs of each sweep.")
+    ] = None,
     best_only: Annotated[bool, typer.Option("--best-only", help="Of a run's checkpoints, keep only the best.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be deleted.")] = False,
 ) -> None:
-    """Delete checkpoints, after showing which and asking. Logs stay, and a run that is live or paused is left alone.
+    """Delete checkpoints, after showing which and asking. Logs stay, and so does whatever a later job needs.
 
     Exits 1 if the answer is no, or if something could not be deleted.
     """
@@ -38,33 +40,44 @@ def clean(
     rows = options.local_runs(folders)
     with progress_bar("Checking the checkpoints that stay") as progress:
         plans = plan_cleaning(rows, keep, best_only=best_only, progress=progress)
-    sizes = [plan.bytes_freed for plan in plans]
-    say(*table([("Run", "Status", "Best saved", "Keeps", "Deletes", "Frees"), *map(_cells, plans, sizes)], indent=""))
-    count = sum(len(plan.doomed) for plan in plans)
-    if not count:
+        spare_needed(plans, folders)
+    sizes = bytes_freed(plans)
+    header = ("Run", "Status", "Best saved", "Keeps", "Deletes", "Frees", "Why it keeps them")
+    say(*table([header, *map(_cells, plans, sizes)], indent=""))
+    due = [plan for plan in plans if plan.doomed or plan.leftovers]
+    if not due:
         say("There is nothing to delete.")
         return
-    what = f"{counted(count, 'checkpoint')}, {decimal(sum(sizes))}"
     if dry_run:
-        say(f"This would delete {what}.")
+        say(f"This would delete {_in_all(plans, sizes)}.")
         return
-    if not yes and not _confirms(f"Delete {what}? [y/N] "):
-        say("Nothing was deleted. To delete without being asked, add --yes.")
-        raise typer.Exit(1)
-    failed = [plan for plan in plans if plan.doomed and not _succeeds(plan)]
+    if not yes:
+        if not _confirms(f"Delete {_in_all(plans, sizes)}? [y/N] "):
+            say("Nothing was deleted. To delete without being asked, add --yes.")
+            raise typer.Exit(1)
+        spare_needed(plans, folders)  # A run may have started from one of them while the question stood.
+        sizes = bytes_freed(plans)
+    failed = [plan for plan in due if not _succeeds(plan)]
     if failed:
-        say(f"Deleted all but those of {len(failed)} runs.")
+        say(f"Deleted all but those of {counted(len(failed), 'run')}.")
         raise typer.Exit(1)
-    say(f"Deleted {what}.")
+    say(f"Deleted {_in_all(plans, sizes)}.")
+
+
+def _in_all(plans: list[Cleaning], sizes: list[int]) -> str:
+    return f"{counted(sum(len(plan.doomed) for plan in plans), 'checkpoint')}, {decimal(sum(sizes))}"
 
 
 def _cells(plan: Cleaning, size: int) -> tuple[str, ...]:
-    row = plan.row
-    kept = listed(checkpoint.step for checkpoint in plan.kept)
+    run = plan.row["run"], plan.row["status"], figure(plan.score)
+    if plan.left_alone:
+        return *run, "all", "none", "", f"left alone: {plan.left_alone}"
+    kept = [(each.step, plan.reasons[each.location]) for each in plan.checkpoints if each.location in plan.reasons]
+    reasons = list(dict.fromkeys(reason for _, reason in kept))
+    if len(reasons) > 1:
+        reasons = [f"{listed(step for step, own in kept if own == reason)}: {reason}" for reason in reasons]
     doomed = listed(checkpoint.step for checkpoint in plan.doomed)
-    fate = ("all", "none", f"left alone: {plan.left_alone}") if plan.left_alone else (kept, doomed, decimal(size))
-    best = row["best_value"] if plan.kept or plan.doomed or plan.left_alone else None
-    return row["run"], row["status"], figure(best), *fate
+    return *run, listed(step for step, _ in kept), doomed, decimal(size), "; ".join(reasons)
 
 
 def _confirms(question: str) -> bool:

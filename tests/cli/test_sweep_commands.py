@@ -252,9 +252,9 @@ def on_disk():
 @pytest.mark.parametrize(
     ("flags", "left"),
     [
-        (["--keep", 2], {"finished": [1, 2, 3], "stopped": [1, 2], "killed": [], "failed": []}),
-        (["--best-only"], {"finished": [2], "stopped": [1], "killed": [2], "failed": [1]}),
-        (["--keep", 1, "--best-only"], {"finished": [2], "stopped": [], "killed": [], "failed": []}),
+        (["--keep", 1], {"finished": [1, 2, 3], "stopped": [], "paused": [1, 2], "killed": [1, 2], "failed": [1]}),
+        (["--best-only"], {"finished": [2], "stopped": [1], "paused": [2], "killed": [2], "failed": [1]}),
+        (["--keep", 1, "--best-only"], {"finished": [2], "stopped": [], "paused": [2], "killed": [2], "failed": [1]}),
     ],
 )
 def test_clean_shows_asks_deletes_and_journals(flags, left, monkeypatch):
@@ -263,13 +263,13 @@ def test_clean_shows_asks_deletes_and_journals(flags, left, monkeypatch):
     assert "This would delete" in resultbus("clean", "runs", *flags, "--dry-run").out
     for answer in ("", "n\n"):
         monkeypatch.setattr("sys.stdin", io.StringIO(answer))
-        assert "left alone: paused" in resultbus("clean", "runs", *flags, status=1).out
+        assert "Nothing was deleted" in resultbus("clean", "runs", *flags, status=1).out
     assert contents("runs") == files
 
     rows = read_runs("runs")
     monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
     resultbus("clean", "runs", *flags)
-    assert on_disk() == left | {"paused": [1, 2]}
+    assert on_disk() == left
     for name, steps in left.items():
         deleted = [event.step for event in read_journal(f"runs/2026-12-01/{name}") if type(event) is CheckpointDeleted]
         assert sorted(deleted + steps) == before[name]

@@ -1,126 +1,224 @@
-"""Freeing the disk space of a sweep: choosing the checkpoints that may go, and deleting them."""
+"""Freeing the disk space of sweeps: choosing the checkpoints that may go, and deleting them."""
 
-from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from ...common.errors import ConfigError, ResultbusError
-from ...common.files import file_identity
-from ...common.manifest import CHECKPOINT_FOLDER, Manifest, named_checkpoints, size_of
-from ...listeners.logs.runs import RunRow, best_first, monitor_of
+from ...common.files import file_identity, is_on_local_disk, sync_file
+from ...common.manifest import CHECKPOINT_FOLDER, CheckpointError, Manifest, files_in
+from ...listeners.logs.runs import RunRow
 from ...trackers.events import CheckpointDeleted, RunStarted
 from ...trackers.journal.folder import RunFolder
 from ...trackers.journal.format import JOURNAL_NAME
 from ...trackers.journal.state import RunState
+from ...trackers.journal.sweep import Sweep, sweep_of
 from ...trackers.mirror import items_here
 from ..ranks import Ranks
-from ..restoring import choose_checkpoints, lineage_in
+from .lineage import Lineage
+from .needs import Surroundings, awaiting_scores, is_unfinished
 from .store import Checkpoint, CheckpointStore, list_checkpoints
 
 
-class Cleaning(NamedTuple):
-    """What is to become of one run: the checkpoints that are `doomed` and `kept`, or why it is `left_alone`."""
+@dataclass(eq=False)
+class Cleaning:
+    """What is to become of the run in `folder`, a real path. Unless it is `left_alone`, all goes that has no reason."""
 
     row: RunRow
-    doomed: list[Checkpoint]
-    kept: list[Checkpoint]
+    folder: Path
+    state: RunState = field(default_factory=RunState)
+    sweep: Sweep | None = None
+    lineage: Lineage | None = None
+    checkpoints: list[Checkpoint] = field(default_factory=list[Checkpoint])
+    score: float | None = None
+    """That of its best checkpoint. A run may have logged a better one than it saved."""
+    best: Path | None = None
+    reasons: dict[Path, str] = field(default_factory=dict[Path, str])
+    """Why each checkpoint that stays does so, by its path."""
     left_alone: str | None = None
-    journal_bytes: int = 0
-    """The journal's length when this was decided."""
+    leftovers: list[Path] = field(default_factory=list[Path])
+    """What a kill has left of earlier deletions."""
 
     @property
-    def bytes_freed(self) -> int:
-        return sum(size_of(checkpoint.location) for checkpoint in self.doomed)
+    def run_id(self) -> str:
+        return self.state.started.id if self.state.started else ""
+
+    @property
+    def doomed(self) -> list[Checkpoint]:
+        return [] if self.left_alone else [each for each in self.checkpoints if each.location not in self.reasons]
+
+    def keep(self, checkpoints: Iterable[Checkpoint], reason: str) -> None:
+        """Have these stay. The first reason that one gets is the one that is shown."""
+        for checkpoint in checkpoints:
+            self.reasons.setdefault(checkpoint.location, reason)
+
+    @contextmanager
+    def left_alone_on_error(self) -> Generator[None]:
+        """One run that cannot be read must neither lose anything nor hold the others up."""
+        try:
+            yield
+        except (ResultbusError, OSError) as error:
+            self.left_alone = str(error)
 
 
 def plan_cleaning(
     rows: list[RunRow], keep_runs: int | None, *, best_only: bool, progress: Callable[[float], object]
 ) -> list[Cleaning]:
-    """For each run, in the order of their best checkpoints. Of each monitor, the first `keep_runs` keep theirs.
+    """For each run, by sweep and with the best first. Call :func:`spare_needed` before anything is deleted.
 
-    A place among those goes only to a run that is over and whose best checkpoint is intact, so the checkpoints that
-    stay are really there. With `best_only`, a run that keeps any keeps just that one. `progress` gets the share done.
+    In each sweep the first `keep_runs` keep their checkpoints, and so does an unfinished run. With `best_only` they
+    keep just the best, and the one to go on from. A place goes only to a run whose best checkpoint is intact, and its
+    copies share it. `progress` gets the share that is done.
     """
+    sweeps: dict[Sweep | None, list[Cleaning]] = defaultdict(list)
+    for row in rows:
+        plan = Cleaning(row, Path(row["run"]).expanduser().resolve())
+        with plan.left_alone_on_error():
+            _read(plan)
+        sweeps[plan.sweep].append(plan)
     plans: list[Cleaning] = []
-    places_taken = Counter[tuple[str | None, str | None]]()
-    for row in best_first(map(_with_best_saved, rows)):
-        has_place = keep_runs is None or places_taken[monitor_of(row)] < keep_runs
-        try:
-            cleaning = _plan(row, has_place=has_place, best_only=best_only)
-        except (ResultbusError, OSError) as error:
-            cleaning = Cleaning(row, [], [], str(error))
-        if cleaning.kept:
-            places_taken[monitor_of(row)] += 1
-        plans.append(cleaning)
-        progress(len(plans) / len(rows))
-    return _sparing_shared(plans)
+    for rivals in sweeps.values():
+        winners: list[str] = []
+        for plan in sorted(rivals, key=_rank):
+            has_place = keep_runs is None or plan.run_id in winners or len(winners) < keep_runs
+            with plan.left_alone_on_error():
+                if _choose(plan, has_place=has_place, best_only=best_only) and plan.run_id not in winners:
+                    winners.append(plan.run_id)
+            plans.append(plan)
+            progress(len(plans) / len(rows))
+    return plans
 
 
-def carry_out(cleaning: Cleaning) -> None:
-    """Delete the doomed checkpoints, and journal that. Raises `ConfigError` if a job has been in the folder since."""
-    with RunFolder.open(_folder_of(cleaning.row)) as folder:
-        if folder.journal.stat().st_size != cleaning.journal_bytes or folder.state.started is None:
+def spare_needed(plans: list[Cleaning], folders: Sequence[str]) -> None:
+    """Keep what other runs and links lead to just now, and whatever lies outside the `folders` that were named."""
+    named = [Path(folder).expanduser().absolute() for folder in folders]
+    real = {folder.resolve() for folder in named}
+    sweeps = {Path(plan.sweep.folder) for plan in plans if plan.sweep}
+    surroundings = Surroundings([plan.folder for plan in plans], {*named, *real, *sweeps})
+    for plan in plans:
+        with plan.left_alone_on_error():
+            store = (plan.folder / CHECKPOINT_FOLDER).resolve()
+            outside = [path for path in (plan.folder, store) if real.isdisjoint([path, *path.parents])]
+            if outside:
+                plan.keep(plan.doomed, f"{outside[0]} is outside the folders named")
+            elif (plan.folder / JOURNAL_NAME).is_symlink():
+                plan.keep(plan.doomed, "its journal is a link")
+            elif not plan.left_alone:
+                plan.leftovers = list(store.glob(".deleting-*"))
+            for checkpoint in plan.doomed:
+                if checkpoint.location.is_symlink():
+                    plan.keep([checkpoint], "it is a link")
+                elif reason := surroundings.need_of(checkpoint.location, plan.run_id):
+                    plan.keep([checkpoint], reason)
+
+
+def bytes_freed(plans: list[Cleaning]) -> list[int]:
+    """By each of `plans`. A file with several hard links counts when the last of them goes."""
+    sizes: list[int] = []
+    links_gone = Counter[object]()
+    for plan in plans:
+        sizes.append(0)
+        with plan.left_alone_on_error():
+            for folder in [*plan.leftovers, *(checkpoint.location for checkpoint in plan.doomed)]:
+                for file in files_in(folder):
+                    identity, status = file_identity(file), file.stat()
+                    links_gone[identity] += 1
+                    if links_gone[identity] == max(status.st_nlink, 1):
+                        sizes[-1] += status.st_size
+    return sizes
+
+
+def carry_out(plan: Cleaning) -> None:
+    """Delete the doomed checkpoints, and journal that. Raises `ConfigError` if a job has been in the folder since.
+
+    Wherever a kill or a full disk ends this, the run's next job does what it would have done.
+    """
+    with RunFolder.open(plan.folder) as folder:
+        for leftover in plan.leftovers:
+            shutil.rmtree(leftover, ignore_errors=True)
+        state = folder.state
+        if (state.started, state.jobs) != (plan.state.started, plan.state.jobs):
             raise ConfigError(f"a job has gone on in {folder.path} meanwhile, so it is left alone")
-        run_id = folder.state.started.id
-        journal = folder.append_to_journal(RunStarted(run_id, dir=folder.path))
-        store = CheckpointStore(folder.path, run_id, journal.position, Ranks())
-        for checkpoint in cleaning.doomed:
-            store.delete(checkpoint)  # First, since the disk may be too full for even one more line.
-            journal.emit(CheckpointDeleted(checkpoint.step, store.relative_path(checkpoint)))
-        store.clear_leftovers()
+        journal = folder.append_to_journal(RunStarted(plan.run_id, dir=folder.path))
+        store = CheckpointStore(folder.path, plan.run_id, journal.position, Ranks())
+        for checkpoint in sorted(plan.doomed, key=lambda each: each.step == state.last_saved_step):
+            deleted = CheckpointDeleted(checkpoint.step, store.relative_path(checkpoint))
+            if state.checkpoints.get(deleted.step) != deleted.path:  # The journal does not count it, or no longer.
+                store.delete(checkpoint)
+            elif checkpoint.step != state.last_saved_step:
+                store.delete(checkpoint)  # First, since the disk may be too full for even one more line.
+                journal.emit(deleted)
+            else:
+                # Without this line in its journal, a run that has lost its last checkpoint would train again.
+                journal.emit(deleted)
+                journal.position()
+                sync_file(folder.journal)
+                store.delete(checkpoint)
 
 
-def _sparing_shared(plans: list[Cleaning]) -> list[Cleaning]:
-    """Doom no checkpoint that stays under another path, as when a copy of a run links to that run's checkpoints."""
-    staying: set[object] = set()
-    for plan in plans:
-        doomed = {checkpoint.location for checkpoint in plan.doomed}
-        for _, path in named_checkpoints(_folder_of(plan.row) / CHECKPOINT_FOLDER):
-            if path not in doomed:
-                with suppress(FileNotFoundError):  # A live run has just deleted it.
-                    staying.add(file_identity(path))
-    spared: list[Cleaning] = []
-    for plan in plans:
-        shared = [checkpoint for checkpoint in plan.doomed if file_identity(checkpoint.location) in staying]
-        own = [checkpoint for checkpoint in plan.doomed if checkpoint not in shared]
-        spared.append(plan._replace(doomed=own, kept=[*plan.kept, *shared]))
-    return spared
+def _read(plan: Cleaning) -> None:
+    """Fill in what the run has, or why it is left alone."""
+    folder, status = plan.folder, plan.row["status"]
+    if status == "unreadable":
+        raise ConfigError(status)
+    plan.state = state = RunState.read(folder / JOURNAL_NAME)
+    plan.sweep = sweep_of(folder, state)
+    # On a network file system, a lock seems to be held for minutes after its job. There `carry_out` finds a `reopen`.
+    if status == "running" or (RunFolder(folder).is_in_use() and is_on_local_disk(folder)):
+        raise ConfigError("running")
+    plan.checkpoints = [checkpoint for checkpoint, _ in list_checkpoints(folder, plan.run_id)[0]]
+    if not plan.checkpoints:
+        return
+    if state.monitor is None:
+        raise ConfigError("it has no monitor to be ranked by")
+    plan.lineage = lineage = Lineage.find(folder, state, only=())
+    on_disk = dict(lineage.resumed.checkpoints)
+    if state.is_complete and state.best is not None and state.best[0] in on_disk:  # No value has to be read then.
+        scores = {on_disk[state.best[0]]: state.best[1]}
+    else:
+        scores = lineage.ranking()
+    if best := next(iter(scores), None):
+        plan.best, plan.score = folder / best, scores[best]
 
 
-def _with_best_saved(row: RunRow) -> RunRow:
-    """`row` with the score of its best checkpoint. A run that crashed may have logged a better one than it saved."""
-    row = row.copy()
-    with suppress(ResultbusError, OSError):  # `_plan` meets the same error, and leaves the run alone.
-        scores = lineage_in(_folder_of(row)).ranking().values()
-        row["best_value"] = next(iter(scores), row["best_value"])
-    return row
+def _rank(plan: Cleaning) -> tuple[bool, float]:
+    score = plan.score or 0.0
+    return plan.score is None, -score if plan.row["mode"] == "max" else score
 
 
-def _plan(row: RunRow, *, has_place: bool, best_only: bool) -> Cleaning:
-    if row["status"] in ("running", "paused", "unreadable"):
-        return Cleaning(row, [], [], row["status"])
-    folder = _folder_of(row)
-    journal_bytes = (folder / JOURNAL_NAME).stat().st_size
-    found = [checkpoint for checkpoint, _ in list_checkpoints(folder, _id_of(folder))[0]]
-    if not found:
-        return Cleaning(row, [], [])
-    if row["monitor"] is None:
-        return Cleaning(row, [], [], "it has no monitor to be ranked by")
-    if not has_place:
-        return Cleaning(row, found, [], None, journal_bytes)
-    (best,) = choose_checkpoints(folder, "best")
-    manifest = Manifest.read(best)
-    manifest.verify(best, items_here(best, manifest))
-    kept = [checkpoint for checkpoint in found if checkpoint.location == best or not best_only]
-    return Cleaning(row, [checkpoint for checkpoint in found if checkpoint not in kept], kept, None, journal_bytes)
+def _choose(plan: Cleaning, *, has_place: bool, best_only: bool) -> bool:
+    """Keep what the run itself needs or has earned. Returns whether it takes a place."""
+    state, lineage = plan.state, plan.lineage
+    if lineage is None or plan.left_alone:
+        return False
+    # One whose last checkpoint was lost, and not cleaned away, would go on from an earlier one.
+    goes_on = is_unfinished(state) or not (state.is_cleaned or lineage.resumed.step == state.last_saved_step)
+    if not best_only and (goes_on or has_place):
+        plan.keep(plan.checkpoints, "unfinished" if goes_on else "winner")
+    if goes_on or has_place:
+        announced = plan.folder / state.best_checkpoint if state.best_checkpoint and state.is_complete else None
+        earlier = {step for _, step in state.earlier_bests}
+        plan.keep((each for each in lineage.checkpoints if each.location in (plan.best, announced)), "best")
+        plan.keep((each for each in lineage.checkpoints if each.step in earlier), "best by an earlier monitor")
+    if goes_on:
+        plan.keep(lineage.checkpoints[-1:], "the next job goes on from it")
+    plan.keep(awaiting_scores(lineage), "an evaluator has yet to score it")
+    if goes_on and plan.doomed:
+        if lineage.damage or _verified(lineage.checkpoints[-1].location).is_slim:
+            raise CheckpointError("its next job may have to go back to an earlier checkpoint")
+        if plan.best is not None:
+            _verified(plan.best)
+    elif has_place and not goes_on:
+        if plan.best is None:
+            raise CheckpointError("it has ranked no checkpoint")
+        _verified(plan.best)
+    return has_place and not goes_on
 
 
-def _folder_of(row: RunRow) -> Path:
-    return Path(row["run"]).expanduser().absolute()
-
-
-def _id_of(folder: Path) -> str:
-    started = RunState.read(folder / JOURNAL_NAME).started
-    return started.id if started else ""
+def _verified(checkpoint: Path) -> Manifest:
+    manifest = Manifest.read(checkpoint)
+    manifest.verify(checkpoint, items_here(checkpoint, manifest))
+    return manifest
