@@ -26,7 +26,8 @@ def described_by_config(
     place, source = str(config["dir"]), config.get("from_checkpoint")
     if isinstance(source, str) and "://" not in source:
         source = _from_working_directory(source, place, job)
-    return ExperimentDescribed(step, frozen(monitor) or None, frozen(dict(params)), place=place, source=source)
+    settings = frozen(monitor) or None
+    return ExperimentDescribed(step, settings, frozen(dict(params)), place=place, source=source, time=job.time)
 
 
 def script_in(command: str, place: str, job: RunStarted) -> str | None:
