@@ -61,6 +61,8 @@ _STORED_FIELDS = {
     event_type: [field.name for field in dataclasses.fields(event_type) if field.compare] for event_type in _NAMES
 }
 _METRICS_START = b'{"event":"metrics",'
+FREQUENT = (MetricsLogged, MediaLogged, events.StepEnded, events.MonitorUpdated)
+_TELLING_BYTES = len(b'{"event":"metrics')  # So much of a line tells each of those from all other kinds.
 _DAMAGE = (ValueError, TypeError, KeyError, AttributeError)
 _BLOCK = 65536
 
@@ -165,29 +167,51 @@ def mentions(path: Path, kind: type[Event], start: int, end: int) -> bool:
     return False
 
 
-def skim(path: Path, position: int = 0, longest: int | None = None) -> Iterator[tuple[Event, int]]:
+def skim(
+    path: Path,
+    position: int = 0,
+    longest: int | None = None,
+    end: int = sys.maxsize,
+    latest: Iterable[type[Event]] = (events.MonitorUpdated,),
+) -> Iterator[tuple[Event, int]]:
     """Yield a journal's rare events with the position after each, in a small part of the time of reading it all.
 
-    Metrics, media and ends of steps are left out. Of the monitor's updates between two other events there is only the
-    last. The arguments are those of :func:`read_from`.
+    Of the `FREQUENT` kinds there are only those in `latest`, and between two rare events only the last of each is sure
+    to come. The other arguments are those of :func:`read_from`.
     """
-    frequent = (_METRICS_START, start_of(events.StepEnded), start_of(MediaLogged))
-    monitor = start_of(events.MonitorUpdated)
-    last_update = None
+    wanted = tuple(map(start_of, latest))
+    frequent = {start_of(kind)[:_TELLING_BYTES] for kind in FREQUENT}
     with _opened(path, position) as (file, position):
+        last_lines: dict[bytes, tuple[int, bytes]] = {}
+        after_rare = position
         for line in file if longest is None else _lines_within(file, longest):
+            if position >= end:
+                break
             position += len(line)
-            if line.startswith(frequent):
+            start = line[:_TELLING_BYTES]
+            if start in frequent:
+                last_lines[start] = (position, line)
                 continue
-            if line.startswith(monitor) and line.endswith((b"}\n", b"}\r\n", b"}")):  # Not one that is torn.
-                last_update = (line, position)
-                continue
-            if last_update is not None:
-                yield from _if_readable(*last_update)
-                last_update = None
+            yield from _latest_of(wanted, last_lines.values(), path, after_rare)
             yield from _if_readable(line, position)
-    if last_update is not None:
-        yield from _if_readable(*last_update)
+            last_lines, after_rare = {}, position
+    yield from _latest_of(wanted, last_lines.values(), path, after_rare)
+
+
+def _latest_of(
+    wanted: tuple[bytes, ...], last_lines: Iterable[tuple[int, bytes]], path: Path, start: int
+) -> Iterator[tuple[Event, int]]:
+    """The `wanted` events in `last_lines`. If one is damaged, those that stand before it from `start` on come too."""
+    chosen = [(end, line) for end, line in sorted(last_lines) if line.startswith(wanted)]
+    found = [entry for end, line in chosen for entry in _if_readable(line, end)]
+    if len(found) == len(chosen):
+        yield from found
+        return
+    with _opened(path, start) as (file, position):
+        while position < chosen[-1][0] and (line := file.readline()):
+            position += len(line)
+            if line.startswith(wanted):
+                yield from _if_readable(line, position)
 
 
 def media_in(path: Path, start: int = 0, end: int = sys.maxsize) -> Iterator[MediaLogged]:
@@ -278,7 +302,7 @@ class _UnknownKindError(Exception):
 @contextmanager
 def _opened(path: Path, position: int) -> Generator[tuple[BinaryIO, int]]:
     """The journal at `position`, or after its header if that is further, and that place."""
-    with path.open("rb") as file:
+    with path.open("rb", buffering=_BLOCK) as file:  # Each read lets go of the GIL, which a thread has to win back.
         header = read_first_line(file)
         check_header(header, path)
         yield file, file.seek(position if b"\0" in header else max(position, file.tell()))

@@ -1,35 +1,129 @@
-"""What a listing needs to know of a run, without reading its whole journal."""
+"""What a listing needs to know of a run, in a time that does not depend on the length of its journal.
 
+A summary file beside the journal holds the fold up to some position, and a reader goes on from there. It is only a
+cache: whoever finds it missing or unfit reads the journal instead, and leaves a new one. docs/formats.md describes it.
+"""
+
+import functools
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from ..events import LoopEnded, MetricsLogged, MonitorUpdated, RunResumed, StepEnded
-from .format import read_from
+from ...common.checksums import checksum_of_bytes
+from ...common.errors import JournalError
+from ...common.files import replacing
+from ..events import Event, LoopEnded, MetricsLogged, MonitorUpdated, StepEnded
+from .format import FREQUENT, end_of_whole_lines, is_line_end, skim
+from .snapshot import snapshot_of, value_in
 from .state import RunState
 
+SUMMARY_NAME = ".summary"
 
-class Glance(NamedTuple):
-    """The run's `state`, the `step` that it has reached, and the `time` of its latest event."""
+# A shorter journal is read as quickly as a summary.
+_LEAST_BYTES = 8192
+# So much of each end of the part that a summary covers is compared.
+_END_BYTES = 32768
+# A job lets its summary fall behind by this much, so that one which logs little writes it seldom.
+_MOST_BYTES_BEHIND = 32768
 
-    state: RunState
-    step: int | None
-    time: float | None
+
+@dataclass
+class Glance:
+    """The run's `state`, the `step` that it has reached, and the `time` of its latest event. A visit moves neither."""
+
+    state: RunState = field(default_factory=RunState)
+    time: float | None = None
+    _ended_step: int | None = None
+    _logged_step: int | None = None
+
+    @property
+    def step(self) -> int | None:
+        return self._logged_step if self._ended_step is None else self._ended_step
+
+    def note(self, event: Event, position: int) -> None:
+        """Take in the next event, whose line ends at byte `position`."""
+        state = self.state
+        started, resumes, was_visited = state.started, len(state.resumes), state.is_visited
+        state.note(event, position)
+        if state.started is not started:
+            self._ended_step = self._logged_step = None
+        elif len(state.resumes) > resumes:
+            self._ended_step, self._logged_step = state.resumes[-1][0].step, None
+        if state.is_visited or (was_visited and state.has_job_ended and state.ended is not event):
+            return
+        if isinstance(event, StepEnded | LoopEnded | MonitorUpdated) and event.step is not None:
+            self._ended_step = event.step
+        elif type(event) is MetricsLogged:
+            self._logged_step = event.counted_step
+        if state.ended is None or state.ended is event:
+            self.time = event.time
 
 
 def glance(journal: Path) -> Glance:
     """Raises `OSError`, or `JournalError` if the file is no journal that this version reads."""
-    state = RunState()
-    step = logged_at = time = None
-    for event, position in read_from(journal, 0):
-        if event is None:
-            continue
-        state.note(event, position)
-        if state.is_visited:
-            continue
-        if isinstance(event, StepEnded | LoopEnded | RunResumed | MonitorUpdated) and event.step is not None:
-            step = event.step
-        elif type(event) is MetricsLogged:
-            logged_at = event.counted_step
-        if state.ended in (None, event):
-            time = event.time
-    return Glance(state, logged_at if step is None else step, time)
+    status = journal.stat()
+    seen, position = _summary_of(journal, status) or (Glance(), 0)
+    if position and position == status.st_size:
+        return seen
+    end = end_of_whole_lines(journal)
+    for event, after in skim(journal, position, end=end, latest=FREQUENT):
+        seen.note(event, after)
+    if end > position and end >= _LEAST_BYTES:
+        with suppress(OSError, RecursionError), replacing(journal.with_name(SUMMARY_NAME)) as partial:
+            partial.touch(status.st_mode & 0o666)  # It has the params, so it is as private as the journal.
+            stamp = [end, status.st_size, status.st_mtime_ns, _identity(journal, status, end)]
+            partial.write_bytes(_header() + snapshot_of([*stamp, vars(seen)]))
+    return seen
+
+
+class SummaryKeeper:
+    """Keeps the summary of a `journal` that is being written near its end, so that a kill leaves little to read."""
+
+    def __init__(self, journal: Path) -> None:
+        self._journal = journal
+        self._size = 0
+
+    def update(self) -> None:
+        """Bring it up to date. That may fail without harm."""
+        with suppress(OSError, JournalError):
+            self._size = self._journal.stat().st_size
+            if self._size >= _LEAST_BYTES:
+                glance(self._journal)
+
+    def update_if_behind(self) -> None:
+        """Raises `OSError`."""
+        if abs(self._journal.stat().st_size - self._size) > _MOST_BYTES_BEHIND:
+            self.update()
+
+
+def _summary_of(journal: Path, status: os.stat_result) -> tuple[Glance, int] | None:
+    """The stored fold with its position, if it is intact and the journal has only been appended to since."""
+    with suppress(Exception), journal.with_name(SUMMARY_NAME).open("rb") as file:  # The file may hold anything.
+        if file.readline(len(_header())) == _header():
+            position, size, modified, identity, fields = value_in(file)
+            is_untouched = (status.st_size, status.st_mtime_ns) == (size, modified)
+            has_grown = status.st_size > size and is_line_end(journal, position)
+            if (is_untouched or has_grown) and identity == _identity(journal, status, position):
+                return Glance(**fields), position
+    return None
+
+
+def _identity(journal: Path, status: os.stat_result, position: int) -> list[Any]:
+    """What appending leaves as it is. An edit that changes a length moves the bytes before `position`."""
+    with journal.open("rb", buffering=0) as file:
+        length = min(_END_BYTES, position)
+        first = checksum_of_bytes(file.read(length))
+        file.seek(position - length)
+        return [status.st_ino, status.st_mode, first, checksum_of_bytes(file.read(length))]
+
+
+@functools.cache
+def _header() -> bytes:
+    """Its version is the checksum of the code that folds, since any change there may change what a journal means."""
+    here = Path(__file__).parent
+    sources = sorted([*here.glob("*.py"), *here.parent.glob("events.py")])
+    version = checksum_of_bytes(b"".join(source.read_bytes() for source in sources))
+    return json.dumps({"format": "resultbus-summary", "version": version}).encode() + b"\n"
