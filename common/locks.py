@@ -63,7 +63,7 @@ class Lock:
             )
             holder = self._try_while_unknown(float("inf"))
         if holder == "gone" and not self._has_claim:  # A claim has its heartbeat already.
-            self._held.enter_context(_Heartbeat(self._renew_date))
+            self._held.enter_context(Heartbeat(self._renew_date))
         return holder == "gone"
 
     def release(self) -> None:
@@ -140,7 +140,7 @@ class Lock:
                 withdraw.callback(claim.remove)
                 claim.create()
                 if self._claims() == [claim.path]:
-                    withdraw.enter_context(_Heartbeat(claim.renew))
+                    withdraw.enter_context(Heartbeat(claim.renew))
                     self._held.push(withdraw.pop_all())
                     self._has_claim = True
                     return "gone"
@@ -167,7 +167,7 @@ class Lock:
         return holder
 
 
-class _Heartbeat:
+class Heartbeat:
     """Calls `beat` again and again inside its block, from a thread, since a step may log nothing for hours."""
 
     def __init__(self, beat: Callable[[], object]) -> None:

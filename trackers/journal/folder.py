@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Protocol
 
 from ...common.errors import ConfigError
-from ...common.locks import Lock
+from ...common.locks import Heartbeat, Lock
 from ..events import RunStarted
 from .format import JOURNAL_NAME
 from .repair import repair
 from .state import RunState
+from .summary import SummaryKeeper
 from .tracker import JournalTracker
 
 LOCK_NAME = ".lock"
@@ -52,7 +53,13 @@ class RunFolder:
         folder = cls(path)
         if not folder._lock.acquire_unless_in_use():
             raise FolderInUseError(f"another job is running in {path}")
-        folder._held.callback(folder._lock.release)
+        with ExitStack() as held:
+            held.callback(folder._lock.release)
+            summary = SummaryKeeper(folder.journal)
+            summary.update()  # An edit shows best before anything is appended.
+            held.callback(summary.update)
+            held.enter_context(Heartbeat(summary.update_if_behind))
+            folder._held = held.pop_all()
         return folder
 
     @cached_property
