@@ -97,7 +97,7 @@ class PolicyFlags:
 
 
 def local_runs(folders: list[str]) -> list[RunRow]:
-    """The runs for a command that changes their folders, the best first. Raises if there are none."""
+    """The runs for a command that changes their folders, as `ls` lists them. Raises if there are none."""
     if urls := list(filter(is_bucket_url, folders)):
         raise ConfigError(f"{urls[0]} is a mirror, which only its run changes; name the run's folder")
     rows = read_runs(*folders)

@@ -7,10 +7,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
+from rich.cells import cell_len
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
@@ -18,7 +20,7 @@ from rich.text import Text
 from ..common.errors import ConfigError, unknown
 from ..common.plain import param_text
 from ..common.text import counted
-from ..listeners.logs.runs import RunRow, differing_params, monitor_of, read_runs, row_of
+from ..listeners.logs.runs import RunRow, differing_params, read_runs, row_of
 from ..trackers.journal.state import Outcome
 from ..training.verdicts import STOP_NAME
 from . import options
@@ -27,8 +29,7 @@ from .output import complain, figure, say, say_json, table
 _REFRESH_SECONDS = 1.0
 _POLL_SECONDS = 0.2
 _LONGEST_CELL = 44
-# Run, Status, Step, Best, At and Age. They stay however narrow the terminal is.
-_COLUMNS_BEFORE_PARAMS = 6
+_MODULE_OF_AN_ERROR = re.compile(r"^([\w<>]+\.)+(?=\w+(:|$))")
 _COLOURS = {"running": "green", "paused": "yellow", "failed": "red", "killed": "red", "unreadable": "red"}
 _STATUSES = ("running", *get_args(Outcome), "unreadable")
 _COLUMNS = {name: name for name in RunRow.__annotations__ if name != "params"} | {"best": "best_value"}
@@ -58,7 +59,7 @@ def ls(
     watch: Annotated[bool, typer.Option("--watch", help="Keep the table live, until Ctrl-C.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line, one per run.")] = False,
 ) -> None:
-    """List the runs in the folders, at any depth: the best first, with status, step, age and the params that differ."""
+    """List the runs in the folders, at any depth: each sweep's best first, with status and the params that differ."""
 
     def chosen() -> list[RunRow]:
         found = read_runs(*folders)
@@ -154,12 +155,11 @@ def _for_terminal(rows: list[RunRow], width: int, height: int | None = None) -> 
     """The table in colour, without the params and the runs that do not fit."""
     shown = rows if height is None else rows[: max(height - 2, 1)]
     cells = _cells_of(rows)[: len(shown) + 1]
-    fitting = all_columns = len(cells[0])
-    aligned = table(cells, indent="")
-    while fitting > _COLUMNS_BEFORE_PARAMS and max(map(len, aligned)) > width:
-        fitting -= 1
-        aligned = table([line[:fitting] for line in cells], indent="")
-    header, *lines = aligned
+    all_columns = len(cells[0])
+    before_params = cells[0].index("Age") + 1  # These stay however narrow the terminal is.
+    ends = accumulate(max(map(cell_len, column)) + 2 for column in zip(*cells, strict=True))
+    fitting = max(before_params, sum(end - 2 <= width for end in ends))
+    header, *lines = table([line[:fitting] for line in cells], indent="")
     text = Text(f"{header}\n" if rows else "", no_wrap=True, overflow="ellipsis")
     text.stylize("bold")
     for row, line, (_, status, *_) in zip(shown, lines, cells[1:], strict=True):
@@ -229,10 +229,13 @@ def _comparable(value: Any) -> tuple[int, float | str]:
 
 def _cells_of(rows: list[RunRow]) -> list[list[str]]:
     """The header, and a line for each run. Its last columns are the params that differ."""
-    monitors = {monitor_of(row)[0] for row in rows} - {None}
+    monitors = {row["monitor"] for row in rows} - {None}
     keys = differing_params([(row["params"], bool(row["step"])) for row in rows])
     best_heading = f"Best {next(iter(monitors))}" if len(monitors) == 1 else "Best"
-    lines = [["Run", "Status", "Step", best_heading, "At", "Age", *keys]]
+    marks = {"Sweep": "sweep"} if len({row["sweep"] for row in rows} - {None}) > 1 else {}
+    if any(row["copy_of"] for row in rows):
+        marks["Copy of"] = "copy_of"
+    lines = [["Run", "Status", "Step", *marks, best_heading, "At", "Age", *keys]]
     for row in rows:
         value = row["best_value"]
         best = "" if value is None else best_cell(value, row["monitor"], names_metric=len(monitors) > 1)
@@ -240,7 +243,9 @@ def _cells_of(rows: list[RunRow]) -> list[list[str]]:
         best_step = "" if row["best_step"] is None else str(row["best_step"])
         age = "" if row["age"] is None else _in_one_unit(row["age"])
         params = (param_cell(row["params"], key) for key in keys)
-        lines.append([row["run"], status_cell(row["status"], row["reason"]), step, best, best_step, age, *params])
+        status = status_cell(row["status"], row["reason"])
+        marked = (str(row.get(key) or "") for key in marks.values())
+        lines.append([row["run"], status, step, *marked, best, best_step, age, *params])
     return lines
 
 
@@ -250,7 +255,9 @@ def best_cell(value: float, metric: str | None, *, names_metric: bool) -> str:
 
 
 def status_cell(status: str, reason: str | None) -> str:
-    """A status with the start of its reason."""
+    """A status with the start of its reason. An error's class is shown without its module."""
+    if reason and status in ("failed", "killed"):
+        reason = _MODULE_OF_AN_ERROR.sub("", reason)
     return _cut(f"{status}: {reason.splitlines()[0]}") if reason else status
 
 

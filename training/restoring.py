@@ -8,7 +8,7 @@ from pathlib import Path
 from ..common.errors import report
 from ..common.manifest import MANIFEST_NAME, MODEL, CheckpointError, Manifest
 from ..listeners.logs.folders import has_journal, subfolders
-from ..listeners.logs.runs import best_first, row_of
+from ..listeners.logs.runs import read_runs
 from ..trackers.journal.format import JOURNAL_NAME
 from ..trackers.journal.state import RunState
 from ..trackers.mirror import LocalFolder, current_folder, naming_urls
@@ -50,8 +50,9 @@ def choose_checkpoints(source: str | os.PathLike[str], which: object, count: int
 def lineage_in(folder: Path) -> Lineage:
     """The checkpoints of a run folder that is only read. Raises `CheckpointError` if it is none."""
     if not has_journal(folder):
-        inside = best_first(map(row_of, filter(has_journal, subfolders(folder)))) if folder.is_dir() else []
-        advice = f"; name one of the runs in it, such as the best, {inside[0]['run']}" if inside else ""
+        inside = read_runs(*filter(has_journal, subfolders(folder))) if folder.is_dir() else []
+        best = "the best of one of its sweeps" if any(row["sweep"] == 2 for row in inside) else "the best"
+        advice = f"; name one of the runs in it, such as {best}, {inside[0]['run']}" if inside else ""
         raise CheckpointError(f"{folder} is neither a run folder nor a checkpoint{advice}")
     # Damaged checkpoints stay among the choices. Loading one raises, which is better than other weights in its place.
     return Lineage.find(folder, RunState.read(folder / JOURNAL_NAME), only=())

@@ -1,7 +1,6 @@
 """What the page of a run or of a sweep shows: its tables, its charts and its media."""
 
 import base64
-import itertools
 import math
 import statistics
 from bisect import bisect_right
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...common.errors import JournalError
-from ...listeners.logs.runs import differing_params
+from ...listeners.logs.runs import Entrant, differing_params, standings
 from ...policies.offline.tracks import Track
 from ...trackers.events import MediaLogged, facts_of
 from ...trackers.media import Histogram, Table
@@ -37,20 +36,20 @@ _LARGEST_IMAGE_BYTES = 8 << 20
 
 
 class _Entry(NamedTuple):
-    """A run with its short name and its colour."""
+    """A run with its short name and its colour, the number of its sweep, and the name of the run that it copies."""
 
     name: str
     colour: str
     run: ShownRun
+    sweep: int | None
+    copy_of: str
 
 
 def write_runs_page(path: Path, runs: list[ShownRun]) -> None:
     """A table of the runs, a large chart of each monitored metric, its best against each param, and all other keys."""
+    entries = _ranked(runs)
+    runs = [entry.run for entry in entries]
     monitored = list(dict.fromkeys(run.metric for run in runs if run.metric))
-    runs = sorted(runs, key=lambda run: _rank(run, monitored))
-    # Colours cannot tell more runs apart, so the rest are the background against which the best stand out.
-    colours = itertools.chain(COLOURS, itertools.repeat(_GREY))
-    entries = list(map(_Entry, _short_names([run.name for run in runs]), colours, runs))
     params = differing_params([(run.params, bool(run.keys or run.best)) for run in runs])[:_MOST_PARAMS]
     is_crowded = len(runs) > len(COLOURS)
     is_simulated = any(run.is_simulated for run in runs)
@@ -68,7 +67,7 @@ def write_runs_page(path: Path, runs: list[ShownRun]) -> None:
         is_simulated=is_simulated,
         marks_checkpoints=not is_crowded,
         main_charts={metric: _main_chart(metric, entries, is_crowded=is_crowded) for metric in monitored},
-        param_charts={metric: _param_charts(metric, params, entries) for metric in monitored},
+        param_charts={metric: _param_charts_by_sweep(metric, params, entries) for metric in monitored},
         single_values=_single_values(single_keys, entries) if single_keys else None,
         other_charts={key: _small_chart(key, entries) for key in read_keys if key not in single_keys},
         metrics_left_out=len(other_keys) - len(read_keys),
@@ -78,10 +77,27 @@ def write_runs_page(path: Path, runs: list[ShownRun]) -> None:
     )
 
 
-def _rank(run: ShownRun, monitored: list[str]) -> tuple[int, float]:
-    if run.best is None or run.metric is None:
-        return len(monitored), 0
-    return monitored.index(run.metric), -run.best.value if run.mode == "max" else run.best.value
+def _ranked(runs: list[ShownRun]) -> list[_Entry]:
+    """Colours cannot tell many runs apart. Each sweep's best get one, and the rest are their background."""
+    names = _short_names([run.name for run in runs])
+    ranking = standings(
+        [Entrant(run.name, run.sweep, run.started, run.best.value if run.best else None, run.mode) for run in runs]
+    )
+    sweeps = [standing.sweep for standing in ranking]
+    by_place = sorted(
+        range(len(runs)), key=lambda at: (runs[ranking[at].position].best is None, at - sweeps.index(sweeps[at]))
+    )
+    colours = dict(zip(by_place, COLOURS, strict=False))
+    return [
+        _Entry(
+            names[position], colours.get(at, _GREY), runs[position], sweep, "" if original is None else names[original]
+        )
+        for at, (position, sweep, original) in enumerate(ranking)
+    ]
+
+
+def _has_several_sweeps(entries: list[_Entry]) -> bool:
+    return len({entry.sweep for entry in entries} - {None}) > 1
 
 
 def _short_names(names: list[str]) -> list[str]:
@@ -97,11 +113,15 @@ def _overview(entries: list[_Entry], params: list[str], monitored: list[str], *,
     """A row for each run. Columns that are empty in all rows are left out."""
     stops, keeps = ("Would stop at", "Would keep") if is_simulated else ("Stop at", "Checkpoints")
     best_heading = f"Best {monitored[0]}" if len(monitored) == 1 else "Best"
-    header = ["Run", "Status", best_heading, "At", *params, stops, "Steps saved", "Gives up", keeps, "Why it stops"]
+    header = ["Run", "Status", "Sweep", "Copy of", best_heading, "At", *params]
+    header += [stops, "Steps saved", "Gives up", keeps, "Why it stops"]
+    numbers_sweeps = _has_several_sweeps(entries)
     rows = [
         [
             name,
             run.status,
+            str(sweep) if sweep and numbers_sweeps else "",
+            copy_of,
             best_cell(run.best.value, run.metric, names_metric=len(monitored) > 1) if run.best else "",
             str(run.best.step) if run.best else "",
             *(param_cell(run.params, key) for key in params),
@@ -111,7 +131,7 @@ def _overview(entries: list[_Entry], params: list[str], monitored: list[str], *,
             listed(run.kept) if run.kept else "",
             f"{run.stop.reason}: {run.stop.message}" if run.stop else "",
         ]
-        for name, _, run in entries
+        for name, _, run, sweep, copy_of in entries
     ]
     filled = [column for column in range(len(header)) if any(row[column] for row in rows)]
     filled_rows = [[row[column] for column in filled] for row in rows]
@@ -121,7 +141,7 @@ def _overview(entries: list[_Entry], params: list[str], monitored: list[str], *,
 def _single_values(keys: list[str], entries: list[_Entry]) -> PageTable:
     """Keys with one value, such as a test score, need no chart."""
     rows: list[list[str]] = []
-    for name, _, run in entries:
+    for name, _, run, *_ in entries:
         tracks = [run.curves.get(key) for key in keys]
         rows.append([name, *(figure(track.values[0]) if track else "" for track in tracks)])
     return _table_of_runs(["Run", *keys], rows, entries)
@@ -133,10 +153,10 @@ def _table_of_runs(header: list[str], rows: list[list[str]], entries: list[_Entr
 
 def _main_chart(metric: str, entries: list[_Entry], *, is_crowded: bool) -> Chart:
     chart = Chart("step", metric, height=480, legend=len(entries) > 1)
-    tracks = [run.monitored if run.metric == metric else run.curves.get(metric, Track()) for _, _, run in entries]
+    tracks = [run.monitored if run.metric == metric else run.curves.get(metric, Track()) for _, _, run, *_ in entries]
     _draw_lines(chart, list(zip(entries, tracks, strict=True)))
     monitoring = [entry for entry in entries if entry.run.metric == metric]
-    for name, colour, run in reversed(monitoring):  # Above all the lines, and the best run's on top.
+    for name, colour, run, *_ in reversed(monitoring):  # Above all the lines, and the best run's on top.
         if not is_crowded:
             chart.markers(name, colour, "circle-open", _on_curve(run.monitored, run.kept, "kept checkpoint"))
         if run.stop:
@@ -144,16 +164,27 @@ def _main_chart(metric: str, entries: list[_Entry], *, is_crowded: bool) -> Char
             chart.markers(name, colour, "x", stop, is_small=is_crowded)
         if run.best and colour != _GREY:
             chart.markers(name, colour, "star", [(run.best.step, run.best.value, "best")])
-    bests = [run.best.value for _, _, run in monitoring if run.best]
-    _offer_scales(chart, [track.values for track in tracks], bests[:1])
+    best_of_sweep = {entry.sweep: entry.run.best.value for entry in reversed(monitoring) if entry.run.best}
+    _offer_scales(chart, [track.values for track in tracks], list(best_of_sweep.values()))
     return chart
 
 
-def _param_charts(metric: str, params: list[str], entries: list[_Entry]) -> dict[str, Chart]:
-    """The best of `metric` against each param that at least two runs have. The best run is drawn last, on top."""
-    bests = [(entry, entry.run.best) for entry in reversed(entries) if entry.run.best and entry.run.metric == metric]
+def _param_charts_by_sweep(metric: str, params: list[str], entries: list[_Entry]) -> dict[str, dict[str, Chart]]:
+    """The charts of each sweep that ranks by `metric`, by the words that name it in a heading."""
+    sweeps: dict[str, list[_Entry]] = {}
+    are_several = _has_several_sweeps(entries)
+    for entry in entries:
+        if entry.run.metric == metric:
+            sweeps.setdefault(f" in sweep {entry.sweep}" if are_several else "", []).append(entry)
+    return {words: _param_charts(params, members) for words, members in sweeps.items()}
+
+
+def _param_charts(params: list[str], entries: list[_Entry]) -> dict[str, Chart]:
+    """The bests of one sweep against each param that differs in it. The best run is drawn last, on top."""
+    bests = [(entry, entry.run.best) for entry in reversed(entries) if entry.run.best]
     charts: dict[str, Chart] = {}
-    for key in params:
+    differing = differing_params([(entry.run.params, True) for entry in entries])
+    for key in filter(differing.__contains__, params):
         having = [(entry, best) for entry, best in bests if key in entry.run.params]
         if len(having) < 2:
             continue
@@ -177,7 +208,7 @@ def _small_chart(key: str, entries: list[_Entry]) -> Chart:
 
 def _draw_lines(chart: Chart, lines: list[tuple[_Entry, Track]]) -> None:
     """The grey ones lie below, and have no place in the legend."""
-    for (name, colour, _), track in sorted(lines, key=lambda line: line[0].colour != _GREY):
+    for (name, colour, *_), track in sorted(lines, key=lambda line: line[0].colour != _GREY):
         if len(track):
             chart.line(name, colour, track.steps, track.values, is_in_legend=colour != _GREY)
 
@@ -248,7 +279,7 @@ class _MediaGroup(NamedTuple):
 def _media_group(key: str, kind: str, entries: list[_Entry]) -> _MediaGroup:
     having = [entry for entry in entries if (key, kind) in entry.run.media]
     figures: list[_Figure] = []
-    for name, colour, run in having[:_MOST_RUNS_WITH_MEDIA]:
+    for name, colour, run, *_ in having[:_MOST_RUNS_WITH_MEDIA]:
         event = run.media[key, kind]
         caption = f"{name}, step {event.step}" if len(entries) > 1 else f"step {event.step}"
         try:

@@ -1,19 +1,21 @@
 """Reading what a report shows of one run."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...common.errors import ResultbusError
 from ...listeners.logs.base import Hints, Reading, Request
 from ...listeners.logs.reading import Log
-from ...listeners.logs.runs import row_of
+from ...listeners.logs.runs import row_of, sweep_at
 from ...listeners.series import Point
 from ...policies.base import Stop
 from ...policies.build import policies_outside_a_run
 from ...policies.offline.tracks import Strays, Track, Tracks
-from ...trackers.events import Event, JobDescribed, MediaLogged, MetricsLogged, RunStopped
+from ...trackers.events import Event, JobDescribed, MediaLogged, MetricsLogged, RunStarted, RunStopped
+from ...trackers.journal.state import RunState
+from ...trackers.mirror import is_bucket_url
 from ...trackers.thinning import Thinning
 from ..output import figure
 from ..replay import examine, run_folder
@@ -43,6 +45,9 @@ class ShownRun:
     mode: str | None = None
     status: str = ""
     params: dict[str, Any] = field(default_factory=dict[str, Any])
+    """Those that trained its `best`."""
+    sweep: Hashable | None = None
+    started: RunStarted | None = None
     readings: dict[str, Reading] = field(default_factory=dict[str, Reading])
 
 
@@ -75,7 +80,7 @@ def read_run(source: str, policies: Mapping[str, Any], hints: Hints, patterns: l
     log = examine(source, policies, hints, charting)
     state = log.summary.state
     keys = [key for key in is_charted if chosen.lets_through(key)]
-    run = ShownRun(log.name, curves, keys, media=media, job=state.job, params=state.params, readings=log.readings)
+    run = ShownRun(log.name, curves, keys, media=media, job=state.job, started=state.started, readings=log.readings)
     run.mode = state.monitor.mode if state.monitor else None
     if log.folder is not None:
         row = row_of(log.folder)
@@ -98,7 +103,19 @@ def read_run(source: str, policies: Mapping[str, Any], hints: Hints, patterns: l
         if replay.stop:
             run.saves = str(replay.steps_saved)
             run.gives_up = figure(replay.given_up)
-        return run
+    else:
+        _add_recorded(run, source, state)
+    run.params = state.params_at(run.best.step if run.best else None)
+    # Another tool's log does not say which sweep it is of, so those that are given together count as one.
+    run.sweep = (run.metric, run.mode) if run.metric else None
+    if log.folder is not None or (state.started and is_bucket_url(source)):
+        sweep = sweep_at(str(log.folder or source), state)
+        # Replaying has ranked all runs by the same monitor, whatever their own were.
+        run.sweep = sweep._replace(monitor=()) if replayed_key else sweep
+    return run
+
+
+def _add_recorded(run: ShownRun, source: str, state: RunState) -> None:
     run.stop = state.stop
     run.kept = sorted(state.checkpoints)
     standing = state.standing
@@ -110,7 +127,6 @@ def read_run(source: str, policies: Mapping[str, Any], hints: Hints, patterns: l
         run.monitored = tracks.by_key[standing.metric]
         run.monitored.reduce(tracks.own_reduce)
         run.best = Point(*state.best) if state.best else None
-    return run
 
 
 def without_values(source: str, error: ResultbusError) -> ShownRun:

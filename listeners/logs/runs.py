@@ -4,15 +4,17 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
-from ...common.errors import JournalError, ResultbusError
+from ...common.errors import JournalError, ResultbusError, report
+from ...trackers.events import RunStarted
 from ...trackers.journal.format import JOURNAL_NAME
 from ...trackers.journal.state import Outcome, RunState
 from ...trackers.journal.summary import Glance, glance
-from ...trackers.mirror import LocalFolder, local_folder, with_urls
+from ...trackers.journal.sweep import Sweep, sweep_of
+from ...trackers.mirror import LocalFolder, is_bucket_url, local_folder, with_urls
 from .base import LogError
 from .folders import each_once, run_folders
 
@@ -20,7 +22,10 @@ RunStatus = Outcome | Literal["running", "unreadable"]
 
 
 class RunRow(TypedDict):
-    """One run. `reason` is a stop's, or else the error or why the run cannot be read. `age` is in seconds."""
+    """One run. `reason` is a stop's, or else the error or why the run cannot be read. `age` is in seconds.
+
+    `sweep` numbers the sweeps of one listing from 1. `copy_of` is another run in that listing with the same id.
+    """
 
     run: str
     name: str | None
@@ -32,31 +37,95 @@ class RunRow(TypedDict):
     best_step: int | None
     best_value: float | None
     age: float | None
+    sweep: int | None
+    copy_of: str | None
     params: dict[str, Any]
 
 
-def read_runs(*folders: str | os.PathLike[str]) -> list[RunRow]:
-    """A dict for each run in `folders`, at any depth, with the best first. ``pandas.json_normalize`` makes it a table.
+class Entrant(NamedTuple):
+    """What ranking needs of the run in `source`. One that cannot be read has no `sweep`."""
 
-    Its keys are `run`, `name`, `status`, `reason`, `step`, `monitor`, `mode`, `best_step`, `best_value`, `age` and
+    source: str
+    sweep: Hashable | None = None
+    started: RunStarted | None = None
+    best_value: float | None = None
+    mode: str | None = None
+
+
+class Standing(NamedTuple):
+    """Of the entrant at `position`: the number of its `sweep`, and the position of its `original` if it is a copy."""
+
+    position: int
+    sweep: int | None
+    original: int | None
+
+
+def read_runs(*folders: str | os.PathLike[str]) -> list[RunRow]:
+    """A dict for each run in `folders`, at any depth. ``pandas.json_normalize`` makes it a table.
+
+    The runs of a sweep stand together with the best first, and the largest sweep comes first. The keys are `run`,
+    `name`, `status`, `reason`, `step`, `monitor`, `mode`, `best_step`, `best_value`, `age`, `sweep`, `copy_of` and
     `params`. A run that cannot be read has the status ``unreadable``. A folder that is missing raises `LogError`.
     """
-    mirrors: dict[str, RunRow] = {}
+    mirrors: dict[str, tuple[RunRow, Entrant]] = {}
     found: list[Path] = []
     for given in [os.fspath(folder) for folder in folders]:
         folder = local_folder(given, "journal")
         if folder.is_remote:
-            mirrors[given] = _read_row(folder)
+            mirrors[folder.name] = _read(folder)
         elif folder.path.exists():
             found += run_folders(folder.path)  # It may be a file: `runs/*` takes in those too, such as MLflow's store.
+        elif folder.path.is_symlink():
+            report(f"{given} is a link that leads nowhere")
         else:
             raise LogError(f"{given}: does not exist")
-    return best_first([*map(row_of, each_once(found)), *mirrors.values()])
+    runs = [*(_read(LocalFolder(path)) for path in each_once(found)), *mirrors.values()]
+    rows: list[RunRow] = []
+    for position, sweep, original in standings([entrant for _, entrant in runs]):
+        row, _ = runs[position]
+        row["sweep"] = sweep
+        row["copy_of"] = None if original is None else runs[original][0]["run"]
+        rows.append(row)
+    return rows
 
 
 def row_of(folder: Path) -> RunRow:
-    """That of one run folder."""
-    return _read_row(LocalFolder(folder))
+    """That of one run folder. It is part of no listing, so it has no `sweep`."""
+    return _read(LocalFolder(folder))[0]
+
+
+def sweep_at(source: str, state: RunState) -> Sweep:
+    """Like `sweep_of`, for a run's folder or its mirror. Mirrors are of one sweep only if their URLs are neighbours."""
+    if not is_bucket_url(source):
+        return sweep_of(Path(source), state)
+    first_dir = state.started.dir if state.started else None
+    return sweep_of(first_dir or Path(), state)._replace(folder=source.rstrip("/").rpartition("/")[0])
+
+
+def standings(entrants: Sequence[Entrant]) -> list[Standing]:
+    """The order of a listing: sweep by sweep, those with most results first, and in each the best first."""
+    with_one_id: dict[object, list[int]] = {}
+    for position, entrant in enumerate(entrants):
+        with_one_id.setdefault(entrant.started.id if entrant.started else position, []).append(position)
+    originals: dict[int, int] = {}
+    for positions in with_one_id.values():
+        if len(positions) > 1:
+            original = min(positions, key=lambda position: _has_moved(entrants[position]))
+            originals |= {position: original for position in positions if position != original}
+    results = Counter[Hashable]()
+    for entrant in entrants:
+        if entrant.sweep is not None:
+            results[entrant.sweep] += entrant.best_value is not None
+    numbers = {sweep: number for number, (sweep, _) in enumerate(results.most_common(), 1)}
+
+    def rank(standing: Standing) -> tuple[float, bool, float, bool]:
+        entrant = entrants[standing.position]
+        loss = (entrant.best_value or 0.0) * (-1 if entrant.mode == "max" else 1)
+        return standing.sweep or math.inf, entrant.best_value is None, loss, standing.original is not None
+
+    return sorted(
+        (Standing(at, numbers.get(each.sweep), originals.get(at)) for at, each in enumerate(entrants)), key=rank
+    )
 
 
 def best_first(rows: Iterable[RunRow]) -> list[RunRow]:
@@ -84,15 +153,25 @@ def differing_params(runs: list[tuple[dict[str, Any], bool]]) -> list[str]:
 
     A missing key is no difference in a run that has no params, or that has not yet come far enough to log them all.
     """
-    keys = dict.fromkeys(key for params, _ in runs for key in params)
+    first_values: dict[str, Any] = {}
+    differing: set[str] = set()
+    for params, _ in runs:
+        for key, value in params.items():
+            first = first_values.setdefault(key, value)
+            if first is not value and (first != value or type(first) is not type(value)):
+                differing.add(key)
+    for params, has_values in runs:
+        if has_values and 0 < len(params) < len(first_values):
+            differing.update(key for key in first_values.keys() - params.keys() if first_values[key] is not None)
+    return [key for key in first_values if key in differing]
 
-    def values_of(key: str) -> set[str]:
-        return {repr(params.get(key)) for params, has_values in runs if key in params or (params and has_values)}
 
-    return [key for key in keys if len(values_of(key)) > 1]
+def _has_moved(entrant: Entrant) -> bool:
+    first_dir = entrant.started.dir if entrant.started else None
+    return first_dir is None or os.path.realpath(first_dir) != os.path.realpath(entrant.source)
 
 
-def _read_row(folder: LocalFolder) -> RunRow:
+def _read(folder: LocalFolder) -> tuple[RunRow, Entrant]:
     journal = folder.path / JOURNAL_NAME
     try:
         folder.refresh()
@@ -103,9 +182,11 @@ def _read_row(folder: LocalFolder) -> RunRow:
         if not is_running and not seen.state.has_job_ended:  # It may have ended in between.
             folder.refresh()
             seen = glance(journal)
-        return _row(folder.name, seen, is_running=is_running)
+        row = _row(folder.name, seen, is_running=is_running)
+        sweep = sweep_at(folder.name, seen.state)
+        return row, Entrant(folder.name, sweep, seen.state.started, row["best_value"], row["mode"])
     except (ResultbusError, OSError) as error:
-        return _unreadable(folder.name, error)
+        return _unreadable(folder.name, error), Entrant(folder.name)
     finally:
         folder.close()
 
@@ -116,7 +197,7 @@ def _row(run: str, seen: Glance, *, is_running: bool) -> RunRow:
         raise JournalError("its journal holds no run")
     best_step, best_value = state.best or (None, None)
     status = "running" if is_running else state.outcome
-    reason = state.ended.error if state.ended else None
+    reason = state.ended.error if state.ended and not is_running else None
     if state.stop is not None and status in ("stopped", "paused"):
         reason = state.stop.reason
     return RunRow(
@@ -130,12 +211,14 @@ def _row(run: str, seen: Glance, *, is_running: bool) -> RunRow:
         best_step=best_step,
         best_value=best_value,
         age=None if seen.time is None else max(time.time() - seen.time, 0.0),
+        sweep=None,
+        copy_of=None,
         params=state.params_at(best_step),
     )
 
 
 def _unreadable(run: str, error: Exception) -> RunRow:
-    row = _row(run, Glance(RunState(), None, None), is_running=True)
+    row = _row(run, Glance(), is_running=True)
     row["status"] = "unreadable"
     row["reason"] = with_urls(str(error))
     return row

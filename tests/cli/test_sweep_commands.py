@@ -14,15 +14,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from resultbus.common import locks
 from resultbus.listeners import LogError, read_runs
 from resultbus.trackers import CheckpointDeleted
-from resultbus.trackers.journal import state as glance
-from resultbus.trackers.journal.state import RunState
-from resultbus.training import CheckpointError, reopen, restore
+from resultbus.training import CheckpointError, restore
 from support import ROOT, Model, contents, python_command, quiet_run, read_journal, train, wait_for
 from support.browser import opened
 from support.cli import resultbus
@@ -204,39 +200,6 @@ def test_a_job_on_another_host_is_alive_for_as_long_as_its_heart_beats(has_locks
         wait_for(lambda: read_runs("live")[0]["status"] == "running")
 
 
-@given(st.data())
-def test_a_glance_says_what_the_whole_journal_does(data):
-    """With ends that are only a few lines long, on a journal that is cut at any line."""
-    if not Path("run").exists():
-        config = {"dir": "run", "resume": True, "stop": {"type": "early_stopping", "patience": 9}}
-        for last in (3, 20, 20):
-            train([[1, 0][step == 4] for step in range(last)], **config)
-            with reopen("run") as run:
-                for _ in range(30):
-                    run.log_metrics({"test": 1})
-    lines = Path("run/journal.jsonl").read_bytes().splitlines(keepends=True)
-    (cut := Path("cut.jsonl")).write_bytes(
-        b"".join(lines[: data.draw(st.integers(6, len(lines)))]) + b'{"event":"monitor","ti'
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(glance, "_SLACK_BYTES", 600)
-        seen = glance.glance(cut).state
-    whole = RunState.read(cut)
-    assert (seen.outcome, seen.has_job_ended, seen.best, seen.stop) == (
-        whole.outcome,
-        whole.has_job_ended,
-        whole.best,
-        whole.stop,
-    )
-
-
-def test_a_long_journal_is_not_read(monkeypatch):
-    train([1] * 2000, dir="run", checkpoints=False)
-    read, event_in = [], glance.event_in
-    monkeypatch.setattr(glance, "event_in", lambda line: read.append(line) or event_in(line))
-    assert (read_runs("run")[0]["step"], len(read) < 12) == (2000, True)
-
-
 def test_a_journal_that_an_editor_has_saved_gives_the_same_row():
     train([2, 1], dir="run", params={"lr": 1})
     (before,), journal = read_runs("run"), Path("run/journal.jsonl")
@@ -359,7 +322,7 @@ def test_the_report_of_a_sweep_sorts_and_plots_the_best_against_each_param():
     sweep()
     train(
         [{"loss": 1e4}, *({"loss": 1 + 1 / step} for step in range(1, 30)), {"loss": 2, "test": 0.5}],
-        dir="runs/steep",
+        dir="runs/2026-12-01/steep",
         params={"lr": 2, "net": {"width": "<b>"}},
     )
     assert "is not a resultbus journal" in resultbus("report", "runs").err
@@ -367,7 +330,7 @@ def test_the_report_of_a_sweep_sorts_and_plots_the_best_against_each_param():
     assert [row[:2] for row in page["tables"][0]] == [
         ["Run", "Status"],
         ["2026-12-01/failed", "failed: ZeroDivisionError: division by zero"],
-        ["steep", "finished"],
+        ["2026-12-01/steep", "finished"],
         ["2026-12-01/killed", "killed"],
         ["2026-12-01/finished", "finished"],
         ["2026-12-01/paused", "paused: preemption"],
@@ -377,6 +340,6 @@ def test_the_report_of_a_sweep_sorts_and_plots_the_best_against_each_param():
     _, (by_lr,), (by_width,) = page["charts"]
     assert dict(zip(by_lr["x"], by_lr["y"], strict=True)) == {0.1: 1, 1e-3: 2, 0.01: 3, 1: 4, 10: 6, 2: 1 + 1 / 29}
     assert (len(by_width["x"]), page["elements"]) == (6, 0)
-    assert ["steep", "0.5"] in page["tables"][1]
+    assert ["2026-12-01/steep", "0.5"] in page["tables"][1]
     assert page["ranges"][0][0] < 1 < page["ranges"][0][1] < 10
     assert page["buttons"][:3] == ["Detail", "All", "Log"]

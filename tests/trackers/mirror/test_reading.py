@@ -179,6 +179,17 @@ def test_a_run_is_listed_as_running_for_as_long_as_its_job_renews_the_lease(s3):
     assert read_runs(f"{s3.url}-none")[0]["reason"] == f"{s3.url}-none holds no run"
 
 
+def test_mirrors_are_ranked_within_their_sweeps(s3):
+    losses = {"cifar/a": 4, "mnist/a": 3, "cifar/b": 2}
+    for name, loss in losses.items():
+        train([loss], dir=f"runs/{name[-1]}", mirror=f"{s3.url}/{name}")
+        shutil.rmtree("runs")
+    rows = read_runs(*(f"{s3.url}/{name}" for name in losses))
+    assert [(row["best_value"], row["sweep"]) for row in rows] == [(2, 1), (4, 1), (3, 2)]
+    resultbus("report", *(f"{s3.url}/{name}" for name in losses))
+    assert "<th>Sweep</th>" in Path("report.html").read_text()
+
+
 def test_verify_and_an_evaluator_name_the_url_of_a_damaged_checkpoint(s3, mirrored):
     (index,) = read_indexes(s3.bucket(), [s3.head().checkpoints["checkpoints/step-00000002"]])
     s3.bucket().delete([index.files["model.pkl"].key])
