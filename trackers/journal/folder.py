@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol
 
@@ -12,7 +12,7 @@ from ..events import RunStarted
 from .format import JOURNAL_NAME
 from .repair import repair
 from .state import RunState
-from .summary import SummaryKeeper
+from .summary import update_summary
 from .tracker import JournalTracker
 
 LOCK_NAME = ".lock"
@@ -55,10 +55,8 @@ class RunFolder:
             raise FolderInUseError(f"another job is running in {path}")
         with ExitStack() as held:
             held.callback(folder._lock.release)
-            summary = SummaryKeeper(folder.journal)
-            summary.update()  # An edit shows best before anything is appended.
-            held.callback(summary.update)
-            held.enter_context(Heartbeat(summary.update_if_behind))
+            held.callback(update_summary, folder.journal)
+            held.enter_context(Heartbeat(partial(update_summary, folder.journal)))
             folder._held = held.pop_all()
         return folder
 

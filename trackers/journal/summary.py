@@ -7,6 +7,7 @@ cache: whoever finds it missing or unfit reads the journal instead, and leaves a
 import functools
 import json
 import os
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,8 +27,9 @@ SUMMARY_NAME = ".summary"
 _LEAST_BYTES = 8192
 # So much of each end of the part that a summary covers is compared.
 _END_BYTES = 32768
-# A job lets its summary fall behind by this much, so that one which logs little writes it seldom.
+# The summary of a journal that is still growing may fall behind by this much, so that it is written seldom.
 _MOST_BYTES_BEHIND = 32768
+_QUIET_SECONDS = 60
 
 
 @dataclass
@@ -71,7 +73,8 @@ def glance(journal: Path) -> Glance:
     end = end_of_whole_lines(journal)
     for event, after in skim(journal, position, end=end, latest=FREQUENT):
         seen.note(event, after)
-    if end > position and end >= _LEAST_BYTES:
+    is_growing = not seen.state.has_job_ended and time.time() - status.st_mtime < _QUIET_SECONDS
+    if end >= _LEAST_BYTES and end - position > (_MOST_BYTES_BEHIND if position and is_growing else 0):
         with suppress(OSError, RecursionError), replacing(journal.with_name(SUMMARY_NAME)) as partial:
             partial.touch(status.st_mode & 0o666)  # It has the params, so it is as private as the journal.
             stamp = [end, status.st_size, status.st_mtime_ns, _identity(journal, status, end)]
@@ -79,24 +82,11 @@ def glance(journal: Path) -> Glance:
     return seen
 
 
-class SummaryKeeper:
-    """Keeps the summary of a `journal` that is being written near its end, so that a kill leaves little to read."""
-
-    def __init__(self, journal: Path) -> None:
-        self._journal = journal
-        self._size = 0
-
-    def update(self) -> None:
-        """Bring it up to date. That may fail without harm."""
-        with suppress(OSError, JournalError):
-            self._size = self._journal.stat().st_size
-            if self._size >= _LEAST_BYTES:
-                glance(self._journal)
-
-    def update_if_behind(self) -> None:
-        """Raises `OSError`."""
-        if abs(self._journal.stat().st_size - self._size) > _MOST_BYTES_BEHIND:
-            self.update()
+def update_summary(journal: Path) -> None:
+    """Bring it near the end of a `journal` that is being written, so that a kill leaves little to read."""
+    with suppress(OSError, JournalError):
+        if journal.stat().st_size >= _LEAST_BYTES:
+            glance(journal)
 
 
 def _summary_of(journal: Path, status: os.stat_result) -> tuple[Glance, int] | None:
