@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import writers
@@ -80,40 +81,63 @@ def halving() -> None:
         print(f"{name:<42}", *(f"{cost:11.1f} {regret:6.2f}" for cost, regret in figures))
 
 
-def sweep_of(folder: Path, steps: int) -> Path:
-    """A thousand runs, whose journals are hard links to that of one real run."""
-    with start(writers.run_config(folder) | {"checkpoints": False, "params": {"lr": 0.1, "width": 8}}) as run:
+def thousand_runs(folder: Path, steps: int, params: dict[str, object], *, is_killed: bool = False) -> Path:
+    """Made from the journal of one real run. Each has its own id and `lr`, but long journals are links to one file."""
+    with start(writers.run_config(folder) | {"checkpoints": False, "params": {"lr": 0.125, **params}}) as run:
         for _ in run.steps(steps):
             run.log_metrics(writers.samples(1)[0])
+    journal = run.dir / "journal.jsonl"
+    if is_killed:
+        os.truncate(journal, journal.stat().st_size - 5000)
+    text = journal.read_bytes()
+    run_id = json.loads(text.splitlines()[1])["id"].encode()
     for number in range(1000):
-        (folder / "runs" / str(number)).mkdir(parents=True)
-        os.link(run.dir / "journal.jsonl", folder / "runs" / str(number) / "journal.jsonl")
+        copy = folder / "runs" / str(number) / "journal.jsonl"
+        copy.parent.mkdir(parents=True)
+        if len(text) > 1 << 20:
+            os.link(journal, copy)
+        else:
+            copy.write_bytes(text.replace(run_id, b"%032d" % number).replace(b'"lr":0.125', b'"lr":%d' % number))
     shutil.rmtree(run.dir)
     return folder / "runs"
 
 
-def listing() -> None:
+def seconds_to_list(runs: Path | None, *flags: str, release: str | None = None) -> float:
     """The whole command, with the start of Python."""
+    command = [sys.executable, "-m", "resultbus.cli", *(["ls", runs] if runs else []), *flags]
+    variables = os.environ | ({"PYTHONPATH": release} if release else {})
+    began = time.perf_counter()
+    printed = subprocess.run(command, capture_output=True, check=True, env=variables).stdout
+    spent = time.perf_counter() - began
+    if runs and len(re.findall(rb"finished|killed", printed)) != 1000:
+        raise RuntimeError("the runs were not all listed")
+    return spent
 
-    def seconds(words: list[object]) -> float:
-        began = time.perf_counter()
-        printed = subprocess.run(
-            [sys.executable, "-m", "resultbus.cli", *words], capture_output=True, check=True
-        ).stdout
-        spent = time.perf_counter() - began
-        if "--json" in words and sum(json.loads(line)["status"] == "finished" for line in printed.splitlines()) != 1000:
-            raise RuntimeError("the runs were not all listed")
-        return spent
 
+def listing() -> None:
+    """EARLIER_RELEASE may name a folder that has another `resultbus` in it, which is then timed too."""
+    release = os.environ.get("EARLIER_RELEASE")
+    names = [f"class_number_{number:04}" for number in range(5000)]
     with tempfile.TemporaryDirectory() as folder:
-        short, long = sweep_of(Path(folder, "short"), 100), sweep_of(Path(folder, "long"), 100_000)
-        variants = {
-            "resultbus --version": ["--version"],
-            "1,000 runs of 100 steps": ["ls", short],
-            "1,000 runs of 100,000 steps": ["ls", long],
-            "  as JSON": ["ls", long, "--json"],
+        sweeps = {
+            "100 steps": thousand_runs(Path(folder, "short"), 100, {}),
+            "100,000 steps": thousand_runs(Path(folder, "long"), 100_000, {}),
+            "100,000 steps, killed": thousand_runs(Path(folder, "dead"), 100_000, {}, is_killed=True),
+            "100 kB of params in a list": thousand_runs(Path(folder, "list"), 100, {"classes": names}),
+            "100 kB of params in 4,000 keys": thousand_runs(
+                Path(folder, "keys"), 100, dict.fromkeys(names[:4000], 0.5)
+            ),
         }
-        print_table("Listing", in_rounds(variants, seconds, 7), "1,000 runs of 100 steps")
+        print("\nThe first listing of 1,000 runs that have no summary, once")
+        for name, runs in sweeps.items():
+            print(f"  {name:<58} {seconds_to_list(runs):6.1f} s", flush=True)
+        variants = {"resultbus --version": partial(seconds_to_list, None, "--version")}
+        for name, runs in sweeps.items():
+            variants[name] = partial(seconds_to_list, runs)
+            if release:
+                variants[f"{name}, earlier release"] = partial(seconds_to_list, runs, release=release)
+        variants["100,000 steps, as JSON"] = partial(seconds_to_list, sweeps["100,000 steps"], "--json")
+        print_table("Listing 1,000 runs", in_rounds(variants, lambda measure: measure(), 7), "100 steps")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -126,26 +126,6 @@ def standings(entrants: Sequence[Entrant]) -> list[Standing]:
     return sorted(
         (Standing(at, numbers.get(each.sweep), originals.get(at)) for at, each in enumerate(entrants)), key=rank
     )
-
-
-def best_first(rows: Iterable[RunRow]) -> list[RunRow]:
-    """Only runs with the same monitor can be ranked. The most common one comes first, and runs without a best last."""
-    rows = list(rows)
-    counts = Counter(monitor_of(row) for row in rows if row["best_value"] is not None)
-    places = {monitor: place for place, (monitor, _) in enumerate(counts.most_common())}
-
-    def rank(row: RunRow) -> tuple[float, float]:
-        value = row["best_value"]
-        if value is None:
-            return math.inf, 0
-        return places[monitor_of(row)], -value if row["mode"] == "max" else value
-
-    return sorted(rows, key=rank)
-
-
-def monitor_of(row: RunRow) -> tuple[str | None, str | None]:
-    """Two runs compete if this is the same."""
-    return row["monitor"], row["mode"]
 
 
 def differing_params(runs: list[tuple[dict[str, Any], bool]]) -> list[str]:

@@ -10,7 +10,7 @@ from resultbus.common.errors import StepError
 from resultbus.listeners import read_runs
 from resultbus.listeners.logs.runs import differing_params
 from resultbus.training import CheckpointError, restore
-from support import quiet_run, train
+from support import NAN, quiet_run, train
 from support.browser import opened
 from support.cli import resultbus
 
@@ -27,7 +27,7 @@ def columns(*names):
 
 def test_the_runs_of_a_sweep_stand_together_with_the_best_first():
     two_sweeps()
-    train([], dir="runs/cifar/empty")
+    train([NAN], dir="runs/cifar/empty")
     train([9], dir="runs/mnist/highest", monitor={"metric": "loss", "mode": "max"})
     assert [" ".join(line) for line in columns("Run", "Sweep")] == [
         "runs/cifar/b 1",
@@ -43,7 +43,7 @@ def test_the_runs_of_a_sweep_stand_together_with_the_best_first():
         restore("runs/mnist")
 
 
-def test_a_copy_says_so_and_a_link_is_no_second_run(caplog):
+def test_a_copy_says_so_and_a_link_is_no_second_run(reports):
     train([1], dir="runs/winner")
     train([2], dir="runs/second")
     shutil.copytree("runs/winner", "runs/backup")
@@ -51,11 +51,11 @@ def test_a_copy_says_so_and_a_link_is_no_second_run(caplog):
     Path("runs/dangling").symlink_to("gone")
     assert columns("Run", "Copy of") == [["runs/winner", ""], ["runs/backup", "runs/winner"], ["runs/second", ""]]
     assert [row["copy_of"] for row in read_runs(*Path("runs").iterdir())] == [None, "runs/winner", None]
-    assert "runs/dangling is a link that leads nowhere" in caplog.text
+    assert reports() == ["resultbus: runs/dangling is a link that leads nowhere"]
 
 
 def test_the_status_cell_has_room_for_the_reason():
-    with suppress(StepError), quiet_run(dir="runs/a")[0]:
+    with suppress(StepError), quiet_run(dir="runs/a", monitor=None)[0]:
         raise StepError("see a.b: it fell")
     assert "failed: StepError: see a.b: it fell " in resultbus("ls", "runs").out
 
