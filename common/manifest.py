@@ -85,6 +85,8 @@ class Manifest(BaseModel):
     skipped_from: NonNegativeInt | None = None
     """If the loop jumped over steps to get to `step`, the first of them."""
     items: dict[str, StoredItem]
+    settings: dict[str, list[dict[str, Any]]] | None = None
+    """What each optimizer's groups and each scheduler were built with, by their path in the items."""
     metrics: dict[str, float]
     journal_position: NonNegativeInt
     journal_checksum: str | None = None

@@ -87,6 +87,7 @@ class Loop:
         self.checkpoints = checkpoints
         self.timekeeper = timekeeper
         self.registry = checkpoints.registry
+        self.registry.settings.find_changed_params = lambda: experiment.changed_params
         self.ranks = ranks = checkpoints.registry.ranks
         self.values = values = StepValues(tracker, policies, checkpoints.has, self.registry.items)
         self.means = Means(tracker, ranks, values, [view.selection.key for view in policies.deciding_views])
@@ -490,6 +491,8 @@ class Loop:
         self.ranks.require_all_joined()
         self.registry.require_trainable()
         self.experiment.begin_training()
+        for params in self.registry.settings.begin_training():
+            self._tracker.log_params(params)
         with self._tracker.bus.lock, uninterrupted:
             self.phase = Phase.RUNNING
             self.driver = driver

@@ -132,6 +132,7 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
     registry = Registry(origin.loader, ranks, is_own=origin.is_own, cleaned_step=origin.cleaned_step)
     checkpoints = CheckpointManager(run, store, registry, policies, timekeeper, resumes=config.resume)
     run.held.callback(checkpoints.close)
+    run.held.callback(registry.settings.leave)
     stoppers = [] if own.mirror is None else [partial(_stop_if_superseded, own.mirror)]
     experiment = Experiment(run, replace(record, step=registry.resumed_step), origin.precedent, config.may_change)
     loop = Loop(run, folder, policies, checkpoints, timekeeper, experiment, stoppers)

@@ -386,7 +386,8 @@ class CheckpointManager:
         taken_before = self._taken
         draft = None
         try:
-            draft = self._store.stage(step, self.registry.items_to_save, save.metrics, writer, self._skipped[step])
+            items, settings = self.registry.items_to_save, self.registry.settings.to_save()
+            draft = self._store.stage(step, items, settings, save.metrics, writer, self._skipped[step])
             if self._taken is not taken_before and self.has(step):
                 self._store.discard(draft.folder)
                 return None

@@ -13,6 +13,7 @@ from ..ranks import Ranks
 from .generators import GlobalGenerators
 from .items import FrameworkSaver, GeneratorState, Item, PerRank, Saver, Shrink, as_item, is_generator, of_this_rank
 from .loader import Loader
+from .settings import BuiltSettings
 from .sharding import require_whole_on_each_rank
 from .store import Checkpoint
 
@@ -30,6 +31,7 @@ class Registry:
         self.cleaned_step = cleaned_step
         self.ranks = ranks
         self.items: dict[str, Item] = {}
+        self.settings = BuiltSettings(ranks.rank)
         self.started_from = None if loader is None else loader.checkpoint
         self.is_own = is_own
         self._reloads: Callable[[Item], bool] = is_generator
@@ -75,12 +77,12 @@ class Registry:
         for name in items:
             if any(other != name and other.lower() == name.lower() for other in [*self.items, *items]):
                 raise ConfigError(f"cannot register {name!r}: on macOS and Windows another item has the same file name")
+        for name, item in items.items():
+            self.settings.note(name, item)
         if self._loader is not None:
-            self._load(self._loader, items)
             loaded = {name: item for name, item in self.items.items() if name in self._loader.stored}
             new = {name: item for name, item in items.items() if name in self._loader.stored}
-            if reset := reset_by_schedulers(loaded, new):
-                self._load(self._loader, reset)
+            self._load(self._loader, reset_by_schedulers(loaded, new) | items)
         self.items.update(items)
         self.generators.note_register(self.items)
 
@@ -137,10 +139,12 @@ class Registry:
         """Load `checkpoint` into the items."""
         loader = Loader(checkpoint.location, expects_slim=True)
         loader.require_registered(self.items)
-        loader.load(self.items, self.ranks)
+        with self.settings.loading(self.items, loader, "restore"):
+            loader.load(self.items, self.ranks)
 
     def _load(self, loader: Loader, items: Mapping[str, Item]) -> None:
-        loader.load(items, self.ranks)
+        with self.settings.loading(items, loader, "resume" if self.is_own else "from_checkpoint"):
+            loader.load(items, self.ranks)
         for item in items.values():
             hide_draws_of_resuming(item, self._loaded_generators)
 

@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,12 @@ def sharded(model: Any, *optimizers: Any) -> Saver:
     """
     as_item("model", model)
     state = _ShardedState(model, optimizers)
-    return Saver(state.save, state.load, all_ranks=True)
+    return _ShardedSaver(state.save, state.load, all_ranks=True, optimizers=optimizers)
+
+
+@dataclass(frozen=True)
+class _ShardedSaver(Saver):
+    optimizers: Sequence[Any] = ()
 
 
 class _ShardedState:

@@ -122,7 +122,13 @@ class CheckpointStore:
         self._latest: Path | None = None
 
     def stage(
-        self, step: int, items: Mapping[str, Item], metrics: Mapping[str, float], writer: DiskWriter, skipped: range
+        self,
+        step: int,
+        items: Mapping[str, Item],
+        settings: Mapping[str, Any],
+        metrics: Mapping[str, float],
+        writer: DiskWriter,
+        skipped: range,
     ) -> Draft:
         """Take the state of `items`, into `writer` and a folder with a temporary name. Training may go on after this.
 
@@ -138,21 +144,25 @@ class CheckpointStore:
         folder = self._folder / ranks.from_main(f"saving {of_all_ranks} at step {step}", lambda: label)
         stored: dict[str, StoredItem] = {}
 
-        def write(names: list[str]) -> None:
+        def write(names: list[str]) -> Mapping[str, Any]:
             folder.mkdir(parents=True, exist_ok=True)
             with writing_through(writer):
                 for name in names:
                     stored[name] = save_item(name, items[name], folder, ranks)
+            return settings if names is alone else {}
 
         try:
+            of_all: dict[str, Any] = {}
             # One by one, since each may hold collectives, which a rank that has just failed would never enter.
             for names in [[], *([name] for name in together), alone]:
-                ranks.exchange(f"saving step {step}", functools.partial(write, names))
+                for share in ranks.exchange(f"saving step {step}", functools.partial(write, names)):
+                    of_all.update(share)
             manifest = Manifest(
                 run_id=self._run_id,
                 step=step,
                 skipped_from=skipped.start if skipped else None,
                 items={name: stored[name] for name in items if name in stored},
+                settings=of_all or None,
                 metrics=dict(metrics),
                 journal_position=ranks.from_main(f"saving step {step}", self._journal_position),
                 time=time.time(),
