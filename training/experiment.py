@@ -84,7 +84,8 @@ class Precedent:
         pairs: dict[str, tuple[str, str]] = {}
         for key, value in settings.items():
             if key in self.record.settings:
-                pairs[key] = _text(self.record.settings[key]), _text(value)
+                if key in self.record.params or _text(value) not in self.logged.get(key, ()):  # Of an earlier phase.
+                    pairs[key] = _text(self.record.settings[key]), _text(value)
             elif key not in self.record.params:  # Earlier releases stored them only as params.
                 pairs |= self._pair_of_logged(key, value)
         self._refuse(f"settings of {whose}", pairs, may_change)
@@ -93,7 +94,7 @@ class Precedent:
         """Likewise for those that the script has logged by itself."""
         pairs: dict[str, tuple[str, str]] = {}
         for key, value in params.items():
-            if not any(map(_OF_THE_JOB.fullmatch, _WORD.findall(key))):
+            if not is_of_the_job(key):
                 pairs |= self._pair_of_logged(key, value)
         self._refuse("params", pairs, may_change)
 
@@ -131,7 +132,7 @@ class Experiment:
         self._may_change = may_change
         self.logged: dict[str, Any] = {}
         """The latest value of each param that this job has logged."""
-        self._has_trained = False
+        self._has_trained = self._has_settings = False
 
     @property
     def is_same_script(self) -> bool:
@@ -160,8 +161,9 @@ class Experiment:
 
         Raises `ConfigError` if the run was trained with others, but for those that match a pattern among `free`.
         """
-        if self.precedent is not None:
+        if self.precedent is not None and not self._has_settings:  # A script's later phases may have any.
             self.precedent.compare_settings(settings, [*self._may_change, *free], whose)
+        self._has_settings = True
         users_own = self.logged.keys() - self.record.settings.keys() | self.record.params.keys()
         new = {key: value for key, value in settings.items() if _text_in(self.logged, key) != _text(value)}
         if any(_text_in(self.record.settings, key) != _text(value) for key, value in settings.items()):
@@ -188,6 +190,11 @@ class Experiment:
     def _hear(self, event: ParamsLogged) -> None:
         if f"{OWN_PREFIX}/dir" not in event.params:
             self.logged.update(event.params)
+
+
+def is_of_the_job(key: str) -> bool:
+    """Whether a param of this name seems to be a fact about the job, and not about what it trains."""
+    return any(map(_OF_THE_JOB.fullmatch, _WORD.findall(key)))
 
 
 def matches(key: str, patterns: Iterable[str]) -> bool:
