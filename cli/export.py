@@ -16,8 +16,9 @@ from ..listeners.logs.base import FIRST_DATE, LogError, Request
 from ..listeners.logs.reading import Log
 from ..trackers.backends.tensorboard.tracker import TensorBoardTracker
 from ..trackers.base import ResultTracker
-from ..trackers.events import Event, MediaLogged, MetricsLogged, RunEnded, RunStarted
+from ..trackers.events import Event, LoopEnded, MediaLogged, MetricsLogged, RunEnded, RunResumed, RunStarted
 from ..trackers.factory import make_tracker
+from ..trackers.journal.state import RunState, Voided
 from ..training.config.files import parse_yaml
 from ..training.config.layers import read_overrides
 from . import options
@@ -43,6 +44,9 @@ def export(
     name: Annotated[str | None, typer.Option(help="The new run's name. Default: the log's.", metavar="TEXT")] = None,
     step_column: options.StepColumn = None,
     pattern: options.Pattern = None,
+    include_void: Annotated[
+        bool, typer.Option("--include-void", help="Also copy the values that a resume has made void.")
+    ] = False,
 ) -> None:
     """Write a log to a tracker as one new run, with its own steps and times.
 
@@ -54,8 +58,9 @@ def export(
         tracker = make_tracker(_entry(to, output, settings or []))
         _require_outside(Path(log), tracker)
     with progress_bar(f"Exporting {log}") as progress:
-        source = Log(log, Request(progress=progress, **hints))
-        values = _export_events(_dated(source.read(), Path(log)), tracker, name, fallback_name=source.name)
+        source = Log(log, Request(progress=progress, marks_void=True, **hints))
+        events = _dated(_as_one_job(source.read(), include_void=include_void), Path(log))
+        values = _export_events(events, tracker, name, fallback_name=source.name)
     if not tracker.has_started:
         raise LogError(f"{source.name}: holds no metric")
     if not tracker.flush(0):
@@ -86,6 +91,29 @@ def _require_outside(source: Path, tracker: ResultTracker) -> None:
         is_read = path is not None and path.exists() and path.resolve().is_relative_to(source.resolve())
     if is_read:
         raise ConfigError(f"would write into {source}, which is being read; choose another place with --output")
+
+
+def _as_one_job(events: Iterable[Event], *, include_void: bool) -> Iterator[Event]:
+    """What one job has to log to say the same as `events`, which were read with `marks_void`. Its end comes last."""
+    state = RunState()
+    latest = 0.0
+    for event in events:
+        latest = max(latest, event.time)
+        if type(event) is not MetricsLogged:
+            state.note(event)
+        match event:
+            case Voided(event=RunResumed(), is_of_visit=True) if state.loop_ended is None:
+                yield LoopEnded(None, time=event.time)  # The visit's values must not pass for training.
+            case Voided(is_of_visit=False) if include_void:
+                yield event.event
+            case RunResumed() if not include_void:
+                yield dataclasses.replace(event, void_since=latest)
+            case Voided() | RunEnded():
+                pass
+            case _:
+                yield event
+    if state.started is not None:
+        yield RunEnded(state.lasting_status, state.ended.error if state.ended else None, time=latest)
 
 
 def _dated(events: Iterable[Event], source: Path) -> Iterator[Event]:

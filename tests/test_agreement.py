@@ -17,6 +17,7 @@ from resultbus.listeners.logs.reading import Log
 from resultbus.policies import BestCheckpointSchedule, EarlyStopping, replay
 from resultbus.policies.offline.watch import Watcher
 from resultbus.trackers import CheckpointDeleted, CheckpointSaved, ResultbusWarning, ResultTracker
+from resultbus.trackers.journal.state import RunState
 from resultbus.training import CheckpointError, restore
 from support import LOSS, NAN, Model, kept, quiet_run, read_journal, train
 from support.cli import resultbus
@@ -140,7 +141,10 @@ def test_for_any_values_baselines_kills_and_resumes(
     except MissingMetricError:
         assert run.best is None or run.best.step == 0  # No step that counts has logged one of the keys.
     else:
-        assert (replayed.stop, replayed.best_at_stop, replayed.kept_checkpoints) == (run.stop, run.best, kept(run))
+        # A job that finds the run diverged trains nothing. So the values stand, also those of weights that are lost.
+        is_visit = [*read_journal(run.dir)][-1].kept_status is not None
+        best = RunState.read(run.dir / "journal.jsonl").best if is_visit else run.best
+        assert (replayed.stop, replayed.best_at_stop, replayed.kept_checkpoints) == (run.stop, best, kept(run))
 
 
 def test_a_resume_protects_no_checkpoint_whose_score_is_nan():
@@ -202,6 +206,11 @@ def test_the_report_draws_no_void_value():
     config = {"dir": "run", "resume": True}
     job_that_dies_on_nan(config)
     quiet_run(**config)[0].end_run()
+    assert list(read_run("run", {"checkpoints": False}, {}, None).curves["loss"].steps) == [1, 2, 3]
+    run, _ = quiet_run(**config)
+    with suppress(MemoryError), run:
+        for _ in run.steps(5):
+            raise MemoryError
     shown = read_run("run", {"checkpoints": False}, {}, None)
     assert (list(shown.curves["loss"].steps), list(shown.monitored.steps), shown.kept) == ([1, 2], [1, 2], [2])
 

@@ -70,7 +70,7 @@ def test_it_trains_on_and_its_files_are_continued(stored_run, reports):
             run.log_metrics({"val/loss": 0.25})
     assert kept(run) == [*SLIM_STEPS[stored_run], 6]
     table, charts = readers.from_csv("run/metrics.csv"), readers.from_tensorboard("run/tensorboard")
-    assert [step for step, _ in table.series["val/loss"]] == [1, 2, 3, 3, 4, 5, 6]
+    assert [step for step, _ in table.series["val/loss"]] == [1, 2, 3, 4, 5, 6]
     void = [3] if stored_run == "format-1" else []  # The second one's event files tell TensorBoard to forget it.
     assert [step for step, _ in charts.series["val/loss"]] == [1, 2, *void, 3, 4, 5, 6]
     reports()

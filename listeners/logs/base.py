@@ -87,7 +87,8 @@ class Request:
 
     `step_column` names the column or field that holds the step, or is ``row``. `progress` gets the share that is read.
     With a `pattern` the log is a printed one, and only its groups are values.
-    With `marks_void`, the events of a journal that a resume made void come as `Voided`, which no listener hears.
+    With `marks_void`, the events of a journal that a resume made void come as `Voided`, which no listener hears. So
+    does what a visit says about the run. With `drops_void`, those that are void when they are read do not come.
     """
 
     keys: Collection[str] = ()
@@ -96,6 +97,7 @@ class Request:
     progress: Callable[[float], object] | None = None
     marks_void: bool = False
     pattern: re.Pattern[str] | None = None
+    drops_void: bool = False
 
     readings: dict[str, Reading] = field(default_factory=dict[str, Reading], init=False)
     """For each key of a printed log."""

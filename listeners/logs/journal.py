@@ -15,19 +15,22 @@ from ...trackers.events import (
     MetricsLogged,
     RunEnded,
     RunResumed,
+    RunStarted,
 )
 from ...trackers.journal.format import JOURNAL_NAME, end_of_whole_lines, mentions, read_from, skim
-from ...trackers.journal.state import RunState, Void, valid_events
+from ...trackers.journal.state import TRUE_OF_ANY_JOB, RunState, Void, Voided, valid_events
 from ...trackers.mirror import LocalFolder, MirrorError, naming_urls
 from .base import CHUNK_BYTES, MAX_LINE, GrowingFile, LogUnavailableError, Reader, Request, StartedOver
+
+_KEPT_OF_A_VISIT = (MetricsLogged, MediaLogged, *TRUE_OF_ANY_JOB)
 
 
 class JournalReader(Reader):
     """Yields a journal's events. The kinds `without`, and metrics without `only_key`, are passed over unread.
 
-    If the request `marks_void`, what a resume made void comes as a `Voided`. A resume that is written later takes back
-    events that were yielded already, as does a file that is written anew. The reader then yields `StartedOver`,
-    and all events again.
+    If the request `marks_void`, what a resume made void comes as a `Voided`, as does what a visit says about the run.
+    A job that begins to train later changes that for events that were yielded already, as does a file that is written
+    anew. The reader then yields `StartedOver`, and all events again.
     """
 
     def __init__(
@@ -39,7 +42,9 @@ class JournalReader(Reader):
         self._only_key = only_key
         self._first_position = 0
         self._voids: list[Void] = []
-        self._is_visited = False
+        self._visits: set[int] = set()
+        """The position after the `RunResumed` of each job that has only visited so far."""
+        self._is_visited = self._is_in_visit = False
 
     def poll(self, *, final: bool) -> Iterator[Event]:
         if not self._file.has_changed():
@@ -47,15 +52,16 @@ class JournalReader(Reader):
         with self._file.opened() as (file, is_new):
             if is_new:
                 self._first_position = 0
-                self._voids = []
+                self._voids, self._visits, self._is_in_visit = [], set(), False
             start = self._file.position
             end = end_of_whole_lines(self._file.path, longest=MAX_LINE)
-            if self._request.marks_void:
-                has_resumed = self._look_for_resumes(start, end)
-                if is_new or (has_resumed and start > self._first_position):
-                    start = self._first_position
-                    yield StartedOver()
-            yield from valid_events(self._entries(start, end), self._voids)
+            request = self._request
+            has_resumed = (request.marks_void or request.drops_void) and self._look_for_resumes(start, end)
+            if request.marks_void and (is_new or (has_resumed and start > self._first_position)):
+                start, self._is_in_visit = self._first_position, False
+                yield StartedOver()
+            events = valid_events(self._entries(start, end), self._voids)
+            yield from (event for event in events if type(event) is not Voided) if request.drops_void else events
             self._file.jump(file, max(start, end))
 
     def skip_existing(self) -> None:
@@ -64,30 +70,47 @@ class JournalReader(Reader):
             self._file.jump(file, self._first_position)
 
     def _look_for_resumes(self, start: int, end: int) -> bool:
-        """Find what is void up to `end`, and say whether that has changed since `start`."""
+        """Find the visits and what is void up to `end`, and say whether that has changed before `start`."""
         kinds = (LoopStarted, CheckpointStarted, CheckpointSaved, RunEnded) if self._is_visited else (RunResumed,)
         if not any(mentions(self._file.path, kind, start, end) for kind in {RunResumed, *kinds}):
             return False
-        known = self._voids
         state = RunState()
-        for event, position in skim(self._file.path, self._first_position, longest=MAX_LINE):
-            if position <= end:
-                state.note(event, position)
-        self._is_visited = state.is_visited
-        self._voids = state.voids_in(self._file.path)
-        return self._voids != known
+        visits: dict[int, int] = {}  # By the number of the job.
+        for event, position in skim(self._file.path, longest=MAX_LINE):
+            if position > end:
+                break
+            state.note(event, position)
+            if type(event) is RunResumed:
+                visits[state.jobs] = position
+            has_trained = state.resumes and state.resumes[-1][1] == visits.get(state.jobs)
+            if has_trained or state.ended is event:  # Or it has found the training done, and completed the run.
+                visits.pop(state.jobs, None)
+        voids = state.voids_in(self._file.path)
+        has_changed = voids != self._voids or not self._visits.issubset(visits.values())
+        self._voids, self._visits, self._is_visited = voids, set(visits.values()), state.is_visited
+        return has_changed
 
     def _entries(self, start: int, end: int) -> Iterable[tuple[Event | None, int]]:
         # What comes after `end` is read next time, once it has been searched for resumes.
         shown = start
-        for entry in read_from(self._file.path, start, self._without, MAX_LINE, end, self._only_key):
-            event, position = entry
+        for event, position in read_from(self._file.path, start, self._without, MAX_LINE, end, self._only_key):
             if position - shown > CHUNK_BYTES:
                 shown = position
                 self._request.note_progress(position, self._file.size)
             if type(event) is MetricsLogged:
                 self._request.seen.update(event.metrics)
-            yield entry
+            elif type(event) is MediaLogged:
+                event = self._with_content(event)
+            elif type(event) in (RunStarted, RunEnded):
+                self._is_in_visit = False
+            elif type(event) is RunResumed:
+                self._is_in_visit = self._request.marks_void and position in self._visits
+            if self._is_in_visit and event is not None and not isinstance(event, _KEPT_OF_A_VISIT):
+                event = Voided(event, is_of_visit=True, time=event.time)
+            yield event, position
+
+    def _with_content(self, event: MediaLogged) -> MediaLogged:
+        return event
 
 
 class RemoteJournalReader(JournalReader):
@@ -106,15 +129,14 @@ class RemoteJournalReader(JournalReader):
             if final:
                 self._folder.close()
         with naming_urls():
-            for event in super().poll(final=final):
-                if type(event) is MediaLogged:
-                    yield replace(event, _source=_FetchedOnDemand(self._folder, event))
-                else:
-                    yield event
+            yield from super().poll(final=final)
 
     def skip_existing(self) -> None:
         self._refresh()
         super().skip_existing()
+
+    def _with_content(self, event: MediaLogged) -> MediaLogged:
+        return replace(event, _source=_FetchedOnDemand(self._folder, event))
 
     def _refresh(self) -> None:
         try:

@@ -15,7 +15,7 @@ from ...common.errors import JournalError, located, report
 from ...common.secrets import redact
 from ...common.settings.checks import Duration
 from ...trackers.events import Event, MediaLogged, MetricsLogged
-from ...trackers.journal.state import RunState, Voided
+from ...trackers.journal.state import RunState
 from .base import LogError, LogUnavailableError, Reader, Request, hints_of
 from .detect import as_path, reader_for
 from .folders import has_journal, has_journal_or_table, may_hold_runs, runs_below, runs_in, several_runs_in, subfolders
@@ -29,20 +29,31 @@ def is_source(value: object) -> TypeGuard[Source]:
     return isinstance(value, str | os.PathLike)
 
 
-def read_log(source: Source, *, step_column: str | None = None, pattern: str | None = None) -> Iterator[Event]:
+def read_log(
+    source: Source, *, step_column: str | None = None, pattern: str | None = None, include_void: bool = False
+) -> Iterator[Event]:
     """Yield the events of a stored log, whose format is found from its content. docs/logs.md lists the formats.
 
     `step_column` names the column or field that holds the step, or is ``row``. `pattern` is a regular expression whose
-    named groups are the values in a printed log. Raises :class:`LogError`.
+    named groups are the values in a printed log. What a resume has made void in a journal is left out, unless you say
+    `include_void`. Raises :class:`LogError`.
     """
-    return Log(source, Request(**hints_of(step_column, pattern))).read()
+    return Log(source, Request(drops_void=not include_void, **hints_of(step_column, pattern))).read()
 
 
 def follow_log(
-    source: Source, *, step_column: str | None = None, pattern: str | None = None, interval: Duration = 0.5
+    source: Source,
+    *,
+    step_column: str | None = None,
+    pattern: str | None = None,
+    interval: Duration = 0.5,
+    include_void: bool = False,
 ) -> Iterator[Event]:
-    """Like :func:`read_log`, but it never ends: it waits for the log to appear, and looks for more each `interval`."""
-    log = Log(source, Request(**hints_of(step_column, pattern)))
+    """Like :func:`read_log`, but it never ends: it waits for the log to appear, and looks for more each `interval`.
+
+    An event that a later resume makes void cannot be taken back.
+    """
+    log = Log(source, Request(drops_void=not include_void, **hints_of(step_column, pattern)))
     with located("interval"):
         return _polled(log, to_seconds(interval))
 
@@ -135,7 +146,7 @@ class Log:
 
 @dataclass
 class KeySummary:
-    """Of all values of a key as they were logged. The lowest and the highest are None without a finite one."""
+    """Of all values of a key that are not void. The lowest and the highest are None without a finite one."""
 
     count: int
     first_step: int
@@ -156,13 +167,12 @@ class Summary:
     def noting(self, events: Iterable[Event]) -> Iterator[Event]:
         """Pass `events` on, and take note of each."""
         for event in events:
-            logged = event.event if type(event) is Voided else event
-            if type(logged) is MetricsLogged:
-                for key, value in logged.metrics.items():
-                    self._note_value(key, logged.step, value)
+            if type(event) is MetricsLogged:
+                for key, value in event.metrics.items():
+                    self._note_value(key, event.step, value)
             else:
-                self.has_media |= type(logged) is MediaLogged
-                self.state.note(logged)
+                self.has_media |= type(event) is MediaLogged
+                self.state.note(event)
             yield event
 
     def _note_value(self, key: str, step: int, value: float) -> None:

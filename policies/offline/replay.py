@@ -252,7 +252,7 @@ class Replayer:
         for index, stopper in enumerate(self.policies.stoppers):
             stop = None if index in self._own_stops else stopper(step)
             # Where the log shows that the run went on in another job, the end of a job is no stop.
-            if stop and not (stop.resumable and self.tracks.state.jobs > 1):
+            if stop and not (stop.resumable and self.tracks.was_resumed):
                 self._own_stops[index] = stop, self._best()
                 stops.append(stop)
         return stops

@@ -28,7 +28,7 @@ from ...trackers.events import (
     SteppedBack,
     ValuesRecounted,
 )
-from ...trackers.journal.state import RunState
+from ...trackers.journal.state import RunState, Voided
 from ...trackers.values import to_step
 
 T = TypeVar("T")
@@ -63,7 +63,11 @@ class CountedValues(Generic[T]):
         if type(event) is StartedOver or (type(event) is RunStarted and self.state.jobs == 1):
             self._begin_run()
             return True
-        if type(event) is LoopStarted:
+        if type(event) is RunStarted:
+            self.is_visited = False
+        elif type(event) is Voided:
+            self.is_visited |= event.is_of_visit
+        elif type(event) is LoopStarted:
             self.has_loop = True
             if event.is_own:  # It says itself which of the values so far are its first step's.
                 self.strays = {key: Strays() for key in self.keys}
@@ -76,7 +80,7 @@ class CountedValues(Generic[T]):
     def sift(self, key: str, event: MetricsLogged, item: T) -> Sequence[tuple[int, float, T]]:
         """The step, value and item of each value of `key` that counts now: any that were held, then that of `event`."""
         value = event.metrics.get(key)
-        step = None if value is None else self._rules[key].admit(event)
+        step = None if value is None or self.is_visited else self._rules[key].admit(event)
         if value is None or step is None:
             return ()
         point = (step, value, item)
@@ -87,6 +91,8 @@ class CountedValues(Generic[T]):
     def _begin_run(self) -> None:
         self.has_loop = False
         """Whether a run has announced its steps."""
+        self.is_visited = False
+        """Whether the latest job is a visit, or was one. Its values count for nothing."""
         self.strays: dict[str, Strays[tuple[int, float, T]]] = {key: Strays() for key in self.keys}
         self._rules = {key: CountingRule() for key in self.keys}
 
@@ -303,6 +309,8 @@ class Tracks:
         """Where a loop or a job ended, which a run saves."""
         self.sightings: list[SiblingsSeen] = []
         self.first_time: float | None = None
+        self.was_resumed = False
+        """Whether a later job has gone on with the run."""
         self._is_driven = False
         """Whether the latest loop is a framework's or the user's, and so has not said beforehand where it ends."""
         self._latest_time = self._waited = 0.0
@@ -312,15 +320,17 @@ class Tracks:
         for key, track in self.by_key.items():
             for step, value, (its_time, its_place) in self.feed.sift(key, event, (time, place)):
                 track.add(step, value, its_time, its_place)
-        if not self.by_key and not self.has_loop and (not self.steps or event.step > self.steps.steps[-1]):
+        counts_steps = not (self.by_key or self.has_loop or self.feed.is_visited)
+        if counts_steps and (not self.steps or event.step > self.steps.steps[-1]):
             self.steps.add(event.step, 0.0, time)
 
     def _hear(self, event: Event) -> None:
         if self.feed.note(event):
             self.runs = 0 if type(event) is StartedOver else self.runs + 1
             self._begin_run()
-        elif type(event) is RunStarted:
+        elif type(event) is RunStarted or (type(event) is RunResumed and self.state.jobs == 1):  # An export is one job.
             self._waited += max(event.time - self._latest_time, 0.0)
+        self.was_resumed |= type(event) is RunResumed
         time = self._time_of(event) if self.state.jobs else 0.0
         for key, track in self.by_key.items():
             if replacement := replaced_by(event, key):

@@ -15,6 +15,7 @@ from ...trackers.events import (
     RunStarted,
     StepEnded,
 )
+from ...trackers.journal.state import Voided
 from ..base import Stop, listeners_of
 from ..build import policies_outside_a_run
 from ..decide import decide, inherited_stop
@@ -55,10 +56,14 @@ class Watcher:
                         self._ask()
             elif self._hear(event):
                 self._ask()
+        state = self._feed.state
+        if stop := inherited_stop(self.policies, state.inherited_divergence):  # No job will train past it.
+            return self._stop or stop
         if not self._is_inside_step:  # Time has passed, even if nothing was logged.
             self._ask()
-        if self._feed.may_have_restarted:
-            # The stall may be that of a job which is gone. The next value will tell.
+        may_become_void = state.is_visited and self._stop is not None and self._stop.step > self._safe_step
+        if self._feed.may_have_restarted or may_become_void:
+            # The stall may be that of a job which is gone. The next job will tell.
             return decide(self._without_listeners, self._step).stop
         return self._stop
 
@@ -75,11 +80,15 @@ class Watcher:
         self._counting = CountingRule()
         """For all keys together, since any value that counts may move the step."""
         self._step = 0
+        self._safe_step = -1
+        """The last step whose values stand if the latest job begins to train."""
         self._stop: Stop | None = None
         self._is_inside_step = False
 
     def _counting_values(self, event: MetricsLogged) -> list[MetricsLogged]:
         """The held values that `event` has shown to count, and then `event` without those that do not count now."""
+        if self._feed.is_visited:
+            return []
         released: list[MetricsLogged] = []
         rest = {key: value for key, value in event.metrics.items() if key not in self.policies.monitored_keys}
         for key in self._feed.keys:
@@ -118,8 +127,9 @@ class Watcher:
                 self._tracker.emit(event)
                 self._begin()
             case RunStarted():
-                # Until the next job of the same run has said where it resumes, any of the values may become void.
-                self._is_inside_step = not begins_run
+                self._safe_step = -1
+            case Voided(event=RunResumed(step=int(step)), is_of_visit=True):
+                self._safe_step = step
             case RunEnded():
                 pass  # Another job may go on with the same series.
             case _:
@@ -135,10 +145,7 @@ class Watcher:
             listener.view.expect_metric(None)
         state = self._feed.state
         is_final = state.loop is not None and self._step == state.loop.last_step
-        stop = (
-            inherited_stop(self.policies, state.inherited_divergence)
-            or decide(self.policies, self._step, final=is_final).stop
-        )
+        stop = decide(self.policies, self._step, final=is_final).stop
         if stop is not None:
             self._stop = self._stop or stop
         # After the loop has ended nothing can make a stall good, and its last step is not known to be final any more.

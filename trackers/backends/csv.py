@@ -4,14 +4,15 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ...common.append_file import AppendFile, Content, content_of, cut_off, is_zeroed, lines_before
 from ...common.errors import ConfigError
-from ...common.files import first_line
+from ...common.files import first_line, sync_file
 from ...common.plain import param_text
 from ...common.process import short_path
 from ...common.settings.checks import Cadence, PathSetting, Texts, checked
@@ -24,11 +25,15 @@ from ..events import (
     MetricsLogged,
     ParamsLogged,
     RunEnded,
+    RunResumed,
     RunStarted,
     RunStopped,
 )
 from ..file_tracker import FileTracker
-from ..journal.repair import events_since
+from ..journal.format import JOURNAL_NAME, read_from
+from ..journal.repair import events_since, last_time_before
+from ..journal.sifter import Sifter
+from ..journal.state import RunState, Voided, valid_events
 
 _COLUMNS: tuple[str, ...] = ("time", "kind", "step", "loop_step", "key", "value", "text")
 HEADER = ",".join(_COLUMNS).encode() + b"\r\n"
@@ -37,6 +42,7 @@ _START = r"(?P<time>\d+\.\d+),(?P<kind>[a-z_]+),(?P<step>-?\d{1,19})?,(?P<loop_s
 _CELL = r'"[^"]*(?:""[^"]*)*"|[^,"\r\n]*'
 _ROW_START = re.compile(_START, re.ASCII)
 ROW_PATTERN = re.compile(rf"{_START}(?P<key>{_CELL}),(?P<value>[-+.\w]*),(?P<text>{_CELL})\r?\n?", re.ASCII)
+_STORED_ROW = re.compile(b"^" + ROW_PATTERN.pattern.encode(), re.MULTILINE)
 
 # A spreadsheet runs a cell that starts with one of these. The apostrophe is there so that the guard can be undone.
 _GUARDED_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
@@ -47,7 +53,8 @@ class CSVTracker(FileTracker):
     """Appends one row per value to a CSV file, so that a new key never means rewriting it.
 
     `path` defaults to ``metrics.csv`` in the run folder. A file of this tracker is continued; any other is refused.
-    When a run is resumed, the rows that a power cut took are written again from its journal.
+    When a run is resumed, the rows that a power cut took are written again from its journal. Once the job trains,
+    the void rows are taken out.
     """
 
     @checked
@@ -58,6 +65,20 @@ class CSVTracker(FileTracker):
         self.path = self._given_path = None if path is None else Path(path).absolute()
         if self.path is not None:
             _require_own_table(self.path)
+        self._sifter = Sifter()
+        self._rows_ahead: list[tuple[int, int]] = []
+        """The counted step and the hash of each value's row whose event the journal has lost."""
+
+    def write(self, event: Event) -> None:
+        if type(event) is RunStarted:
+            self._sifter = Sifter.after(event)
+            super().write(event)
+            return
+        for counted in self._sifter.sift(event):
+            if type(counted) is RunResumed and self._file is not None and self._run_started is not None:
+                lost = {row for step, row in self._rows_ahead if counted.step is None or step > counted.step}
+                self._drop_void_rows(self._file, self._run_started, lost)
+            super().write(counted)
 
     def views(self) -> list[tuple[str, str]]:
         return [] if self._file is None else [("CSV", short_path(self._file.path))]
@@ -72,13 +93,34 @@ class CSVTracker(FileTracker):
             # A table elsewhere may also hold other runs, whose rows this journal cannot give back.
             _mend(self.path, can_refill=run.dir is not None and self.path.is_relative_to(run.dir))
             stored_until, last_rows = _last_rows(self.path)
+            self._rows_ahead = _rows_ahead_of_journal(self.path, run)
+            has_void = False
             for event in events_since(stored_until, run, self.thinning):
+                has_void |= type(event) is RunResumed
                 rows = self._encode(event)
                 if event.time != stored_until:
                     file.append(rows)
                 elif rows.startswith(last_rows):  # The table may end between two rows of one event.
                     file.append(rows.removeprefix(last_rows))
+            if has_void:
+                self._drop_void_rows(file, run, set())
         return file
+
+    def _drop_void_rows(self, file: AppendFile, run: RunStarted, hashes: set[int]) -> None:
+        """Take out the rows of the run's void events, and those with these `hashes`."""
+        if run.dir is None:
+            return
+        journal = run.dir / JOURNAL_NAME
+        voids = RunState.read(journal).voids_in(journal)
+        read_to = 0
+        for void in sorted(voids, key=lambda void: void.start):
+            for event in valid_events(read_from(journal, max(void.start, read_to), end=void.end), voids):
+                if type(event) is Voided:
+                    hashes.update(map(_hash_of, _STORED_ROW.finditer(self._encode(event.event))))
+            read_to = max(read_to, void.end)
+        if hashes:
+            file.close()  # It opens again with the next row, by its name.
+            _drop_rows(file.path.resolve(), hashes, run.id)
 
     def _encode(self, event: Event) -> bytes:
         text = io.StringIO()
@@ -236,6 +278,68 @@ def _last_rows(table: Path) -> tuple[float | None, bytes]:
                 time = float(row["time"])
                 start = position
         return time, content[start:]
+
+
+def _rows_ahead_of_journal(table: Path, run: RunStarted) -> list[tuple[int, int]]:
+    """A power cut may have taken more of the journal than of the table. In a shared one, they may be another run's."""
+    journal_time = last_time_before(run)
+    found: list[tuple[int, int]] = []
+    with content_of(table) as content:
+        for position, _ in lines_before(content, len(content)) if journal_time else ():
+            row = _STORED_ROW.match(content, position)
+            if row and float(row["time"]) <= journal_time:
+                break
+            if row and row["step"] and not row["kind"].startswith(b"checkpoint"):
+                found.append((int(row["loop_step"] or row["step"]), _hash_of(row)))
+        return found if found and not _is_shared(content, run.id) else []
+
+
+def _drop_rows(table: Path, hashes: Container[int], run_id: str) -> None:
+    """Replace the table by one without these rows.
+
+    Another run's job may have it open, and would write on into the old file. So in a table that is shared, or that
+    cannot be replaced, only the rows' kind is overwritten, which leaves each row whole at any moment.
+    """
+    with content_of(table) as content:
+        size, is_shared = len(content), _is_shared(content, run_id)
+        rows = [(*row.span(), *row.span("kind")) for row in _STORED_ROW.finditer(content) if _hash_of(row) in hashes]
+    if not rows:
+        return
+    with suppress(OSError):
+        if not is_shared:
+            _replace_without(table, size, [(start, end) for start, end, _, _ in rows])
+            return
+    with table.open("r+b") as file:
+        for _, _, start, end in rows:
+            file.seek(start)
+            file.write(b"void".ljust(end - start, b"_"))
+    sync_file(table)
+
+
+def _replace_without(table: Path, size: int, spans: list[tuple[int, int]]) -> None:
+    partial = table.with_name(f".{table.name}.partial")  # If a kill leaves it, the next job takes it over.
+    try:
+        with table.open("rb") as old, partial.open("wb") as new:
+            for start, end in [*spans, (size, size)]:
+                while chunk := old.read(min(start - old.tell(), _CHUNK_BYTES)):
+                    new.write(chunk)
+                old.seek(end)
+        shutil.copymode(table, partial)
+        sync_file(partial)
+        if table.stat().st_size != size:
+            raise OSError("another run has begun to write to it")
+        partial.replace(table)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _is_shared(content: Content, run_id: str) -> bool:
+    return re.search(rb",run_started,,,(?!%s,)" % re.escape(run_id.encode()), content) is not None
+
+
+def _hash_of(row: re.Match[bytes]) -> int:
+    """It covers the event's time, which tells a void row from the one that has replaced it, and from another run's."""
+    return hash(row[0].rstrip())
 
 
 def _looks_whole(content: Content) -> bool:

@@ -27,7 +27,7 @@ from ..events import (
     RunStarted,
     RunStopped,
 )
-from ..journal.state import RunState
+from ..journal.sifter import Sifter
 from ..media import Histogram, Table, slug, write_content
 
 # wandb's own step may never go back, but keys have different step axes. So ours is a value that charts are drawn over.
@@ -67,7 +67,7 @@ class WandbTracker(ResultTracker):
         self._tags: list[str] = as_list(tags)
         self._wandb_run: Any = None
         self._view: str | None = None
-        self._state = RunState()
+        self._sifter = Sifter()
         self._exit_code = 0
 
     @property
@@ -78,13 +78,14 @@ class WandbTracker(ResultTracker):
     def write(self, event: Event) -> None:
         with own_write():
             if type(event) is RunStarted:
-                self._state = RunState()
+                self._sifter = Sifter.after(event)
                 self._exit_code = 0
             # Only at the start, or for a value after the end: a login that failed is not tried again at each step.
             if self._run_started is not None and (type(event) is RunStarted or self._is_late(event)):
                 self._open(self._run_started)
-            if self._wandb_run is not None:
-                self._store(self._wandb_run, event)
+            if self._wandb_run is not None and type(event) is not RunStarted:
+                for counted in self._sifter.sift(event):
+                    self._store(self._wandb_run, counted)
 
     def release(self) -> None:
         wandb_run, self._wandb_run = self._wandb_run, None
@@ -104,13 +105,14 @@ class WandbTracker(ResultTracker):
         folder.mkdir(parents=True, exist_ok=True)
         self._view = None
         offline = (self._options["mode"] or self._wandb.setup().settings.mode) in ("offline", "dryrun")
+        is_visit = self._sifter.is_visited  # Without tags, wandb keeps those that the run has.
         self._wandb_run = wandb_run = self._wandb.init(
             **self._options,
             id=run.id,
             resume=None if offline else "allow",
             reinit="create_new",
-            name=run.name or output_folder(run).name,
-            tags=[*self._tags, *(f"{key}={text}"[:64] for key, text in run.tags.items())],
+            name=(self._sifter.name if is_visit else run.name) or output_folder(run).name,
+            tags=None if is_visit else self._tags_of(run),
             dir=folder,
             # wandb would otherwise redirect stdout, and print a summary of its own.
             settings=self._wandb.Settings(console="off", silent=True),
@@ -118,6 +120,9 @@ class WandbTracker(ResultTracker):
         wandb_run.define_metric(_STEP_KEY, hidden=True)
         wandb_run.define_metric("*", step_metric=_STEP_KEY)
         self._view = command("wandb", "sync", short_path(Path(wandb_run.dir).parent)) if offline else wandb_run.url
+
+    def _tags_of(self, run: RunStarted) -> list[str]:
+        return [*self._tags, *(f"{key}={text}"[:64] for key, text in run.tags.items())]
 
     def _store(self, wandb_run: Any, event: Event) -> None:
         match event:
@@ -131,9 +136,12 @@ class WandbTracker(ResultTracker):
                 wandb_run.name = event.name
             case MonitorUpdated() if event.best_step == event.step:
                 _summarise(wandb_run, monitor=event.metric, best_step=event.best_step, best_value=event.best_value)
-            case CheckpointSaved() | CheckpointDeleted() | RunResumed():
-                self._state.note(event)
-                _summarise(wandb_run, checkpoints=sorted(self._state.checkpoints))
+            case RunResumed() if (run := self._run_started) is not None:
+                wandb_run.name = run.name or output_folder(run).name
+                wandb_run.tags = self._tags_of(run) or wandb_run.tags
+                _summarise(wandb_run, checkpoints=sorted(self._sifter.checkpoints))
+            case CheckpointSaved() | CheckpointDeleted():
+                _summarise(wandb_run, checkpoints=sorted(self._sifter.checkpoints))
             case RunStopped():
                 _summarise(wandb_run, stop_reason=event.reason, stop_step=event.step, stop_message=event.message)
             case RunEnded():

@@ -22,6 +22,7 @@ from ...common.plain import to_plain
 from ...common.process import own_write
 from ..events import Event, MediaLogged, MetricsLogged, MonitorUpdated, ParamsLogged, RunEnded, RunResumed, RunStarted
 from ..journal.format import end_of_whole_lines, is_line_end, read_from
+from ..journal.sifter import Sifter
 from ..thinning import Thinner, Thinning
 
 CURSOR_FOLDER = "delivery"
@@ -147,7 +148,7 @@ class Feed:
     """A journal, a destination, and the position up to which the one has reached the other.
 
     Several processes may feed one destination, such as a job and ``resultbus sync``. They take turns, batch by batch.
-    What is delivered is thinned by `thinning`, which the journal never is.
+    What is delivered is thinned by `thinning`, which the journal never is. Of a visit, it is what it has logged.
     """
 
     def __init__(self, journal: Path, destination: Destination, thinning: Thinning | None = None) -> None:
@@ -160,6 +161,8 @@ class Feed:
         self.cursor_path = journal.parent / CURSOR_FOLDER / name
         self._known_cursor: Cursor | None = None
         self._clock: ClockReading | None = None
+        self._sifted = 0, Sifter(follows_jobs=False)
+        """A position, and the sifter that stands there."""
         self._lock = Lock(self.cursor_path.with_suffix(".lock"))
         self._waiting_since: float | None = None
         """Since when another process has had the turn without moving the cursor."""
@@ -188,10 +191,13 @@ class Feed:
         with self._turn() as is_ours:
             if not is_ours:
                 return True
-            # A clock and a thinner of its own for each attempt, so that one which fails leaves no trace.
+            # Each attempt has a clock, a thinner and a sifter of its own, so that one which fails leaves no trace.
             clock = _ForwardClock(self._clock, self.position)
             thinner = Thinner(self._thinning, self._thinned, self.journal.parent) if self._thinning.thins else None
-            batch, position, is_full = self._next_batch(clock, thinner)
+            if self._sifted[0] != self.position:
+                self._sifted = self.position, Sifter.at(self.journal, self.position, follows_jobs=False)
+            sifter = self._sifted[1].copy()
+            batch, position, is_full = self._next_batch(clock, thinner, sifter)
             was_unfinished = self.destination.unfinished
             try:
                 if batch or was_unfinished:
@@ -203,6 +209,7 @@ class Feed:
             if position != self.position or was_unfinished:
                 self._thinned = None if thinner is None else thinner.state()
                 self._clock = clock.reading(position)
+                self._sifted = position, sifter
                 self.save_cursor(position)
                 self.position = position
         if self.destination.unfinished and not is_full:
@@ -240,7 +247,9 @@ class Feed:
             replace_file(self.cursor_path, cursor.model_dump_json(indent=2).encode())
             self._known_cursor = cursor
 
-    def _next_batch(self, clock: _ForwardClock, thinner: Thinner | None) -> tuple[list[Event], int, bool]:
+    def _next_batch(
+        self, clock: _ForwardClock, thinner: Thinner | None, sifter: Sifter
+    ) -> tuple[list[Event], int, bool]:
         """The next events, the position after them, and whether the batch is full."""
         batch: list[Event] = []
         position = self.position
@@ -251,7 +260,8 @@ class Feed:
                 return batch, position, True
             if event is not None:
                 event = clock.in_order(event)
-                kept = [event] if thinner is None else thinner.thin(event)
+                thinned = [event] if thinner is None else thinner.thin(event)
+                kept = [counted for each in thinned for counted in sifter.sift(each)]
                 values += sum(map(_values_in, kept))
                 batch += kept
             position = end_of_line

@@ -8,6 +8,7 @@ file before any damage and appends :func:`events_since` that time.
 import codecs
 import os
 from collections.abc import Iterator
+from itertools import dropwhile
 from pathlib import Path
 
 from ...common.append_file import content_of, cut_off, lines_before
@@ -16,6 +17,7 @@ from ...common.files import replacing, sync_file
 from ..events import CheckpointSaved, CheckpointStarted, Event, RunResumed, RunStarted
 from ..thinning import Thinner, Thinning
 from .format import HEADER, JOURNAL_NAME, LINE_START, end_of_whole_lines, event_in, read_from, skim, start_of
+from .sifter import Sifter
 
 
 def repair(journal: Path) -> None:
@@ -64,7 +66,7 @@ def drop_zeroed_lines(journal: Path) -> None:
 
 
 def events_since(time: float | None, run: RunStarted, thinning: Thinning) -> Iterator[Event]:
-    """What the jobs before `run` logged, thinned, from the event of that `time` on. For None, all of it."""
+    """What the jobs before `run` gave a backend, from the event of that `time` on. For None, all of it."""
     if run.dir is None:
         return
     journal = run.dir / JOURNAL_NAME
@@ -74,10 +76,14 @@ def events_since(time: float | None, run: RunStarted, thinning: Thinning) -> Ite
             return
         found = -1 if time is None else content.rfind(b'"time":%a,' % time, 0, end)
         start = content.rfind(b"\n", 0, found) + 1 if found >= 0 else 0
-    thinner = Thinner(thinning)
-    for event, _ in read_from(journal, start, end=end):
-        # The place in the journal comes first, since a clock can step back. But the journal may have lost that event.
-        if event is not None and (found >= 0 or time is None or event.time > time):
+    sifter, thinner = Sifter.at(journal, start), Thinner(thinning)
+    logged = (event for event, _ in read_from(journal, start, end=end) if event is not None)
+    events = (counted for event in logged for counted in sifter.sift(event))
+    # The place in the journal comes first, since a clock can step back. But the journal may have lost that event.
+    if found >= 0:  # If it was held back, the backend has also got the values that came meanwhile.
+        events = dropwhile(lambda event: event.time != time, events)
+    for event in events:
+        if found >= 0 or time is None or event.time > time:
             yield from thinner.thin(event)
 
 

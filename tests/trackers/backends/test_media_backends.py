@@ -224,8 +224,9 @@ def test_they_are_void_after_a_resume_like_any_value():
 
 def test_verify_finds_a_file_that_has_changed_unless_it_is_void():
     job(9, dies_in=3)
-    job(2)
-    next(Path("run/media/texts").glob("sample-00000003-*")).unlink()
+    void = next(Path("run/media/texts").glob("sample-00000003-*"))
+    job(3)
+    void.unlink()
     resultbus("verify", "run")
     (path := next(Path("run/media/texts").glob("sample-00000002-*"))).write_text("job 8")
     outcome = resultbus("verify", "run", status=1)

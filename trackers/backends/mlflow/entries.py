@@ -191,7 +191,9 @@ class Translator:
         since, until = round(event.void_since * 1000), round(event.time * 1000)
         void = f"what the loop logged after step {event.step or 0}, at timestamps from {since} to {until}"
         outdated = ("resultbus.stop_reason", "resultbus.stop_step", "resultbus.stop_message", "resultbus.error")
-        self.set_tags({f"resultbus.void.{until}": void} | {name: "" for name in outdated if name in self._tags})
+        self.set_tags({name: "" for name in outdated if name in self._tags})
+        if event.void_since < event.time:  # An export has left them out.
+            self.set_tags({f"resultbus.void.{until}": void})
         self._set_checkpoints(step for step, _ in event.checkpoints)
 
     def _set_checkpoints(self, steps: Iterable[int]) -> None:

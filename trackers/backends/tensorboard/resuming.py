@@ -6,8 +6,7 @@ to 2,000. So a purge is followed by copies of the valid points that it takes.
 """
 
 import re
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
@@ -28,6 +27,7 @@ from ...events import (
 )
 from ...journal.format import read_from, skim
 from ...journal.repair import events_since, last_time_before
+from ...journal.sifter import Sifter
 from ...journal.state import RunState, Voided, valid_events
 from ...thinning import Thinner, Thinning
 from ...values import STEP_LIMIT
@@ -51,30 +51,34 @@ class EarlierJobs:
         self._records = records
         self._steps_ahead: set[int] = set()
         """The steps of the points that the files have and the journal has lost."""
-        self._unpurged_from = sys.maxsize
-        """The position in the journal from which the files may have the void points of an earlier resume."""
 
     def catch_up(self, thinning: Thinning) -> Iterator[bytes]:
         """Mend the files, and yield the records that they lack: all of them if there are no files."""
         stored_until = self._mend_files()
-        for event, _ in skim(self._journal):
+        sifter = Sifter()
+        for event in (counted for logged, _ in skim(self._journal) for counted in sifter.sift(logged)):
             if type(event) is ParamsLogged:
                 self._records.params.update(event.params)
             elif isinstance(event, CheckpointSaved | CheckpointDeleted) and event.time <= (stored_until or 0):
                 self._records.encode(event)  # A deletion that comes next joins the note of the last save.
+        void_from: list[int] = []
         for event in events_since(stored_until, self._run, thinning):
             if type(event) is RunResumed:  # What it made void is written too, or is there already.
-                self._unpurged_from = min(self._unpurged_from, event.position)
+                void_from.append(event.position)
             elif event.time != stored_until:
                 yield self._records.encode(event)
+        if void_from:
+            yield self._purge(min(void_from), (), self._run.time, thinning)
 
     def purge(self, resumed: RunResumed, thinning: Thinning) -> bytes:
         """The records that take the stale points off the charts, and put back the others that go with them."""
+        return self._purge(resumed.position, self._steps_ahead, resumed.time, thinning)
+
+    def _purge(self, position: int, steps_ahead: Iterable[int], time: float, thinning: Thinning) -> bytes:
         if any(self._run.id not in path.name for path in self._log_dir.glob("*tfevents*")):
             return b""  # It would also take another writer's points, which the journal cannot put back.
         history = _History(self._journal)
-        stale_steps = history.stale_steps(min(resumed.position, self._unpurged_from))
-        lowest = min(chain(self._steps_ahead, stale_steps), default=None)
+        lowest = min(chain(steps_ahead, history.stale_steps(position)), default=None)
         if lowest is None:
             return b""
         first = highest = max(lowest, 1)  # The params are at step 0.
@@ -96,8 +100,8 @@ class EarlierJobs:
                 size += len(record)
                 is_too_much = len(copies) > _MOST_COPIES or size > _MOST_COPIED_BYTES
         if is_too_much:
-            return self._records.purge(min(highest + 1, STEP_LIMIT - 1), resumed.time)
-        return self._records.purge(first, resumed.time) + b"".join(copies)
+            return self._records.purge(min(highest + 1, STEP_LIMIT - 1), time)
+        return self._records.purge(first, time) + b"".join(copies)
 
     def _mend_files(self) -> float | None:
         """Mend the newest files, back to one that holds an event of this run, and return that event's time.
@@ -152,15 +156,17 @@ class EarlierJobs:
 
 
 class _History:
-    """Reads a journal that ends with a resume. A point is stale if it describes training that will be done again."""
+    """Reads the journal of a resumed run. A point is stale if it describes training that is done again."""
 
     def __init__(self, journal: Path) -> None:
         self._journal = journal
-        self._has_loop = False
+        self._has_loop = has_loop = False
         state = RunState()
         for event, position in skim(journal):
             state.note(event, position)
-            self._has_loop |= type(event) is LoopStarted and not event.is_own  # Its values carry no loop step.
+            has_loop |= type(event) is LoopStarted and not event.is_own  # Its values carry no loop step.
+            if type(event) is RunResumed:  # The loop that follows says nothing about the earlier values.
+                self._has_loop = has_loop
         self._voids = state.voids_in(journal)
 
     def stale_steps(self, position: int) -> Iterator[int]:

@@ -21,6 +21,7 @@ from ...base import output_folder
 from ...events import Event, ParamsLogged, RunResumed, RunStarted
 from ...file_tracker import FileTracker
 from ...journal.format import JOURNAL_NAME
+from ...journal.sifter import Sifter
 from .records import Records
 from .resuming import EarlierJobs
 
@@ -44,8 +45,8 @@ class TensorBoardTracker(FileTracker):
     TensorBoard stores scalars as float32; listeners hear the original values. With a `port`, TensorBoard serves the
     run there, on loopback, while it lasts. For 0, or a port that is taken, it finds a free one.
 
-    When a run is resumed, the points that a power cut took are written again from its journal, and TensorBoard is told
-    to forget those of the steps that will be trained again.
+    When a run is resumed, the points that a power cut took are written again from its journal. Once the job trains,
+    TensorBoard is told to forget the void ones.
     """
 
     # A purge without the copies that follow it would lose points.
@@ -68,6 +69,7 @@ class TensorBoardTracker(FileTracker):
         if self.log_dir is not None:
             require_writable(self.log_dir, "log_dir")
         self._earlier_jobs: EarlierJobs | None = None
+        self._sifter = Sifter()
 
     @property
     def url(self) -> str | None:
@@ -75,17 +77,18 @@ class TensorBoardTracker(FileTracker):
         return None if self._server is None else self._server.url
 
     def write(self, event: Event) -> None:
-        super().write(event)
-        if type(event) is RunStarted and self._port is not None and self.log_dir:
-            self._server = _TensorBoardServer(self.log_dir, self._port)
-        elif type(event) is ParamsLogged and self._run_started and self.log_dir:
-            # TensorBoard keeps the first params record of a run and ignores later ones. So all params so far go to a
-            # file of their own, which is replaced. Its name sorts first, as readers never go back to an earlier file.
-            run = self._run_started
-            self._records.params.update(event.params)
-            replace_file(
-                self.log_dir / f"events.out.tfevents.0000000000.{run.id}.params", self._records.params_file(run.time)
-            )
+        if type(event) is RunStarted:
+            self._sifter = Sifter.after(event)
+            super().write(event)
+            if self._port is not None and self.log_dir:
+                self._server = _TensorBoardServer(self.log_dir, self._port)
+            self._write_params(replaces=False)
+            return
+        for counted in self._sifter.sift(event):
+            super().write(counted)
+            if type(counted) is ParamsLogged:
+                self._records.params.update(counted.params)
+                self._write_params(replaces=True)
 
     def release(self) -> None:
         super().release()
@@ -97,6 +100,15 @@ class TensorBoardTracker(FileTracker):
         if self.log_dir is None:
             return []
         return [("TensorBoard", command("tensorboard", "--logdir", short_path(self.log_dir)))]
+
+    def _write_params(self, *, replaces: bool) -> None:
+        # TensorBoard keeps the first params record of a run and ignores later ones. So all params so far go to a file
+        # of their own, which is replaced. Its name sorts first, as readers never go back to an earlier file.
+        run = self._run_started
+        if run and self.log_dir and self._records.params:
+            path = self.log_dir / f"events.out.tfevents.0000000000.{run.id}.params"
+            if replaces or not path.exists():
+                replace_file(path, self._records.params_file(run.time))
 
     def _file_for(self, run: RunStarted) -> AppendFile:
         self._records.params = {}
