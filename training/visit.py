@@ -47,14 +47,16 @@ class Visit:
 
     def _has_found_all_done(self) -> bool:
         """Whether the earlier job had done all the training, and was only killed or failed before it could say so."""
-        loop, own, theirs = self._loop, self._loop.experiment.record, self._earlier.experiment
-        best = self._earlier.best
-        has_lost_best = best is not None and best[0] > (self._resumed.step or 0)
-        if theirs is None or own.monitor != theirs.monitor or has_lost_best:
+        loop, earlier, step = self._loop, self._earlier, self._resumed.step or 0
+        if earlier.experiment is None or earlier.experiment.monitor != loop.experiment.record.monitor:
             return False
         if loop.stop is not None:
-            return not loop.stop.resumable and loop.stop.reason not in (STOP_FILE, SUPERSEDED)
-        return loop.had_no_steps_left
+            has_lost_best = earlier.best is not None and earlier.best[0] > step
+            return not (has_lost_best or loop.stop.resumable or loop.stop.reason in (STOP_FILE, SUPERSEDED))
+        # If the earlier job went further, or meant to, this one merely asks for fewer steps.
+        planned, ended, scored = earlier.loop, earlier.loop_ended, earlier.standing
+        reached = (planned and planned.last_step, ended and ended.step, scored and scored.step)
+        return loop.had_no_steps_left and all((each or 0) <= step for each in reached)
 
     def _hear(self, event: Event) -> None:
         if not self._has_trained and self._resumed.is_confirmed_by(event):

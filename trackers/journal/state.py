@@ -50,7 +50,7 @@ _ABOUT_THE_LOOP = (LoopStarted, LoopEnded, SteppedBack, CheckpointRestored, RunR
 _END_OF_TRAINING = (LoopEnded, CheckpointRestored, RunStarted, RunResumed)
 
 TRUE_OF_ANY_JOB = (CheckpointSaved, CheckpointSlimmed, CheckpointDeleted, MirrorUpdated, TimeMeasured, RunRenamed)
-_ABOUT_THE_END = (RunStarted, JobDescribed, RunStopped, LoopEnded)
+_ABOUT_THE_END = (RunStarted, JobDescribed, MonitorUpdated, RunStopped, LoopEnded)
 
 
 class Void(NamedTuple):
