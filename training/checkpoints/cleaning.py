@@ -15,6 +15,7 @@ from ...trackers.events import CheckpointDeleted, RunStarted
 from ...trackers.journal.folder import RunFolder
 from ...trackers.journal.format import JOURNAL_NAME
 from ...trackers.journal.state import RunState
+from ...trackers.journal.summary import glance
 from ...trackers.journal.sweep import Sweep, sweep_of
 from ...trackers.mirror import items_here
 from ..ranks import Ranks
@@ -164,7 +165,7 @@ def _read(plan: Cleaning) -> None:
     folder, status = plan.folder, plan.row["status"]
     if status == "unreadable":
         raise ConfigError(status)
-    plan.state = state = RunState.read(folder / JOURNAL_NAME)
+    plan.state = state = glance(folder / JOURNAL_NAME).state
     plan.sweep = sweep_of(folder, state)
     # On a network file system, a lock seems to be held for minutes after its job. There `carry_out` finds a `reopen`.
     if status == "running" or (RunFolder(folder).is_in_use() and is_on_local_disk(folder)):

@@ -13,6 +13,7 @@ from ...common.process import short_path
 from ...trackers.events import SUPERSEDED
 from ...trackers.journal.format import JOURNAL_NAME
 from ...trackers.journal.state import RunState
+from ...trackers.journal.summary import glance
 from ...trackers.mirror.layout import MirrorRecord
 from ..verdicts import STOP_FILE
 from .lineage import Lineage
@@ -94,7 +95,7 @@ class Surroundings:
         return self._reasons.get(file_identity(checkpoint)) or next(filter(None, by_name), None)
 
     def _note_run(self, run: Path, store: object) -> None:
-        state = RunState.read(run / JOURNAL_NAME)
+        state = glance(run / JOURNAL_NAME).state
         if state.started is None:
             return
         self._owners[store, state.started.id].add(run)
