@@ -98,6 +98,15 @@ def test_no_reader_gives_a_void_value_unless_it_is_asked_to(is_own):
     assert (summary["count"], summary["lowest"], summary["highest"]) == (4, 3, 6)
 
 
+@pytest.mark.heavy
+def test_a_mirror_is_read_like_its_folder(s3):
+    resumed_run(mirror=s3.url)
+    visit("failed", mirror=s3.url)
+    assert losses_in(s3.url) == [*VALID, (9, -1)]
+    assert losses_in(s3.url, include_void=True) == losses_in("run", include_void=True)
+    assert replay(s3.url, **PATIENT).best == (3, 3)
+
+
 def test_the_summary_has_no_void_best_though_the_next_job_has_evaluated_nothing():
     job(LOST, fails=True)
     job([5, 4], fails=True)
