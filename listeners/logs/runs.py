@@ -5,6 +5,8 @@ import os
 import time
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from itertools import compress
+from operator import is_not
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -43,7 +45,7 @@ class RunRow(TypedDict):
 
 
 class Entrant(NamedTuple):
-    """What ranking needs of the run in `source`. One that cannot be read has no `sweep`."""
+    """What ranking needs of the run in `source`. One that cannot be read, or has not begun, has no `sweep`."""
 
     source: str
     sweep: Hashable | None = None
@@ -135,11 +137,15 @@ def differing_params(runs: list[tuple[dict[str, Any], bool]]) -> list[str]:
     """
     first_values: dict[str, Any] = {}
     differing: set[str] = set()
+    previous: dict[str, Any] = {}
     for params, _ in runs:
-        for key, value in params.items():
-            first = first_values.setdefault(key, value)
-            if first is not value and (first != value or type(first) is not type(value)):
+        # There may be thousands, and most are the very objects that the previous run has.
+        are_new = map(is_not, params.values(), previous.values())
+        for key in compress(params, are_new) if list(params) == list(previous) else params:
+            first = first_values.setdefault(key, params[key])
+            if first != params[key] or type(first) is not type(params[key]):
                 differing.add(key)
+        previous = params
     for params, has_values in runs:
         if has_values and 0 < len(params) < len(first_values):
             differing.update(key for key in first_values.keys() - params.keys() if first_values[key] is not None)
@@ -163,7 +169,7 @@ def _read(folder: LocalFolder) -> tuple[RunRow, Entrant]:
             folder.refresh()
             seen = glance(journal)
         row = _row(folder.name, seen, is_running=is_running)
-        sweep = sweep_at(folder.name, seen.state)
+        sweep = sweep_at(folder.name, seen.state) if seen.state.started else None
         return row, Entrant(folder.name, sweep, seen.state.started, row["best_value"], row["mode"])
     except (ResultbusError, OSError) as error:
         return _unreadable(folder.name, error), Entrant(folder.name)

@@ -135,3 +135,13 @@ def test_a_report_mixes_no_sweeps_and_shows_a_best_with_the_params_that_trained_
     _, (cifar,), (mnist,) = page["charts"]
     assert (cifar["x"], mnist["y"]) == ([0.6, 0.4, 0.2], [3, 1, 1])
     assert "The best loss against each param in sweep 2" in page["headings"]
+
+
+@pytest.mark.heavy
+def test_a_visit_changes_nothing_in_a_report():
+    train([3, 2], dir="run", params={"lr": 1})
+    train([4], dir="other", params={"lr": 2})
+    resultbus("report", "run", "other", "-o", "before.html")
+    kill_in(0, params={"lr": 3}, may_change=["lr"], monitor={"metric": "loss", "mode": "max"})
+    resultbus("report", "run", "other", "-o", "after.html")
+    assert opened("after.html")["tables"][0] == opened("before.html")["tables"][0]
