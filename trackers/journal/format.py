@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import math
 import os
+import re
 import sys
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -63,6 +64,7 @@ _STORED_FIELDS = {
 _METRICS_START = b'{"event":"metrics",'
 FREQUENT = (MetricsLogged, MediaLogged, events.StepEnded, events.MonitorUpdated)
 _TELLING_BYTES = len(b'{"event":"metrics')  # So much of a line tells each of those from all other kinds.
+_BEST_STEP = re.compile(rb'"best_step":(\d{1,19}),')
 _DAMAGE = (ValueError, TypeError, KeyError, AttributeError)
 _BLOCK = 65536
 
@@ -173,14 +175,17 @@ def skim(
     longest: int | None = None,
     end: int = sys.maxsize,
     latest: Iterable[type[Event]] = (events.MonitorUpdated,),
+    saved: Callable[[], Container[int]] = tuple,
 ) -> Iterator[tuple[Event, int]]:
     """Yield a journal's rare events with the position after each, in a small part of the time of reading it all.
 
     Of the `FREQUENT` kinds there are only those in `latest`, and between two rare events only the last of each is sure
-    to come. The other arguments are those of :func:`read_from`.
+    to come. So is the last update of the monitor whose best step is among those that are `saved` by then, since that
+    names the best checkpoint. The other arguments are those of :func:`read_from`.
     """
     wanted = tuple(map(start_of, latest))
     frequent = {start_of(kind)[:_TELLING_BYTES] for kind in FREQUENT}
+    monitor = start_of(events.MonitorUpdated)[:_TELLING_BYTES]
     with _opened(path, position) as (file, position):
         last_lines: dict[bytes, tuple[int, bytes]] = {}
         after_rare = position
@@ -191,6 +196,8 @@ def skim(
             start = line[:_TELLING_BYTES]
             if start in frequent:
                 last_lines[start] = (position, line)
+                if start == monitor and saved() and (best := _BEST_STEP.search(line)) and int(best[1]) in saved():
+                    last_lines[b"saved"] = (position, line)
                 continue
             yield from _latest_of(wanted, last_lines.values(), path, after_rare)
             yield from _if_readable(line, position)
@@ -202,7 +209,7 @@ def _latest_of(
     wanted: tuple[bytes, ...], last_lines: Iterable[tuple[int, bytes]], path: Path, start: int
 ) -> Iterator[tuple[Event, int]]:
     """The `wanted` events in `last_lines`. If one is damaged, those that stand before it from `start` on come too."""
-    chosen = [(end, line) for end, line in sorted(last_lines) if line.startswith(wanted)]
+    chosen = [(end, line) for end, line in sorted(set(last_lines)) if line.startswith(wanted)]
     found = [entry for end, line in chosen for entry in _if_readable(line, end)]
     if len(found) == len(chosen):
         yield from found

@@ -204,7 +204,7 @@ class RunState:
     def read(cls, journal: Path) -> "RunState":
         """The state at the end of `journal`. The lines of metrics are not parsed, so this is quick."""
         state = cls()
-        for event, position in skim(journal):
+        for event, position in skim(journal, saved=lambda: state.checkpoints):
             state.note(event, position)
         return state
 

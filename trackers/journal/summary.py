@@ -71,7 +71,7 @@ def glance(journal: Path) -> Glance:
     if position and position == status.st_size:
         return seen
     end = end_of_whole_lines(journal)
-    for event, after in skim(journal, position, end=end, latest=FREQUENT):
+    for event, after in skim(journal, position, end=end, latest=FREQUENT, saved=lambda: seen.state.checkpoints):
         seen.note(event, after)
     is_growing = not seen.state.has_job_ended and time.time() - status.st_mtime < _QUIET_SECONDS
     if end >= _LEAST_BYTES and end - position > (_MOST_BYTES_BEHIND if position and is_growing else 0):

@@ -103,6 +103,14 @@ def test_a_glance_with_any_summary_equals_the_fold_of_the_whole_journal(data):
             caches += [cache.read_bytes()] if cache.exists() else []
 
 
+def test_skimming_any_start_of_a_journal_gives_the_state_that_all_its_lines_do():
+    for text in histories():
+        lines = text.splitlines(keepends=True)
+        for count in range(1, len(lines) + 1):
+            (journal := Path("start.jsonl")).write_bytes(b"".join(lines[:count]))
+            assert repr(RunState.read(journal)) == repr(glance(journal).state) == repr(whole_fold(journal).state)
+
+
 def test_each_state_on_the_way_survives_a_snapshot():
     histories()
     state = RunState()
