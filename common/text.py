@@ -5,6 +5,8 @@ import functools
 import io
 import json
 import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 NUL_PROBLEM = "holds NUL bytes, as UTF-16 without a byte-order mark does; save the file as UTF-8"
 
@@ -45,3 +47,9 @@ def _encoding_of(head: bytes) -> str:
     # It gives these two names only for a byte-order mark, and needs no whole character, as a growing file may lack.
     encoding = json.detect_encoding(head)
     return encoding if encoding in _WIDE_ENCODINGS else "utf-8-sig"
+
+
+def matches(key: str, patterns: Iterable[str]) -> bool:
+    """Whether a pattern means the flat `key`, or a section that holds it. It may have dots for the slashes."""
+    spellings = (spelling for pattern in patterns for spelling in (pattern, pattern.replace(".", "/")))
+    return any(key == each or fnmatchcase(key, each) or fnmatchcase(key, f"{each}/*") for each in spellings)

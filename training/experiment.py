@@ -6,12 +6,12 @@ import sys
 import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from ..common.errors import ConfigError
 from ..common.plain import to_plain, to_text
+from ..common.text import matches
 from ..listeners.selection import MetricSelection
 from ..trackers.base import ResultTracker
 from ..trackers.events import OWN_PREFIX, ExperimentDescribed, MetricsLogged, ParamsLogged, frozen
@@ -195,12 +195,6 @@ class Experiment:
 def is_of_the_job(key: str) -> bool:
     """Whether a param of this name seems to be a fact about the job, and not about what it trains."""
     return any(map(_OF_THE_JOB.fullmatch, _WORD.findall(key)))
-
-
-def matches(key: str, patterns: Iterable[str]) -> bool:
-    """Whether a pattern means the flat `key`, or a section that holds it. It may have dots for the slashes."""
-    spellings = (spelling for pattern in patterns for spelling in (pattern, pattern.replace(".", "/")))
-    return any(key == each or fnmatchcase(key, each) or fnmatchcase(key, f"{each}/*") for each in spellings)
 
 
 def _text_in(params: Mapping[str, Any], key: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from ..common.errors import ConfigError, JournalError, report
 from ..common.manifest import CHECKPOINT_FOLDER, CheckpointError, NewerCheckpointError, named_checkpoints
 from ..common.settings.checks import AUTOINDEX
+from ..common.text import matches
 from ..policies.decide import inherited_stop
 from ..trackers.events import CheckpointSaved, ExperimentDescribed, LoopStarted, RunResumed, RunStopped, TimeMeasured
 from ..trackers.journal.folder import RunFolder
@@ -21,7 +22,7 @@ from ..trackers.mirror import local_folder
 from .checkpoints.lineage import Lineage
 from .checkpoints.loader import Loader
 from .config.models import RunConfig
-from .experiment import Precedent, matches
+from .experiment import Precedent
 from .loop import Loop
 from .run import Run
 from .visit import Visit, spare_results

@@ -150,6 +150,8 @@ class RunState:
     """The latest job's config by flat key, such as ``checkpoints/pending``."""
     experiment: ExperimentDescribed | None = None
     """The latest job's record. A journal that no `Run` wrote has none."""
+    first_experiment: ExperimentDescribed | None = None
+    """That of the job which began the training. It says to which sweep the run belongs."""
     params: dict[str, Any] = field(default_factory=dict[str, Any])
     """The latest value of each of the user's params and the framework's settings, by flat key."""
     replaced_params: list[tuple[int, dict[str, Any]]] = field(default_factory=list[tuple[int, dict[str, Any]]])
@@ -421,13 +423,18 @@ class RunState:
 
     def _note_experiment(self, event: ExperimentDescribed) -> None:
         self.earlier_bests = self.bests_besides(event.monitor)
-        self.experiment = event
+        self._set_experiment(event)
+
+    def _set_experiment(self, experiment: ExperimentDescribed) -> None:
+        self.experiment = experiment
+        if self.jobs <= 1 or not self.has_trained:
+            self.first_experiment = experiment
 
     def _note_job(self, event: JobDescribed) -> None:
         self.job = event
         if self.experiment and self._job_start and not self._job_has_record:
             script = script_in(event.command, self.experiment.place, self._job_start)
-            self.experiment = replace(self.experiment, script=script)
+            self._set_experiment(replace(self.experiment, script=script))
 
     def _note_params(self, event: ParamsLogged) -> None:
         start = f"{OWN_PREFIX}/"
