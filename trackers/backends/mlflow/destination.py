@@ -59,7 +59,7 @@ _ARTIFACT = "best_checkpoint"
 class MLflowDestination(Destination):
     """Stores events through `MlflowClient`.
 
-    A `tracking_uri` of None stands for the SQLite file beside the run folder, wherever that is now. The settings
+    A `tracking_uri` of None stands for the SQLite file in `store.default_home`, wherever that is now. The settings
     `workspace` and `launcher_run_id` are missing from older cursors. The state says where the run is (`store`,
     `workspace`, `experiment_id`, `run_id`), and holds its `checkpoints`, the `postponed` entries, the `media` that
     are yet to be uploaded, and whether the job is `superseded`.
@@ -70,7 +70,7 @@ class MLflowDestination(Destination):
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         super().__init__(folder, settings)
-        self.uri = _with_secrets(settings["tracking_uri"] or store.default_uri(folder.resolve().parent))
+        self.uri = _with_secrets(settings["tracking_uri"] or store.default_uri(store.default_home(folder)))
         self._is_sqlite = store.sqlite_path(self.uri) is not None
         self.values_per_batch = _FEWEST_VALUES_PER_BATCH if self._is_sqlite else _MOST_VALUES_PER_BATCH
         self._client: Any = None
@@ -175,7 +175,7 @@ class MLflowDestination(Destination):
 
     def _new_run(self, started: RunStarted) -> Any:
         finder = _RunFinder(self._client, self.uri, self.settings, f"{started.id}-{self.digest(['run_name'])}")
-        name = self.folder.name if started.dir else output_folder(started).name
+        name = store.run_name(self.folder) if started.dir else output_folder(started).name
         return finder.find_or_create(name, round(started.time * 1000))
 
     def _send(self, sender: Sender, entries: list[Entry]) -> None:

@@ -27,7 +27,9 @@ from ....common.errors import ConfigError, unknown
 from ....common.files import require_writable
 from ....common.locks import Lock
 from ....common.process import command
+from ...journal.sweep import levels_in_multirun
 
+_DEFAULT_NAME = "mlflow.db"
 # Alembic, which creates MLflow's tables, keeps its state in module globals.
 _creating_tables = threading.Lock()
 _LONGEST_CREATION_SECONDS = 180.0
@@ -51,7 +53,22 @@ def sqlite_uri(path: Path) -> str:
 
 def default_uri(folder: Path) -> str:
     """The store in `folder`, for a tracker that was given none."""
-    return sqlite_uri(folder / "mlflow.db")
+    return sqlite_uri(folder / _DEFAULT_NAME)
+
+
+def default_home(run_dir: Path) -> Path:
+    """The folder of a run's default store: the one above `run_dir`, or that of its Hydra multirun.
+
+    A store that is beside the run already goes first, so no run leaves the one that has it.
+    """
+    run_dir = run_dir.resolve()
+    levels = None if (run_dir.parent / _DEFAULT_NAME).exists() else levels_in_multirun(run_dir)
+    return run_dir.parents[levels - 1] if levels else run_dir.parent
+
+
+def run_name(run_dir: Path) -> str:
+    """Its folder's name. In a multirun, where all may have the same, with that of its job before it."""
+    return "/".join(run_dir.parts[-(levels_in_multirun(run_dir) or 1) :])
 
 
 def sqlite_path(uri: str) -> Path | None:

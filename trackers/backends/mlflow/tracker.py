@@ -37,10 +37,10 @@ class MLflowTracker(RemoteTracker):
     """Delivers a run to MLflow in the background, through `MlflowClient`. MLflow's active run is never touched.
 
     `tracking_uri` defaults to ``MLFLOW_TRACKING_URI``, or else to an SQLite file ``mlflow.db`` beside the run folder
-    (without one, in the working directory). `experiment` is a name, and is created if need be. With `run_id`, that run
-    is continued. ``MLFLOW_RUN_ID`` and ``MLFLOW_WORKSPACE`` are read when the tracker is built. `log_best_checkpoint`
-    uploads the best checkpoint when the run ends, or only the items of it that a list names. With `offline` the store
-    is never touched, and ``resultbus sync`` delivers the run.
+    or in its Hydra multirun (without a folder, in the working directory). `experiment` is a name, and is created if
+    need be. With `run_id`, that run is continued. ``MLFLOW_RUN_ID`` and ``MLFLOW_WORKSPACE`` are read when the tracker
+    is built. `log_best_checkpoint` uploads the best checkpoint when the run ends, or only the items of it that a list
+    names. With `offline` the store is never touched, and ``resultbus sync`` delivers the run.
     """
 
     @checked
