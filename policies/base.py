@@ -210,7 +210,8 @@ class CatchesSignals(Protocol):
 class ComparesWithSiblings(Protocol):
     """A stopper that compares the metric of its `listener` with other runs', as `Halving` does.
 
-    A run reads their logs for it: those in the folder `siblings`, or for None those beside its own.
+    A run reads their logs for it: those of its sweep, or those in the folder `siblings` unless that is None. It is
+    shown only the runs with the same script, monitor, fold and data set.
     """
 
     listener: ResultListenerAdapter
@@ -222,6 +223,21 @@ class ComparesWithSiblings(Protocol):
 
     def look_with(self, look: Callable[[float, int], object]) -> None:
         """It calls ``look(rung, step)`` until it has heard a `SiblingsSeen` for that rung, and decides by that."""
+
+
+@runtime_checkable
+class ChoosesRivals(ComparesWithSiblings, Protocol):
+    """One that also plans for `max_steps`, and whose rivals must agree in the params that `same` names."""
+
+    max_steps: int
+    same: Sequence[str]
+
+    def know_params(self, keys: Collection[str]) -> None:
+        """Be given the keys of the run's params. The collection grows as more are logged."""
+
+    def marks_by_share(self, series: Series, planned_steps: int) -> dict[float, tuple[float, float]]:
+        """Like `marks_of` for a run of another length: at the share of it that each rung is of `max_steps`."""
+        ...
 
 
 @runtime_checkable

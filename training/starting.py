@@ -161,7 +161,7 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
             run.visit.once_training(store_config)
         if ranks.is_main and policies.monitor is not None:
             for stopper in policies.stoppers_that(ComparesWithSiblings):
-                run.held.callback(Lookout(run, started, policies.monitor, stopper).close)
+                run.held.callback(Lookout(run, folder.path, stopper).close)
         timekeeper.follow_loops()
         if ranks.is_main:
             describe_job(run)

@@ -12,10 +12,13 @@ from typing import Any, NamedTuple
 from ...common.errors import ConfigError, report
 from ...common.settings.checks import PositiveCount, checked
 from ...listeners.logs.base import Hints, LogError, Reading, Request, hints_of
+from ...listeners.logs.detect import as_path
+from ...listeners.logs.folders import has_journal
 from ...listeners.logs.reading import Log, Source, is_source
 from ...listeners.selection import MissingMetricError, closest_keys
 from ...listeners.series import Point
 from ...trackers.events import Event, FrozenDict, MetricsLogged
+from ...trackers.journal.sweep import sweep_of
 from ..base import ComparesWithSiblings, KeepsTime, Policy, Stop, call, highest_priority_stop
 from ..build import policies_outside_a_run
 from ..decide import (
@@ -29,7 +32,7 @@ from ..decide import (
     inherited_stop,
     is_save_due,
 )
-from ..stoppers.halving import sighting
+from ..stoppers.rivals import Entrant, Mark, Rivalry
 from .tracks import PastRun, Track, Tracks, named_runs, points_of
 
 _FEW_CHECKPOINTS = 20
@@ -105,7 +108,7 @@ def replay_sweep(
     """Like `replay` for each of `logs`, as one sweep: they start in this order, and `workers` of them run at a time.
 
     A run is a log, a list of its values at the steps 1, 2, 3 and so on, or a mapping from step to value. A folder of
-    runs stands for those. Each evaluation takes equally long.
+    runs stands for those. Each evaluation takes equally long. A run meets the rivals that it would have met live.
     """
     sweep = Sweep(config, workers)
     for name, run in named_runs(logs):
@@ -319,8 +322,9 @@ class Sweep:
         self._config = config
         self._workers = _checked_workers(workers)
         self._runs: list[Replayer] = []
-        self._marks: dict[tuple[int, float], list[tuple[float, float]]] = defaultdict(list)
-        """Those of the runs that have passed a rung, by the stopper's number and the rung."""
+        self._passed: dict[tuple[int, float], list[tuple[Entrant, Mark]]] = defaultdict(list)
+        """The runs that have passed a rung, by the stopper's number and the rung."""
+        self._rivalries: list[Rivalry] = []
         Replayer(config)  # A bad config is no fault of the first run's.
 
     def add(self, run: PastRun, name: object, hints: Hints) -> Replayer:
@@ -328,9 +332,13 @@ class Sweep:
         replayer = Replayer(self._config)
         request = replayer.request(hints)
         monitor = replayer.policies.monitor
+        sweep = None
         if is_source(run):
             log = Log(run, request)
-            replayer.load(log, log.read())
+            state = replayer.load(log, log.read()).state
+            if state.started is not None and state.started.dir is not None:
+                folder = as_path(log.name)
+                sweep = sweep_of(folder if has_journal(folder) else state.started.dir, state)._replace(monitor=())
         elif monitor is None:
             raise ConfigError("missing; say which metric the values are, as in {metric: loss, mode: min}", "monitor")
         else:
@@ -338,8 +346,13 @@ class Sweep:
             request.seen.add(monitor.key)
             events = (MetricsLogged(FrozenDict({monitor.key: value}), step, time=0.0) for step, value in points)
             replayer.load(Log(f"run {name}", request), events)
+        state = replayer.tracks.state
         for number, stopper in enumerate(replayer.policies.stoppers_that(ComparesWithSiblings)):
-            stopper.look_with(partial(self._look, replayer, number, stopper))
+            # Each run is played with this config, and so with its monitor and its planned length.
+            rivalry = Rivalry(stopper, state.params)
+            own = rivalry.entrant(sweep, state, rivalry.planned_steps)
+            stopper.look_with(partial(self._look, replayer, number, rivalry, own))
+            self._rivalries.append(rivalry)
         self._runs.append(replayer)
         return replayer
 
@@ -358,14 +371,15 @@ class Sweep:
                     pass
             else:
                 heapq.heappush(running, (now + 1, number, steps))
+        if self._rivalries and not any(rivalry.has_met_rival for rivalry in self._rivalries):
+            self._rivalries[-1].report_if_alone()
         return [replayer.result() for replayer in self._runs]
 
-    def _look(self, run: Replayer, number: int, stopper: ComparesWithSiblings, rung: float, step: int) -> None:
-        marks = self._marks[number, rung]
-        view = stopper.listener.view
-        run.tracker.emit(sighting(view.selection.key, rung, step, marks))
+    def _look(self, run: Replayer, number: int, rivalry: Rivalry, own: Entrant, rung: float, step: int) -> None:
+        passed, stopper = self._passed[number, rung], rivalry.stopper
+        run.tracker.emit(rivalry.sighting(own, passed, rung, step))
         if not run.has_stopped:
-            marks.append(stopper.marks_of(view.series)[rung])
+            passed.append((own, stopper.marks_of(stopper.listener.view.series)[rung]))
 
 
 @checked

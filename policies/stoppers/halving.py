@@ -3,15 +3,15 @@
 import math
 import statistics
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 from typing import Annotated
 
 from pydantic import Field
 
-from ...common.errors import ConfigError
-from ...common.settings.checks import Cadence, Count, Number, PathSetting, PositiveCount, checked
-from ...common.text import counted
+from ...common.errors import ConfigError, did_you_mean
+from ...common.settings.checks import Cadence, Count, Number, PathSetting, PositiveCount, Texts, as_list, checked
+from ...common.text import counted, matches
 from ...listeners.adapter import ResultListenerAdapter
 from ...listeners.series import Series
 from ...trackers.base import ResultTracker
@@ -30,10 +30,14 @@ _OF_THE_GAIN = 0.1
 
 
 class Halving(GatedStopper):
-    """Stops a run that trails its siblings: the runs beside it with the same monitor, or those in `siblings`.
+    """Stops a run that trails its siblings: the runs of its sweep, or those in `siblings`, that are comparable with it.
+
+    They have the same script, monitor, fold and data set, and the same value of each param that `same` names. Runs that
+    differ only in their seed are not compared.
 
     Runs are compared at a few *rungs*: after `grace` steps (a tenth of `max_steps`, their planned length), and each
-    time that the steps have doubled. A run stops there if enough siblings were clearly better by the same step.
+    time that the steps have doubled. A run stops there if enough siblings were clearly better by the same share of
+    their own length.
 
     With `reduction`, it follows Ray's ASHA instead: the rungs grow by that factor, and a run goes on only if its latest
     value is within the best ``1 / reduction`` of its siblings'.
@@ -49,6 +53,7 @@ class Halving(GatedStopper):
         grace: PositiveCount | None = None,
         reduction: Annotated[Number, Field(gt=1)] | None = None,
         siblings: PathSetting | None = None,
+        same: Texts = (),
         min_steps: Count = 0,
         check_every: Cadence | None = None,
         mode: str | None = None,
@@ -61,11 +66,13 @@ class Halving(GatedStopper):
         self.max_steps = max_steps
         self.reduction = reduction
         self.siblings = siblings
+        self.same: Sequence[str] = as_list(same)
         self.listener = ResultListenerAdapter(result_tracker, metric_selection, mode=mode)
         # A first evaluation says next to nothing.
         self._rungs = _rungs(grace or max(round(_DEFAULT_GRACE * max_steps), 2), reduction or 2, max_steps)
         self._tracker = result_tracker
         self._look: Callable[[float, int], object] = self._have_no_siblings
+        self._unchecked_params: Collection[str] | None = None
         self._seen: dict[float, SiblingsSeen] = {}
         self._judged: dict[tuple[float, int, float], str | None] = {}
         for event in result_tracker.past_events():
@@ -77,16 +84,33 @@ class Halving(GatedStopper):
         """Call ``look(rung, step)`` to have a `SiblingsSeen` published, now or at a later call."""
         self._look = look
 
+    def know_params(self, keys: Collection[str]) -> None:
+        """Have `same` checked against these `keys` at the first evaluation, by when a script has logged its params."""
+        self._unchecked_params = keys
+
     def marks_of(self, series: Series) -> dict[float, tuple[float, float]]:
         """For each rung that a run with this `series` has passed, its value there and its best by then."""
         places = self._places(series.steps).items()
         return {rung: (series.values[index], self._best_of(series.values[: index + 1])) for rung, index in places}
+
+    def marks_by_share(self, series: Series, planned_steps: int) -> dict[float, tuple[float, float]]:
+        """The same for a run of another length. No value counts that came at a later share of it than the rung's."""
+        marks: dict[float, tuple[float, float]] = {}
+        for rung in self._rungs:
+            step = rung * planned_steps / self.max_steps
+            count = bisect_right(series.steps, step)
+            if count and series.steps[-1] >= step:
+                marks[rung] = (series.values[count - 1], self._best_of(series.values[:count]))
+        return marks
 
     def verdict(self, step: int) -> Stop | None:
         view = self.listener.view
         view.expect_metric(step)
         with self._tracker.bus.lock:
             series = view.series
+            if self._unchecked_params is not None and series.steps and series.steps[-1] > 0:
+                self._require_same_among(self._unchecked_params)
+                self._unchecked_params = None
             for rung, index in self._places(series.steps).items():
                 if rung not in self._seen:
                     self._look(rung, step)
@@ -103,6 +127,12 @@ class Halving(GatedStopper):
                 if why := self._judged[point]:
                     return Stop(step, "halving", why)
         return None
+
+    def _require_same_among(self, keys: Collection[str]) -> None:
+        for name in self.same:
+            if not any(matches(key, [name]) for key in keys):
+                advice = did_you_mean(name, keys) or "; put it in `params`, or log it before the first evaluation"
+                raise ConfigError(f"halving's `same` names {name!r}, and the run has no such param{advice}")
 
     def _hear(self, event: SiblingsSeen) -> None:
         if event.metric == self.listener.selection.key:  # The first look stands, also in a job that trains it again.
@@ -163,13 +193,6 @@ class Halving(GatedStopper):
     def _best_of(self, values: Sequence[float]) -> float:
         choose = min if self.listener.selection.mode == "min" else max
         return choose(filter(math.isfinite, values), default=math.nan)
-
-
-def sighting(metric: str, rung: float, step: int, marks: Sequence[tuple[float, float]]) -> SiblingsSeen:
-    """The event for the `marks` that the siblings have at `rung`."""
-    values = tuple(value for value, _ in marks if not math.isnan(value))
-    bests = tuple(best for _, best in marks if not math.isnan(best))
-    return SiblingsSeen(metric, step, float(rung), values, bests)
 
 
 def _rungs(grace: int, factor: float, max_steps: int) -> tuple[float, ...]:

@@ -17,6 +17,7 @@ from support.logs import losses_csv, write
 
 STEPS = 20
 HALVING = {"type": "halving", "max_steps": STEPS}
+NO_RIVAL = "resultbus: halving found no rival, which is right only for the first run of its kind. It left out"
 
 
 def curve(level, steps=STEPS):
@@ -105,14 +106,16 @@ def test_live_runs_decide_as_the_sweep_does_and_as_a_replay_of_each():
         shutil.rmtree(moved)
 
 
-def test_siblings_are_the_other_runs_with_the_same_monitor():
+def test_siblings_are_the_other_runs_with_the_same_monitor(reports):
     good = [{"loss": value, "other": value} for value in curve(0)]
     train(good, dir="runs/other", monitor={"metric": "other", "mode": "min"})
     train(good, dir="runs/upside down", monitor={"metric": "loss", "mode": "max"})
+    train(good, dir="runs/smooth", monitor=LOSS | {"smooth": {"ema": 0.5}})
     train(good, dir="elsewhere/2026/deep")
     write("runs/damaged/journal.jsonl", "no journal")
     assert train(curve(5), dir="runs/own", stop=HALVING)[0].stop is None
     assert [event.bests for event in sightings("runs/own")] == [()] * 4
+    assert reports() == [f"{NO_RIVAL} 3 with another monitor"]
 
     Path("elsewhere/latest").symlink_to("2026/deep")
     run, _ = train(curve(5), dir="runs/second", stop=HALVING | {"siblings": "elsewhere"})
@@ -125,10 +128,11 @@ def test_siblings_are_the_other_runs_with_the_same_monitor():
 def test_it_hears_of_a_sibling_that_starts_later_but_not_of_its_void_steps():
     run, _ = quiet_run(dir="runs/own", stop=HALVING | {"grace": 3})
     config = {"dir": "runs/sibling", "resume": True, "checkpoints": {"save": {"type": "explicit", "steps": [1]}}}
+    config["stop"] = HALVING
     sibling, _ = quiet_run(**config)
 
     def known():
-        return [marks.get(3) for marks in watching._marks]
+        return [marks.get(3) for _, marks in watching._known]
 
     watching = run._loop.policies.stoppers[0]._look.__self__
     with sibling:
@@ -142,7 +146,7 @@ def test_it_hears_of_a_sibling_that_starts_later_but_not_of_its_void_steps():
     train([0, 9, 8], **config)
     wait_for(lambda: known() == [(8, -1)])
     with run:
-        for _ in run.steps(STEPS):
+        for _ in run.steps(3):
             run.log_metrics({"loss": 5})
     assert run.stop.step == 3
     wait_for(lambda: "resultbus-siblings" not in [thread.name for thread in threading.enumerate()])
@@ -173,7 +177,12 @@ def test_a_resumed_job_goes_by_what_the_run_saw_then():
 def test_the_loop_does_not_wait_for_siblings_that_are_slow_to_read(monkeypatch):
     train(curve(0), dir="runs/better")
     may_read, glance = threading.Event(), lookout.glance
-    monkeypatch.setattr(lookout, "glance", lambda journal: may_read.wait() and glance(journal))
+
+    def slow_glance(journal):
+        assert journal.parent.name == "own" or may_read.wait(60)
+        return glance(journal)
+
+    monkeypatch.setattr(lookout, "glance", slow_glance)
     monkeypatch.setattr(lookout, "_WAIT_AT_START_SECONDS", 0)
     run, _ = quiet_run(dir="runs/own", stop=HALVING)
     with run:
