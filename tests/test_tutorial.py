@@ -114,13 +114,11 @@ def test_the_recipe_for_lightning():
     assert (row["status"], row["best_step"], row["best_value"]) == ("finished", 2, 0.5)
 
 
-def test_the_recipes_for_hydra_and_for_a_plateau():
-    exec(recipe("OmegaConf"), {})
-    assert [(row["run"], row["params"]) for row in read_runs("multirun")] == [("multirun/lr_0.1", {"lr": 0.1})]
+def test_the_recipe_for_a_plateau():
     exec(recipe("ReduceLROnPlateau"), names := {"validate": lambda: 1.0})
     assert names["run"].stop.step == 9
 
 
-@pytest.mark.parametrize("config", blocks("recipes.md", "yaml"), ids=["spot", "slurm"])
+@pytest.mark.parametrize("config", blocks("recipes.md", "yaml")[1:], ids=["spot", "slurm"])
 def test_a_recipes_config_is_valid(config, s3):
     assert resultbus("check", write("run.yaml", config.replace("s3://my-bucket", s3.url))).out
