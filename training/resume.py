@@ -112,8 +112,7 @@ def resume(run: Run[Any], loop: Loop, lineage: Lineage) -> None:
     The policies hear the journal again, under today's config. The backends have those events already.
     """
     state = lineage.state
-    # A run that only logs has no loop to show that a job trains.
-    resumed = replace(lineage.resumed, is_tentative=state.has_trained)
+    resumed = replace(lineage.resumed, is_tentative=loop.experiment.precedent is not None)
     loop.checkpoints.take_over(lineage)
     unannounced = dict(resumed.checkpoints)
     last_loop = None
@@ -136,6 +135,8 @@ def resume(run: Run[Any], loop: Loop, lineage: Lineage) -> None:
     loop.resume(stop, last_loop=last_loop, void_step=void_step)
     if resumed.is_tentative:
         run.visit = Visit(run, loop, state, resumed)
+        if not state.has_trained:
+            run.visit.follow_values(lineage.journal)
     if loop.registry.cleaned_step is not None:
         spare_results(run)
 

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
+from time import time
+from typing import cast
 
 from ..common.errors import report
 from ..trackers.base import ResultTracker
@@ -13,10 +16,12 @@ from ..trackers.events import (
     Event,
     FrozenDict,
     LoopStarted,
+    MetricsLogged,
     RunResumed,
     Status,
 )
-from ..trackers.journal.state import RunState
+from ..trackers.journal.format import read_from
+from ..trackers.journal.state import RunState, valid_events
 from .loop import Loop
 from .verdicts import STOP_FILE
 
@@ -25,6 +30,7 @@ class Visit:
     """Follows the job that has just announced `resumed` on `tracker`. `earlier` is the run as it found it."""
 
     def __init__(self, tracker: ResultTracker, loop: Loop, earlier: RunState, resumed: RunResumed) -> None:
+        self._tracker = tracker
         self._loop = loop
         self._earlier = earlier
         self._resumed = resumed
@@ -37,6 +43,30 @@ class Visit:
     def once_training(self, call: Callable[[], object]) -> None:
         """Have `call` made when the job begins to train."""
         self._on_training = call
+
+    def follow_values(self, journal: Path) -> None:
+        """In a run that only logs, no loop shows that a job trains. It does if it logs a key that the run has.
+
+        If it logs that from the first step again, all earlier values are void. Otherwise it adds to them.
+        """
+        first_steps: dict[str, int] = {}
+        for event in valid_events(read_from(journal, 0), self._earlier.voids_in(journal)):
+            for key in event.metrics if type(event) is MetricsLogged else ():
+                first_steps.setdefault(key, cast("MetricsLogged", event).step)
+        tracker, hold_back = self._tracker, self._tracker.hold_back
+
+        def confirm_first(values: FrozenDict[float], step: int | None) -> FrozenDict[float]:
+            known = [] if self._has_trained else [first_steps[key] for key in values if key in first_steps]
+            if known:
+                self._loop.experiment.begin_training()
+                starts_over = step is None or step <= min(known)
+                tracker.emit(
+                    RunResumed(None, 0, 0.0) if starts_over else RunResumed(None, journal.stat().st_size, time())
+                )
+                self._note_training()
+            return values if hold_back is None else hold_back(values, step)
+
+        tracker.hold_back = confirm_first
 
     def kept_status(self, status: Status) -> Status | None:
         """The run's status after this job has ended as `status`, or None if the job's end is the run's."""
@@ -60,9 +90,12 @@ class Visit:
 
     def _hear(self, event: Event) -> None:
         if not self._has_trained and self._resumed.is_confirmed_by(event):
-            self._has_trained = True
-            self._subscriptions.close()
-            self._on_training()
+            self._note_training()
+
+    def _note_training(self) -> None:
+        self._has_trained = True
+        self._subscriptions.close()
+        self._on_training()
 
 
 def spare_results(tracker: ResultTracker) -> None:

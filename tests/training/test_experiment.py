@@ -12,7 +12,7 @@ from resultbus.listeners import read_log, read_runs
 from resultbus.trackers import ConfigError, ExperimentDescribed, MetricsLogged, ResultbusError, StepError
 from resultbus.trackers.journal.state import RunState
 from resultbus.training import reopen
-from support import LOSS, NAN, ROOT, Model, contents, kept, quiet_run, read_journal, run_python, train
+from support import LOSS, NAN, ROOT, Model, contents, kept, quiet_run, read_journal, readers, run_python, train
 from support.cli import resultbus
 
 RUN = {"dir": "runs/a", "resume": True}
@@ -255,6 +255,21 @@ def test_a_job_that_trains_nothing_changes_nothing(how, monitor, dies_after, is_
     visit(how, monitor=monitor)
     assert (repr(row()), restore("runs/a"), Path("runs/a/config.yaml").read_text(), values_of("loss")[:-1]) == before
     assert values_of("test/loss") == [0.25, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("later", "losses"),
+    [({}, [1, 2]), ({"test": 9}, [1, 2]), ({"loss": 3}, [1, 2, 3]), ({"loss": 1}, [1])],
+    ids=["nothing", "another key", "further steps", "from the start"],
+)
+def test_a_run_that_only_logs_loses_its_values_only_to_a_job_that_starts_over(later, losses):
+    for values in ([("loss", 1), ("loss", 2)], later.items()):
+        with start(RUN | {"trackers": ["csv", "tensorboard"]}) as run:
+            for key, step in values:
+                run.log_metrics({key: step}, step)
+    assert values_of("loss") == losses
+    assert [step for step, _ in readers.from_tensorboard("runs/a/tensorboard").series["loss"]] == losses
+    assert [step for step, _ in readers.from_csv("runs/a/metrics.csv").series["loss"]] == losses
 
 
 def test_what_is_added_after_a_killed_visit_is_the_runs():

@@ -300,6 +300,8 @@ class RunState:
         resume = self._visits_resume
         if type(event) is RunResumed:
             self._visits_resume = event
+            # A job's second resume takes the place of its first.
+            self._visit = [each for each in self._visit if type(each[0]) is not RunResumed]
             # Earlier releases did not say so, but a job could only have come to look if nothing was left to train.
             trains = not event.is_tentative and not (self.is_complete and event.step is not None)
         else:
