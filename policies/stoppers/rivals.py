@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...common.errors import report
@@ -69,15 +69,10 @@ class Rivalry:
         """The run of this `state`, which is to take `planned` steps."""
         if sweep is not None and self.stopper.siblings is not None:
             sweep = sweep._replace(folder="", first_name="")
-        same = self._chooser.same if self._chooser else ()
-        by_role: dict[str, dict[str, Any]] = {"data": {}, "seed": {}, "job": {}, "setting": {}}
-        for key, value in state.params.items():
-            role = _role_of(key, is_flag=isinstance(value, bool))
-            by_role["data" if same and matches(key, same) else role][key] = value
-        data, seeds = ({key: _text(value) for key, value in by_role[role].items()} for role in ("data", "seed"))
+        data, seeds, setting = split_params(state.params, self._chooser.same if self._chooser else ())
         last_step = state.last_loop.last_step if state.last_loop else None
         stretch = last_step / planned if last_step and planned and self._chooser else None
-        return Entrant(sweep, data, seeds, hash(_text(by_role["setting"])), bool(planned or not self._chooser), stretch)
+        return Entrant(sweep, data, seeds, setting, bool(planned or not self._chooser), stretch)
 
     def marks_of(self, series: Series, planned: int | None) -> Marks:
         """Those of a sibling that is to take `planned` steps."""
@@ -102,6 +97,16 @@ class Rivalry:
         if self._differences and _ONLY_THE_SEED not in self._differences:
             reasons = ", ".join(f"{count} with {difference}" for difference, count in self._differences.most_common(3))
             report(f"halving found no rival, which is right only for the first run of its kind. It left out {reasons}")
+
+
+def split_params(params: Mapping[str, Any], same: Sequence[str]) -> tuple[dict[str, str], dict[str, str], int]:
+    """The `data`, `seeds` and `setting` of an :class:`Entrant`. Those that `same` names count as data."""
+    by_role: dict[str, dict[str, Any]] = {"data": {}, "seed": {}, "job": {}, "setting": {}}
+    for key, value in params.items():
+        role = _role_of(key, is_flag=isinstance(value, bool))
+        by_role["data" if same and matches(key, same) else role][key] = value
+    data, seeds = ({key: _text(value) for key, value in by_role[role].items()} for role in ("data", "seed"))
+    return data, seeds, hash(_text(by_role["setting"]))
 
 
 def planned_steps(state: RunState, reached: int | None) -> int | None:
