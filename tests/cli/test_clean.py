@@ -92,6 +92,32 @@ def test_each_sweep_keeps_its_own_winners():
     assert survivors() == {"mnist/1", "cifar/2", "mnist/smooth"}
 
 
+def test_each_fold_keeps_its_winner_and_the_setting_that_is_best_on_average():
+    for lr, losses in {"a": [1, 19], "b": [2, 12], "c": [9, 11], "d": [3, 13], "one fold": [4]}.items():
+        for fold, loss in enumerate(losses):
+            train([loss], dir=f"runs/{lr}{fold}", params={"lr": lr, "fold": fold})
+    out = clean("runs", "--keep", 1)
+    assert survivors() == {"a0", "c1", "b0", "b1"}
+    assert (out.count("winner for fold=1"), out.count("the best on average")) == (1, 2)
+    assert "nothing to delete" in clean("runs", "--keep", 1)
+
+
+def test_seeds_compete_but_a_lucky_one_does_not_cost_the_best_setting():
+    for lr, losses in {"a": [1, 9], "b": [3, 2], "c": [4, 5]}.items():
+        for seed, loss in enumerate(losses):
+            train([loss], dir=f"runs/{lr}{seed}", params={"lr": lr, "seed": seed})
+    for _ in range(2):
+        clean("runs", "--keep", 1)
+        assert survivors() == {"a0", "b1"}
+
+
+def test_the_params_that_halving_is_told_to_keep_apart_are_like_folds():
+    for site, loss in [("x", 1), ("x", 2), ("y", 3), ("y", 4)]:
+        train([loss], params={"site": site}, stop={"type": "halving", "max_steps": 99, "same": ["site"]})
+    clean("runs", "--keep", 1)
+    assert survivors() == {"1", "3"}
+
+
 def test_only_the_runs_that_are_named_compete():
     for loss in (1, 2, 3, 4):
         train([loss])

@@ -6,11 +6,14 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 
 from ...common.errors import ConfigError, ResultbusError
 from ...common.files import file_identity, is_on_local_disk, sync_file
 from ...common.manifest import CHECKPOINT_FOLDER, CheckpointError, Manifest, files_in
+from ...common.settings.checks import as_list
 from ...listeners.logs.runs import RunRow
+from ...policies.stoppers.rivals import split_params
 from ...trackers.events import CheckpointDeleted, RunStarted
 from ...trackers.journal.folder import RunFolder
 from ...trackers.journal.format import JOURNAL_NAME
@@ -32,6 +35,10 @@ class Cleaning:
     folder: Path
     state: RunState = field(default_factory=RunState)
     sweep: Sweep | None = None
+    fold: str = ""
+    """The params that name its fold or data set, as text."""
+    setting: int = 0
+    """Equal for runs that differ only in that, or in their seed."""
     lineage: Lineage | None = None
     checkpoints: list[Checkpoint] = field(default_factory=list[Checkpoint])
     score: float | None = None
@@ -70,9 +77,9 @@ def plan_cleaning(
 ) -> list[Cleaning]:
     """For each run, by sweep and with the best first. Call :func:`spare_needed` before anything is deleted.
 
-    In each sweep the first `keep_runs` keep their checkpoints, and so does an unfinished run. With `best_only` they
-    keep just the best, and the one to go on from. A place goes only to a run whose best checkpoint is intact, and its
-    copies share it. `progress` gets the share that is done.
+    In each fold of a sweep the first `keep_runs` keep their checkpoints, and so does an unfinished run. With
+    `best_only` they keep just the best, and the one to go on from. A place goes only to a run whose best checkpoint is
+    intact, and its copies share it. `progress` gets the share that is done.
     """
     sweeps: dict[Sweep | None, list[Cleaning]] = defaultdict(list)
     for row in rows:
@@ -82,12 +89,18 @@ def plan_cleaning(
         sweeps[plan.sweep].append(plan)
     plans: list[Cleaning] = []
     for rivals in sweeps.values():
-        winners: list[str] = []
-        for plan in sorted(rivals, key=_rank):
-            has_place = keep_runs is None or plan.run_id in winners or len(winners) < keep_runs
+        rivals.sort(key=lambda plan: (plan.score is None, _loss(plan)))
+        best_on_average = _best_on_average(rivals)
+        winners_by_fold: dict[str, set[str]] = defaultdict(set)
+        for plan in rivals:
+            winners, place = winners_by_fold[plan.fold], None
+            if keep_runs is None or plan.run_id in winners or len(winners) < keep_runs:
+                place = f"winner for {plan.fold}" if plan.fold else "winner"
+            elif plan.run_id in best_on_average:
+                place = "its setting is the best on average"
             with plan.left_alone_on_error():
-                if _choose(plan, has_place=has_place, best_only=best_only) and plan.run_id not in winners:
-                    winners.append(plan.run_id)
+                if _choose(plan, place, best_only=best_only):
+                    winners.add(plan.run_id)
             plans.append(plan)
             progress(len(plans) / len(rows))
     return plans
@@ -167,6 +180,9 @@ def _read(plan: Cleaning) -> None:
         raise ConfigError(status)
     plan.state = state = glance(folder / JOURNAL_NAME).state
     plan.sweep = sweep_of(folder, state)
+    same = [name for key, names in state.config.items() if "same" in key.split("/") for name in as_list(names)]
+    data, _, plan.setting = split_params(state.params, same)
+    plan.fold = ", ".join(f"{key}={value}" for key, value in sorted(data.items()))
     # On a network file system, a lock seems to be held for minutes after its job. There `carry_out` finds a `reopen`.
     if status == "running" or (RunFolder(folder).is_in_use() and is_on_local_disk(folder)):
         raise ConfigError("running")
@@ -185,21 +201,34 @@ def _read(plan: Cleaning) -> None:
         plan.best, plan.score = folder / best, scores[best]
 
 
-def _rank(plan: Cleaning) -> tuple[bool, float]:
-    score = plan.score or 0.0
-    return plan.score is None, -score if plan.row["mode"] == "max" else score
+def _loss(plan: Cleaning) -> float:
+    """Lower is better. Without a checkpoint it is the logged best, so a second cleaning finds the same means."""
+    score = (plan.row["best_value"] or 0.0) if plan.score is None else plan.score
+    return -score if plan.row["mode"] == "max" else score
 
 
-def _choose(plan: Cleaning, *, has_place: bool, best_only: bool) -> bool:
-    """Keep what the run itself needs or has earned. Returns whether it takes a place."""
-    state, lineage = plan.state, plan.lineage
+def _best_on_average(ranked: list[Cleaning]) -> set[str]:
+    """The id of each fold's best run with the setting whose mean over folds and seeds is best. It may have won none."""
+    settings: dict[int, dict[str, list[Cleaning]]] = defaultdict(lambda: defaultdict(list))
+    for plan in {plan.run_id: plan for plan in ranked if plan.row["best_value"] is not None}.values():
+        settings[plan.setting][plan.fold].append(plan)
+    if not settings:
+        return set()
+    most_folds = max(map(len, settings.values()))
+    with_all_folds = [list(folds.values()) for folds in settings.values() if len(folds) == most_folds]
+    best = min(with_all_folds, key=lambda folds: sum(fmean(map(_loss, runs)) for runs in folds))
+    return {runs[0].run_id for runs in best}
+
+
+def _choose(plan: Cleaning, place: str | None, *, best_only: bool) -> bool:
+    """Keep what the run needs, or has earned by the `place` that is open to it. Returns whether it takes that."""
+    state, lineage, has_place = plan.state, plan.lineage, place is not None
     if lineage is None or plan.left_alone:
         return False
     # One whose last checkpoint was lost, and not cleaned away, would go on from an earlier one.
     goes_on = is_unfinished(state) or not (state.is_cleaned or lineage.resumed.step == state.last_saved_step)
-    if not best_only and (goes_on or has_place):
-        plan.keep(plan.checkpoints, "unfinished" if goes_on else "winner")
-    if goes_on or has_place:
+    if reason := "unfinished" if goes_on else place:
+        plan.keep([] if best_only else plan.checkpoints, reason)
         announced = plan.folder / state.best_checkpoint if state.best_checkpoint and state.is_complete else None
         earlier = {step for _, step in state.earlier_bests}
         plan.keep((each for each in lineage.checkpoints if each.location in (plan.best, announced)), "best")
