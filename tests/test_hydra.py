@@ -104,12 +104,12 @@ def test_a_multirun_is_swept_killed_resubmitted_and_cleaned_with_the_right_winne
     assert re.search(r"multirun/\S+/run", resultbus(*LIST).out)[0] == winner
 
     resultbus(*CLEAN)
-    left = [Path(winner, "checkpoints/step-00000015")]
-    assert list(Path("multirun").rglob("step-*")) == left
+    left = [Path(winner.replace("fold=0", f"fold={fold}"), "checkpoints/step-00000015") for fold in (0, 1)]
+    assert sorted(Path("multirun").rglob("step-*")) == left
 
     assert submit(*SUBMIT) == []
     assert outcomes() == swept
-    assert list(Path("multirun").rglob("step-*")) == left
+    assert sorted(Path("multirun").rglob("step-*")) == left
     restore(winner, model=(model := Model()))
     assert model.weights == 15
     (store,) = Path().rglob("mlflow.db")
