@@ -162,7 +162,10 @@ class Experiment:
         Raises `ConfigError` if the run was trained with others, but for those that match a pattern among `free`.
         """
         if self.precedent is not None and not self._has_settings:  # A script's later phases may have any.
-            self.precedent.compare_settings(settings, [*self._may_change, *free], whose)
+            # A param that may change takes along the settings of its name, as `lr` does `optimizer/learning_rate`.
+            names = {_name_of(key) for key in (*self._may_change, *self.logged) if matches(key, self._may_change)}
+            following = [key for key in settings if _name_of(key) in names]
+            self.precedent.compare_settings(settings, [*self._may_change, *following, *free], whose)
         self._has_settings = True
         users_own = self.logged.keys() - self.record.settings.keys() | self.record.params.keys()
         new = {key: value for key, value in settings.items() if _text_in(self.logged, key) != _text(value)}
@@ -195,6 +198,10 @@ class Experiment:
 def is_of_the_job(key: str) -> bool:
     """Whether a param of this name seems to be a fact about the job, and not about what it trains."""
     return any(map(_OF_THE_JOB.fullmatch, _WORD.findall(key)))
+
+
+def _name_of(key: str) -> str:
+    return re.split("[/.]", key)[-1].replace("learning_rate", "lr")
 
 
 def _text_in(params: Mapping[str, Any], key: str) -> str:

@@ -1,6 +1,8 @@
 """The scripts that the suite runs, each in a process of its own."""
 
 import importlib
+import os
+import signal
 import warnings
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -8,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from resultbus.listeners import MissingMetricError
-from resultbus.trackers import ResultbusWarning
+from resultbus.trackers import ResultbusError, ResultbusWarning, StepError
 from resultbus.training import restore, start
 
 
@@ -34,7 +36,7 @@ class Outcome(NamedTuple):
     warnings: list
     """Each of our warnings, with the number of epochs that had been trained then."""
     error: str | None
-    """One of the subject's `own_errors`, if that ended training."""
+    """One of the subject's `own_errors`, if that ended training, or the refusal of a second one."""
 
 
 def subject_of(framework):
@@ -67,7 +69,10 @@ def train(framework, shape, script, *, seed=0, weights_from=None, again=False, m
                 raise
         if again:
             before, script.has_weights = _frozen(subject.weights(model)), True
-            model = subject.train(run, model, script)
+            try:
+                model = subject.train(run, model, script)
+            except StepError as refusal:
+                error = str(refusal)
     final = _frozen(subject.weights(model))
 
     def epoch(step):
@@ -88,6 +93,20 @@ def train(framework, shape, script, *, seed=0, weights_from=None, again=False, m
         said,
         error,
     )
+
+
+def fit(framework, script, *, times=1, dies_afterwards=False):
+    """A job with no stopper that only trains, in each of `times` runs. Returns the epochs trained, or its refusal."""
+    subject = subject_of(framework)
+    try:
+        for _ in range(times):
+            with start({"dir": "run", "resume": True, "trackers": []}) as run:
+                subject.train(run, subject.build("plain", 0), script)
+                if dies_afterwards:
+                    os.kill(os.getpid(), signal.SIGKILL)
+    except ResultbusError as refusal:
+        return str(refusal)
+    return list(script.weights_after)
 
 
 def load_best(framework, shape, folder):

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import re
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +13,9 @@ from safetensors.numpy import load_file
 
 from conformance import jobs
 from conformance.subject import BOOSTERS, SHAPES, WRAPPED, Script
-from resultbus.training import export_weights, restore
+from resultbus.trackers import CheckpointDeleted
+from resultbus.trackers.journal.state import RunState
+from resultbus.training import export_weights, reopen, restore
 from resultbus.training.frameworks.finding import FRAMEWORKS
 from resultbus.training.verifying import verify
 from support.processes import KilledError, NewProcesses
@@ -162,10 +166,78 @@ def test_a_stopped_run_trains_no_further_when_it_is_requeued(train, framework):
 
 
 @each_framework
-def test_training_again_after_the_stop_is_explained_and_leaves_the_weights_alone(train, framework):
+def test_training_again_after_the_stop_is_refused_and_leaves_the_weights_alone(train, framework):
     outcome = train(framework, "plain", Script(), again=True)
     assert outcome.final == outcome.before == outcome.restored[7]
-    assert ["trains no further" in message for _, message in outcome.warnings] == [True]
+    assert "second fit" in outcome.error
+
+
+def state_of_run():
+    return RunState.read(Path("run/journal.jsonl"))
+
+
+def loops_in_run():
+    return Path("run/journal.jsonl").read_text().count('"loop_started"')
+
+
+@pytest.fixture
+def fit(in_new_process):
+    return functools.partial(in_new_process, jobs.fit)
+
+
+THREE, FIVE = (3.0, 2.0, 1.0), (3.0, 2.0, 1.0, 1.0, 1.0)
+# LightGBM cannot be called with no round to train.
+each_that_can_idle = pytest.mark.parametrize("framework", [name for name in SHAPES if name != "lightgbm"])
+
+
+@each_framework
+def test_other_settings_are_refused_and_a_longer_training_is_not(fit, framework):
+    fit(framework, Script(THREE))
+    before = state_of_run()
+    for scores in [FIVE] if framework == "lightgbm" else [THREE, FIVE]:
+        refusal = fit(framework, Script(scores, learning_rate=0.25))
+        assert re.search(r"(lr|learning_rate) was '?0\.05\d*'?, and is now '?0\.25", refusal)
+    after = state_of_run()
+    assert (after.status, after.params, after.experiment) == ("finished", before.params, before.experiment)
+    assert fit(framework, Script(FIVE)) == [4, 5]
+
+
+@each_framework
+def test_a_new_learning_rate_that_is_allowed_takes_effect(unbroken, train, framework):
+    with pytest.raises(KilledError):
+        train(framework, "plain", Script(killed_in=4))
+    outcome = train(framework, "plain", Script(learning_rate=0.25), may_change=["lr"])
+    assert (outcome.after[4] != unbroken(framework, "plain").outcome.after[4], outcome.warnings) == (True, [])
+    state = state_of_run()
+    key = next(key for key in state.params if key.endswith(("lr", "learning_rate")))
+    rates = [float(state.params_at(step)[key]) for step in (1, None)]
+    assert rates == pytest.approx([0.05, 0.25])
+
+
+@each_that_can_idle
+def test_a_fit_with_nothing_left_finishes_a_run_that_was_killed_after_its_last_save(fit, framework):
+    with pytest.raises(KilledError):
+        fit(framework, Script(THREE), dies_afterwards=True)
+    assert fit(framework, Script(THREE)) == []
+    assert (state_of_run().status, loops_in_run()) == ("finished", 1)
+
+
+@each_that_can_idle
+def test_folds_in_one_folder_are_refused(fit, framework):
+    assert "second fit" in fit(framework, Script(THREE), times=2)
+    assert state_of_run().status == "finished"
+
+
+@each_framework
+def test_a_run_that_was_cleaned_trains_nothing_and_cannot_be_made_longer(fit, framework):
+    fit(framework, Script(THREE))
+    with reopen("run") as run:
+        for step, path in state_of_run().checkpoints.items():
+            shutil.rmtree(Path("run", path))
+            run.emit(CheckpointDeleted(step, path))
+    assert fit(framework, Script(THREE)) == []
+    assert "was cleaned away" in fit(framework, Script(FIVE))
+    assert (state_of_run().status, loops_in_run()) == ("finished", 1)
 
 
 FOR_LARGE_MODELS = {"background": True, "keep": {"type": "best", "keep": 2, "items": ["model"]}}

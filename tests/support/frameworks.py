@@ -9,7 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from resultbus.training.frameworks import driver
+
 INPUTS = torch.linspace(-1, 1, 16).reshape(8, 2)
+
+
+def as_if_requeued():
+    """Have this process forget its fits. A second one that trains nothing is refused, but not in a new job."""
+    driver._fits.clear()
 
 
 class Trained(NamedTuple):

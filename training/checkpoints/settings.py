@@ -78,6 +78,10 @@ class BuiltSettings:
                     if now.keys() >= _ONE_CYCLE:
                         built.update({key: now[key] for key in _ONE_CYCLE})
 
+    def rates(self, name: str) -> list[Any]:
+        """The learning rate that each optimizer of an item was built with, for each of its groups."""
+        return [_rate(group) for part in self._parts[name].values() if _is_optimizer(part) for group in _built(part)]
+
     def leave(self) -> None:
         """Say that the run no longer changes the items."""
         for parts in self._parts.values():
@@ -152,7 +156,7 @@ class BuiltSettings:
         known = [part for parts in self._parts.values() for part in parts.values()]
         for name, optimizers in overruled.items():
             for optimizer, before, rates in optimizers:
-                is_sure = self._has_new_rate() or all("initial_lr" in group for group in before)
+                is_sure = self.has_new_rate() or all("initial_lr" in group for group in before)
                 if is_sure and optimizer not in known and _rates(optimizer) == rates != list(map(_rate, before)):
                     raise CheckpointError(
                         f"the optimizer was built with the learning rate {_rate(before[0])}, but {name!r} has loaded "
@@ -167,13 +171,14 @@ class BuiltSettings:
                 pairs |= {f"{prefix}/{key}": (old, _as_json(new)) for key, (old, new) in table.items() if key[0] != "_"}
         return [{key: pair[side] for key, pair in pairs.items()} for side in (0, 1) if pairs]
 
-    def _has_new_rate(self) -> bool:
+    def has_new_rate(self) -> bool:
+        """Whether a param that is named like a learning rate has changed."""
         return any(map(_RATE_NAME.search, self.find_changed_params()))
 
     def _earlier(self, part: Any, stored: list[Table]) -> list[Table]:
         """What `part` was built with. If that was not `stored`, those loaded values that training cannot have made."""
         sure = _CONSTANT_RATES | {key.rpartition("/")[2] for key in self.find_changed_params()}
-        sure |= {"lr"} if self._has_new_rate() else set[str]()
+        sure |= {"lr"} if self.has_new_rate() else set[str]()
         guessed = [{key: table[key] for key in table.keys() & sure} for table in _as_stored(_read(part))]
         return [*stored, *guessed[len(stored) :]]
 
@@ -277,7 +282,7 @@ def _take_over(table: Table, changes: Changes) -> None:
     for key, (old, new) in changes.items():
         if key in ("amsgrad", "centered") and new:
             raise CheckpointError(f"the saved optimizer has no state for {key}=True; leave it out of `resume_items`")
-        if key == "lr" and "params" in table:
+        if key == "lr" and "params" in table:  # Or else it is no torch optimizer, and keeps no place in a schedule.
             for rate in table.keys() & {"lr", "initial_lr"}:
                 _set(table, rate, new if not old or float(table[rate]) == old else float(table[rate]) * new / old)
         else:

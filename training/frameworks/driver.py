@@ -1,13 +1,14 @@
 """The driver, through which a framework's callback runs a run's loop."""
 
+import math
 import signal
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from ...common.errors import ConfigError, FailureReporter
-from ...common.manifest import CheckpointError
+from ...common.errors import ConfigError, FailureReporter, StepError
+from ...common.manifest import CheckpointError, Manifest
 from ...listeners.loggers.patching import intercept
 from ...listeners.selection import log_numbers, warn_of_absence
 from ...policies.base import CatchesSignals
@@ -17,6 +18,10 @@ from ..checkpoints.items import FrameworkSaver
 from ..checkpoints.writing import is_taking_snapshot, save_with_torch
 from ..loop import Loop, Phase
 from ..run import Run
+
+_TRAINED = "trained"
+# The earlier fits of this process in each run folder. A loop over folds may start the run anew for each.
+_fits: dict[Path, list[object]] = {}
 
 
 class LoopDriver:
@@ -43,6 +48,11 @@ class LoopDriver:
         self._timekeeper = loop.timekeeper
         self._awaited_keys = set(policies.monitored_keys - policies.keys_with_deadline)
         self._first_step = 1
+        self._optimizers = f"{name}/optimizers"
+        self._is_fit_new = False
+        """From :meth:`register` until the fit begins to train, or is found to have nothing to train."""
+        self._last_step: int | None = None
+        self._length: dict[str, Any] = {}
 
     @property
     def step(self) -> int:
@@ -88,6 +98,7 @@ class LoopDriver:
                 problem = f"{self._name} had written nothing when its save returned, so there is no checkpoint"
                 raise CheckpointError(f"{problem}; if it saves in the background, turn that off")
 
+        self._is_fit_new = True
         return self._registry.register_framework(
             self._name, FrameworkSaver(save_something, load, all_ranks, training_only, shrink)
         )
@@ -101,20 +112,70 @@ class LoopDriver:
         """`torch.save` for use inside `save`. In a background save it takes a snapshot, and fills the file later."""
         save_with_torch(state, path, **options)
 
+    def note_optimizers(self, *built: object) -> list[Any]:
+        """Take in the torch optimizers and schedulers before the framework loads them. Returns the optimizers' rates.
+
+        Repeating it for the same objects is harmless, also after the load.
+        """
+        self._registry.settings.note(self._optimizers, built)
+        return self._registry.settings.rates(self._optimizers)
+
+    def apply_new_settings(self, steps_done: int) -> None:
+        """Once the framework has resumed after `steps_done` steps, give the optimizers what the script has changed."""
+        checkpoint = self._registry.started_from
+        if checkpoint is not None and self._registry.is_own and steps_done == self.step == checkpoint.step:
+            self._registry.settings.merge([self._optimizers], Manifest.read(checkpoint.location), "resume")
+
+    def require_new_rate(self, setting: str, advice: str) -> None:
+        """Internal. Raise if a param that is named like a learning rate has changed, but `setting` has not."""
+        if self._registry.settings.has_new_rate() and setting not in self._loop.experiment.changed_params:
+            raise ConfigError(f"the params have a new learning rate, but {self._name} has loaded the old one; {advice}")
+
+    def ask_for(self, last_step: int | None, *settings: str) -> None:
+        """Say how long this fit is to be: up to `last_step` if that is known, and as these of its `settings` say."""
+        recorded = self._loop.experiment.record.settings
+        self._last_step = last_step
+        self._length = {key: recorded[key] for key in settings if key in recorded}
+
     def can_train(self) -> bool:
-        """Whether the run has yet to stop. :meth:`begin` asks too; this is for a framework that must know earlier."""
-        has_trained = self._loop.phase is Phase.ENDED and self._loop.step > self.run.resumed_step
-        if stop := self._loop.stop_before_training():
-            if has_trained:  # A requeued job that finds its run stopped is nothing to warn of.
-                problem = f"the run has stopped at step {stop.step} ({stop.reason}), so {self._name} trains no further"
-                advice = "to train on, start another run, with `from_checkpoint` for this one's weights"
-                self.run.warn_once("trains after the stop", f"{problem}; {advice}")
-            self._loop.end()
-            return False
-        if self._registry.cleaned_step is not None:
-            self._loop.end()
-            return False
-        return True
+        """Whether the run has yet to stop. :meth:`begin` asks too; this is for a framework that must know earlier.
+
+        Where that is false, it raises `StepError` for a second fit of this process.
+        """
+        stop = self._loop.stop_before_training()
+        cleaned_step = self._registry.cleaned_step
+        if stop is None and cleaned_step is None:
+            return True
+        if stop is None and self._asks_for_more(cleaned_step or 0):
+            self._registry.require_trainable()
+        self._train_nothing()
+        return False
+
+    def _asks_for_more(self, last_step: int) -> bool:
+        """Whether this fit is longer than the run's, which has ended at `last_step`, perhaps by its own stopper."""
+        precedent = self._loop.experiment.precedent
+        logged: Mapping[str, Collection[str]] = precedent.logged if precedent else {}
+        earlier = {key: max(map(_as_limit, logged[key])) for key in self._length if key in logged}
+        is_longer = any(_as_limit(self._length[key]) > limit for key, limit in earlier.items())
+        return is_longer if self._last_step is None else self._last_step > last_step and (is_longer or not earlier)
+
+    def _train_nothing(self) -> None:
+        """A requeued job goes on quietly, past as many phases as it has. A fold that repeats a fit is refused."""
+        loop, stop = self._loop, self._loop.stop
+        is_new, self._is_fit_new = self._is_fit_new, False
+        loop.had_no_steps_left = self.step > 0 and (self._last_step is None or self._last_step >= self.step)
+        loop.end()
+        earlier = _fits.setdefault(self.run.dir.resolve(), [])
+        if self.is_pausing or not self.step:
+            return
+        if _TRAINED in earlier or (is_new and self._length in earlier):
+            why = f"has stopped at step {stop.step} ({stop.reason})" if stop else f"is at step {self.step} already"
+            raise StepError(
+                f"this is a second fit in {self.run.dir}, and it would train nothing, since the run {why}. Give each "
+                "fold, seed or trial a run with a `dir` of its own. To train on after a stop, add `from_checkpoint`"
+            )
+        if self._length:
+            earlier.append(self._length)
 
     def begin(self, steps_done: int, how_to_resume: str, *, is_finished: bool = False) -> bool:
         """Begin the loop after `steps_done` steps. Returns False if the run has stopped, or if it `is_finished`.
@@ -127,8 +188,10 @@ class LoopDriver:
         if self._loop.phase is Phase.RUNNING:
             self._loop.end(is_cut_short=True)  # Most frameworks tell their callbacks nothing of an exception.
         self._registry.reach_checkpoint(trains_on=True)
-        if not self.can_train() or is_finished:
-            self._loop.end()
+        if not self.can_train():
+            return False
+        if is_finished:
+            self._train_nothing()
             return False
         if steps_done < self.step:
             raise ConfigError(
@@ -136,6 +199,8 @@ class LoopDriver:
                 f"to go on, pass {how_to_resume}"
             )
         self._first_step = steps_done + 1
+        self._is_fit_new = self._loop.had_no_steps_left = False
+        _fits.pop(self.run.dir.resolve(), None)
         self._loop.begin(self._first_step, None, self)
         return True
 
@@ -165,18 +230,21 @@ class LoopDriver:
             self._loop.begin(self._first_step, None, self)
 
     def log_settings(self, find: Callable[[], Mapping[str, Any]], free: Collection[str] = ()) -> None:
-        """Record what `find` says that the framework knows of this training. Call it before :meth:`begin`.
+        """Record what `find` says that the framework knows of this training. Call it in each job, before :meth:`begin`.
 
         Raises `ConfigError` if the run was trained with other settings, but for those that match a pattern among `free`
-        or the config's `may_change`. They are logged as params, where the user's own win. A failure of `find` is only
-        reported.
+        or the config's `may_change`. They are logged as params, where the user's own win. Those of rank 0 count, and a
+        failure of `find` is only reported.
         """
-        try:
-            settings = to_params(find(), None)
-        except Exception as error:
-            FailureReporter(f"Reading the settings of {self._name}")(error)
-        else:
-            self._loop.experiment.add_settings(settings, self._name, free or ["*"])
+
+        def read() -> dict[str, Any]:
+            try:
+                return to_params(find(), None)
+            except Exception as error:
+                FailureReporter(f"Reading the settings of {self._name}")(error)
+                return {}
+
+        self._loop.experiment.add_settings(self._loop.ranks.from_main("reading the settings", read), self._name, free)
 
     def forget_means(self) -> None:
         """Drop what `run.average` has got since the last decision, as after an evaluation that is only a trial."""
@@ -234,8 +302,13 @@ class LoopDriver:
         self._loop.leave()
 
     def end(self, *, save: bool = True) -> None:
-        """End the loop after its last step, which is saved unless `save` is false. Repeating it is harmless."""
+        """End the loop after its last step, which is saved unless `save` is false. Repeating it is harmless.
+
+        A fit that ends without :meth:`begin` has found nothing left to train.
+        """
         if not self.is_training:
+            if self._is_fit_new and self.can_train():
+                self._train_nothing()
             return
         if save and self.run.loop_step is not None:
             self._loop.end_step(self.step, final=True)
@@ -244,9 +317,12 @@ class LoopDriver:
         if save:
             self._loop.await_scores()
         self._loop.end()
+        if not self.is_pausing:
+            _fits[self.run.dir.resolve()] = [_TRAINED]
 
     def abandon(self) -> None:
         """End the loop after an exception. The step under way is neither decided on nor saved."""
+        self._is_fit_new = False
         if self.is_training:
             self._loop.end(is_cut_short=True)
 
@@ -289,3 +365,10 @@ class LoopDriver:
                 f"{self._name} trains in {count} processes, but the run was started in {size}; "
                 "launch the script with torchrun, so that every process calls start()"
             )
+
+
+def _as_limit(setting: Any) -> float:
+    """None and -1 stand for no limit."""
+    with suppress(TypeError, ValueError):
+        return float(setting) if float(setting) >= 0 else math.inf
+    return math.inf

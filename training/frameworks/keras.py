@@ -5,16 +5,17 @@ matrix, and loading it sets both factors to zero, where they get no gradient and
 file of their own.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ...common.errors import ConfigError
 from ...common.plain import plain_parts
 from ...common.versions import check_version
-from ...listeners.loggers.patching import answering, intercept_method
+from ...listeners.loggers.patching import answering, intercept, intercept_method
 from ...trackers.events import RunEnded
 from ..config.layers import Overrides
 from ..run import Run
@@ -29,6 +30,29 @@ numpy = import_framework("numpy")
 _WEIGHTS_FILE = "model.weights.h5"
 _LORA_FILE = "lora.npz"
 _GENERATORS_FILE = "generators.npz"
+_LENGTH = "keras/epochs"
+_FREE = (_LENGTH, "*/config/name", "*/build_config", "*/shared_object_id")
+
+
+class _Rate:
+    """An optimizer's learning rate, in the shape in which the run follows that of a torch optimizer."""
+
+    ndim = 0
+
+    def __init__(self, optimizer: Any) -> None:
+        self.is_as_built = not int(optimizer.iterations)
+        """False if it had been loaded or trained before the run first saw it."""
+        self.param_groups = [{"lr": self}]
+        self._variable = optimizer.learning_rate
+
+    def tolist(self) -> float:
+        return float(keras.ops.convert_to_numpy(self._variable))
+
+    def fill_(self, rate: float) -> None:
+        self._variable.assign(rate)
+
+
+_rates: WeakKeyDictionary[Any, _Rate] = WeakKeyDictionary()
 
 
 class RunCallback(keras.callbacks.Callback):
@@ -43,6 +67,11 @@ class RunCallback(keras.callbacks.Callback):
         self._stage = ExitStack()
         self._during_fit = ExitStack()
         driver.run.bus.subscribe(lambda _: self._during_fit.close(), RunEnded)  # Keras tells nobody of an exception.
+        if self.resume_path is not None:  # The script loads that before `fit` shows its model to a callback.
+            owner = next(kind for kind in keras.optimizers.Optimizer.__mro__ if "load_own_variables" in vars(kind))
+            undo = ExitStack()
+            undo.callback(intercept(owner, "load_own_variables", self._note_rate_before_load))
+            undo.enter_context(driver.run.bus.subscribe(lambda _: undo.close(), RunEnded))
 
     @property
     def resume_path(self) -> Path | None:
@@ -64,13 +93,17 @@ class RunCallback(keras.callbacks.Callback):
         model: Any = self.model  # pyright: ignore[reportUnknownMemberType]
         self._keras_model = model
         self._during_fit.close()
+        rates = self._note_rates(_optimizers(model))
+        free = [*_FREE, *([] if all(rate.is_as_built for rate in rates) else ["*/learning_rate"])]
+        self._driver.log_settings(partial(self._settings, rates), free)
+        self._driver.ask_for(self._epochs, _LENGTH)
         save = partial(_save_model, model)
         load = partial(self.load_weights, model)
         self._driver.register(save, load, training_only=[_GENERATORS_FILE], shrink=_shrink)
         folder = self._driver.resume_path()
         if folder and self._driver.step == self._driver.run.resumed_step:
             _complete_resume(model, folder)
-        self._driver.log_settings(self._settings)
+            self._driver.apply_new_settings(self._driver.step)
         self._is_first_epoch = True
         self._awaits_validation = False
         self._during_fit.callback(intercept_method(model, "_should_eval", self._note_validation_freq))
@@ -109,10 +142,24 @@ class RunCallback(keras.callbacks.Callback):
         params: dict[str, Any] = self.params  # pyright: ignore[reportUnknownMemberType]
         return params["epochs"]
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self, rates: Mapping[_Rate, float]) -> dict[str, Any]:
         optimizer = self._keras_model.optimizer
-        of_optimizer: Any = {} if optimizer is None else optimizer.get_config() | {"name": type(optimizer).__name__}
-        return {"keras": {"epochs": self._epochs}, "optimizer": of_optimizer or None}
+        if optimizer is None:
+            return {_LENGTH: self._epochs, "optimizer": None}
+        config = optimizer.get_config() | {"name": type(optimizer).__name__}
+        if (rate := _rate_of(optimizer)) and rate in rates:
+            of_inner = config["inner_optimizer"]["config"] if "inner_optimizer" in config else config
+            of_inner["learning_rate"] = rates[rate]
+        return {_LENGTH: self._epochs, "optimizer": config}
+
+    def _note_rates(self, optimizers: Iterable[Any]) -> dict[_Rate, float]:
+        """Each rate that a checkpoint holds, with the value that it was built with."""
+        rates = list(dict.fromkeys(filter(None, map(_rate_of, optimizers))))
+        return dict(zip(rates, self._driver.note_optimizers(*rates), strict=True))
+
+    def _note_rate_before_load(self, load: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._note_rates(args[:1])
+        return load(*args, **kwargs)
 
     def _note_validation_freq(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Keras asks this only if it has validation data. So it tells a later validation from none at all."""
@@ -150,6 +197,10 @@ class KerasCallback(keras.callbacks.Callback):
     def on_train_begin(self, logs: object = None) -> None:
         if self._is_fitting:
             self._own.end(RuntimeError("fit() has not returned"))
+        with self._ending_on_error():
+            self._begin(logs)
+
+    def _begin(self, logs: object) -> None:
         given: Any = self
         model = given.model
         run = self._own.open()
@@ -186,8 +237,29 @@ class KerasCallback(keras.callbacks.Callback):
         given: Any = self
         given.model._initial_epoch = None
         self._is_fitting = False
-        self._inner.on_train_end(logs)
+        with self._ending_on_error():
+            self._inner.on_train_end(logs)
         self._own.end()
+
+    @contextmanager
+    def _ending_on_error(self) -> Generator[None]:
+        """After a refusal the script may go on, and must find the folder free."""
+        try:
+            yield
+        except BaseException as error:
+            given: Any = self
+            given.model._initial_epoch = None
+            self._is_fitting = False
+            self._own.end(error)
+            raise
+
+
+def _rate_of(optimizer: Any) -> _Rate | None:
+    """None for a schedule, which is part of the script and of no checkpoint."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if optimizer not in _rates and isinstance(getattr(optimizer, "_learning_rate", None), keras.Variable):
+        _rates[optimizer] = _Rate(optimizer)
+    return _rates.get(optimizer)
 
 
 def _save_model(model: Any, folder: Path) -> None:

@@ -17,6 +17,10 @@ lightgbm = import_framework("lightgbm")
 
 _FILE = "model.txt"
 _HOW_TO_RESUME = "init_model=callback.resume_path"
+_FREE = """
+    num_iterations early_stopping* verbos* metric* first_metric_only snapshot_freq output_* save_*
+    *thread* n_jobs device* gpu_* num_gpu force_*_wise histogram_pool_size machine* num_machines *_port time_out
+"""
 
 
 class RunCallback:
@@ -79,10 +83,15 @@ class RunCallback:
         if env.begin_iteration and self._driver.step == self._driver.run.resumed_step:
             # A round that finds no split adds no tree, and LightGBM counts on from the trees in the file.
             self._rounds_without_trees = max(self._driver.step - env.begin_iteration, 0)
-        self._driver.log_settings(lambda: {"lightgbm": {**env.params, "num_iterations": env.end_iteration}})
-        if not self._driver.begin(env.begin_iteration + self._rounds_without_trees, _HOW_TO_RESUME):
-            if env.model.current_iteration() > env.begin_iteration:
+        settings = {"lightgbm": {**env.params, "num_iterations": env.end_iteration}}
+        try:
+            self._driver.log_settings(lambda: settings, [f"lightgbm/{name}" for name in _FREE.split()])
+            self._driver.ask_for(self._driver.step + 1)
+            self._driver.begin(env.begin_iteration + self._rounds_without_trees, _HOW_TO_RESUME)
+        finally:
+            if not self._driver.is_training and env.model.current_iteration() > env.begin_iteration:
                 env.model.rollback_one_iter()
+        if not self._driver.is_training:
             raise lightgbm.callback.EarlyStopException(env.begin_iteration - 1, [])
         self._following.callback(intercept(lightgbm.callback._EarlyStoppingCallback, "__call__", self._with_rival))
 

@@ -1,8 +1,9 @@
 """The callback for PyKEEN. A step is an epoch, counted from 1."""
 
+import inspect
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
@@ -20,10 +21,14 @@ callbacks = import_framework("pykeen.training.callbacks")
 evaluation = import_framework("pykeen.evaluation")
 stoppers = import_framework("pykeen.stoppers")
 trackers = import_framework("pykeen.trackers")
+training = import_framework("pykeen.training")
 torch = import_framework("torch")
 
 _FILE = "checkpoint.pt"
+_COPY = "pykeen-resume.pt"
 _TRAINING_ONLY = ("optimizer_state_dict", "lr_scheduler_state_dict")
+_LENGTH = "pykeen/num_epochs"
+_FREE = (_LENGTH, "*/foreach", "*/fused", "*/capturable")
 _ALWAYS_THERE = (
     callbacks.TrackerTrainingCallback,
     callbacks.OptimizerTrainingCallback,
@@ -42,6 +47,10 @@ class RunCallback(callbacks.TrainingCallback):
         self._their_stopper: Any = None
         self._skipping = ExitStack()
         driver.run.bus.subscribe(lambda _: self._skipping.close(), RunEnded)
+        self._arguments: dict[str, Any] = {}
+        undo = ExitStack()
+        undo.callback(intercept(training.TrainingLoop, "train", self._note_call))
+        undo.enter_context(driver.run.bus.subscribe(lambda _: undo.close(), RunEnded))
         driver.time_calls(evaluation.Evaluator, "evaluate")
 
     @staticmethod
@@ -54,16 +63,22 @@ class RunCallback(callbacks.TrainingCallback):
     def resume_path(self) -> Path | None:
         """The file for PyKEEN to resume from in a resumed run, or None. It is a copy, since PyKEEN overwrites it."""
         saved = self._driver.resume_path(_FILE)
-        return None if saved is None else Path(shutil.copy(saved, self._driver.run.dir / "pykeen-resume.pt"))
+        return None if saved is None else Path(shutil.copy(saved, self._driver.run.dir / _COPY))
 
     def register_training_loop(self, training_loop: Any) -> None:
         self._training_loop = loop = training_loop
+        self._driver.log_settings(partial(_settings_of, loop, self._arguments), _FREE)
         # Without a tracker PyKEEN logs no loss, and its evaluation callbacks fail.
         self._logs_the_loss = loop.result_tracker is None
         loop.result_tracker = loop.result_tracker or trackers.ResultTracker()
         self._driver.run.attach(loop.result_tracker)
         has_weights = self._driver.register(self._save, partial(self.load_weights, loop.model), shrink=_shrink)
-        self._driver.log_settings(partial(_settings_of, loop))
+        epochs = self._arguments.get("num_epochs")
+        self._driver.ask_for(epochs, _LENGTH)
+        self._driver.apply_new_settings(loop._epoch)
+        if epochs is not None and loop._epoch >= epochs:
+            self._driver.end()
+            return
         if not self._driver.begin(loop._epoch, "callback.resume_path as checkpoint_directory and checkpoint_name"):
             self._skip_training(loop)
             return
@@ -84,6 +99,20 @@ class RunCallback(callbacks.TrainingCallback):
     def post_train(self, *args: object, **kwargs: object) -> None:
         self._skipping.close()
         self._driver.end()
+
+    def _note_call(self, train: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """PyKEEN tells a callback none of its arguments, and has loaded the optimizer before it calls one."""
+        call = inspect.signature(train).bind(*args, **kwargs)
+        call.apply_defaults()
+        self._arguments = call.arguments
+        loop = args[0]
+        self._driver.note_optimizers(loop.optimizer, loop.lr_scheduler)
+        saved = self._driver.resume_path(_FILE)
+        if saved is not None and call.arguments.get("checkpoint_name") == _COPY:
+            # PyKEEN refuses a checkpoint unless the optimizer has the very rate that it was saved with.
+            state = torch.load(saved, map_location="cpu", weights_only=False, mmap=True)
+            loop.optimizer.load_state_dict(state["optimizer_state_dict"])
+        return train(*args, **kwargs)
 
     def _skip_training(self, loop: Any) -> None:
         """PyKEEN looks at `_should_stop` only after an epoch. So that one trains nothing, and is then taken back."""
@@ -155,10 +184,11 @@ class RunCallback(callbacks.TrainingCallback):
             self._training_loop._save_state(path=path, stopper=self._their_stopper)
 
 
-def _settings_of(loop: Any) -> dict[str, Any]:
+def _settings_of(loop: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     parts = {"model": without_wrappers(loop.model), "loss": loop.model.loss, "training_loop": loop}
     optimizer = {"name": type(loop.optimizer).__name__, **loop.optimizer.defaults}
-    return {"pykeen": {name: type(part).__name__ for name, part in parts.items()}, "optimizer": optimizer}
+    given = {name: arguments.get(name) for name in ("num_epochs", "batch_size", "label_smoothing")}
+    return {"pykeen": {name: type(part).__name__ for name, part in parts.items()} | given, "optimizer": optimizer}
 
 
 def _shrink(folder: Path, smaller: Path) -> None:

@@ -1,6 +1,7 @@
 """The callback for Stable-Baselines3. A step is a time step of the environments, `model.num_timesteps`."""
 
 import io
+import json
 import pickle
 import zipfile
 from collections.abc import Callable, Mapping
@@ -58,18 +59,28 @@ class RunCallback(sb3.common.callbacks.BaseCallback):
     def _on_training_start(self) -> None:
         model = self.model
         driver = self._driver
+        has_loaded = driver.step == driver.run.resumed_step == model.num_timesteps
+        folder = driver.resume_path() if has_loaded else None
+        settings = {name: getattr(model, name) for name in _SETTINGS.split() if hasattr(model, name)}
+        settings |= {"algorithm": type(model).__name__, "total_timesteps": model._total_timesteps}
+        free = ["total_timesteps", "n_envs", *(_as_saved(settings, folder) if folder else ())]
+        driver.log_settings(lambda: {"sb3": settings}, [f"sb3/{name}" for name in free])
+        is_finished = model.num_timesteps >= model._total_timesteps
+        if is_finished:  # The script has asked for the steps that remain, which does not say how many it wants.
+            driver.ask_for(None)
+        else:
+            driver.ask_for(model._total_timesteps, "sb3/total_timesteps")
         driver.register(self._save, partial(self.load_weights, model), training_only=[_BUFFER_FILE], shrink=_shrink)
-        folder = driver.resume_path()
-        if folder and driver.step == driver.run.resumed_step == model.num_timesteps:
+        if folder:
+            if not is_finished and not callable(model.learning_rate):
+                driver.require_new_rate("sb3/learning_rate", "pass it to the algorithm's load(), as `learning_rate=`")
             _load_normalization(model, folder)
             if (folder / _BUFFER_FILE).exists():
                 model.load_replay_buffer(folder / _BUFFER_FILE)
-        settings = {name: getattr(model, name) for name in _SETTINGS.split() if hasattr(model, name)}
-        driver.log_settings(lambda: {"sb3": {"algorithm": type(model).__name__, **settings}})
         how = "callback.resume_path to the algorithm's load(), and reset_num_timesteps=False to learn()"
         self._is_updating = self._has_news = False
         self._listening.close()
-        if driver.begin(model.num_timesteps, how):
+        if driver.begin(model.num_timesteps, how, is_finished=is_finished):
             writer = _Writer(self._hear)
             model.logger.output_formats.append(writer)
             self._listening.callback(model.logger.output_formats.remove, writer)
@@ -141,6 +152,13 @@ class _Writer(sb3.common.logger.KVWriter):
 
     def close(self) -> None:
         """The run ends by itself."""
+
+
+def _as_saved(settings: Mapping[str, Any], folder: Path) -> list[str]:
+    """The names of those that `load` has taken from the checkpoint. A callback may have changed them in training."""
+    with zipfile.ZipFile(folder / _MODEL_FILE) as archive:
+        saved = json.loads(archive.read("data"))
+    return [name for name, value in settings.items() if name in saved and saved[name] == value]
 
 
 def _load_normalization(model: Any, folder: Path) -> None:

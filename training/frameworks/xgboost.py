@@ -16,6 +16,8 @@ from .finding import import_framework
 xgboost = import_framework("xgboost")
 
 _FILE = "model.ubj"
+# These stand in the config a second time, under the names that the estimators have for them.
+_OTHER_NAMES = ("xgboost/eta", "xgboost/alpha", "xgboost/lambda", "xgboost/min_split_loss")
 
 
 class RunCallback(xgboost.callback.TrainingCallback):
@@ -26,6 +28,7 @@ class RunCallback(xgboost.callback.TrainingCallback):
         self._driver = driver
         self._booster: Any = None
         """The one that is being trained, and afterwards the one that the user was given."""
+        self._is_first_round = False
         self._following = ExitStack()
         driver.run.bus.subscribe(lambda _: self._following.close(), RunEnded)
         driver.time_calls(xgboost.Booster, "eval_set")
@@ -50,11 +53,15 @@ class RunCallback(xgboost.callback.TrainingCallback):
         self._following.close()
         container = xgboost.callback.CallbackContainer
         self._following.callback(intercept(container, "after_training", self._after_all_callbacks))
-        self._driver.log_settings(lambda: _settings_of(model))
-        self._driver.begin(model.num_boosted_rounds(), "xgb_model=callback.resume_path")
+        self._driver.log_settings(lambda: _settings_of(model), _OTHER_NAMES)
+        self._is_first_round = True
         return model
 
     def before_iteration(self, model: Any, epoch: int, evals_log: object) -> bool:
+        if self._is_first_round:  # Only now is it known that there is a round to train.
+            self._is_first_round = False
+            self._driver.ask_for(self._driver.step + 1)
+            self._driver.begin(model.num_boosted_rounds(), "xgb_model=callback.resume_path")
         return not self._driver.is_training
 
     def after_iteration(self, model: Any, epoch: int, evals_log: dict[str, dict[str, list[float]]]) -> bool:

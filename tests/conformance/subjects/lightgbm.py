@@ -45,6 +45,8 @@ class LightGBM(Subject):
 
         before_round.before_iteration = True
         rounds = len(script.scores) - run.resumed_step
+        if not rounds:  # LightGBM refuses that.
+            return model
         trees = callback.resume_path or (booster_of(model) if script.has_weights else None)
         settings = {"learning_rate": script.learning_rate, **QUIET}
         common = {"init_model": trees, "callbacks": [before_round, callback]}

@@ -75,11 +75,12 @@ class StableBaselines3(Subject):
         run.register(torch=torch, numpy=np.random)
         callback = run.callback("sb3")
         if callback.resume_path:
-            model = PPO.load(callback.resume_path, environment(model.get_vec_normalize_env() is not None))
+            same_environment = environment(model.get_vec_normalize_env() is not None)
+            model = PPO.load(callback.resume_path, same_environment, learning_rate=script.learning_rate)
         else:
             model.learning_rate = script.learning_rate
             model._setup_lr_schedule()
-        left = len(script.scores) * ROLLOUT - run.resumed_step
+        left = len(script.scores) * ROLLOUT - model.num_timesteps
         return model.learn(left, [Scripted(), callback], reset_num_timesteps=False)
 
 

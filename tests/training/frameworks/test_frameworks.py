@@ -30,6 +30,7 @@ def run_for(name, key=None, **changes):
 
 
 def fit(name, scores=SCORES, config=None, **options):
+    frameworks.as_if_requeued()
     with run_for(name, **config or {}) as run:
         done = run.resumed_step
         options |= {"keras": {"initial_epoch": done}, "xgboost": {"rounds_done": done}}.get(name, {})

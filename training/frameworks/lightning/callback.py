@@ -2,17 +2,19 @@
 
 import math
 import signal
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from ....common.errors import ConfigError
 from ....common.versions import check_version
 from ....listeners.loggers.patching import intercept, intercept_method
 from ....trackers.events import RunEnded
+from ....trackers.values import to_params
+from ...experiment import is_of_the_job
 from ..driver import LoopDriver
 from . import class_named, pl, torch
 from .checkpoints import (
@@ -31,6 +33,10 @@ from .checkpoints import (
 from .logger import RunLogger
 
 _STEPS_KEY = "resultbus_steps"
+_LENGTH = ("trainer/max_epochs", "trainer/max_steps")
+_FREE = (*_LENGTH, "trainer/num_*", "trainer/strategy", "*/foreach", "*/fused", "*/capturable", "_class_path")
+# The hparams that a tuner has set for each Trainer. It may find other values in each job.
+_tuned: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
 class RunCallback(pl.Callback):
@@ -61,6 +67,8 @@ class RunCallback(pl.Callback):
         load_without_trainer(model, folder / FILE_NAME)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stand_aside_in_trial(trainer, self):
+            return
         self._meet(trainer)
         if stage != "fit":
             return
@@ -71,6 +79,21 @@ class RunCallback(pl.Callback):
         if self._steps.trainer is not trainer:
             self._steps = _StepCounter(trainer)
         self._register(trainer, pl_module)
+        for other in trainer.callbacks:
+            if class_named(other, "LearningRateFinder"):
+                _tuned.setdefault(trainer, set()).update(["lr", "learning_rate", other._attr_name])
+            elif class_named(other, "BatchSizeFinder"):
+                _tuned.setdefault(trainer, set()).add(other._batch_arg_name)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        """The optimizers are built and not yet loaded. A tuner's trial never gets here."""
+        tuned = _tuned.get(trainer, set()) if self.resume_path else set[str]()
+        if "lr" not in tuned:
+            schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+            self._driver.note_optimizers(*trainer.optimizers, *schedulers)
+        of_the_job = filter(is_of_the_job, to_params(_hparams_of(trainer), None))
+        self._driver.log_settings(partial(_settings_of, trainer, tuned), [*_FREE, *of_the_job])
+        self._driver.ask_for(trainer.max_steps if trainer.max_steps > 0 else None, *_LENGTH)
         if not self._driver.can_train():
             trainer.should_stop = True  # From on_train_start it would be too late for the first batch.
 
@@ -93,14 +116,12 @@ class RunCallback(pl.Callback):
         self._take_signals_back(trainer)
         self._values.pass_over(trainer)  # Whatever the sanity check or an earlier fit left there.
         self._has_validated = False
+        self._driver.apply_new_settings(self._steps.step)
         if not self._driver.begin(self._steps.step, "ckpt_path=callback.resume_path to fit()"):
-            trainer.should_stop = True  # The time ran out, or a signal came, since `setup`.
+            trainer.should_stop = True  # The time ran out, or a signal came, since `on_fit_start`.
         saved = self._driver.resume_path()
         if saved and self._steps.step == self._driver.run.resumed_step:
             load_generators(trainer, saved)
-        if hparams := dict(pl_module.hparams):
-            self._driver.run.log_params(hparams)
-        self._driver.log_settings(partial(_settings_of, trainer))
         _begin_epoch_as_if_unbroken(trainer.fit_loop)
         self._follow_training(trainer, pl_module)
 
@@ -121,6 +142,9 @@ class RunCallback(pl.Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._following.close()
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        self._driver.end()  # With nothing left to train, Lightning calls none of the hooks of training.
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._following.close()
@@ -280,17 +304,33 @@ def _offering_the_other_callback() -> Generator[None]:
         raise ConfigError(f"{error.problem}. Or use {other}") from None
 
 
-def _settings_of(trainer: Any) -> dict[str, Any]:
-    names = "max_epochs max_steps accumulate_grad_batches gradient_clip_val precision num_devices num_nodes"
-    settings = {
-        "trainer": {name: getattr(trainer, name) for name in names.split()}
-        | {"strategy": type(trainer.strategy).__name__},
-        **dict(getattr(trainer.datamodule, "hparams", {})),
-    }
+def stand_aside_in_trial(trainer: Any, callback: object) -> bool:
+    """Take `callback` out of a Trainer with `fast_dev_run`, for which Lightning logs and saves nothing either."""
+    if trainer.fast_dev_run:
+        trainer.callbacks = [other for other in trainer.callbacks if other is not callback]
+    return bool(trainer.fast_dev_run)
+
+
+def _hparams_of(trainer: Any) -> dict[str, Any]:
+    return {**getattr(trainer.datamodule, "hparams", {}), **trainer.lightning_module.hparams}
+
+
+def _settings_of(trainer: Any, left_out: Collection[str]) -> dict[str, Any]:
+    def without(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if name not in left_out}
+
+    names = (
+        "max_epochs max_steps limit_train_batches accumulate_grad_batches gradient_clip_val precision num_devices "
+        "num_nodes"
+    )
+    settings = {f"trainer/{name}": getattr(trainer, name) for name in names.split()}
+    settings["trainer/strategy"] = type(trainer.strategy).__name__
     for number, optimizer in enumerate(trainer.optimizers):
-        name = "optimizer" if number == 0 else f"optimizer_{number + 1}"
-        settings[name] = {"name": type(optimizer).__name__, **getattr(optimizer, "defaults", {})}
-    return settings
+        prefix = "optimizer" if number == 0 else f"optimizer_{number + 1}"
+        values = {"name": type(optimizer).__name__, **without(getattr(optimizer, "defaults", {}))}
+        settings |= {f"{prefix}/{name}": value for name, value in values.items()}
+    of_user = to_params(without(_hparams_of(trainer)), None)
+    return of_user | settings | of_user  # They win, and come first: the console shows only a few.
 
 
 def _begin_epoch_as_if_unbroken(fit_loop: Any) -> None:

@@ -285,6 +285,8 @@ class CkptPath:
         """The path that `ckpt_path` stands for. `model` says whether a module was passed, and whether one is known."""
         connector = self._trainer._checkpoint_connector
         self._unasked_hpc_path = None
+        if self._trainer.fast_dev_run and function == "fit" and ckpt_path == self._driver.resume_path(FILE_NAME):
+            return None
         is_implied = ckpt_path is None and not model["model_provided"] and model["model_connected"]
         name = "best" if is_implied else ckpt_path
         ours = self._path_of(name) if _means_the_runs(self._trainer, name) else None

@@ -38,8 +38,9 @@ class RunLogger(pl.loggers.Logger):
         flat = to_params(params, None)
         trainer = self._trainer_with_callback()
         if trainer is not None and trainer.state.fn == "fit":
-            of_module = to_params(dict(trainer.lightning_module.hparams), None)
-            flat = {key: value for key, value in flat.items() if (key, value) not in of_module.items()}
+            owners = (trainer.lightning_module, trainer.datamodule)
+            theirs = {key for owner in owners for key in to_params(dict(getattr(owner, "hparams", {})), None)}
+            flat = {key: value for key, value in flat.items() if key not in theirs}
         self.experiment.log_params(flat)
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:

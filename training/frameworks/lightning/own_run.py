@@ -10,6 +10,7 @@ from ...config.layers import Overrides
 from ...run import Run
 from ..own_run import Config, OwnRun
 from . import pl
+from .callback import stand_aside_in_trial
 from .checkpoints import options_for_stored_run
 from .logger import RunLogger
 
@@ -45,6 +46,9 @@ class LightningCallback(pl.Callback):
         return self._own.run
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stand_aside_in_trial(trainer, self):
+            trainer.loggers = trainer.loggers or [pl.loggers.logger.DummyLogger()]  # The module may count on one.
+            return
         if stage != "fit":
             if self._inner is not None and self._inner not in trainer.callbacks:  # Another Trainer, for testing.
                 self._put_in(trainer, self._inner).setup(trainer, pl_module, stage)

@@ -8,6 +8,7 @@ decide whether training has diverged, and single NaN losses are only kept from l
 
 import json
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -31,6 +32,19 @@ _TRAINING_KEYS = frozenset({"loss", "grad_norm", "learning_rate"})
 _MOST_STEPS_WITHOUT_LOSS = 10
 # The labels of a model with a thousand classes are no setting, and MLflow would refuse them.
 _LONGEST_VALUE = 6000
+_LENGTH = ("num_train_epochs", "max_steps")
+# How long, where and how verbosely it trains. The last two lines have what the libraries derive, or change by use.
+_FREE = """
+    num_train_epochs max_steps *output_dir resume_from_checkpoint ignore_data_skip restore_callback_states_* do_*
+    run_name project report_to log_* logging_* disable_tqdm debug skip_memory_metrics include_* trackio_* hub_* push_*
+    eval_* *_eval_* *_eval evaluation_strategy prediction_loss_only predict_with_generate generation_* save_* *_jit_*
+    metric_for_best_model greater_is_better load_best_model_at_end auto_find_batch_size ray_scope
+    use_cpu no_cuda use_mps_device use_ipex local_rank ddp_* fsdp* deepspeed* parallelism_config tp_size tpu_* mp_* tf32
+    accelerator_config torch_compile* torchdynamo torch_empty_cache_steps *_checkpointing* use_liger_kernel liger_*
+    dataloader_*_workers dataloader_pin_memory dataloader_prefetch_factor dataloader_multiprocessing_context
+    average_tokens_across_devices transformers_version architectures auto_map dtype torch_dtype use_cache problem_type
+    _attn_* _commit_hash _n_gpu peft/*/peft_version peft/*/inference_mode peft/*/auto_mapping
+"""
 
 
 class RunCallback(transformers.TrainerCallback):
@@ -88,6 +102,10 @@ class RunCallback(transformers.TrainerCallback):
         if self._has_begun:  # Twice in one `train`: memory ran out, and it goes on from the weights that it has.
             self._offset = self._driver.step - state.global_step
         self._has_begun = self._hooks.trainer is not None
+        self._driver.log_settings(partial(_settings_of, args, model), _free_settings(args, model))
+        self._driver.ask_for(state.max_steps + self._offset, *_LENGTH)
+        self._driver.note_optimizers(kwargs.get("optimizer"), kwargs.get("lr_scheduler"))
+        self._driver.apply_new_settings(self._step(state))
         self._saves.clear_leftovers(self._hooks.trainer)
         self._register(model)
         how = "resume_from_checkpoint=callback.resume_path to train()"
@@ -95,7 +113,6 @@ class RunCallback(transformers.TrainerCallback):
         is_finished = state.global_step >= state.max_steps
         self._is_idle = not self._driver.begin(self._step(state), how, is_finished=is_finished)
         control.should_training_stop = self._is_idle
-        self._driver.log_settings(partial(_settings_of, args, model))
         self._losses = _BatchLosses()
         self._weights = _WeightCheck(model, args, self._driver.monitored_keys)
         self._awaited_logs = self._logs_to_await(args)
@@ -275,6 +292,16 @@ def _settings_of(args: Any, model: Any) -> dict[str, Any]:
     }
     adapters: dict[str, Any] = getattr(model, "peft_config", None) or {}
     return settings | {f"peft/{name}": of.to_dict() for name, of in adapters.items()}
+
+
+def _free_settings(args: Any, model: Any) -> list[str]:
+    free: list[str] = [*_FREE.split()]
+    if args.auto_find_batch_size:
+        free.append("per_device_train_batch_size")
+    source = getattr(getattr(without_wrappers(model), "config", None), "_name_or_path", "")
+    if not source or os.path.isdir(source):  # noqa: PTH112 - it never raises. A folder may be a copy, or a checkpoint.
+        free.append("*_name_or_path")
+    return free
 
 
 class _WeightCheck:

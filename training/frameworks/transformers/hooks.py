@@ -69,9 +69,14 @@ class TrainerHooks:
             undo.callback(setattr, self, "trainer", None)
             self.trainer = trainer
             undo.callback(intercept(transformers.Trainer, "_load_from_checkpoint", _load_to_resume, only=trainer))
+            undo.callback(intercept_method(trainer, "_load_optimizer_and_scheduler", self._note_optimizer))
             if not hasattr(transformers.trainer, "safe_globals") and hasattr(torch.serialization, "safe_globals"):
                 undo.callback(intercept(transformers.Trainer, "_load_rng_state", _allow_numpy, only=trainer))
             return train(*call, **kwargs)
+
+    def _note_optimizer(self, load: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._driver.note_optimizers(self.trainer.optimizer, self.trainer.lr_scheduler)
+        return load(*call, **kwargs)
 
 
 def _holds_whole_model(trainer: Any) -> bool:

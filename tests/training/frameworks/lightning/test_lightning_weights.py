@@ -262,7 +262,7 @@ def test_the_hooks_of_a_module_inside_a_wrapper_and_of_the_other_package_are_cal
 def test_the_documented_resume_takes_any_hparams_and_other_wrappers(first, second):
     whole_run(unbroken := Net(), {"dir": "unbroken"}, max_epochs=2)
     whole_run(first(), max_epochs=1)
-    whole_run(resumed := second(seed=1), max_epochs=2)
+    whole_run(resumed := second(seed=1), {"may_change": ["seed"]}, max_epochs=2)
     assert resumed.trained == unbroken.trained[4:]
 
 
@@ -358,7 +358,7 @@ SHARDED = """
         say(**{name: trained.scored[2]})
         if name == "folder":
             job(Sharded(), 2, dir="broken")
-            job(resumed := Sharded(1), 4, dir="broken")
+            job(resumed := Sharded(1), 4, dir="broken", may_change=["seed"])
             assert resumed.trained == trained.trained[4:]  # Each rank has two batches an epoch.
 """
 

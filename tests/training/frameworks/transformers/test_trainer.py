@@ -2,6 +2,7 @@
 
 import json
 import math
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,8 +13,9 @@ import torch
 import transformers
 
 from resultbus.listeners.loggers import patching
-from resultbus.trackers import ConfigError, ResultbusWarning
+from resultbus.trackers import ConfigError, ResultbusWarning, StepError
 from support import kept, readers
+from support.frameworks import as_if_requeued
 from support.ranks import launch
 from support.trainer import (
     CLASSES,
@@ -306,6 +308,7 @@ def test_a_requeued_job_gets_the_last_weights_and_trains_and_logs_nothing(settin
     with run_with(stop=stop) as run:
         (first := trainer_for(run, bert(), **settings)).fit()
     before = readers.from_journal(run.dir).series
+    as_if_requeued()
     transformers.logging.get_logger().addHandler(caplog.handler)
     with run_with(stop=stop) as run:
         (again := trainer_for(run, model := bert(), **settings)).fit()
@@ -320,9 +323,21 @@ def test_a_second_train_after_the_stop_does_not_even_load_the_checkpoint_that_th
         trainer_for(run, bert(), num_train_epochs=1).fit()
     with run_with(stop={"type": "max_steps", "steps": 6}) as run:
         (trainer := trainer_for(run, model := bert())).fit()
-        with pytest.warns(ResultbusWarning, match="trains no further"):
-            result = trainer.fit()
-    assert (len(trainer.seen), weights(model), result.global_step) == (2, trainer.seen[-1], 6)
+        with pytest.raises(StepError, match=r"second fit .* has stopped at step 6"):
+            trainer.fit()
+    assert (len(trainer.seen), weights(model)) == (2, trainer.seen[-1])
+
+
+def test_a_second_train_of_a_job_that_is_being_preempted_returns_at_once():
+    class Preempting(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            signal.raise_signal(signal.SIGUSR1)
+
+    with run_with(monitor=None, stop="preemption") as run:
+        (trainer := trainer_for(run, bert())).add_callback(Preempting())
+        trainer.fit()
+        result = trainer.fit()
+    assert (len(trainer.seen), result.global_step) == (1, 1)
     trainer.log_metrics("train", result.metrics)
 
 
