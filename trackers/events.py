@@ -87,7 +87,7 @@ class RunResumed(Event):
     is_tentative: bool = False
 
     def is_confirmed_by(self, event: Event) -> bool:
-        """Whether `event`, a later one of the same job, shows that the job trains."""
+        """Internal. Whether `event`, a later one of the same job, shows that the job trains."""
         if type(event) is CheckpointSaved:  # A job first announces those that an earlier one had no time for.
             return (event.step, event.path) not in self.checkpoints
         return type(event) in (LoopStarted, CheckpointStarted)

@@ -25,16 +25,27 @@ from ..policies.base import (
     listeners_of,
     with_named_members,
 )
-from ..policies.decide import Jumps, PolicySet, decide, divergence_at, find_stop, has_baseline, is_save_due
+from ..policies.decide import (
+    Jumps,
+    PolicySet,
+    decide,
+    divergence_at,
+    find_stop,
+    has_baseline,
+    inherited_stop,
+    is_save_due,
+)
 from ..trackers.base import ResultTracker
 from ..trackers.events import (
     LoopEnded,
     LoopStarted,
+    RunStopped,
     StepEnded,
     SteppedBack,
     ValuesRecounted,
 )
 from ..trackers.journal.folder import RunFolder
+from ..trackers.journal.state import RunState
 from .checkpoints.manager import CheckpointManager
 from .checkpoints.store import Checkpoint
 from .evaluator.scores import LateScores
@@ -119,6 +130,7 @@ class Loop:
         self._tracker = tracker
         self._folder = folder
         self._resumes_own_loop = False
+        self._earlier_stop: RunStopped | None = None
         self._deciding = self.verdicts.policies
         self._jumps = Jumps(self.step)
         self._open_step: int | None = None
@@ -319,11 +331,14 @@ class Loop:
         return self.stop
 
     def recall_stop(self) -> Stop | None:
-        """The stop that the values of earlier jobs have led to. Ask before any value of this job counts."""
+        """The stop that earlier jobs or their values have led to. Ask before any value of this job counts."""
 
         def ask() -> Verdict:
             stoppers = [stopper for stopper, has_metric in self._deciding.stoppers_with_metric if has_metric]
             stop = self.verdicts.inherited_stop or highest_priority_stop(stopper(self.step) for stopper in stoppers)
+            if stop is None and self._earlier_stop is not None:  # Any other must be news, and wait for the step's end.
+                again = self.verdicts.known_stop(self.step) or find_stop(self._deciding, self.step, self.step)
+                stop = again if again is not None and again.reason == self._earlier_stop.reason else None
             return NOTHING if stop is None or stop.resumable else Verdict(False, stop)
 
         self.verdicts.agree("asking whether the run has stopped", ask)
@@ -438,13 +453,14 @@ class Loop:
 
     # The loop's course
 
-    def resume(self, inherited_stop: Stop | None, *, last_loop: LoopStarted | None, void_step: int | None) -> None:
-        """Go on after an earlier job, with its stop if no stopper could find that again.
+    def resume(self, earlier: RunState, *, last_loop: LoopStarted | None, void_step: int | None) -> None:
+        """Go on with the run as `earlier` jobs have left it.
 
-        If it had a `last_loop`, what this job logs on its way back there, such as a baseline, is old. `void_step` is
-        that of the last value that was announced, if no checkpoint has one.
+        If they had a `last_loop` that is not void, what this job logs on its way back there, such as a baseline, is
+        old. `void_step` is that of the last value that was announced, if no checkpoint has one.
         """
-        self.verdicts.inherited_stop = inherited_stop
+        self.verdicts.inherited_stop = inherited_stop(self.policies, earlier.divergence)
+        self._earlier_stop = earlier.stop
         if void_step is not None:
             self.verdicts.note_void_standing(void_step)
         self.values.forget()

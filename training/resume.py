@@ -13,7 +13,6 @@ from ..common.errors import ConfigError, JournalError, report
 from ..common.manifest import CHECKPOINT_FOLDER, CheckpointError, NewerCheckpointError, named_checkpoints
 from ..common.settings.checks import AUTOINDEX
 from ..common.text import matches
-from ..policies.decide import inherited_stop
 from ..trackers.events import CheckpointSaved, ExperimentDescribed, LoopStarted, RunResumed, RunStopped, TimeMeasured
 from ..trackers.journal.folder import RunFolder
 from ..trackers.journal.format import JOURNAL_NAME, is_line_end
@@ -131,8 +130,7 @@ def resume(run: Run[Any], loop: Loop, lineage: Lineage) -> None:
     standing = state.standing
     is_void = standing is not None and not any(standing.metric in each.metrics for each in lineage.checkpoints)
     void_step = standing.step if standing and is_void else None
-    stop = inherited_stop(loop.policies, state.divergence)
-    loop.resume(stop, last_loop=last_loop, void_step=void_step)
+    loop.resume(state, last_loop=last_loop, void_step=void_step)
     if resumed.is_tentative:
         run.visit = Visit(run, loop, state, resumed)
         if not state.has_trained:

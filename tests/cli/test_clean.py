@@ -197,10 +197,7 @@ def test_an_unfinished_run_whose_last_checkpoint_is_damaged_keeps_those_before_i
     ],
     ids=str,
 )
-def test_a_complete_run_stays_complete(ends, config, flags, is_own, reports, request):
-    if is_own and ends == "request":
-        request.applymarker(pytest.mark.xfail(reason="such a loop does not recall a requested stop", strict=True))
-        request.addfinalizer(reports)
+def test_a_complete_run_stays_complete(ends, config, flags, is_own, reports):
     train([1], dir="runs/better")
     job(ends=ends, is_own=is_own, **config)
     shutil.copytree("runs/a", "untouched")
