@@ -18,7 +18,8 @@ from ..trackers.backends.tensorboard.tracker import TensorBoardTracker
 from ..trackers.base import ResultTracker
 from ..trackers.events import Event, LoopEnded, MediaLogged, MetricsLogged, RunEnded, RunResumed, RunStarted
 from ..trackers.factory import make_tracker
-from ..trackers.journal.state import RunState, Voided
+from ..trackers.journal.state import RunState
+from ..trackers.journal.void import Voided
 from ..training.config.files import parse_yaml
 from ..training.config.layers import read_overrides
 from . import options

@@ -18,7 +18,7 @@ from ..trackers.events import Event, LoopEnded, MonitorUpdated, RunEnded, RunSta
 from ..trackers.factory import make_trackers, tracker_resolver
 from ..trackers.journal.folder import FolderInUseError, RunFolder
 from ..trackers.journal.format import JOURNAL_NAME, read_from
-from ..trackers.journal.state import valid_events
+from ..trackers.journal.void import valid_events
 from ..trackers.mirror import is_bucket_url
 from ..trackers.mirror.writer import GIVE_UP_SECONDS, MirrorRecord, sync_mirror
 from ..trackers.multi import MultiTracker

@@ -21,7 +21,8 @@ from ..trackers.events import (
     Status,
 )
 from ..trackers.journal.format import read_from
-from ..trackers.journal.state import RunState, valid_events
+from ..trackers.journal.state import RunState
+from ..trackers.journal.void import valid_events
 from .loop import Loop
 from .verdicts import STOP_FILE
 

@@ -18,7 +18,8 @@ from ...trackers.events import (
     RunStarted,
 )
 from ...trackers.journal.format import JOURNAL_NAME, end_of_whole_lines, mentions, read_from, skim
-from ...trackers.journal.state import TRUE_OF_ANY_JOB, RunState, Void, Voided, valid_events
+from ...trackers.journal.state import TRUE_OF_ANY_JOB, RunState
+from ...trackers.journal.void import Void, Voided, valid_events
 from ...trackers.mirror import LocalFolder, MirrorError, naming_urls
 from .base import CHUNK_BYTES, MAX_LINE, GrowingFile, LogUnavailableError, Reader, Request, StartedOver
 

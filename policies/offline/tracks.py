@@ -28,7 +28,8 @@ from ...trackers.events import (
     SteppedBack,
     ValuesRecounted,
 )
-from ...trackers.journal.state import RunState, Voided
+from ...trackers.journal.state import RunState
+from ...trackers.journal.void import Voided
 from ...trackers.values import to_step
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from ...trackers.events import (
     RunStarted,
     StepEnded,
 )
-from ...trackers.journal.state import Voided
+from ...trackers.journal.void import Voided
 from ..base import Stop, listeners_of
 from ..build import policies_outside_a_run
 from ..decide import decide, inherited_stop

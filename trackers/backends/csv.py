@@ -33,7 +33,8 @@ from ..file_tracker import FileTracker
 from ..journal.format import JOURNAL_NAME, read_from
 from ..journal.repair import events_since, last_time_before
 from ..journal.sifter import Sifter
-from ..journal.state import RunState, Voided, valid_events
+from ..journal.state import RunState
+from ..journal.void import Voided, valid_events
 
 _COLUMNS: tuple[str, ...] = ("time", "kind", "step", "loop_step", "key", "value", "text")
 HEADER = ",".join(_COLUMNS).encode() + b"\r\n"

@@ -303,9 +303,7 @@ class _KeptInJournal:
         if journal.stat().st_size == self._position:
             return
         end = end_of_whole_lines(journal)
-        for event, position in skim(journal, self._position):
-            if position > end:
-                break
+        for event, _ in skim(journal, self._position, end=end, saved=lambda: self._state.checkpoints):
             self._state.note(event)
             if isinstance(event, CheckpointSaved | CheckpointSlimmed | CheckpointDeleted):
                 self.forget(event.path)

@@ -32,7 +32,8 @@ from ...trackers.events import (
     ValuesRecounted,
 )
 from ...trackers.journal.format import JOURNAL_NAME, is_line_end, read_from
-from ...trackers.journal.state import RunState, Void, leads_to, valid_events
+from ...trackers.journal.state import RunState
+from ...trackers.journal.void import Void, leads_to, valid_events
 from ...trackers.mirror import fetch_items, items_here
 from .store import Checkpoint, list_checkpoints
 

@@ -14,7 +14,7 @@ from ...trackers.events import SUPERSEDED
 from ...trackers.journal.format import JOURNAL_NAME
 from ...trackers.journal.state import RunState
 from ...trackers.journal.summary import glance
-from ...trackers.mirror.layout import MirrorRecord
+from ...trackers.mirror.writer import MirrorRecord
 from ..verdicts import STOP_FILE
 from .lineage import Lineage
 from .store import Checkpoint, CheckpointStore, list_checkpoints

@@ -28,7 +28,8 @@ from ...events import (
 from ...journal.format import read_from, skim
 from ...journal.repair import events_since, last_time_before
 from ...journal.sifter import Sifter
-from ...journal.state import RunState, Voided, valid_events
+from ...journal.state import RunState
+from ...journal.void import Voided, valid_events
 from ...thinning import Thinner, Thinning
 from ...values import STEP_LIMIT
 from .records import Records
