@@ -124,7 +124,8 @@ class BuiltSettings:
         A schedule keeps its place. But an optimizer that comes from another run without its scheduler begins anew.
         """
         stored = manifest.settings or {}
-        parts = {path: part for name in sorted(names) for path, part in self._parts.get(name, {}).items()}
+        paths = {part: path for name in sorted(names) for path, part in self._parts.get(name, {}).items()}
+        parts = {path: part for part, path in paths.items()}  # Two items may hold one optimizer.
         scheduled = list(map(_optimizer_of, parts.values()))
         earlier = {path: self._earlier(part, stored.get(path, [])) for path, part in parts.items()}
         changes = {path: _changes(part, earlier[path]) for path, part in parts.items()}
@@ -190,7 +191,7 @@ def _parts_of(item: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield from _parts_of(each, f"{path}/{number}")
     elif _is_optimizer(item):
         yield from [(path, _unwrapped(item))] if item.__hash__ else []
-    elif item is not None:
+    elif item is not None and not hasattr(item, "named_parameters"):  # A model does not load its optimizer.
         is_scheduler = hasattr(item, "last_epoch") or "schedul" in type(item).__name__.lower()
         holds_settings = _optimizer_of(item) is not None if is_scheduler else "/lr_lambdas/" in path
         if holds_settings and getattr(item, "__dict__", None) and item.__hash__:

@@ -170,10 +170,7 @@ class LoopDriver:
             return
         if _TRAINED in earlier or (is_new and self._length in earlier):
             why = f"has stopped at step {stop.step} ({stop.reason})" if stop else f"is at step {self.step} already"
-            raise StepError(
-                f"this is a second fit in {self.run.dir}, and it would train nothing, since the run {why}. Give each "
-                "fold, seed or trial a run with a `dir` of its own. To train on after a stop, add `from_checkpoint`"
-            )
+            raise second_fit(self.run.dir, why)
         if self._length:
             earlier.append(self._length)
 
@@ -365,6 +362,14 @@ class LoopDriver:
                 f"{self._name} trains in {count} processes, but the run was started in {size}; "
                 "launch the script with torchrun, so that every process calls start()"
             )
+
+
+def second_fit(folder: Path, why: str) -> StepError:
+    """The refusal of a fit that follows another in this process. `why` says where the run stands."""
+    return StepError(
+        f"this is a second fit in {folder}, and it would train nothing, since the run {why}. Give each fold, seed or "
+        "trial a run with a `dir` of its own. To train on after a stop, add `from_checkpoint`"
+    )
 
 
 def _as_limit(setting: Any) -> float:

@@ -154,6 +154,18 @@ def test_a_rate_that_is_set_by_hand_between_two_runs_of_a_cell():
             assert learn(run, last, model, optimizer) == [rate]
 
 
+def test_an_optimizer_that_several_items_hold_is_changed_once():
+    for last, rate in [(1, 0.5), (2, 4.0)]:
+        model = torch.nn.Linear(2, 1)
+        model.optimizer = optimizer = torch.optim.SGD(model.parameters(), rate)
+        with start_in("run") as run:
+            run.register(optimizer=optimizer, again=optimizer)
+            run.register(model=model)
+            for _ in run.steps(last):
+                optimizer.param_groups[0]["lr"] /= 2
+    assert optimizer.param_groups[0]["lr"] == 1
+
+
 def test_a_second_phase_with_its_own_optimizer_is_no_change():
     def two_phases(last):
         model = torch.nn.Linear(2, 1)

@@ -1,5 +1,6 @@
 """What is particular to a framework when a later fit has other settings. The conformance suite has the rest."""
 
+import os
 from pathlib import Path
 
 import keras
@@ -18,7 +19,7 @@ from resultbus.callbacks import KerasCallback, LightningCallback
 from resultbus.trackers import ConfigError, StepError
 from resultbus.trackers.journal.state import RunState
 from resultbus.training import start
-from support import contents
+from support import contents, run_python
 from support.frameworks import as_if_requeued
 from support.lightning import Net, fit, loader, trainer_with
 from support.trainer import bert, run_with, trainer_for
@@ -79,6 +80,27 @@ def test_folds_with_a_callback_each_are_refused_also_in_a_requeued_job():
     with pytest.raises(StepError, match="second fit"):
         rates_of(Scheduled(), 2)
     assert state().status == "finished"
+
+
+def test_the_same_callback_and_trainer_cannot_fit_twice():
+    (trainer := trainer_with(LightningCallback(CONFIG))).fit(Scheduled(), Fold(0))
+    with pytest.raises(StepError, match="second fit"):
+        trainer.fit(Scheduled(), Fold(0))
+
+
+def test_folds_are_refused_where_each_fit_has_new_processes():
+    script = f"""
+        from resultbus.callbacks import LightningCallback
+        from support.lightning import Net, loader, trainer_with
+        from support.ranks import listen_on_loopback
+
+        listen_on_loopback()
+        for fold in range(2):
+            print("fold", fold, flush=True)
+            trainer_with(LightningCallback({CONFIG}), strategy="ddp_fork", devices=2).fit(Net(), loader(), loader())
+    """
+    result = run_python(script, returncode=1, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    assert ("fold 1" in result.stdout, "this is a second fit" in result.stderr, state().jobs) == (True, True, 1)
 
 
 def test_a_tuner_that_finds_another_rate_in_a_requeued_job_changes_nothing():

@@ -6,13 +6,18 @@ from contextlib import ExitStack
 from typing import Any
 
 from ....listeners.loggers.patching import intercept, intercept_method
+from ....trackers.journal.format import JOURNAL_NAME
+from ....trackers.journal.state import RunState
 from ...config.layers import Overrides
 from ...run import Run
+from ..driver import second_fit
 from ..own_run import Config, OwnRun
-from . import pl
+from . import class_named, pl
 from .callback import stand_aside_in_trial
 from .checkpoints import options_for_stored_run
 from .logger import RunLogger
+
+_launches: set[object] = set()
 
 
 class LightningCallback(pl.Callback):
@@ -37,6 +42,13 @@ class LightningCallback(pl.Callback):
                 kwargs = kwargs | options_for_stored_run(trainer, kwargs.get("ckpt_path"), callback._own.folder)
             return evaluate(*call, **kwargs)
 
+        def around_fit(fit: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            callback = own()
+            if callback is not None and callback in call[0].callbacks:
+                callback._refuse_second_launch(call[0])
+            return fit(*call, **kwargs)
+
+        weakref.finalize(self, intercept(pl.Trainer, "fit", around_fit))
         for method in ("validate", "test", "predict"):
             weakref.finalize(self, intercept(pl.Trainer, method, around_evaluation))
 
@@ -87,6 +99,15 @@ class LightningCallback(pl.Callback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._resuming.close()
         self._own.end(exception)
+
+    def _refuse_second_launch(self, trainer: Any) -> None:
+        """Under ``ddp_spawn`` and its like, each fit has new processes, which know nothing of an earlier one."""
+        if class_named(trainer.strategy.launcher, "_MultiProcessingLauncher") and not trainer.fast_dev_run:
+            folder = self._own.folder().resolve()
+            journal, launch = folder / JOURNAL_NAME, (folder, trainer.max_epochs, trainer.max_steps)
+            if launch in _launches and journal.is_file() and RunState.read(journal).is_complete:
+                raise second_fit(folder, "is complete")
+            _launches.add(launch)
 
     def _put_in(self, trainer: Any, inner: Any) -> Any:
         """Have the run's callback come right before this one. The list is new, as Lightning is going through it."""
