@@ -31,6 +31,7 @@ _OF_THE_JOB = re.compile(
     "|time(stamp)?|uuid|verbose|version|wandb|workers|world",
     re.IGNORECASE,
 )
+_OF_THE_MODEL = re.compile("channels|dims?|features|lora|size|warmup", re.IGNORECASE)
 
 
 def describe(config: RunConfig, params: object, monitor: MetricSelection | None) -> ExperimentDescribed:
@@ -197,7 +198,8 @@ class Experiment:
 
 def is_of_the_job(key: str) -> bool:
     """Whether a param of this name seems to be a fact about the job, and not about what it trains."""
-    return any(map(_OF_THE_JOB.fullmatch, _WORD.findall(key)))
+    words = _WORD.findall(key.replace("world_size", "world"))
+    return any(map(_OF_THE_JOB.fullmatch, words)) and not any(map(_OF_THE_MODEL.fullmatch, words))
 
 
 def _name_of(key: str) -> str:

@@ -99,6 +99,7 @@ def schema():
 def test_the_schema_takes_each_config_of_the_project_and_what_check_shows(schema):
     pages = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     configs = [parse_yaml(block) for block in re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL)]
+    configs = [config for config in configs if "hydra" not in config]  # test_hydra.py runs that one.
     configs += map(read_config, [*ROOT.glob("examples/*.yaml"), ROOT / "tests/fixtures/format-1/config.yaml"])
     for config in [*configs, parse_yaml(resultbus("check", EXPERIMENT).out)]:
         schema.validate(config)

@@ -148,6 +148,13 @@ def test_logged_facts_about_the_job_may_differ():
     assert job([3, 2], logged=facts(2)).best.step == 2
 
 
+@pytest.mark.parametrize("key", ["lora_rank", "out_channels", "warmup_steps"])
+def test_a_setting_of_the_model_is_no_fact_about_the_job(key):
+    job([3], logged={key: 1, "world_size": 1})
+    with pytest.raises(ConfigError, match=rf"may_change: \[{key}\]"):
+        job([3, 2], logged={key: 2, "world_size": 2})
+
+
 def test_a_script_that_logs_a_rate_for_each_phase_resumes():
     for last in (3, 4):
         with quiet_run(**RUN)[0] as run:
