@@ -146,6 +146,8 @@ def test_a_command_of_the_manual_runs(command, request, monkeypatch):
             run.register(model=torch.nn.Linear(1, 1))
             for step in run.steps(3):
                 run.log_metrics({"loss": step})
+    if "multirun/first" in command:  # test_hydra.py has a real one.
+        shutil.copytree("runs", "multirun/first")
     if "mlflow.db" in command:
         shutil.copy(request.getfixturevalue("empty_database"), ".")
         resultbus("export", "runs/exp1", "--to", "mlflow", "-o", "mlflow.db", "--name", "baseline")

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from resultbus.listeners import read_runs
-from resultbus.trackers import ResultbusWarning, RunStopped, exits
+from resultbus.trackers import RunStopped, exits
 from resultbus.training import restore
 from support import ROOT, kept, read_journal, readers, run_python
 from support.ranks import launch
@@ -162,8 +162,7 @@ def test_the_experiment_follows_its_config_and_its_record_repeats_it_also_across
 
     again = [str(run.dir / "config.yaml"), "dir=again", "resume=true"]
     experiment(*again, "params.batches=200", monkeypatch=monkeypatch)
-    with pytest.warns(ResultbusWarning, match="batches was 200, and is now 1200"):
-        resumed = experiment(*again, monkeypatch=monkeypatch)
+    resumed = experiment(*again, "may_change=batches", monkeypatch=monkeypatch)
     torch.testing.assert_close(weights(resumed.checkpoints[-1]), weights(last), atol=0, rtol=0)
 
 

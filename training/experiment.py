@@ -4,13 +4,14 @@ import os
 import re
 import sys
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ..common.errors import ConfigError
 from ..common.plain import to_plain, to_text
+from ..common.settings.checks import as_list
 from ..common.text import matches
 from ..listeners.selection import MetricSelection
 from ..trackers.base import ResultTracker
@@ -23,15 +24,17 @@ from .config.models import RunConfig
 _MOST_LISTED = 10
 _NOT_SET = "not set"
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-# Scripts log all their arguments, and facts about the job among them. A key with one of these words is such a fact.
+# Scripts log all their arguments, and facts about the job among them. This matches the last part of such a key, in
+# lower case and with letters alone.
 _OF_THE_JOB = re.compile(
-    "attempt|checkpoint|ckpt|command|commit|date|devices?|dir|epochs?|folder|git|gpus?|host(name)?|id|iter(ation)?s"
-    "|job|log(ging)?|nodes?|out(put)?|path|pid|port|rank|restarts?|resum(ed?|ing)|run|save|slurm|start(ed)?|steps?"
-    "|time(stamp)?|uuid|verbose|version|wandb|workers|world",
-    re.IGNORECASE,
+    ".*(attempt|command|device|git(commit|hash|sha|branch)|gpu|host|job|restart|resum|slurm|uuid|verbose|wandb|workers).*"
+    "|.*(timestamp|time|seconds|duration|url)|(created|started|start|master|tmp|temp(dir|path)|cache|dist[bu]).*"
+    "|(local|global|node)?rank|worldsize|(n|num)?nodes|pid|port|commit|date|now|name|id|tags?|notes?|version|dir"
+    "|(n|num|max|total|last|train)*(epochs?|steps?|iters|iterations)"
+    "|(out|output|log|logging|print|save|run|exp|experiment|work|checkpoint|ckpt|results?)"
+    "(dir|folder|path|root|file|name|id|every|steps|interval|freq|frequency|level)?"
 )
-_OF_THE_MODEL = re.compile("channels|dims?|features|lora|size|warmup", re.IGNORECASE)
+_SHOWN = 60
 
 
 def describe(config: RunConfig, params: object, monitor: MetricSelection | None) -> ExperimentDescribed:
@@ -95,9 +98,18 @@ class Precedent:
         """Likewise for those that the script has logged by itself."""
         pairs: dict[str, tuple[str, str]] = {}
         for key, value in params.items():
-            if not is_of_the_job(key):
+            # Data is often copied to a disk of each job's own.
+            ends = {Path(text.strip("'")).name for text in self.logged.get(key, ()) if text.startswith("'/")}
+            is_same_file = isinstance(value, str) and Path(value).is_absolute() and Path(value).name in ends
+            if not is_of_the_job(key) and not is_same_file:
                 pairs |= self._pair_of_logged(key, value)
         self._refuse("params", pairs, may_change)
+
+    def require_any_logged(self, params: Mapping[str, Any], may_change: Collection[str]) -> None:
+        """Raise `ConfigError` if a job has logged none of the run's params."""
+        own = {key: values for key, values in self.logged.items() if not is_of_the_job(key)}
+        if own.keys().isdisjoint(params):
+            self._refuse("params", {key: (min(values), _NOT_SET) for key, values in own.items()}, may_change)
 
     def _pair_of_logged(self, key: str, value: object) -> dict[str, tuple[str, str]]:
         """A script may log another value for each phase of its training, so any that the run has had will do."""
@@ -108,7 +120,7 @@ class Precedent:
         keys = [key for key, (then, now) in pairs.items() if then != now and not matches(key, may_change)]
         if not keys:
             return
-        listed = [f"{key} was {pairs[key][0]:.60}, and is now {pairs[key][1]:.60}" for key in keys[:_MOST_LISTED]]
+        listed = [_in_words(key, *pairs[key]) for key in keys[:_MOST_LISTED]]
         if len(keys) > _MOST_LISTED:
             listed.append(f"and so for {', '.join(keys[_MOST_LISTED:])}")
         raise ConfigError(
@@ -118,7 +130,10 @@ class Precedent:
 
 
 class Experiment:
-    """A job's own `record`, which it journals on `tracker`. Each rank has one, so that all refuse alike."""
+    """A job's own `record`, which it journals on `tracker`. Ranks may log different params, so rank 0's count.
+
+    `find_rates` gives the learning rates that the registered optimizers have now.
+    """
 
     def __init__(
         self,
@@ -126,6 +141,9 @@ class Experiment:
         record: ExperimentDescribed,
         precedent: Precedent | None,
         may_change: Collection[str],
+        find_rates: Callable[[], Collection[float]],
+        *,
+        is_main: bool,
     ) -> None:
         self.record = record
         self.precedent = precedent
@@ -133,7 +151,9 @@ class Experiment:
         self._may_change = may_change
         self.logged: dict[str, Any] = {}
         """The latest value of each param that this job has logged."""
-        self._has_trained = self._has_settings = False
+        self._find_rates = find_rates
+        self._is_to_be_compared = is_main
+        self._has_settings = False
 
     @property
     def is_same_script(self) -> bool:
@@ -176,20 +196,27 @@ class Experiment:
         self._tracker.log_params({key: value for key, value in new.items() if key not in users_own})
 
     def require_same(self) -> None:
-        """Raise `ConfigError` if this is another experiment. Call it when the script reaches its loop.
+        """Raise `ConfigError` if this is another experiment. Call it when the script reaches a loop.
 
-        Only then has it logged its params. And a job without params may open any run, but not train it.
+        Only then has it logged its params. And a job without params may open any run, but not train it. Once this
+        has passed, what the script logs is part of the run.
         """
-        if self.precedent is not None and not self._has_trained:
-            self.precedent.compare_params(self.record, self._may_change)
-            known = self.record.params.keys() | self.record.settings.keys()
-            logged = {key: value for key, value in self.logged.items() if key not in known}
-            self.precedent.compare_logged(logged, self._may_change)
+        self.compare()
+        self._is_to_be_compared = False
 
-    def begin_training(self) -> None:
-        """Like :meth:`require_same`, for the last time: from now on, what the script logs is part of the run."""
-        self.require_same()
-        self._has_trained = True
+    def compare(self) -> None:
+        """Like :meth:`require_same`, for a script that may have more params to log."""
+        precedent = self.precedent
+        if precedent is None or not self._is_to_be_compared:
+            return
+        precedent.compare_params(self.record, self._may_change)
+        known = self.record.params.keys() | self.record.settings.keys()
+        rates = set(map(repr, self._find_rates()))
+        logged = {key: value for key, value in self.logged.items() if key not in known}
+        logged = {key: value for key, value in logged.items() if not _shows_rate(key, value, rates)}
+        precedent.compare_logged(logged, self._may_change)
+        if self.record.script and precedent.record.script and not self.is_same_script:
+            precedent.require_any_logged(self.logged, self._may_change)
 
     def _hear(self, event: ParamsLogged) -> None:
         if f"{OWN_PREFIX}/dir" not in event.params:
@@ -198,8 +225,24 @@ class Experiment:
 
 def is_of_the_job(key: str) -> bool:
     """Whether a param of this name seems to be a fact about the job, and not about what it trains."""
-    words = _WORD.findall(key.replace("world_size", "world"))
-    return any(map(_OF_THE_JOB.fullmatch, words)) and not any(map(_OF_THE_MODEL.fullmatch, words))
+    name = re.sub("[^a-z]", "", re.split("[/.]", key)[-1].lower())
+    return _OF_THE_JOB.fullmatch(name) is not None or key.lower().startswith(("slurm", "wandb", "git/", "hydra/"))
+
+
+def _in_words(key: str, then: str, now: str) -> str:
+    """Long values are shown from a little before where they differ."""
+    same = len(os.path.commonprefix([then, now]))  # noqa: RUF071 - they are no paths
+    start = 0 if same < _SHOWN // 2 or max(len(then), len(now)) <= _SHOWN else same - _SHOWN // 3
+    then, now = ("..." * bool(start) + text[start : start + _SHOWN] for text in (then, now))
+    return f"{key} was {then}, and is now {now}"
+
+
+def _shows_rate(key: str, value: object, rates: Collection[str]) -> bool:
+    """A script may log the rate of an optimizer that has been loaded, or that optimizer as a whole."""
+    shown = re.findall(r"\blr: (\S+)", value) if isinstance(value, str) else []
+    if "lr" in _name_of(key).split("_"):
+        shown += map(repr, as_list(value))
+    return any(rate in rates for rate in shown)
 
 
 def _name_of(key: str) -> str:

@@ -52,7 +52,7 @@ _GIT_SECONDS = 5
 
 def describe_job(run: ResultTracker) -> None:
     """Record where this job came from. It is recorded again if a loop begins with more frameworks imported."""
-    command = to_text(shlex.join(redact_command(sys.orig_argv)))[:_LONGEST_COMMAND]
+    command = own_command()
     describe = functools.partial(JobDescribed, to_text(socket.gethostname()), command, **_git_facts(_script_folder()))
     recorded: FrozenDict[str] | None = None
 
@@ -65,6 +65,11 @@ def describe_job(run: ResultTracker) -> None:
 
     record()
     run.bus.subscribe(record, LoopStarted)
+
+
+def own_command() -> str:
+    """This process's command line, as a run records it."""
+    return to_text(shlex.join(redact_command(sys.orig_argv)))[:_LONGEST_COMMAND]
 
 
 def _versions() -> FrozenDict[str]:

@@ -110,6 +110,12 @@ class Loop:
         """The latest step that has begun, or else the one from which this job resumes."""
         self.last_step: int | None = None
         """That of the latest `run.steps`."""
+        self.is_reached = False
+        """Whether the script has got to a loop that the run or a framework counts."""
+        self.has_asked_where_to_begin = False
+        """Whether the run's own script has, for a loop of its own. With no step left, that makes no other call."""
+        self.was_left_running: bool = False
+        """Whether the earlier job was killed inside its loop."""
         self.had_no_steps_left = False
         """Whether the script's latest loop has found its last step done by an earlier job."""
         self.driver: object | None = None
@@ -466,25 +472,27 @@ class Loop:
         self.values.forget()
         if last_loop is not None:
             self.phase = Phase.RESUMED
-            self._resumes_own_loop = last_loop.is_own
+        # An earlier release announced no loop of the user's own.
+        self._resumes_own_loop = earlier.has_trained if last_loop is None else last_loop.is_own
+        self.was_left_running = earlier.loop is not None
 
-    def note_empty_own_loop(self) -> None:
-        """At the end of a job that has begun no loop, work out whether it had one of its own with no step left.
-
-        That makes no call. But it is in the run's own script, which has asked where it begins.
-        """
-        if self._resumes_own_loop and self.experiment.is_same_script and self.registry.generators.has_read:
-            self.experiment.require_same()
-            self.had_no_steps_left = True
+    def tell_where_to_begin(self) -> int:
+        """The step after which this job goes on. A loop of the user's own asks, so another experiment is refused."""
+        if self._resumes_own_loop and not self.has_asked_where_to_begin and self.experiment.is_same_script:
+            self.experiment.compare()
+            self.has_asked_where_to_begin = True
+        return self.registry.resumed_step
 
     def share_resume(self) -> None:
         """Tell all ranks what rank 0 has learnt in :meth:`resume`, so that they go on to make the same calls."""
-        known = self.ranks.from_main("going on with the loop", lambda: (self.phase, self.verdicts.inherited_stop))
-        self.phase, self.verdicts.inherited_stop = known
+        own: tuple[Phase, bool, Stop | None] = (self.phase, self.was_left_running, self.verdicts.inherited_stop)
+        known: tuple[Phase, bool, Stop | None] = self.ranks.from_main("going on with the loop", lambda: own)
+        self.phase, self.was_left_running, self.verdicts.inherited_stop = known
 
     def get_ready(self) -> None:
         """Call this before a loop that the run or a framework counts. It refuses another experiment."""
         self.experiment.require_same()
+        self.is_reached = True
         if self.is_own:
             self.end(is_cut_short=True, keeps_values=True)
         self.checkpoints.catch_up()
@@ -506,7 +514,7 @@ class Loop:
         """Start counting at step `first`. A framework passes its `driver`. Only `run.steps` knows the `last` step."""
         self.ranks.require_all_joined()
         self.registry.require_trainable()
-        self.experiment.begin_training()
+        self.experiment.require_same()
         for params in self.registry.settings.begin_training():
             self._tracker.log_params(params)
         with self._tracker.bus.lock, uninterrupted:

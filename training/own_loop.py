@@ -168,11 +168,12 @@ class OwnLoop:
                         left_out.enter_context(loop.means.holding_on(loop.step))
                     loop.end_step(step, final=True, assign=self._enter(step, is_strict=False))
                     loop.await_scores()
-        elif loop.phase is Phase.NEW and loop.ranks.size == 1:
-            self._save_uncounted_training()
-        elif loop.phase is Phase.RESUMED and loop.ranks.size == 1:  # Its loop has had no step left.
-            loop.note_empty_own_loop()
-            loop.recall_stop()
+        elif loop.ranks.size == 1 and loop.phase in (Phase.NEW, Phase.RESUMED):
+            # An earlier release announced no loop of the user's own, so a job that resumes such a run is still new.
+            if loop.phase is Phase.RESUMED or loop.has_asked_where_to_begin or loop.registry.cleaned_step:
+                loop.recall_stop()  # Its loop has had no step left.
+            else:
+                self._save_uncounted_training()
 
     def _is_new(self, step: int, *, retrains_last: bool = False) -> bool:
         """Whether `step` has yet to end. After a restore that may be one which has ended before."""

@@ -143,7 +143,7 @@ class Run(ResultTracker, Generic[ParamsT]):
     def resumed_step(self) -> int:
         """The step after which this job goes on. It is 0 in a new run, also with `from_checkpoint`."""
         self._loop.registry.generators.note_read()
-        return self._loop.registry.resumed_step
+        return self._loop.tell_where_to_begin()
 
     @property
     def timer(self) -> Timer | None:

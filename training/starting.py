@@ -134,7 +134,9 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
     run.held.callback(checkpoints.close)
     run.held.callback(registry.settings.leave)
     stoppers = [] if own.mirror is None else [partial(_stop_if_superseded, own.mirror)]
-    experiment = Experiment(run, replace(record, step=registry.resumed_step), origin.precedent, config.may_change)
+    record = replace(record, step=registry.resumed_step)
+    find_rates = registry.settings.present_rates
+    experiment = Experiment(run, record, origin.precedent, config.may_change, find_rates, is_main=ranks.is_main)
     loop = Loop(run, folder, policies, checkpoints, timekeeper, experiment, stoppers)
     # The journal comes first: remote backends read it, and it must not depend on another backend's fate.
     backends = [journal, *own.trackers] if ranks.is_main else []

@@ -99,6 +99,9 @@ class CountedLoop:
         if not self._prepare_to_walk(last):
             if is_interactive() and loop.phase is Phase.ENDED:  # A script may well have a second loop that is skipped.
                 self._warn_of_no_steps(last)
+            if loop.was_left_running and loop.step == last and loop.late_scores.is_used and not loop.is_pausing:
+                loop.begin(last + 1, last)  # The earlier job was still waiting for its scores, which have to count.
+                loop.await_scores()
             loop.end()
             return
         try:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from time import time
-from typing import cast
 
 from ..common.errors import report
 from ..trackers.base import ResultTracker
@@ -23,6 +22,7 @@ from ..trackers.events import (
 from ..trackers.journal.format import read_from
 from ..trackers.journal.state import RunState
 from ..trackers.journal.void import valid_events
+from .host import own_command
 from .loop import Loop
 from .verdicts import STOP_FILE
 
@@ -48,22 +48,22 @@ class Visit:
     def follow_values(self, journal: Path) -> None:
         """In a run that only logs, no loop shows that a job trains. It does if it logs a key that the run has.
 
-        If it logs that from the first step again, all earlier values are void. Otherwise it adds to them.
+        If it begins a curve again at its first step, all earlier values are void. Otherwise it adds to them.
         """
-        first_steps: dict[str, int] = {}
+        steps: dict[str, tuple[int, int]] = {}
         for event in valid_events(read_from(journal, 0), self._earlier.voids_in(journal)):
-            for key in event.metrics if type(event) is MetricsLogged else ():
-                first_steps.setdefault(key, cast("MetricsLogged", event).step)
+            if type(event) is MetricsLogged:
+                for key in event.metrics:
+                    steps[key] = steps.get(key, (event.step,))[0], event.step
         tracker, hold_back = self._tracker, self._tracker.hold_back
 
         def confirm_first(values: FrozenDict[float], step: int | None) -> FrozenDict[float]:
-            known = [] if self._has_trained else [first_steps[key] for key in values if key in first_steps]
-            if known:
-                self._loop.experiment.begin_training()
-                starts_over = step is None or step <= min(known)
-                tracker.emit(
-                    RunResumed(None, 0, 0.0) if starts_over else RunResumed(None, journal.stat().st_size, time())
-                )
+            known = [] if self._has_trained else [steps[key] for key in values if key in steps]
+            starts_over = any(first < last and (step or 0) <= first for first, last in known)
+            if starts_over or any(first < (step or 0) for first, _ in known):
+                self._loop.experiment.require_same()
+                position, since = (0, 0.0) if starts_over else (journal.stat().st_size, time())
+                tracker.emit(RunResumed(None, position, since))
                 self._note_training()
             return values if hold_back is None else hold_back(values, step)
 
@@ -81,13 +81,18 @@ class Visit:
         loop, earlier, step = self._loop, self._earlier, self._resumed.step or 0
         if earlier.experiment is None or earlier.experiment.monitor != loop.experiment.record.monitor:
             return False
+        # Only its command tells a script whose own loop is empty from one that has been told to just evaluate.
+        is_rerun = loop.has_asked_where_to_begin and (earlier.job is None or earlier.job.command == own_command())
         if loop.stop is not None:
+            if not (loop.is_reached or is_rerun or earlier.stop):
+                return False
             has_lost_best = earlier.best is not None and earlier.best[0] > step
             return not (has_lost_best or loop.stop.resumable or loop.stop.reason in (STOP_FILE, SUPERSEDED))
         # If the earlier job went further, or meant to, this one merely asks for fewer steps.
         planned, ended, scored = earlier.loop, earlier.loop_ended, earlier.standing
         reached = (planned and planned.last_step, ended and ended.step, scored and scored.step)
-        return loop.had_no_steps_left and all((each or 0) <= step for each in reached)
+        has_no_steps_left = loop.had_no_steps_left or (is_rerun and not earlier.is_paused)
+        return has_no_steps_left and all((each or 0) <= step for each in reached)
 
     def _hear(self, event: Event) -> None:
         if not self._has_trained and self._resumed.is_confirmed_by(event):

@@ -148,7 +148,9 @@ def differing_params(runs: list[tuple[dict[str, Any], bool]]) -> list[str]:
         previous = params
     for params, has_values in runs:
         if has_values and 0 < len(params) < len(first_values):
-            differing.update(key for key in first_values.keys() - params.keys() if first_values[key] is not None)
+            # A run has the settings of its registered optimizers among its params only once they have changed.
+            missing = (key for key in first_values.keys() - params.keys() if not key.startswith("registered/"))
+            differing.update(key for key in missing if first_values[key] is not None)
     return [key for key in first_values if key in differing]
 
 

@@ -26,8 +26,9 @@ _OF_THE_DATA = re.compile(
     "(.*/)?(cv|k|inner|outer|train|val|valid|validation|eval|test|source|target|data)?"
     "(fold|split|data|dataset|datamodule|corpus|task|benchmark|subset|env|environment|game|lang|language|subject)s?"
     "(/?(name|id|idx|index|num|number|path|dir|root|file|version|config|target|type))*"
-    "|(.*/)?(train|val|valid|validation|eval|test)/?(file|path|dir|set)s?"
+    "|(.*/)?((train|val|valid|validation|eval|test)/?(file|path|dir|set|csv|json|jsonl)s?|cv)"
 )
+_FOLD_FOLDER = re.compile(r"fold[-_=]?(\d+)", re.IGNORECASE)
 _SEED = re.compile(".*(seeds?|randomstate)")
 # They differ between any two runs, and so do not make another setting of one that has another seed.
 _OF_THE_JOB = re.compile(
@@ -69,7 +70,7 @@ class Rivalry:
         """The run of this `state`, which is to take `planned` steps."""
         if sweep is not None and self.stopper.siblings is not None:
             sweep = sweep._replace(folder="", first_name="")
-        data, seeds, setting = split_params(state.params, self._chooser.same if self._chooser else ())
+        data, seeds, setting = split_params(state, self._chooser.same if self._chooser else ())
         last_step = state.last_loop.last_step if state.last_loop else None
         stretch = last_step / planned if last_step and planned and self._chooser else None
         return Entrant(sweep, data, seeds, setting, bool(planned or not self._chooser), stretch)
@@ -99,12 +100,15 @@ class Rivalry:
             report(f"halving found no rival, which is right only for the first run of its kind. It left out {reasons}")
 
 
-def split_params(params: Mapping[str, Any], same: Sequence[str]) -> tuple[dict[str, str], dict[str, str], int]:
+def split_params(state: RunState, same: Sequence[str]) -> tuple[dict[str, str], dict[str, str], int]:
     """The `data`, `seeds` and `setting` of an :class:`Entrant`. Those that `same` names count as data."""
     by_role: dict[str, dict[str, Any]] = {"data": {}, "seed": {}, "job": {}, "setting": {}}
-    for key, value in params.items():
+    for key, value in state.params.items():
         role = _role_of(key, is_flag=isinstance(value, bool))
         by_role["data" if same and matches(key, same) else role][key] = value
+    fold = _FOLD_FOLDER.search(state.started.dir.name) if state.started and state.started.dir else None
+    if fold and not any("fold" in key.lower() for key in by_role["data"]):  # Only its folder says which it is.
+        by_role["data"]["fold"] = fold[1]
     data, seeds = ({key: _text(value) for key, value in by_role[role].items()} for role in ("data", "seed"))
     return data, seeds, hash(_text(by_role["setting"]))
 

@@ -1,6 +1,7 @@
 """A run knows its experiment: another is refused, an allowed change is recorded, and a visit changes nothing."""
 
 import shutil
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from resultbus import restore, start
 from resultbus.listeners import read_log, read_runs
+from resultbus.policies import replay
 from resultbus.trackers import ConfigError, ExperimentDescribed, MetricsLogged, ResultbusError, StepError
 from resultbus.trackers.journal.state import RunState
 from resultbus.training import reopen
@@ -155,6 +157,63 @@ def test_a_setting_of_the_model_is_no_fact_about_the_job(key):
         job([3, 2], logged={key: 2, "world_size": 2})
 
 
+@pytest.mark.parametrize("key", ["fold_id", "model_name_or_path", "data_dir", "env_id", "diffusion_steps"])
+def test_a_name_of_the_data_or_the_model_is_none_either(key):
+    job([3], logged={key: "one"})
+    with pytest.raises(ConfigError, match=f"{key} was 'one'"):
+        job([3, 2], logged={key: "other"})
+
+
+def test_data_that_is_copied_to_each_jobs_disk_is_the_same():
+    job([3], logged={"data_dir": "/scratch/101/cifar"})
+    assert job([3, 2], logged={"data_dir": "/scratch/102/cifar"}).best.step == 2
+    with pytest.raises(ConfigError, match="mnist"):
+        job([3, 2, 1], logged={"data_dir": "/scratch/102/mnist"})
+
+
+def test_a_loop_of_ones_own_is_refused_before_it_logs_and_may_log_anything_afterwards():
+    job([3, 1], logged={"seed": 0}, is_own=True)
+    with pytest.raises(ConfigError, match="seed was 0"):
+        job([3, 1, 0], logged={"seed": 1}, is_own=True)
+    assert values_of("loss") == [3, 1]
+    with quiet_run(**RUN)[0] as run:
+        assert run.resumed_step == 2
+        run.log_params({"seed": 5})
+
+
+def test_a_phase_that_the_run_had_not_reached_may_have_any_params():
+    job([3, 2], logged={"lr": 0.1})
+    with quiet_run(**RUN)[0] as run:
+        for lr, end in [(0.1, 2), (0.01, 3)]:
+            run.log_params({"lr": lr})
+            for _ in run.steps(end):
+                run.log_metrics({"loss": 1})
+    assert row()["params"] == {"lr": 0.01}
+
+
+def test_another_script_that_logs_none_of_the_params_may_not_train(monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", "train.py", raising=False)
+    job([3], logged={"lr": 1})
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", "test.py")
+    with pytest.raises(ConfigError, match="lr was 1, and is now not set"):
+        job([3, 2])
+    assert job([3, 2], logged={"lr": 1}).best.step == 2
+
+
+@pytest.mark.heavy
+def test_the_rate_of_a_loaded_optimizer_is_no_other_param():
+    import torch
+
+    for last in (2, 3):
+        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0.1)
+        with quiet_run(**RUN, monitor=None)[0] as run:
+            run.register(optimizer=optimizer)
+            run.log_params({"lr": optimizer.param_groups[0]["lr"], "optimizer": str(optimizer)})
+            for _ in run.steps(last):
+                optimizer.param_groups[0]["lr"] /= 2
+    assert row()["step"] == 3
+
+
 def test_a_script_that_logs_a_rate_for_each_phase_resumes():
     for last in (3, 4):
         with quiet_run(**RUN)[0] as run:
@@ -166,7 +225,7 @@ def test_a_script_that_logs_a_rate_for_each_phase_resumes():
 
 
 def test_a_run_without_a_result_binds_no_job():
-    with suppress(MemoryError), quiet_run(**RUN, params={"batch": 512}, monitor=None)[0]:
+    with suppress(MemoryError), quiet_run(**RUN, params={"batch": 512, "typo": 1}, monitor=None)[0]:
         raise MemoryError
     job([1], params={"batch": 8})
     assert (row()["status"], row()["params"]) == ("finished", {"batch": 8})
@@ -295,6 +354,42 @@ def test_a_job_that_finds_all_steps_done_finishes_a_killed_run(is_own):
     assert (row()["status"], row()["step"], row()["best_step"]) == ("finished", 2, 2)
 
 
+def test_another_command_or_a_job_without_a_loop_does_not_finish_a_killed_run(monkeypatch):
+    job([1, 2, 3, 4], dies_after=3, is_own=True, checkpoints={"save": {"type": "every", "frequency": 1}})
+    monkeypatch.setattr(sys, "orig_argv", [*sys.orig_argv, "--only-evaluate"])
+    for stop in ([], {"type": "early_stopping", "patience": 1}):
+        with quiet_run(**RUN, stop=stop)[0] as run:
+            assert run.resumed_step == 3
+        assert row()["status"] == "killed"
+
+
+def test_a_job_without_a_monitor_restores_the_runs_best():
+    job([3, 1, 2])
+    run, model = quiet_run(**RUN, monitor=None)
+    with run:
+        assert (run.restore("best").step, model.weights) == (2, 2)
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_test_scores_outlive_further_training_and_decide_nothing(is_own):
+    job([3, 2], is_own=is_own, trackers="csv")
+    with reopen("runs/a") as reopened:
+        reopened.log_metrics({"test/loss": 7, "loss": 0}, 2)
+    for values in ([3, 2, 4], [3, 2, 4, 5]):
+        assert job(values, is_own=is_own, trackers="csv").best == (2, 2)
+    assert (values_of("test/loss"), replay("runs/a", monitor=LOSS).best) == ([7], (2, 2))
+    assert readers.from_csv("runs/a/metrics.csv").series["test/loss"] == [(2, 7)]
+
+
+def test_a_score_that_is_logged_again_takes_no_curve_from_a_run_that_only_logs():
+    for losses in ([3, 2], []):
+        with start(RUN | {"trackers": []}) as run:
+            for loss in losses:
+                run.log_metrics({"loss": loss})
+            run.log_metrics({"test/accuracy": 1})
+    assert values_of("loss") == [3, 2]
+
+
 # Runs that were cleaned
 
 
@@ -332,3 +427,21 @@ def test_a_model_that_could_not_be_loaded_replaces_no_test_score(clean, reports)
     script()
     assert values_of("test/score") == [2]
     assert "its earlier test/score stays" in reports()[0]
+
+
+def test_a_cleaned_run_saves_no_untrained_weights(clean):
+    job([3, 1, 2])
+    clean()
+    with quiet_run(**RUN)[0] as run:
+        assert (list(run.steps(3)), run.checkpoint(3, force=True)) == ([], None)
+    assert not Path("runs/a/checkpoints/step-00000003").exists()
+
+
+def test_a_loop_of_ones_own_that_an_exit_has_left_goes_on_after_a_cleaning(clean):
+    with suppress(SystemExit), quiet_run(**RUN, checkpoints=EVERY_2)[0] as run:
+        for step in range(1, 5):
+            run.log_metrics({"loss": step}, step)
+            run.end_step(step)
+        raise SystemExit(0)
+    clean()
+    assert job([1, 2, 3, 4, 5], is_own=True).resumed_step == 4

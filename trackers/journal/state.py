@@ -10,6 +10,7 @@ from ..events import (
     DIVERGENCE,
     OWN_PREFIX,
     CheckpointDeleted,
+    CheckpointRestored,
     CheckpointSaved,
     CheckpointSlimmed,
     Event,
@@ -87,6 +88,8 @@ class RunState:
     """The latest loop of any job, also after its end."""
     loop_ended: LoopEnded | None = None
     """The end of the latest job's loop, unless another has begun since."""
+    is_end_in_doubt: bool = False
+    """Whether a loop of the user's own may have had further to go: an exit has left it, or a visit has completed it."""
     stop: RunStopped | None = None
     """The latest job's stop."""
     divergence: RunStopped | None = None
@@ -120,6 +123,7 @@ class RunState:
     _job_start: RunStarted | None = None
     _job_params: Mapping[str, Any] = field(default_factory=dict[str, Any])
     _job_has_record: bool = False
+    _job_is_unbound: bool = False
     _step: int = 0
 
     @classmethod
@@ -191,13 +195,11 @@ class RunState:
 
     @property
     def is_training_over(self) -> bool:
-        """Whether no more steps are to be expected, from this job or from a requeued one."""
-        if self.is_visited:
-            return False
+        """Whether no more steps are to be expected, from this job or from a requeued one. A visit may yet train."""
         if self.stop is not None:
-            return not self.is_paused and (self.loop_ended is not None or self.has_job_ended)
+            return not self.is_paused and (self.loop_ended is not None or self.status != "running")
         # Without a stop, the end of a loop says nothing: the script may have another.
-        return self.status == "finished" or (self.has_job_ended and not self.config.get("resume"))
+        return self.status == "finished" or (self.status not in (None, "running") and not self.config.get("resume"))
 
     def note(self, event: Event, position: int | None = None) -> None:
         """Take in the next event, whose line ends at byte `position`. Void events belong here too."""
@@ -235,6 +237,7 @@ class RunState:
             self._end_visit(_ABOUT_THE_END if completes else ())
             if completes:
                 self._apply(event, position)
+                self.is_end_in_doubt = True
             else:
                 self.status = self.lasting_status
         elif isinstance(event, TRUE_OF_ANY_JOB):
@@ -279,6 +282,8 @@ class RunState:
             case JobDescribed():
                 self._note_job(event)
             case ExperimentDescribed():
+                if self._job_is_unbound and not self._job_has_record:  # The earlier params have trained nothing.
+                    self.params, self.replaced_params = {}, []
                 self._note_experiment(event)
                 self._job_has_record = True
             case ParamsLogged():
@@ -291,7 +296,10 @@ class RunState:
             case LoopEnded():
                 self.loop = None
                 self.loop_ended = event
+                self.is_end_in_doubt = event.is_cut_short
                 self._step = event.step or self._step
+            case CheckpointRestored():  # It was that which cut the loop short.
+                self.is_end_in_doubt = False
             case SteppedBack():
                 self.last_saved_step = None
                 if position is not None:
@@ -316,8 +324,10 @@ class RunState:
         A resume names a byte of the run's own journal. A copy that was exported, thinned or saved with other line ends
         has other positions, so there the void part begins with the first event after the checkpoint's time.
         """
+        # In an earlier release, a loop of the user's own announced no start. Its values look like results.
+        is_counted = self.last_loop is not None and not self.last_loop.is_own
         # A resume's own line is not void.
-        voids = [Void(resume.step, resume.position, end - 1) for resume, end in self.resumes]
+        voids = [Void(each.step, each.position, end - 1, each.is_tentative or is_counted) for each, end in self.resumes]
         if not voids or self._is_the_original(journal, voids):
             return voids
         starts: dict[float, int] = {}
@@ -329,7 +339,8 @@ class RunState:
             if not times:
                 break
             before = position
-        return [Void(resume.step, starts.get(resume.void_since, end), end - 1) for resume, end in self.resumes]
+        pairs = zip(voids, self.resumes, strict=True)
+        return [void._replace(start=starts.get(resume.void_since, end)) for void, (resume, end) in pairs]
 
     def _is_the_original(self, journal: Path, voids: list[Void]) -> bool:
         with journal.open("rb") as file:
@@ -339,6 +350,7 @@ class RunState:
 
     def _note_start(self, event: RunStarted) -> None:
         self._job_start, self._job_params, self._job_has_record = event, {}, False
+        self._job_is_unbound = False
         self.name = event.name
         self.status = "running"
         self.stop = self.loop = self.loop_ended = self.mirror = self.ended = None
@@ -363,13 +375,13 @@ class RunState:
         if f"{start}dir" in event.params:  # Each job logs its whole config at once.
             self.config = {key.removeprefix(start): value for key, value in event.params.items()}
             if self._job_start and not self._job_has_record:
-                self._note_experiment(described_by_config(self.config, self._job_params, self._job_start, self._step))
+                # A job without params had most likely come to look.
+                params = self._job_params or (self.experiment.params if self.experiment else self._job_params)
+                self._note_experiment(described_by_config(self.config, params, self._job_start, self._step))
             return
         known = self.params
-        if earlier := {
-            key: known[key] for key in known.keys() & event.params.keys() if known[key] != event.params[key]
-        }:
-            self.replaced_params.append((self._step, earlier))
+        if changed := [key for key in known.keys() & event.params.keys() if known[key] != event.params[key]]:
+            self.replaced_params.append((self._step, {key: known[key] for key in changed}))
         known.update(event.params)
         self._job_params = event.params
 
@@ -382,6 +394,7 @@ class RunState:
     def _note_resume(self, event: RunResumed, position: int | None) -> None:
         self.last_saved_step = event.step
         self.is_cleaned = False
+        self._job_is_unbound = not event.is_tentative and event.step is None
         self.stop = None
         self._step = event.step or 0
         self.replaced_params = [(min(step, self._step), earlier) for step, earlier in self.replaced_params]

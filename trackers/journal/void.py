@@ -35,12 +35,14 @@ _END_OF_TRAINING = (LoopEnded, CheckpointRestored, RunStarted, RunResumed)
 class Void(NamedTuple):
     """The part of a journal that one resume went back over: the lines that end after byte `start`, and by `end`.
 
-    `step` is that of the checkpoint from which the run went on, or None if it began again.
+    `step` is that of the checkpoint from which the run went on, or None if it began again. If it `spares_results`,
+    what was logged outside a loop for a step up to that one, such as a test score, stays.
     """
 
     step: int | None
     start: int
     end: int
+    spares_results: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,16 +65,19 @@ def valid_events(entries: Iterable[tuple[Event | None, int]], voids: Sequence[Vo
     ahead = [Void(None, sys.maxsize, sys.maxsize), *_in_force(voids)]  # The next one last, and one that never comes.
     void = ahead.pop()
     valid_up_to = void.start
-    was_training = True
+    was_training = is_in_loop = True
     for event, position in entries:
         if position > valid_up_to:
             while position > void.end:
                 void = ahead.pop()
                 valid_up_to = void.start
-                was_training = True
+                was_training = is_in_loop = True
             if event is not None and position > void.start:
-                was_training = was_training and not isinstance(event, _END_OF_TRAINING)
-                if _is_void(event, void.step, was_training=was_training):
+                is_in_loop = type(event) is LoopStarted or (is_in_loop and not isinstance(event, _END_OF_TRAINING))
+                was_training = was_training and is_in_loop
+                if not is_in_loop and _is_result(event, void):
+                    yield LoopEnded(None, is_cut_short=True, time=event.time)  # So that it counts for no decision.
+                elif _is_void(event, void.step, was_training=was_training):
                     event = Voided(event, time=event.time)
         if event is not None:
             yield event
@@ -91,6 +96,12 @@ def _in_force(voids: Sequence[Void]) -> list[Void]:
         if not found or void.end <= found[-1].start:
             found.append(void)
     return found
+
+
+def _is_result(event: Event, void: Void) -> bool:
+    if not void.spares_results or void.step is None or not isinstance(event, MetricsLogged | MediaLogged):
+        return False
+    return event.loop_step is None and event.step <= void.step
 
 
 def _is_void(event: Event, resumed_step: int | None, *, was_training: bool) -> bool:

@@ -181,7 +181,7 @@ def _read(plan: Cleaning) -> None:
     plan.state = state = glance(folder / JOURNAL_NAME).state
     plan.sweep = sweep_of(folder, state)
     same = [name for key, names in state.config.items() if "same" in key.split("/") for name in as_list(names)]
-    data, _, plan.setting = split_params(state.params, same)
+    data, _, plan.setting = split_params(state, same)
     plan.fold = ", ".join(f"{key}={value}" for key, value in sorted(data.items()))
     # On a network file system, a lock seems to be held for minutes after its job. There `carry_out` finds a `reopen`.
     if status == "running" or (RunFolder(folder).is_in_use() and is_on_local_disk(folder)):

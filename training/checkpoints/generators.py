@@ -54,11 +54,6 @@ class GlobalGenerators:
             self._registered, self._reads = list(all_names), {}
             self._load_if_due(None)
 
-    @property
-    def has_read(self) -> bool:
-        """Whether the script has read `run.resumed_step`."""
-        return bool(self._reads)
-
     def note_read(self) -> None:
         """The caller is `run.resumed_step`."""
         reader = sys._getframe(2)  # pyright: ignore[reportPrivateUsage]

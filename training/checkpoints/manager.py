@@ -117,6 +117,8 @@ class CheckpointManager:
         """The one that last saved or pruned. A job that has done neither may only be looking, and deletes nothing."""
         self._ranked_by_earlier_job: set[int] = set()
         self._earlier_bests: set[int] = set()
+        self._inherited_best: int | None = None
+        """For a job without a monitor, the step that is best by the run's."""
         self._slimmed_for: dict[int, frozenset[str]] = {}
         self._announced_items: dict[str, tuple[str, ...]] = {}
 
@@ -155,7 +157,7 @@ class CheckpointManager:
         if not self._ranks.is_main:
             return self.agreed_best_step
         if self._monitor is None:
-            return None
+            return self._inherited_best if self._inherited_best in self._kept else None
         steps, kept = self._steps(), self._kept
         existing = (step for step in self._monitor.ranked(steps) if step not in kept or self._store.exists(kept[step]))
         return next(existing, None)
@@ -182,7 +184,7 @@ class CheckpointManager:
 
     def can_save(self, step: int) -> bool:
         """Whether saving is on, and `step` was never saved or has gone on since."""
-        if self._rules is None or step in self._dropped_steps:
+        if self._rules is None or step in self._dropped_steps or self.registry.cleaned_step is not None:
             return False
         taken = self._taken
         if not self.has(step):
@@ -250,6 +252,10 @@ class CheckpointManager:
             earlier.monitor and earlier.monitor.settings
         )
         self._earlier_bests = {step for _, step in earlier.bests_besides(own_monitor)} & self._kept.keys()
+        if own_monitor is None and earlier.monitor is not None:
+            self._inherited_best = {path: step for step, path in lineage.resumed.checkpoints}.get(
+                lineage.best_path() or ""
+            )
         standing = earlier.standing
         if standing is not None and standing.best_step is not None:
             for checkpoint in checkpoints:

@@ -33,7 +33,7 @@ def is_unfinished(state: RunState) -> bool:
         return state.stop.reason in (STOP_FILE, SUPERSEDED)
     loop, end = state.last_loop, state.loop_ended
     if loop is None or loop.is_own:  # Nothing says how long that was meant to be.
-        return False
+        return loop is not None and state.is_end_in_doubt
     reached = state.last_saved_step if end is None else end.step
     return (end is not None and end.is_cut_short) or (reached or 0) < (loop.last_step or 0)
 

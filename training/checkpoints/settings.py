@@ -82,6 +82,11 @@ class BuiltSettings:
         """The learning rate that each optimizer of an item was built with, for each of its groups."""
         return [_rate(group) for part in self._parts[name].values() if _is_optimizer(part) for group in _built(part)]
 
+    def present_rates(self) -> list[float]:
+        """Those of all optimizers' groups, as they are now."""
+        optimizers = filter(_is_optimizer, (part for parts in self._parts.values() for part in parts.values()))
+        return [_as_json(group.get("lr")) for optimizer in optimizers for group in optimizer.param_groups]
+
     def leave(self) -> None:
         """Say that the run no longer changes the items."""
         for parts in self._parts.values():

@@ -85,7 +85,8 @@ class _Saves:
 
     def is_over(self, step: int) -> bool:
         """Whether no checkpoint will come after `step`, as of the latest look."""
-        return self._state.is_training_over and self._next_after(step) is None
+        is_over = self._state.is_training_over and self._next_after(step) is None
+        return is_over and not (self._state.is_visited and self._folder.is_in_use())
 
     def load_next(self, after: int, items: Mapping[str, object]) -> tuple[int | None, Checkpoint | None]:
         """The step of the next checkpoint if it has come, and that checkpoint unless it has to be passed over."""

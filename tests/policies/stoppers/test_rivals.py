@@ -103,7 +103,8 @@ def test_params_count_that_are_logged_after_the_start_on_either_side(reports):
 
 
 def test_another_script_is_no_rival_wherever_siblings_points(reports):
-    run_python(f"from support import train; train({curve(0)})")
+    Path("other.py").write_text(f"from support import train; train({curve(0)})")
+    run_python("import runpy; runpy.run_path('other.py', run_name='__main__')")
     assert train(curve(5), stop=HALVING | {"siblings": "."})[0].stop is None
     assert reports()[0].endswith("1 with another script")
 

@@ -90,7 +90,7 @@ def test_tensorboard_and_the_table_are_whole_again_and_mlflow_keeps_its_run(s3, 
     job("third", **config)
     expected = list(enumerate(LOSSES[:6], 1))
     assert readers.from_tensorboard("third/tensorboard").series["loss"] == expected
-    assert readers.from_csv("third/metrics.csv").series == readers.from_journal("third").series
+    assert readers.from_csv("third/metrics.csv").series == {"loss": expected}
     assert (
         "lr"
         in readers.from_csv("third/metrics.csv").params.keys() & readers.from_tensorboard("third/tensorboard").params

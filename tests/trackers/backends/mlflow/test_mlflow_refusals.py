@@ -47,7 +47,7 @@ def batches(gateway):
 
 def test_keys_that_cannot_be_files_arrive_in_a_file_store_each_point_once(file_store, experiment, reports):
     keys = ["loss", "loss/kl", "loss/hits@10", "val/acc", "val", "損" * 100, "later"]
-    config = {"dir": "run", "resume": True, "checkpoints": False}
+    config = {"dir": "run", "resume": True, "may_change": "optimizer/lr", "checkpoints": False}
     config["trackers"] = {"type": "mlflow", "tracking_uri": file_store, "experiment": experiment}
     for steps, lr in (([1, 2], 0.1), ([3], 0.2)):
         run, _ = quiet_run(**config, tags={"team": "a", "team/lead": "b"})

@@ -342,6 +342,8 @@ def test_a_second_train_of_a_job_that_is_being_preempted_returns_at_once():
 
 
 def test_after_an_interrupt_the_trainer_evaluates_and_saves_as_if_it_had_no_callback():
+    earlier = set(patching._patches)  # Those of other tests' callbacks go when Python collects them.
+
     def interrupt(step, loss):
         if step == 3:
             raise KeyboardInterrupt
@@ -354,4 +356,8 @@ def test_after_an_interrupt_the_trainer_evaluates_and_saves_as_if_it_had_no_call
         run.request_stop()
         trainer.evaluate()
         trainer.save_model()
-    assert (kept(run), Path("out/model.safetensors").exists(), patching._patches) == ([1, 2], True, {})
+    assert (kept(run), Path("out/model.safetensors").exists(), set(patching._patches) - earlier) == (
+        [1, 2],
+        True,
+        set(),
+    )
