@@ -157,9 +157,9 @@ class Experiment:
 
     @property
     def is_same_script(self) -> bool:
-        """Whether the run was trained by a script of this one's name."""
-        scripts = [self.record.script, self.precedent and self.precedent.record.script]
-        return self.precedent is not None and len({script and Path(script).name for script in scripts}) == 1
+        """Whether the run was trained by a script of this one's name, as far as is known."""
+        own, theirs = self.record.script, self.precedent and self.precedent.record.script
+        return not own or not theirs or Path(own).name == Path(theirs).name
 
     @property
     def changed_params(self) -> list[str]:
@@ -215,7 +215,7 @@ class Experiment:
         logged = {key: value for key, value in self.logged.items() if key not in known}
         logged = {key: value for key, value in logged.items() if not _shows_rate(key, value, rates)}
         precedent.compare_logged(logged, self._may_change)
-        if self.record.script and precedent.record.script and not self.is_same_script:
+        if not self.is_same_script:
             precedent.require_any_logged(self.logged, self._may_change)
 
     def _hear(self, event: ParamsLogged) -> None:

@@ -170,7 +170,8 @@ class OwnLoop:
                     loop.await_scores()
         elif loop.ranks.size == 1 and loop.phase in (Phase.NEW, Phase.RESUMED):
             # An earlier release announced no loop of the user's own, so a job that resumes such a run is still new.
-            if loop.phase is Phase.RESUMED or loop.has_asked_where_to_begin or loop.registry.cleaned_step:
+            has_only_tested = loop.registry.resumed_step and loop.latest_logged_step <= loop.step + 1
+            if loop.phase is Phase.RESUMED or has_only_tested:
                 loop.recall_stop()  # Its loop has had no step left.
             else:
                 self._save_uncounted_training()

@@ -132,9 +132,9 @@ def resume(run: Run[Any], loop: Loop, lineage: Lineage) -> None:
     void_step = standing.step if standing and is_void else None
     loop.resume(state, last_loop=last_loop, void_step=void_step)
     if resumed.is_tentative:
-        run.visit = Visit(run, loop, state, resumed)
+        run.visit = Visit(run, loop, lineage.journal, state, resumed)
         if not state.has_trained:
-            run.visit.follow_values(lineage.journal)
+            run.visit.follow_values()
     if loop.registry.cleaned_step is not None:
         spare_results(run)
 

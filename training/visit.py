@@ -1,6 +1,6 @@
 """A job that has resumed a run and has not trained yet. If it never does, it leaves the run as it was."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from time import time
@@ -14,9 +14,11 @@ from ..trackers.events import (
     CheckpointStarted,
     Event,
     FrozenDict,
+    LoopEnded,
     LoopStarted,
     MetricsLogged,
     RunResumed,
+    RunStarted,
     Status,
 )
 from ..trackers.journal.format import read_from
@@ -30,7 +32,11 @@ from .verdicts import STOP_FILE
 class Visit:
     """Follows the job that has just announced `resumed` on `tracker`. `earlier` is the run as it found it."""
 
-    def __init__(self, tracker: ResultTracker, loop: Loop, earlier: RunState, resumed: RunResumed) -> None:
+    def __init__(
+        self, tracker: ResultTracker, loop: Loop, journal: Path, earlier: RunState, resumed: RunResumed
+    ) -> None:
+        self._journal = journal
+        self._end_of_earlier = journal.stat().st_size
         self._tracker = tracker
         self._loop = loop
         self._earlier = earlier
@@ -45,11 +51,12 @@ class Visit:
         """Have `call` made when the job begins to train."""
         self._on_training = call
 
-    def follow_values(self, journal: Path) -> None:
+    def follow_values(self) -> None:
         """In a run that only logs, no loop shows that a job trains. It does if it logs a key that the run has.
 
         If it begins a curve again at its first step, all earlier values are void. Otherwise it adds to them.
         """
+        journal = self._journal
         steps: dict[str, tuple[int, int]] = {}
         for event in valid_events(read_from(journal, 0), self._earlier.voids_in(journal)):
             if type(event) is MetricsLogged:
@@ -81,18 +88,29 @@ class Visit:
         loop, earlier, step = self._loop, self._earlier, self._resumed.step or 0
         if earlier.experiment is None or earlier.experiment.monitor != loop.experiment.record.monitor:
             return False
-        # Only its command tells a script whose own loop is empty from one that has been told to just evaluate.
-        is_rerun = loop.has_asked_where_to_begin and (earlier.job is None or earlier.job.command == own_command())
+        # A script whose own loop is empty looks like one that has been told to just evaluate. But the first has the
+        # same command, or the earlier job had left its loop for a restore.
+        is_same_command = earlier.job is None or earlier.job.command == own_command()
+        had_left_loop = earlier.loop_ended is not None and not earlier.is_end_in_doubt
+        is_rerun = loop.has_asked_where_to_begin and (is_same_command or had_left_loop)
         if loop.stop is not None:
             if not (loop.is_reached or is_rerun or earlier.stop):
                 return False
             has_lost_best = earlier.best is not None and earlier.best[0] > step
             return not (has_lost_best or loop.stop.resumable or loop.stop.reason in (STOP_FILE, SUPERSEDED))
         # If the earlier job went further, or meant to, this one merely asks for fewer steps.
-        planned, ended, scored = earlier.loop, earlier.loop_ended, earlier.standing
-        reached = (planned and planned.last_step, ended and ended.step, scored and scored.step)
+        planned, ended = earlier.loop, earlier.loop_ended
+        reached = (planned and planned.last_step, ended and ended.step, *self._steps_scored_since_checkpoint())
         has_no_steps_left = loop.had_no_steps_left or (is_rerun and not earlier.is_paused)
         return has_no_steps_left and all((each or 0) <= step for each in reached)
+
+    def _steps_scored_since_checkpoint(self) -> Iterator[int]:
+        monitor = self._earlier.monitor
+        for event, _ in read_from(self._journal, self._resumed.position, end=self._end_of_earlier):
+            if type(event) in (LoopEnded, RunStarted):  # What follows is no training.
+                return
+            if type(event) is MetricsLogged and monitor is not None and monitor.metric in event.metrics:
+                yield event.counted_step
 
     def _hear(self, event: Event) -> None:
         if not self._has_trained and self._resumed.is_confirmed_by(event):

@@ -451,7 +451,7 @@ class Job:
         elif plan.event != "break" and scores:
             if self.saved_weights == self.model.weights:
                 self.oracle.may_count(scores[-1])
-            if plan.event == "caught":
+            if plan.event == "caught" and not self.averaged:  # The mean of a part of a step never counts.
                 self.cut_short = scores[-1]
         if plan.event == "break":
             return False

@@ -452,3 +452,10 @@ def test_a_last_step_that_was_not_evaluated_waits_for_nobody():
     train([1, None], dir="runs/a")
     clean("runs", "--best-only")
     assert steps_in("runs/a") == [1]
+
+
+def test_folds_that_only_their_folders_name_keep_a_winner_each():
+    for fold in range(2):
+        train([fold], dir=f"runs/fold{fold}")
+    clean("runs", "--keep", 1)
+    assert len(list(Path("runs").glob("*/checkpoints/step-*"))) == 2

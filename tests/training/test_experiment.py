@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +14,10 @@ from resultbus.listeners import read_log, read_runs
 from resultbus.policies import replay
 from resultbus.trackers import ConfigError, ExperimentDescribed, MetricsLogged, ResultbusError, StepError
 from resultbus.trackers.journal.state import RunState
-from resultbus.training import reopen
+from resultbus.training import follow_checkpoints, reopen
 from support import LOSS, NAN, ROOT, Model, contents, kept, quiet_run, read_journal, readers, run_python, train
 from support.cli import resultbus
+from support.ranks import launch
 
 RUN = {"dir": "runs/a", "resume": True}
 PARAMS = {"lr": 0.1, "model": {"layers": [4, 2], "clip": NAN}}
@@ -249,6 +251,30 @@ def test_folds_inside_one_run_are_refused(new):
             run.steps(2)
 
 
+RANKS = """
+    def job(last, lr=1):
+        config = {"dir": "run", "resume": True, "trackers": [], "params": {"lr": lr, "shard": RANK}}
+        with start(config) as run:
+            run.register(model=Model())
+            run.log_params({"seed": 42 + RANK})
+            return list(run.steps(last))
+
+    dist.init_process_group("gloo")
+    say(steps=[job(1), job(2), job(2)])
+    try:
+        job(3, lr=2)
+    except Exception as error:
+        say(refusal=str(error))
+"""
+
+
+@pytest.mark.heavy
+def test_ranks_may_have_params_of_their_own_and_are_all_refused_for_another_experiment():
+    for said in launch(RANKS):
+        assert said["steps"] == [[1], [2], []]
+        assert "lr was 1, and is now 2" in said["refusal"]
+
+
 # Changes that are allowed
 
 
@@ -361,6 +387,37 @@ def test_another_command_or_a_job_without_a_loop_does_not_finish_a_killed_run(mo
         with quiet_run(**RUN, stop=stop)[0] as run:
             assert run.resumed_step == 3
         assert row()["status"] == "killed"
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_job_that_asks_for_fewer_steps_than_were_scored_does_not_finish_a_killed_run(is_own):
+    job([3, 2, 1], dies_after=3, is_own=is_own, checkpoints=EVERY_2)
+    job([3, 2], is_own=is_own)
+    assert row()["status"] == "killed"
+
+
+def test_scores_count_for_which_a_killed_job_was_still_waiting():
+    def script(is_killed):
+        with quiet_run(**RUN, checkpoints={"save": {"type": "every", "frequency": 1}})[0] as run:
+            run.follow("scores.csv")
+            for step in run.steps(2):
+                if is_killed and step == 2:
+                    run.end_step(step)
+                    shutil.copytree(run.dir, "killed")
+            if is_killed:
+                Path("scores.csv").write_text(f"step,time,loss\n1,{time.time()},1\n2,{time.time()},2\n")
+
+    script(is_killed=True)
+    shutil.rmtree("runs/a")
+    Path("killed").rename("runs/a")
+    script(is_killed=False)
+    assert (row()["status"], row()["best_step"], restore("runs/a").step) == ("finished", 1, 1)
+
+
+def test_an_evaluator_does_not_wait_for_a_visit_that_was_killed():
+    job([1])
+    visit("killed")
+    assert [each.step for each in follow_checkpoints("runs/a", timeout=5)] == [1]
 
 
 def test_a_job_without_a_monitor_restores_the_runs_best():
