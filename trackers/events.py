@@ -27,6 +27,12 @@ DIVERGENCE = "divergence"
 SUPERSEDED = "superseded"
 """The reason of a stop after another job has taken the run's mirror over."""
 
+STOP_FILE = "stop_file"
+"""The reason of a stop that a file in the run folder has asked for."""
+
+PASSING_REASONS = (STOP_FILE, SUPERSEDED)
+"""These say nothing about the training, so a later job goes on past such a stop."""
+
 _set_field = object.__setattr__  # A frozen dataclass refuses an assignment, even in its constructor.
 
 

@@ -16,13 +16,11 @@ from ..listeners.series import Point
 from ..policies.base import CatchesSignals, CountsPatience, Stop, Stopper, highest_priority_stop, listeners_of
 from ..policies.decide import PolicySet
 from ..trackers.base import ResultTracker
-from ..trackers.events import MonitorUpdated, RunStopped
+from ..trackers.events import STOP_FILE, MonitorUpdated, RunStopped
 from .checkpoints.manager import CheckpointManager
 from .means import Means, Share
 
 STOP_NAME = "STOP"
-STOP_FILE = "stop_file"
-"""The reason of the stop that a file of that name causes."""
 # A local disk answers in microseconds.
 _SLOW_DISK_SECONDS = 0.0005
 

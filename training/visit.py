@@ -8,7 +8,7 @@ from time import time
 from ..common.errors import report
 from ..trackers.base import ResultTracker
 from ..trackers.events import (
-    SUPERSEDED,
+    PASSING_REASONS,
     CheckpointRestored,
     CheckpointSaved,
     CheckpointStarted,
@@ -26,7 +26,6 @@ from ..trackers.journal.state import RunState
 from ..trackers.journal.void import valid_events
 from .host import own_command
 from .loop import Loop
-from .verdicts import STOP_FILE
 
 
 class Visit:
@@ -97,7 +96,7 @@ class Visit:
             if not (loop.is_reached or is_rerun or earlier.stop):
                 return False
             has_lost_best = earlier.best is not None and earlier.best[0] > step
-            return not (has_lost_best or loop.stop.resumable or loop.stop.reason in (STOP_FILE, SUPERSEDED))
+            return not (has_lost_best or loop.stop.resumable or loop.stop.reason in PASSING_REASONS)
         # If the earlier job went further, or meant to, this one merely asks for fewer steps.
         planned, ended = earlier.loop, earlier.loop_ended
         reached = (planned and planned.last_step, ended and ended.step, *self._steps_scored_since_checkpoint())

@@ -396,6 +396,7 @@ def test_a_job_that_asks_for_fewer_steps_than_were_scored_does_not_finish_a_kill
     assert row()["status"] == "killed"
 
 
+@pytest.mark.filterwarnings("ignore:the run ended without the monitored metric")
 def test_scores_count_for_which_a_killed_job_was_still_waiting():
     def script(is_killed):
         with quiet_run(**RUN, checkpoints={"save": {"type": "every", "frequency": 1}})[0] as run:

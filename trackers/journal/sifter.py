@@ -7,11 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...common.errors import JournalError
-from ..events import SUPERSEDED, Event, MediaLogged, MetricsLogged, RunEnded, RunStarted, RunStopped, StepEnded
+from ..events import SUPERSEDED, Event, RunEnded, RunStarted, RunStopped
 from .format import JOURNAL_NAME, skim
-from .state import RunState
-
-_NEVER_HELD = frozenset({MetricsLogged, MediaLogged, StepEnded})
+from .state import NEVER_HELD, RunState
 
 
 class Sifter(RunState):
@@ -55,7 +53,7 @@ class Sifter(RunState):
 
     def sift(self, event: Event) -> Sequence[Event]:
         """Take in the next event, and return those that count now."""
-        if type(event) in _NEVER_HELD or (type(event) is RunStopped and event.reason == SUPERSEDED):
+        if type(event) in NEVER_HELD or (type(event) is RunStopped and event.reason == SUPERSEDED):
             return (event,)
         had_ended = self.status != "running"
         counted = self._counted = []

@@ -41,6 +41,7 @@ from .void import Void, Voided, valid_events
 Outcome = Literal["finished", "stopped", "paused", "failed", "killed"]
 
 
+NEVER_HELD = frozenset({MetricsLogged, MediaLogged, StepEnded})
 TRUE_OF_ANY_JOB = (CheckpointSaved, CheckpointSlimmed, CheckpointDeleted, MirrorUpdated, TimeMeasured, RunRenamed)
 _ABOUT_THE_END = (RunStarted, JobDescribed, MonitorUpdated, RunStopped, LoopEnded)
 
@@ -242,7 +243,7 @@ class RunState:
                 self.status = self.lasting_status
         elif isinstance(event, TRUE_OF_ANY_JOB):
             self._apply(event, position)
-        elif not isinstance(event, MetricsLogged | MediaLogged | StepEnded):
+        elif type(event) not in NEVER_HELD:
             self._visit.append((event, position))
 
     def _end_visit(self, counting: type[Event] | tuple[type[Event], ...]) -> None:

@@ -10,12 +10,11 @@ from ...common.errors import ResultbusError
 from ...common.files import file_identity
 from ...common.manifest import CHECKPOINT_FOLDER, MANIFEST_NAME, named_checkpoints
 from ...common.process import short_path
-from ...trackers.events import SUPERSEDED
+from ...trackers.events import PASSING_REASONS
 from ...trackers.journal.format import JOURNAL_NAME
 from ...trackers.journal.state import RunState
 from ...trackers.journal.summary import glance
 from ...trackers.mirror.writer import MirrorRecord
-from ..verdicts import STOP_FILE
 from .lineage import Lineage
 from .store import Checkpoint, CheckpointStore, list_checkpoints
 
@@ -30,7 +29,7 @@ def is_unfinished(state: RunState) -> bool:
     if state.is_cleaned:
         return False
     if state.stop is not None:
-        return state.stop.reason in (STOP_FILE, SUPERSEDED)
+        return state.stop.reason in PASSING_REASONS
     loop, end = state.last_loop, state.loop_ended
     if loop is None or loop.is_own:  # Nothing says how long that was meant to be.
         return loop is not None and state.is_end_in_doubt
