@@ -191,7 +191,9 @@ class StepValues:
             del self._fresh[key]
             if view.last is not None and view.last.step in logged.steps:
                 at, values = self._step, self._of_step.get(key)
-                if not values:
+                if min(logged.steps) > self._step:
+                    at, values = min(logged.steps), ()
+                elif not values:
                     at, values = self._latest.get(key, (min(logged.steps), ()))
                 self._recount(key, at, at, values)
 

@@ -99,16 +99,19 @@ class Visit:
             return not (has_lost_best or loop.stop.resumable or loop.stop.reason in PASSING_REASONS)
         # If the earlier job went further, or meant to, this one merely asks for fewer steps.
         planned, ended = earlier.loop, earlier.loop_ended
-        reached = (planned and planned.last_step, ended and ended.step, *self._steps_scored_since_checkpoint())
+        reached = (planned and planned.last_step, ended and ended.step, *self._steps_trained_since_checkpoint())
         has_no_steps_left = loop.had_no_steps_left or (is_rerun and not earlier.is_paused)
         return has_no_steps_left and all((each or 0) <= step for each in reached)
 
-    def _steps_scored_since_checkpoint(self) -> Iterator[int]:
-        monitor = self._earlier.monitor
+    def _steps_trained_since_checkpoint(self) -> Iterator[int]:
+        monitor, is_in_loop = self._earlier.monitor, True
         for event, _ in read_from(self._journal, self._resumed.position, end=self._end_of_earlier):
-            if type(event) in (LoopEnded, RunStarted):  # What follows is no training.
-                return
-            if type(event) is MetricsLogged and monitor is not None and monitor.metric in event.metrics:
+            if type(event) is LoopStarted:
+                is_in_loop = True
+                yield event.first_step if event.is_own else 0  # That is announced when its first step ends.
+            elif type(event) in (LoopEnded, RunStarted):
+                is_in_loop = False
+            elif is_in_loop and type(event) is MetricsLogged and monitor and monitor.metric in event.metrics:
                 yield event.counted_step
 
     def _hear(self, event: Event) -> None:

@@ -83,7 +83,7 @@ def knowable(job, loop, plan, *, is_first):
     if is_first and plan.event != "kill":
         plan = replace(plan, event=None)
     # The first value after a restore or a loop, if it has no step, may be a score of the weights as they were then.
-    if is_first and (job.restored is not None or job.has_ended_a_step) and loop.axis == "omitted":
+    if is_first and (job.restored is not None or job.has_ended_a_step or job.is_resumed) and loop.axis == "omitted":
         plan = replace(plan, logs="once" if plan.logs == "batches" else plan.logs)
         if job.script.ends_by == "should_stop, checkpoint":  # So the question may come ahead of the step.
             plan = replace(plan, value=None)

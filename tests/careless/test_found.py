@@ -348,3 +348,17 @@ def test_a_mean_that_is_nan_keeps_the_last_sound_checkpoint(forces):
                 break
             run.checkpoint(step, force=True)
     assert kept(run) == [1, 2]
+
+
+def test_a_closing_score_does_not_take_the_value_of_a_rescued_step_along():
+    with training() as run:
+        for _ in run.steps(1):
+            run.log_metrics({"loss": 3})
+        with suppress(ZeroDivisionError):
+            for _ in run.steps(2):
+                run.log_metrics({"loss": 1})
+                assert 1 / 0
+        run.checkpoint(2, force=True)
+        run.end_step(3)
+        run.log_metrics({"loss": 0})
+    assert (run.best, run.best_checkpoint.step) == ((2, 1), 2)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...common.errors import JournalError
-from ..events import SUPERSEDED, Event, RunEnded, RunStarted, RunStopped
+from ..events import SUPERSEDED, CheckpointDeleted, Event, RunEnded, RunResumed, RunStarted, RunStopped
 from .format import JOURNAL_NAME, skim
 from .state import NEVER_HELD, RunState
 
@@ -57,6 +57,9 @@ class Sifter(RunState):
             return (event,)
         had_ended = self.status != "running"
         counted = self._counted = []
+        if type(event) is RunResumed:  # It may never count, but it knows of deletions that a kill has left unannounced.
+            gone = sorted(self.checkpoints.items() - set(event.checkpoints))
+            counted += [CheckpointDeleted(step, path, time=event.time) for step, path in gone]
         self.note(event)
         if type(event) is RunEnded and not counted and (self._follows_jobs or not had_ended):
             return [replace(self.ended or RunEnded("killed"), time=event.time)]
