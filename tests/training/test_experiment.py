@@ -12,7 +12,20 @@ import pytest
 from resultbus import restore, start
 from resultbus.listeners import read_log, read_runs
 from resultbus.policies import replay
-from resultbus.trackers import ConfigError, ExperimentDescribed, MetricsLogged, ResultbusError, StepError
+from resultbus.trackers import (
+    CheckpointDeleted,
+    CheckpointSaved,
+    ConfigError,
+    ExperimentDescribed,
+    LoopStarted,
+    MetricsLogged,
+    ResultbusError,
+    RunEnded,
+    RunResumed,
+    RunStarted,
+    StepError,
+)
+from resultbus.trackers.journal.sifter import Sifter
 from resultbus.trackers.journal.state import RunState
 from resultbus.training import follow_checkpoints, reopen
 from support import LOSS, NAN, ROOT, Model, contents, kept, quiet_run, read_journal, readers, run_python, train
@@ -419,6 +432,24 @@ def test_an_evaluator_does_not_wait_for_a_visit_that_was_killed():
     job([1])
     visit("killed")
     assert [each.step for each in follow_checkpoints("runs/a", timeout=5)] == [1]
+
+
+@pytest.mark.parametrize("trains_on", [False, True])
+def test_a_backend_learns_of_each_checkpoint_that_goes_before_a_job_trains(trains_on):
+    paths = {step: f"checkpoints/step-{step:08}" for step in (1, 2, 3)}
+    resumed = RunResumed(3, 0, 0.0, ((2, paths[2]), (3, paths[3])), is_tentative=True)
+    events = [RunStarted("id"), *(CheckpointSaved(*each) for each in paths.items()), RunStarted("id"), resumed]
+    events += [CheckpointDeleted(2, paths[2]), LoopStarted(4, 4) if trains_on else RunEnded("finished")]
+    sifter, known = Sifter(), set()
+    for event in (counted for logged in events for counted in sifter.sift(logged)):
+        match event:
+            case CheckpointSaved():
+                known.add(event.step)
+            case CheckpointDeleted():
+                known.discard(event.step)
+            case RunResumed():
+                known = set(dict(event.checkpoints))
+    assert known == {3}
 
 
 def test_a_job_without_a_monitor_restores_the_runs_best():

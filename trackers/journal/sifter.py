@@ -69,4 +69,6 @@ class Sifter(RunState):
 
     def _apply(self, event: Event, position: int | None) -> None:
         super()._apply(event, position)
+        if type(event) is RunResumed:  # The job may have pruned while this was held.
+            event = replace(event, checkpoints=tuple(sorted(self.checkpoints.items())))
         self._counted.append(event)
