@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Generator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,25 @@ from typing import BinaryIO
 from .errors import ConfigError
 
 _LOCAL_FILE_SYSTEMS = {"apfs", "btrfs", "ext3", "ext4", "f2fs", "hfs", "ntfs", "overlay", "tmpfs", "xfs", "zfs"}
+_IN_USE_ON_WINDOWS = (5, 32)  # Access denied, and sharing violation.
+_RENAME_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, *[1.0] * 9)
+
+
+def rename(source: Path, target: Path, *, replace: bool = False) -> Path:
+    """Give a file or a folder the name `target`, and return that. With `replace`, a file may have the name already.
+
+    Windows refuses while another process has the file open, or one in the folder. Virus scanners and the indexer do
+    that to new files, so there it is tried for ten seconds.
+    """
+    attempt = source.replace if replace else source.rename
+    for pause in _RENAME_PAUSES:
+        try:
+            return attempt(target)
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _IN_USE_ON_WINDOWS:
+                raise
+        time.sleep(pause)
+    return attempt(target)
 
 
 def replace_file(path: Path, data: bytes) -> None:
@@ -36,7 +56,7 @@ def replacing(path: Path) -> Generator[Path]:
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield partial
-        partial.replace(path)
+        rename(partial, path, replace=True)
     finally:
         partial.unlink(missing_ok=True)
 

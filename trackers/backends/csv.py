@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...common.append_file import AppendFile, Content, content_of, cut_off, is_zeroed, lines_before
 from ...common.errors import ConfigError
-from ...common.files import first_line, sync_file
+from ...common.files import first_line, rename, sync_file
 from ...common.plain import param_text
 from ...common.process import short_path
 from ...common.settings.checks import Cadence, PathSetting, Texts, checked
@@ -329,7 +329,7 @@ def _replace_without(table: Path, size: int, spans: list[tuple[int, int]]) -> No
         sync_file(partial)
         if table.stat().st_size != size:
             raise OSError("another run has begun to write to it")
-        partial.replace(table)
+        rename(partial, table, replace=True)
     finally:
         partial.unlink(missing_ok=True)
 

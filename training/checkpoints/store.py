@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from ...common.checksums import GrowingChecksum, checksum_of_file
 from ...common.errors import report
-from ...common.files import replace_durably, sync_file, sync_tree
+from ...common.files import rename, replace_durably, sync_file, sync_tree
 from ...common.manifest import (
     CHECKPOINT_FOLDER,
     GENERATORS,
@@ -242,7 +242,7 @@ class CheckpointStore:
         self._own_manifest(checkpoint)
         # Renamed first, so that a crash cannot leave half a checkpoint under a checkpoint's name.
         doomed = self._folder / f".deleting-{checkpoint.step:08}-{uuid.uuid4().hex[:8]}"
-        shutil.rmtree(checkpoint.location.rename(doomed))
+        shutil.rmtree(rename(checkpoint.location, doomed))
 
     def slim(self, checkpoint: Checkpoint, names: Collection[str], shrinks: Mapping[str, Shrink]) -> tuple[str, ...]:
         """Leave only the items `names`. Returns those that it has, or none if it is still whole."""
@@ -287,7 +287,7 @@ class CheckpointStore:
         (folder / MANIFEST_NAME).write_bytes(manifest.to_bytes())
         sync_tree(folder)
         draft.path = self._free_path(manifest.step)
-        folder.rename(draft.path)
+        rename(folder, draft.path)
         self._sync_names()
         for checkpoint in filter(self.exists, replaced):
             try:
@@ -295,7 +295,7 @@ class CheckpointStore:
             except (OSError, CheckpointError) as error:
                 report(f"cannot delete the checkpoint {checkpoint.location} ({error}); it is left alone")
             if checkpoint.step == manifest.step and not self.exists(checkpoint):  # Its name is free now.
-                draft.path = draft.path.rename(checkpoint.location)
+                draft.path = rename(draft.path, checkpoint.location)
                 self._sync_names()
         self._latest = draft.path
         return draft.path
@@ -417,7 +417,7 @@ def _finish(checkpoint: Path, manifest: Manifest) -> None:
     for name in manifest.earlier_checksums or ():
         smaller = checkpoint / _WAITING / path_of(name)
         if smaller.exists():
-            smaller.replace(checkpoint / path_of(name))
+            rename(smaller, checkpoint / path_of(name), replace=True)
     leftovers = [checkpoint / _WAITING, *checkpoint.glob(".*.partial")]
     for path in [*leftovers, *(checkpoint / dropped for dropped in manifest.dropped_paths)]:
         if path.is_dir() and not path.is_symlink():
