@@ -35,7 +35,7 @@ def test_a_run_goes_on_though_every_rename_is_refused_at_first(tmp_path, monkeyp
             run.log_text("sample", f"of step {step}")
             run.checkpoint(step, force=True)
     assert [path.name for path in (run.dir / "checkpoints").iterdir()] == ["step-00000002"]
-    assert len(refused) >= 5
+    assert {"step-00000001", "step-00000002", "config.yaml"} <= {target.name for _, target in refused}
 
 
 @pytest.mark.parametrize(("winerror", "seconds"), [(5, 10), (None, 0)])
