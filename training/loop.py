@@ -619,7 +619,7 @@ class Loop:
         """At the end of the run, leave the other ranks and log what is still owed. `error` is what has ended it."""
         if is_finished or self.ranks.size == 1:
             self.means.finish()
-        self._tracker.hold_back = None
+        self.means.stop_holding()
         self.means.log_own()
         self.ranks.leave(error)  # Before any wait for delivery, which the others must not share.
         self.late_scores.close()

@@ -202,6 +202,10 @@ class Means:
             except RankError:  # Another rank has none.
                 self.log([share])
 
+    def stop_holding(self) -> None:
+        """From now on no value waits for the other ranks, which are about to leave."""
+        self._deciding_keys = frozenset[str]()
+
     def _hold_deciding_values(self, values: FrozenDict[float], step: int | None) -> FrozenDict[float]:
         with self._tracker.bus.lock:
             if self._is_logging or self._deciding_keys.isdisjoint(values):

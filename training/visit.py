@@ -17,6 +17,7 @@ from ..trackers.events import (
     LoopEnded,
     LoopStarted,
     MetricsLogged,
+    RunEnded,
     RunResumed,
     RunStarted,
     Status,
@@ -74,6 +75,7 @@ class Visit:
             return values if hold_back is None else hold_back(values, step)
 
         tracker.hold_back = confirm_first
+        tracker.bus.subscribe(lambda _: steps.clear(), RunEnded)
 
     def kept_status(self, status: Status) -> Status | None:
         """The run's status after this job has ended as `status`, or None if the job's end is the run's."""

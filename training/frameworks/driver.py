@@ -185,21 +185,34 @@ class LoopDriver:
         if self._loop.phase is Phase.RUNNING:
             self._loop.end(is_cut_short=True)  # Most frameworks tell their callbacks nothing of an exception.
         self._registry.reach_checkpoint(trains_on=True)
+        if not steps_done:
+            self.require_fresh_start(how_to_resume)
         if not self.can_train():
             return False
         if is_finished:
             self._train_nothing()
             return False
         if steps_done < self.step:
-            raise ConfigError(
-                f"the run is at step {self.step}, but {self._name} starts from step {steps_done}; "
-                f"to go on, pass {how_to_resume}"
-            )
+            raise self._not_resumed(steps_done, how_to_resume)
         self._first_step = steps_done + 1
         self._is_fit_new = self._loop.had_no_steps_left = False
         _fits.pop(self.run.dir.resolve(), None)
         self._loop.begin(self._first_step, None, self)
         return True
+
+    def require_fresh_start(self, how_to_resume: str) -> None:
+        """Internal. Raise if the run has a checkpoint to go on from, or the script would get an untrained model."""
+        if self.step and self.resume_path() is not None:
+            raise self._not_resumed(0, how_to_resume)
+
+    def _not_resumed(self, steps_done: int, how_to_resume: str) -> ConfigError:
+        problem = f"the run is at step {self.step}, but {self._name} starts from step {steps_done}"
+        return ConfigError(f"{problem}; to go on, pass {how_to_resume}")
+
+    def is_new(self, setting: str, value: object) -> bool:
+        """Internal. Whether an earlier job has recorded another `value` for one of the framework's settings."""
+        precedent = self._loop.experiment.precedent
+        return precedent is not None and precedent.record.settings.get(setting, value) != value
 
     def enter(self, step: int) -> None:
         """Count what is logged from now on at `step`. What a framework trains after the run's stop does not count."""
@@ -214,6 +227,7 @@ class LoopDriver:
         Only values of a step of training count for decisions. So an evaluation before training is recorded, but is no
         rival of the best checkpoint: a framework could not have saved it.
         """
+        step = step or self._registry.cleaned_step or 0  # The framework has had nothing to count on from.
         is_baseline = self.is_training and step < self._first_step
         if self.is_training and not is_baseline:
             self.enter(step)

@@ -95,13 +95,16 @@ class RunCallback(keras.callbacks.Callback):
         self._during_fit.close()
         rates = self._note_rates(_optimizers(model))
         free = [*_FREE, *([] if all(rate.is_as_built for rate in rates) else ["*/learning_rate"])]
+        if self._driver.is_new(_LENGTH, self._epochs):  # A schedule's length usually follows from it.
+            free += ["*/decay_steps", "*/warmup_steps", "*/boundaries"]
         self._driver.log_settings(partial(self._settings, rates), free)
         self._driver.ask_for(self._epochs, _LENGTH)
         save = partial(_save_model, model)
         load = partial(self.load_weights, model)
         self._driver.register(save, load, training_only=[_GENERATORS_FILE], shrink=_shrink)
         folder = self._driver.resume_path()
-        if folder and self._driver.step == self._driver.run.resumed_step:
+        folder = folder if self._driver.step == self._driver.run.resumed_step else None
+        if folder:
             _complete_resume(model, folder)
             self._driver.apply_new_settings(self._driver.step)
         self._is_first_epoch = True
@@ -109,6 +112,8 @@ class RunCallback(keras.callbacks.Callback):
         self._during_fit.callback(intercept_method(model, "_should_eval", self._note_validation_freq))
         if not self._driver.can_train():
             self._skip_all_epochs(model)
+            if folder:  # Nothing shows whether the script has.
+                load(folder)
 
     def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
         if self._is_first_epoch:
@@ -144,13 +149,16 @@ class RunCallback(keras.callbacks.Callback):
 
     def _settings(self, rates: Mapping[_Rate, float]) -> dict[str, Any]:
         optimizer = self._keras_model.optimizer
+        params: dict[str, Any] = self.params  # pyright: ignore[reportUnknownMemberType]
+        # Keras tells a callback nothing else of the data or the batch size.
+        of_fit = {_LENGTH: self._epochs, "keras/steps_per_epoch": params.get("steps")}
         if optimizer is None:
-            return {_LENGTH: self._epochs, "optimizer": None}
+            return of_fit | {"optimizer": None}
         config = optimizer.get_config() | {"name": type(optimizer).__name__}
         if (rate := _rate_of(optimizer)) and rate in rates:
             of_inner = config["inner_optimizer"]["config"] if "inner_optimizer" in config else config
             of_inner["learning_rate"] = rates[rate]
-        return {_LENGTH: self._epochs, "optimizer": config}
+        return of_fit | {"optimizer": config}
 
     def _note_rates(self, optimizers: Iterable[Any]) -> dict[_Rate, float]:
         """Each rate that a checkpoint holds, with the value that it was built with."""

@@ -16,6 +16,7 @@ from .finding import import_framework
 xgboost = import_framework("xgboost")
 
 _FILE = "model.ubj"
+_HOW_TO_RESUME = "xgb_model=callback.resume_path"
 # These stand in the config a second time, under the names that the estimators have for them.
 _OTHER_NAMES = ("xgboost/eta", "xgboost/alpha", "xgboost/lambda", "xgboost/min_split_loss")
 
@@ -61,7 +62,7 @@ class RunCallback(xgboost.callback.TrainingCallback):
         if self._is_first_round:  # Only now is it known that there is a round to train.
             self._is_first_round = False
             self._driver.ask_for(self._driver.step + 1)
-            self._driver.begin(model.num_boosted_rounds(), "xgb_model=callback.resume_path")
+            self._driver.begin(model.num_boosted_rounds(), _HOW_TO_RESUME)
         return not self._driver.is_training
 
     def after_iteration(self, model: Any, epoch: int, evals_log: dict[str, dict[str, list[float]]]) -> bool:
@@ -75,6 +76,8 @@ class RunCallback(xgboost.callback.TrainingCallback):
         return self._driver.decide(step)
 
     def after_training(self, model: Any) -> Any:
+        if self._is_first_round and not model.num_boosted_rounds():
+            self._driver.require_fresh_start(_HOW_TO_RESUME)
         # XGBoost skips the callbacks after one that stops, and its own may have cut the model back since.
         self._driver.end(save=model.num_boosted_rounds() == self._driver.step)
         return model

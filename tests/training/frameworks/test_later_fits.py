@@ -8,6 +8,7 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
+import xgboost
 from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.tuner import Tuner
 from pykeen.datasets import Nations
@@ -251,3 +252,71 @@ def test_a_schedule_of_stable_baselines3_is_the_same_after_its_load():
                 model = PPO.load(callback.resume_path, model.env)
             model.learn(4, callback, reset_num_timesteps=False)
     assert model.num_timesteps == 8
+
+
+class TwoRates(Net):
+    def __init__(self, rate):
+        super().__init__()
+        self.rate = rate
+
+    def configure_optimizers(self):
+        groups = [{"params": self.net[0].parameters(), "lr": self.rate}, {"params": self.net[1].parameters()}]
+        optimizer = torch.optim.SGD(groups, 0.1)
+        return [optimizer], [torch.optim.lr_scheduler.LinearLR(optimizer)]
+
+
+def test_lightning_compares_the_rates_of_parameter_groups():
+    def job(rate, epochs, **config):
+        trainer_with(LightningCallback(CONFIG | config), max_epochs=epochs).fit(TwoRates(rate), Fold(0))
+
+    job(0.01, 1)
+    job(0.01, 2)
+    with pytest.raises(ConfigError, match=r"optimizer/group_1/lr was 0\.01, and is now 0\.02"):
+        job(0.02, 3)
+    job(0.02, 3, may_change=["lr"])
+    assert state().last_saved_step == 12
+
+
+def test_keras_compares_the_batches_and_lets_a_schedule_grow_with_the_epochs():
+    def job(epochs, decay_steps, batch_size=4):
+        model = keras_model(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.5, decay_steps)))
+        model.fit(INPUTS, INPUTS, batch_size, epochs, verbose=0, callbacks=[KerasCallback(CONFIG)])
+
+    job(1, 2)
+    with pytest.raises(ConfigError, match="decay_steps was 2, and is now 9"):
+        job(1, 9)
+    with pytest.raises(ConfigError, match="steps_per_epoch was 2, and is now 4"):
+        job(2, 4, batch_size=2)
+    job(2, 4)
+    assert state().last_saved_step == 2
+
+
+STOPS_EARLY = CONFIG | {"stop": {"type": "max_steps", "steps": 2}}
+
+
+def test_lightning_without_its_resume_path_is_refused_also_when_the_run_has_stopped():
+    with start(STOPS_EARLY) as run:
+        fit(run, Net())
+    as_if_requeued()
+    with start(STOPS_EARLY) as run, pytest.raises(ConfigError, match="starts from step 0; to go on, pass ckpt_path"):
+        trainer_with(run.callback("lightning")).fit(Net(), loader(), loader())
+
+
+@pytest.mark.parametrize("rounds", [0, 3])
+def test_so_is_xgboost(rounds):
+    data = xgboost.DMatrix(INPUTS, INPUTS[:, 0])
+    with start(STOPS_EARLY) as run:
+        xgboost.train({}, data, 3, callbacks=[run.callback("xgboost")])
+    as_if_requeued()
+    with start(STOPS_EARLY) as run, pytest.raises(ConfigError, match="starts from step 0; to go on, pass xgb_model"):
+        xgboost.train({}, data, rounds, callbacks=[run.callback("xgboost")])
+
+
+def test_keras_gets_the_weights_of_a_run_that_has_stopped():
+    found = []
+    for _ in range(2):
+        as_if_requeued()
+        with start(STOPS_EARLY) as run:
+            (model := keras_model()).fit(INPUTS, INPUTS, epochs=3, verbose=0, callbacks=[run.callback("keras")])
+        found.append([each.tolist() for each in model.get_weights()])
+    assert found[0] == found[1]

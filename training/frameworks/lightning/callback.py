@@ -33,6 +33,7 @@ from .checkpoints import (
 from .logger import RunLogger
 
 _STEPS_KEY = "resultbus_steps"
+_HOW_TO_RESUME = "ckpt_path=callback.resume_path to fit()"
 _LENGTH = ("trainer/max_epochs", "trainer/max_steps")
 _FREE = (*_LENGTH, "trainer/num_*", "trainer/strategy", "*/foreach", "*/fused", "*/capturable", "_class_path")
 # The hparams that a tuner has set for each Trainer. It may find other values in each job.
@@ -94,6 +95,8 @@ class RunCallback(pl.Callback):
         of_the_job = filter(is_of_the_job, to_params(_hparams_of(trainer), None))
         self._driver.log_settings(partial(_settings_of, trainer, tuned), [*_FREE, *of_the_job])
         self._driver.ask_for(trainer.max_steps if trainer.max_steps > 0 else None, *_LENGTH)
+        if not (trainer.ckpt_path or self._steps.step):
+            self._driver.require_fresh_start(_HOW_TO_RESUME)
         if not self._driver.can_train():
             trainer.should_stop = True  # From on_train_start it would be too late for the first batch.
 
@@ -117,7 +120,7 @@ class RunCallback(pl.Callback):
         self._values.pass_over(trainer)  # Whatever the sanity check or an earlier fit left there.
         self._has_validated = False
         self._driver.apply_new_settings(self._steps.step)
-        if not self._driver.begin(self._steps.step, "ckpt_path=callback.resume_path to fit()"):
+        if not self._driver.begin(self._steps.step, _HOW_TO_RESUME):
             trainer.should_stop = True  # The time ran out, or a signal came, since `on_fit_start`.
         saved = self._driver.resume_path()
         if saved and self._steps.step == self._driver.run.resumed_step:
@@ -328,9 +331,20 @@ def _settings_of(trainer: Any, left_out: Collection[str]) -> dict[str, Any]:
     for number, optimizer in enumerate(trainer.optimizers):
         prefix = "optimizer" if number == 0 else f"optimizer_{number + 1}"
         values = {"name": type(optimizer).__name__, **without(getattr(optimizer, "defaults", {}))}
+        if not any(class_named(each, "BaseFinetuning") for each in trainer.callbacks):  # That loads the groups early.
+            for place, group in enumerate(_own_settings_of_groups(optimizer), 1):
+                values |= {f"group_{place}/{name}": value for name, value in without(group).items()}
         settings |= {f"{prefix}/{name}": value for name, value in values.items()}
     of_user = to_params(without(_hparams_of(trainer)), None)
     return of_user | settings | of_user  # They win, and come first: the console shows only a few.
+
+
+def _own_settings_of_groups(optimizer: Any) -> list[dict[str, Any]]:
+    """Each parameter group's rate and weight decay, unless the optimizer's defaults hold for all of them."""
+    defaults = getattr(optimizer, "defaults", {})
+    names = [name for name in ("lr", "weight_decay") if name in defaults]
+    groups = [{name: each.get(f"initial_{name}", each.get(name)) for name in names} for each in optimizer.param_groups]
+    return groups if any(group[name] != defaults[name] for group in groups for name in names) else []
 
 
 def _begin_epoch_as_if_unbroken(fit_loop: Any) -> None:
