@@ -21,7 +21,7 @@ from ...trackers.journal.format import JOURNAL_NAME, end_of_whole_lines, mention
 from ...trackers.journal.state import TRUE_OF_ANY_JOB, RunState
 from ...trackers.journal.void import Void, Voided, valid_events
 from ...trackers.mirror import LocalFolder, MirrorError, naming_urls
-from .base import CHUNK_BYTES, MAX_LINE, GrowingFile, LogUnavailableError, Reader, Request, StartedOver
+from .base import CHUNK_BYTES, GrowingFile, LogUnavailableError, Reader, Request, StartedOver
 
 _KEPT_OF_A_VISIT = (MetricsLogged, MediaLogged, *TRUE_OF_ANY_JOB)
 
@@ -55,7 +55,7 @@ class JournalReader(Reader):
                 self._first_position = 0
                 self._voids, self._visits, self._is_in_visit = [], set(), False
             start = self._file.position
-            end = end_of_whole_lines(self._file.path, longest=MAX_LINE)
+            end = end_of_whole_lines(self._file.path)
             request = self._request
             has_resumed = (request.marks_void or request.drops_void) and self._look_for_resumes(start, end)
             if request.marks_void and (is_new or (has_resumed and start > self._first_position)):
@@ -67,7 +67,7 @@ class JournalReader(Reader):
 
     def skip_existing(self) -> None:
         with self._file.opened() as (file, _):
-            self._first_position = end_of_whole_lines(self._file.path, longest=MAX_LINE)
+            self._first_position = end_of_whole_lines(self._file.path)
             self._file.jump(file, self._first_position)
 
     def _look_for_resumes(self, start: int, end: int) -> bool:
@@ -77,9 +77,7 @@ class JournalReader(Reader):
             return False
         state = RunState()
         visits: dict[int, int] = {}  # By the number of the job.
-        for event, position in skim(self._file.path, longest=MAX_LINE):
-            if position > end:
-                break
+        for event, position in skim(self._file.path, end=end):
             state.note(event, position)
             if type(event) is RunResumed:
                 visits[state.jobs] = position
@@ -94,7 +92,7 @@ class JournalReader(Reader):
     def _entries(self, start: int, end: int) -> Iterable[tuple[Event | None, int]]:
         # What comes after `end` is read next time, once it has been searched for resumes.
         shown = start
-        for event, position in read_from(self._file.path, start, self._without, MAX_LINE, end, self._only_key):
+        for event, position in read_from(self._file.path, start, self._without, end, self._only_key):
             if position - shown > CHUNK_BYTES:
                 shown = position
                 self._request.note_progress(position, self._file.size)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, cast
 
 from pydantic import TypeAdapter
 from pydantic_core import SchemaSerializer, SchemaValidator, core_schema, from_json, to_json
@@ -18,11 +18,13 @@ from pydantic_core import SchemaSerializer, SchemaValidator, core_schema, from_j
 from ...common.append_file import is_zeroed
 from ...common.errors import JournalError, NewerJournalError, report
 from ...common.files import read_first_line
+from ...common.limits import LONGEST_EVENT
 from ...common.plain import to_text
 from .. import events
 from ..events import Event, FrozenDict, MediaLogged, MetricsLogged, frozen
 from ..media import MEDIA_PATH
 from ..values import STEP_LIMIT
+from .lines import BLOCK, Line, find, lines_in, start_of_line
 
 JOURNAL_NAME = "journal.jsonl"
 FORMAT = "resultbus-journal"
@@ -66,7 +68,6 @@ FREQUENT = (MetricsLogged, MediaLogged, events.StepEnded, events.MonitorUpdated)
 _TELLING_BYTES = len(b'{"event":"metrics')  # So much of a line tells each of those from all other kinds.
 _BEST_STEP = re.compile(rb'"best_step":(\d{1,19}),')
 _DAMAGE = (ValueError, TypeError, KeyError, AttributeError)
-_BLOCK = 65536
 
 _METRICS = core_schema.dict_schema(core_schema.str_schema(), core_schema.float_schema())
 # Knowing what `metrics` holds saves the serializer looking up the type of each key and value.
@@ -79,13 +80,19 @@ _FIELD_SCHEMAS = {
 
 
 def encode(event: Event) -> bytes:
-    """One line of the journal; nothing for an event of the user's own. NaN and infinity become JSON strings."""
+    """One line of the journal; nothing for an event of the user's own. NaN and infinity become JSON strings.
+
+    Raises `JournalError` rather than make a line that no reader would take.
+    """
     if type(event) not in _NAMES:
         return b""
     if type(event) is MetricsLogged and not isinstance(event.metrics, dict):
         event = dataclasses.replace(event, metrics=dict(event.metrics))
     start, serializer = _encoder_of(type(event))
-    return start + serializer.to_json(event).removeprefix(b"{") + b"\n"
+    line = serializer.to_json(event).replace(b"{", start, 1) + b"\n"
+    if len(line) > LONGEST_EVENT:
+        raise JournalError(f"a {type(event).__name__} has {len(line):,} bytes, and the limit is {LONGEST_EVENT:,}")
+    return line
 
 
 @functools.cache
@@ -142,37 +149,26 @@ def is_line_end(path: Path, position: int) -> bool:
         return position == 0 or file.read(1) == b"\n"
 
 
-def end_of_whole_lines(path: Path, longest: int | None = None) -> int:
+def end_of_whole_lines(path: Path) -> int:
     """The position after a journal's last line, unless that is cut short: then the position before it."""
     with path.open("rb") as file:
-        start = size = file.seek(0, os.SEEK_END)
-        while start > 0:
-            start = file.seek(max(start - _BLOCK, 0))
-            index = file.read(_BLOCK).rfind(b"\n")
-            if index >= 0:
-                start += index + 1
-                break
-    if start == size:
-        return size
+        size = file.seek(0, os.SEEK_END)
+        start = start_of_line(file, size)
+        if start == size or (start and find(file, b"\0", max(start, size - BLOCK), size) is not None):
+            return start
     # An editor may have taken the line break from a last line that is whole.
-    return max((end for _, end in read_from(path, start, longest=longest)), default=start)
+    return max((end for _, end in read_from(path, start)), default=start)
 
 
 def mentions(path: Path, kind: type[Event], start: int, end: int) -> bool:
     """Whether the name of this kind of event stands between two positions. It only searches bytes, so it is quick."""
-    name = f'"{_NAMES[kind]}"'.encode()
     with path.open("rb", buffering=0) as file:
-        for position in range(start, end, _BLOCK):
-            file.seek(position)
-            if name in file.read(min(_BLOCK + len(name), end - position)):
-                return True
-    return False
+        return find(file, f'"{_NAMES[kind]}"'.encode(), start, end) is not None
 
 
 def skim(
     path: Path,
     position: int = 0,
-    longest: int | None = None,
     end: int = sys.maxsize,
     latest: Iterable[type[Event]] = (events.MonitorUpdated,),
     saved: Callable[[], Container[int]] = tuple,
@@ -186,13 +182,9 @@ def skim(
     wanted = tuple(map(start_of, latest))
     frequent = {start_of(kind)[:_TELLING_BYTES] for kind in FREQUENT}
     monitor = start_of(events.MonitorUpdated)[:_TELLING_BYTES]
-    with _opened(path, position) as (file, position):
+    with _opened(path, position, end) as (lines, after_rare):
         last_lines: dict[bytes, tuple[int, bytes]] = {}
-        after_rare = position
-        for line in file if longest is None else _lines_within(file, longest):
-            if position >= end:
-                break
-            position += len(line)
+        for line, position in lines:
             start = line[:_TELLING_BYTES]
             if start in frequent:
                 last_lines[start] = (position, line)
@@ -214,9 +206,8 @@ def _latest_of(
     if len(found) == len(chosen):
         yield from found
         return
-    with _opened(path, start) as (file, position):
-        while position < chosen[-1][0] and (line := file.readline()):
-            position += len(line)
+    with _opened(path, start, chosen[-1][0]) as (lines, _):
+        for line, position in lines:
             if line.startswith(wanted):
                 yield from _if_readable(line, position)
 
@@ -224,12 +215,9 @@ def _latest_of(
 def media_in(path: Path, start: int = 0, end: int = sys.maxsize) -> Iterator[MediaLogged]:
     """Yield just the media that were logged between two positions."""
     wanted = start_of(MediaLogged)
-    with _opened(path, start) as (file, position):
-        for line in file:
-            position += len(line)
-            if position > end:
-                return
-            if line.startswith(wanted):
+    with _opened(path, start, end) as (lines, _):
+        for line, position in lines:
+            if line.startswith(wanted) and position <= end:
                 with suppress(*_DAMAGE):  # Reading the whole journal reports it.
                     yield decode_media(line, path.parent)
 
@@ -243,25 +231,22 @@ def read_from(
     path: Path,
     position: int,
     without: Iterable[type[Event]] = (),
-    longest: int | None = None,
     end: int = sys.maxsize,
     only_key: str | None = None,
 ) -> Iterator[tuple[Event | None, int]]:
     """For each whole line from byte `position` on, yield its event, if it holds one, and the position after it.
 
     Lines that are recognised as being of the kinds `without` are passed over unread, as are metrics without `only_key`.
-    One of more than `longest` bytes is refused, unless it looks like ours. What follows byte `end` is left out.
+    What follows byte `end` is left out. Raises `JournalError` for a line that is too long.
     """
     unwanted = tuple(map(start_of, without))
     needed = to_json(only_key) if only_key else None
     folder = path.absolute().parent
-    with _opened(path, position) as (file, position):
+    with _opened(path, position, end) as (lines, position):
         unknown_kinds: set[str] = set()
-        for line in file if longest is None else _lines_within(file, longest):
-            if position >= end:
-                return
+        for line, after in lines:
             if line.startswith(unwanted) or (needed and needed not in line and line.startswith(_METRICS_START)):
-                position += len(line)
+                position = after
                 continue
             event = None
             try:
@@ -274,14 +259,14 @@ def read_from(
                 if not line.endswith(b"\n"):
                     return
                 report(f"skipped a damaged line at byte {position} of {path}")
-            position += len(line)
+            position = after
             yield event, position
 
 
 def damaged_lines(path: Path) -> Iterator[int]:
     """The position of each line that :func:`read_from` would skip as damaged."""
-    with _opened(path, 0) as (file, position):
-        for line in file:
+    with _opened(path, 0) as (lines, position):
+        for line, after in lines:
             try:
                 if line.endswith(b"\n") and not line.isspace():
                     _decode(line)
@@ -289,7 +274,7 @@ def damaged_lines(path: Path) -> Iterator[int]:
                 pass
             except _DAMAGE:
                 yield position
-            position += len(line)
+            position = after
 
 
 def start_of(event_type: type[Event]) -> bytes:
@@ -307,22 +292,13 @@ class _UnknownKindError(Exception):
 
 
 @contextmanager
-def _opened(path: Path, position: int) -> Generator[tuple[BinaryIO, int]]:
-    """The journal at `position`, or after its header if that is further, and that place."""
-    with path.open("rb", buffering=_BLOCK) as file:  # Each read lets go of the GIL, which a thread has to win back.
+def _opened(path: Path, position: int, end: int = sys.maxsize) -> Generator[tuple[Iterator[Line], int]]:
+    """The lines from `position` on, or from after the header if that is further, and that place."""
+    with path.open("rb", buffering=BLOCK) as file:  # Each read lets go of the GIL, which a thread has to win back.
         header = read_first_line(file)
         check_header(header, path)
-        yield file, file.seek(position if b"\0" in header else max(position, file.tell()))
-
-
-def _lines_within(file: BinaryIO, longest: int) -> Iterator[bytes]:
-    while line := file.readline(longest + 1):
-        if len(line) > longest:
-            if not line.startswith(LINE_START) and b"\0" not in line:
-                raise JournalError(f"{file.name} has a line of more than {longest:,} bytes")
-            if not line.endswith(b"\n"):
-                line += file.readline()
-        yield line
+        position = file.seek(position if b"\0" in header else max(position, file.tell()))
+        yield lines_in(file, end), position
 
 
 def _if_readable(line: bytes, position: int) -> list[tuple[Event, int]]:

@@ -7,6 +7,7 @@ file before any damage and appends :func:`events_since` that time.
 
 import codecs
 import os
+import shutil
 from collections.abc import Iterator
 from itertools import dropwhile
 from pathlib import Path
@@ -17,6 +18,7 @@ from ...common.files import replacing, sync_file
 from ..events import CheckpointSaved, CheckpointStarted, Event, RunResumed, RunStarted
 from ..thinning import Thinner, Thinning
 from .format import HEADER, JOURNAL_NAME, LINE_START, end_of_whole_lines, event_in, read_from, skim, start_of
+from .lines import BLOCK, find, lines_in, start_of_line
 from .sifter import Sifter
 
 
@@ -31,6 +33,7 @@ def repair(journal: Path) -> None:
     if header.startswith(codecs.BOM_UTF8) or header.endswith(b"\r\n"):
         with replacing(journal) as partial:
             with partial.open("wb") as new:
+                shutil.copymode(journal, partial)
                 new.writelines(lines_as_written(journal))
             sync_file(partial)
     _cut_at_zeros(journal)
@@ -43,26 +46,30 @@ def repair(journal: Path) -> None:
 
 
 def lines_as_written(journal: Path) -> Iterator[bytes]:
-    """The lines without the byte-order mark and the Windows line ends that an editor may have given them."""
+    """The lines without the byte-order mark and the Windows line ends that an editor may have given them.
+
+    Of a long line with zeros, only the end comes.
+    """
     with journal.open("rb") as file:
-        yield from (line.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n") for line in file)
+        yield from (line.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n") for line, _ in lines_in(file))
 
 
 def drop_zeroed_lines(journal: Path) -> None:
     """Ready a journal that is no run's own. Nothing will be logged again, so the lines after the zeros stay."""
-    with content_of(journal) as content:
-        has_torn_header = 0 < len(content) < len(HEADER) - 1 and HEADER.startswith(content[:])
-        zero = 0 if has_torn_header else content.find(b"\0")
-        if zero < 0:
+    with journal.open("rb", buffering=BLOCK) as file:
+        head = file.read(len(HEADER))
+        has_torn_header = 0 < len(head) < len(HEADER) - 1 and HEADER.startswith(head)
+        zero = 0 if has_torn_header else find(file, b"\0", 0)
+        if zero is None:
             return
-        start = content.rfind(b"\n", 0, zero) + 1
-        *lines, _ = content[zero:].split(b"\n")
+        start = start_of_line(file, zero)
+        file.seek(zero)
+        lines = [line.rpartition(b"\0")[2] for line, _ in lines_in(file) if line.endswith(b"\n")]
     cut_off(journal, start, keep_rest=bool(lines))
-    after_zeros = (line.rpartition(b"\0")[2] for line in lines)
     with journal.open("ab") as file:
         if start == 0:
             file.write(HEADER)
-        file.writelines(line + b"\n" for line in after_zeros if line.startswith(LINE_START))
+        file.writelines(line for line in lines if line.startswith(LINE_START))
 
 
 def events_since(time: float | None, run: RunStarted, thinning: Thinning) -> Iterator[Event]:
@@ -103,12 +110,12 @@ def _cut_at_zeros(journal: Path) -> None:
     """
     searched = 0
     while True:
-        with content_of(journal) as content:
-            zero = content.find(b"\0", searched)
-            if zero < 0:
+        with journal.open("rb", buffering=0) as file:
+            zero = find(file, b"\0", searched)
+            if zero is None:
                 return
-            start = content.rfind(b"\n", 0, zero) + 1
-            is_tail = content.find(b"\n", zero) < 0
+            start = start_of_line(file, zero)
+            is_tail = find(file, b"\n", zero) is None
         if is_tail and start:
             return  # It is dropped like any last line without an end.
         later = list(skim(journal, start))

@@ -1,0 +1,90 @@
+"""Finding and reading the lines of a journal in little memory, however large the damage in it."""
+
+import io
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain, islice
+from typing import BinaryIO
+
+from ...common.errors import JournalError
+from ...common.limits import LONGEST_EVENT, LONGEST_LINE
+
+BLOCK = 65536
+
+Line = tuple[bytes, int]
+"""A line with its break, and the position after it."""
+
+
+def lines_in(file: BinaryIO, end: int = sys.maxsize, own_start: bytes = b'{"event"') -> Iterator[Line]:
+    """The lines that begin before byte `end`, from where `file` stands. Only the last one may lack its break.
+
+    Two kinds of long line are never held in memory. One with zeros, which a power cut has left, comes as its last zero
+    and what follows that. One over its limit raises `JournalError`: `LONGEST_EVENT` if it has `own_start`, and else
+    `LONGEST_LINE`.
+    """
+    return chain.from_iterable(_blocks_of_lines(file, end, own_start))  # No Python code runs for each line.
+
+
+def find(file: BinaryIO, wanted: bytes, start: int, end: int = sys.maxsize) -> int | None:
+    """The first position of `wanted` between two others."""
+    for position in range(start, end, BLOCK):
+        file.seek(position)
+        block = file.read(min(BLOCK + len(wanted) - 1, end - position))
+        if (index := block.find(wanted)) >= 0:
+            return position + index
+        if not block:
+            break
+    return None
+
+
+def start_of_line(file: BinaryIO, position: int) -> int:
+    """The position after the last line break before `position`, or 0."""
+    for end in range(position, 0, -BLOCK):
+        start = file.seek(max(end - BLOCK, 0))
+        if (index := file.read(end - start).rfind(b"\n")) >= 0:
+            return start + index + 1
+    return 0
+
+
+def _blocks_of_lines(file: BinaryIO, end: int, own_start: bytes) -> Iterator[Iterable[Line]]:
+    position = file.tell()
+    while position < end:
+        block = file.read(min(BLOCK, end - position - 1)) + file.readline(BLOCK)
+        lines = io.BytesIO(block).readlines()
+        is_open = not block.endswith(b"\n")
+        if is_open and lines and len(lines[-1]) >= BLOCK:
+            first_part = lines.pop()
+            yield _with_ends(lines, position)
+            line, position = _long_line(file, position + len(block) - len(first_part), own_start)
+            yield [(line, position)]
+            is_open = not line.endswith(b"\n")
+        else:
+            yield _with_ends(lines, position)
+            position += len(block)
+        if is_open:  # What a writer adds from now on is the rest of that line.
+            return
+
+
+def _with_ends(lines: list[bytes], start: int) -> Iterable[Line]:
+    return zip(lines, islice(accumulate(map(len, lines), initial=start), 1, None), strict=True)
+
+
+def _long_line(file: BinaryIO, start: int, own_start: bytes) -> Line:
+    """It is measured before it is read."""
+    end = file.seek(start)
+    part = file.readline(BLOCK)
+    limit = LONGEST_EVENT if part.startswith(own_start) else LONGEST_LINE
+    while part:
+        if (zero := part.rfind(b"\0")) >= 0:
+            start = end + zero
+            limit = LONGEST_EVENT
+        end += len(part)
+        if end - start > limit:
+            raise JournalError(f"{file.name} has a line of more than {limit:,} bytes, at byte {start}")
+        part = b"" if part.endswith(b"\n") else file.readline(BLOCK)
+    file.seek(start)
+    try:
+        return file.read(end - start), end
+    except MemoryError:
+        problem = f"has a line of {end - start:,} bytes, at byte {start}, which is too much for this process's memory"
+        raise JournalError(f"{file.name} {problem}") from None
