@@ -86,6 +86,7 @@ class PolicyConfig(ConfigModel):
     resume: Any = None
     from_checkpoint: Any = None
     resume_items: Any = None
+    trust: Any = None
     may_change: Any = None
     params: Any = None
 

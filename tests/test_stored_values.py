@@ -27,7 +27,7 @@ class Holder:
 @pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("item", ["plain", pytest.param("with_tensor", marks=pytest.mark.heavy)])
 def test_each_value_comes_back(release, item):
-    restore(ROOT / f"tests/fixtures/values-{release}", **{item: (holder := Holder())})
+    restore(ROOT / f"tests/fixtures/values-{release}", trust=True, **{item: (holder := Holder())})
     values, stop = holder.state, holder.state["stop"]
 
     assert (values["best"].step, values["best"].value) == (2, 0.5)
@@ -46,6 +46,12 @@ def test_each_value_comes_back(release, item):
 
 
 @pytest.mark.parametrize("release", RELEASES)
+def test_only_a_section_needs_trust_since_it_imports_what_it_names(release):
+    with pytest.raises(CheckpointError, match=r"holds resultbus[\w.]+\.Section, and loading"):
+        restore(ROOT / f"tests/fixtures/values-{release}", plain=Holder())
+
+
+@pytest.mark.parametrize("release", RELEASES)
 def test_it_loads_in_a_process_that_has_imported_nothing_else(release):
     script = f"""
         import resultbus
@@ -55,7 +61,7 @@ def test_it_loads_in_a_process_that_has_imported_nothing_else(release):
             def load_state_dict(self, state):
                 print(type(state["tuning"]).__name__)
 
-        resultbus.restore({str(ROOT / f"tests/fixtures/values-{release}")!r}, plain=Holder())
+        resultbus.restore({str(ROOT / f"tests/fixtures/values-{release}")!r}, trust=True, plain=Holder())
     """
     assert run_python(script).stdout.strip() == "Tuning"
 

@@ -1,41 +1,62 @@
 """Loading a checkpoint outside its run, from a folder that is only read."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from ..common.errors import report
+from ..common.errors import ConfigError, report
 from ..common.manifest import MANIFEST_NAME, MODEL, CheckpointError, Manifest
 from ..listeners.logs.folders import has_journal, subfolders
 from ..listeners.logs.runs import read_runs
 from ..trackers.journal.format import JOURNAL_NAME
 from ..trackers.journal.state import RunState
 from ..trackers.mirror import LocalFolder, current_folder, naming_urls
-from .checkpoints.items import Item, Saver, as_item
+from .checkpoints.items import FrameworkSaver, Item, as_item
 from .checkpoints.lineage import Lineage
 from .checkpoints.loader import Loader
+from .checkpoints.rereading import read_beside_a_job
 from .checkpoints.store import Checkpoint, Which, step_of
 from .frameworks.finding import find_weights_loader
 from .ranks import Ranks
 
+T = TypeVar("T")
 
-def restore(source: str | os.PathLike[str], which: Which = "best", /, **items: object) -> Checkpoint:
+
+def restore(
+    source: str | os.PathLike[str], which: Which = "best", /, *, trust: bool = False, **items: object
+) -> Checkpoint:
     """Load `items` from the ``"best"`` or ``"last"`` checkpoint, or that of a step, of the run folder `source`.
 
     It starts no run and changes nothing, so it is for inference. `source` may also be one checkpoint's folder, or the
     URL of either in a mirror. Without `items`, it only finds the checkpoint. Of a run that a framework drove, `model`
-    gets the weights. Loading unpickles, as `torch.load` does. Raises `CheckpointError`, or `MirrorError`.
+    gets the weights. The run may still be training. Raises `CheckpointError`, or `MirrorError`.
+
+    Only tensors, arrays and plain data are loaded. With `trust`, any object is, which may run any code.
     """
-    check_items(items)
+    check_items(items, trust)
+    return read_checkpoints(source, which, 1, lambda chosen: load_into(chosen[0], items, trust=trust))
+
+
+def read_checkpoints(
+    source: str | os.PathLike[str], which: object, count: int, read: Callable[[Sequence[Path]], T]
+) -> T:
+    """`read` the checkpoint that :func:`restore` would load, and the next best, up to `count` in all.
+
+    If the run's job deletes or slims one of them meanwhile, they are chosen and read again.
+    """
     with naming_urls():
-        (checkpoint,) = choose_checkpoints(source, which)
-        return load_into(checkpoint, items)
+        folder = current_folder(source)
+        return read_beside_a_job(folder, partial(_choose, folder, which, count), read)
 
 
 def choose_checkpoints(source: str | os.PathLike[str], which: object, count: int = 1) -> list[Path]:
     """The folder of the checkpoint that :func:`restore` would load, and then the next best, up to `count` in all."""
-    folder = current_folder(source)
+    return read_checkpoints(source, which, count, list)
+
+
+def _choose(folder: LocalFolder, which: object, count: int) -> list[Path]:
     if (folder.path / MANIFEST_NAME).is_file():
         step = Manifest.read(folder.path).step
         step_of(which, [step], step, "")  # Raises if `which` asks for another step.
@@ -58,15 +79,17 @@ def lineage_in(folder: Path) -> Lineage:
     return Lineage.find(folder, RunState.read(folder / JOURNAL_NAME), only=())
 
 
-def check_items(items: Mapping[str, object]) -> None:
+def check_items(items: Mapping[str, object], trust: object) -> None:
     """Refuse what could be loaded from no checkpoint. A framework's model need not have a `load_state_dict`."""
+    if not isinstance(trust, bool):  # An item of that name, or the text "false", must not pass for a yes.
+        raise ConfigError(f"expected True or False, got a {type(trust).__name__}", "trust")
     for name in items.keys() - {MODEL}:
         as_item(name, items[name])
 
 
-def load_into(checkpoint: Path, items: Mapping[str, object]) -> Checkpoint:
+def load_into(checkpoint: Path, items: Mapping[str, object], *, trust: bool) -> Checkpoint:
     """Load just `items`, which may be none, and must all be in the checkpoint."""
-    loader = Loader(checkpoint, expects_slim=True)
+    loader = Loader(checkpoint, trust=trust, expects_slim=True)
     wanted = dict(_stored_as(name, item, loader.stored) for name, item in items.items())
     if missing := [name for name in wanted if name not in loader.stored]:
         raise CheckpointError(f"{checkpoint}: {loader.manifest.why_missing(missing[0])}")
@@ -80,7 +103,7 @@ def _stored_as(name: str, item: object, stored: Collection[str]) -> tuple[str, I
     if name == MODEL and name not in stored:
         for framework in stored:
             if load_weights := find_weights_loader(framework):
-                return framework, Saver(save=lambda _: None, load=partial(load_weights, item))
+                return framework, FrameworkSaver(save=lambda _: None, load=partial(load_weights, item))
     return name, as_item(name, item)
 
 

@@ -69,12 +69,12 @@ def find_origin(
         lineage = _lineage_to_resume(folder.path, state, only)
         if lineage.checkpoints:
             _require_same_source(own, config, lineage)
-            loader = Loader(lineage.checkpoints[-1].location, only, is_verified=True)
+            loader = Loader(lineage.checkpoints[-1].location, only, trust=True, is_verified=True)
             return replace(origin, loader=loader, is_own=True), lineage
     elif folder.journal.exists() and any(named_checkpoints(folder.path / CHECKPOINT_FOLDER)):
         raise JournalError(f"{folder.journal} has lost the run that its checkpoints are of. {_WHAT_TO_DO}")
     source = config.from_checkpoint
-    loader = Loader.of_other_run(source, config.resume_items, folder.path) if source else None
+    loader = Loader.of_other_run(source, config.resume_items, folder.path, trust=bool(config.trust)) if source else None
     return replace(origin, loader=loader), lineage
 
 

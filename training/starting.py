@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast, overload
 
 from ..common.durations import to_seconds
 from ..common.errors import ConfigError, located
+from ..common.manifest import CHECKPOINT_FOLDER
 from ..common.plain import to_plain
 from ..policies.base import CatchesSignals, ComparesWithSiblings, KeepsTime, Stop
 from ..policies.decide import PolicySet
@@ -129,7 +130,9 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
     journal = own_journal(own.trackers, folder.path) or JournalTracker()
     timekeeper = Timekeeper(run, policies.stoppers_that(KeepsTime), origin.time_spent)
     store = CheckpointStore(folder.path, origin.run_id, journal.position, ranks)
-    registry = Registry(origin.loader, ranks, is_own=origin.is_own, cleaned_step=origin.cleaned_step)
+    registry = Registry(
+        origin.loader, ranks, partial(_trusts, config, folder), is_own=origin.is_own, cleaned_step=origin.cleaned_step
+    )
     checkpoints = CheckpointManager(run, store, registry, policies, timekeeper, resumes=config.resume)
     run.held.callback(checkpoints.close)
     run.held.callback(registry.settings.leave)
@@ -220,6 +223,11 @@ def _take_folder(
     return origin
 
 
+def _trusts(config: RunConfig, folder: RunFolder, checkpoint: Path) -> bool:
+    """By its place. The run's id in a manifest proves nothing, since anybody can write it there."""
+    return bool(config.trust) or checkpoint.parent.resolve() == (folder.path / CHECKPOINT_FOLDER).resolve()
+
+
 def _describe_start(config: RunConfig, origin: Origin) -> RunStarted:
     source = {SOURCE_TAG: config.from_checkpoint} if config.from_checkpoint else {}
     return RunStarted(origin.run_id, to_plain(config.name), frozen(to_plain(source | config.tags)), origin.dir)
@@ -258,7 +266,7 @@ def preflight(config: RunConfig, params: type | None) -> Preflight:
         with located("dir"):
             path = usable_path(Path(config.dir), resume=config.resume)
         if config.from_checkpoint and not is_from_bucket and not (path / JOURNAL_NAME).exists():
-            Loader.of_other_run(config.from_checkpoint, config.resume_items, path)
+            Loader.of_other_run(config.from_checkpoint, config.resume_items, path, trust=bool(config.trust))
     except ConfigError as obstacle:
         return Preflight(record, policies, [obstacle])
     return Preflight(record, policies, [])

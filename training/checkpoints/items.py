@@ -1,5 +1,6 @@
 """Writing the things that a run registered into a checkpoint folder, and loading them again."""
 
+import io
 import pickle
 import random
 import re
@@ -185,24 +186,59 @@ def fits(item: Item, stored: StoredItem) -> bool:
     return (isinstance(item, Saver), isinstance(item, PerRank)) == (stored.format == "directory", bool(stored.ranks))
 
 
-def load_item(item: Item, stored: StoredItem, checkpoint: Path, ranks: Ranks) -> None:
-    """Load what :func:`save_item` wrote. This unpickles, so it is only for checkpoints that the user asks for."""
+def require_data(stored: StoredItem, checkpoint: Path) -> None:
+    """Raise `UntrustedError` unless our own files of this item are data. What a `Saver` reads shows only later."""
+    path = checkpoint / stored.path
+    if stored.format == "per-rank":
+        for part in sorted(path.iterdir()):
+            require_data(_stored_part(part), path)
+    elif stored.format != "directory":
+        unpickling.require_data(path, is_torch=stored.format == "torch")
+    else:
+        for index in sorted(path.rglob(".metadata")):
+            _require_data_in_shards(index, is_of_framework=stored.training_only is not None)
+
+
+def load_item(item: Item, stored: StoredItem, checkpoint: Path, ranks: Ranks, *, trust: bool) -> None:
+    """Load what :func:`save_item` wrote. Without `trust`, it must have passed :func:`require_data`."""
     path = checkpoint / stored.path
     if isinstance(item, PerRank):
-        own = part_of_rank(path, ranks)
-        part = StoredItem(format="torch" if own.suffix == ".pt" else "pickle", path=own.name, bytes=0)
-        load_item(item.item, part, path, ranks)
-    elif isinstance(item, Saver):
-        item.load(path)
-    elif stored.format == "torch":
-        import torch
+        load_item(item.item, _stored_part(part_of_rank(path, ranks)), path, ranks, trust=trust)
+        return
+    with unpickling.allowing("anything" if trust else "weights" if isinstance(item, FrameworkSaver) else "data"):
+        if isinstance(item, Saver):
+            item.load(path)
+            return
+        if stored.format == "torch":
+            # Through the CPU, so that an accelerator never has to hold two copies. load_state_dict moves each tensor.
+            state = with_keys_of(item, unpickling.load_torch(path, map_location="cpu", is_checked=True))
+        elif stored.format == "pickle":
+            with path.open("rb") as file:
+                state = unpickling.load(file, is_checked=True)
+        else:
+            raise CheckpointError(f"{path} was saved by a Saver, so it needs one to load it")
+        item.load_state_dict(state)
 
-        # Through the CPU, so that an accelerator never has to hold two copies. load_state_dict moves each tensor.
-        state = torch.load(path, map_location="cpu", pickle_module=unpickling, weights_only=False)
-        item.load_state_dict(with_keys_of(item, state))
-    else:
-        with path.open("rb") as file:
-            item.load_state_dict(unpickling.load(file))
+
+def _stored_part(part: Path) -> StoredItem:
+    kind = "directory" if part.is_dir() else "torch" if part.suffix == ".pt" else "pickle"
+    return StoredItem(format=kind, path=part.name, bytes=0)
+
+
+def _require_data_in_shards(index: Path, *, is_of_framework: bool) -> None:
+    """torch.distributed.checkpoint opens any path that its `index` gives, and fills tensors between its pickles."""
+    unpickling.require_data(index, is_torch=False)
+    with index.open("rb") as file:
+        metadata = unpickling.load_inert(file).state
+    for key, place in metadata["storage_data"].items():
+        shard = index.parent / place.state["relative_path"]
+        if shard.parent != index.parent:
+            raise CheckpointError(f"{index} names {shard}, which is not inside the checkpoint")
+        is_tensor = metadata["state_dict_metadata"][key.state["fqn"]].name.endswith("TensorStorageMetadata")
+        if not is_tensor and not is_of_framework:
+            with shard.open("rb") as file:
+                file.seek(place.state["offset"])
+                unpickling.require_data(io.BytesIO(file.read(place.state["length"])), is_torch=True, name=shard)
 
 
 def _is_item(candidate: object) -> bool:

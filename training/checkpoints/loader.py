@@ -1,7 +1,7 @@
 """Loading a checkpoint into the registered items."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, cast
@@ -17,10 +17,11 @@ from ...common.manifest import (
     named_checkpoints,
 )
 from ...common.terminal import showing_reading
-from ...trackers.mirror import current_folder, fetch_items, local_checkpoint
+from ...trackers.mirror import LocalFolder, current_folder, fetch_items, local_checkpoint
 from ..ranks import Ranks
 from .generators import SavedGenerators
-from .items import GeneratorState, Item, PerRank, fits, is_generator, load_item
+from .items import FrameworkSaver, GeneratorState, Item, PerRank, fits, is_generator, load_item, require_data
+from .rereading import read_beside_a_job
 from .store import Checkpoint, described_by
 
 _FETCHED_FOLDER = ".from_checkpoint"
@@ -31,11 +32,17 @@ class Loader:
 
     An item's files are verified before anything is loaded, unless the caller says that the checkpoint `is_verified`.
     A registered item that the checkpoint never had gets a warning, but the model is refused. So is an item that
-    slimming took, unless the caller `expects_slim`.
+    slimming took, unless the caller `expects_slim`. Without `trust`, the checkpoint may hold nothing but data.
     """
 
     def __init__(
-        self, path: Path, only: Collection[str] | None = None, *, is_verified: bool = False, expects_slim: bool = False
+        self,
+        path: Path,
+        only: Collection[str] | None = None,
+        *,
+        trust: bool = False,
+        is_verified: bool = False,
+        expects_slim: bool = False,
     ) -> None:
         self.manifest = manifest = Manifest.read(path)
         for name in only or ():
@@ -43,23 +50,29 @@ class Loader:
                 raise ConfigError(f"{path}: {manifest.why_missing(name)}", "resume_items")
         self.checkpoint = described_by(manifest, path)
         self.stored = {name: item for name, item in manifest.registered.items() if only is None or name in only}
+        self._trust = trust
         self._takes_all = only is None
         self._expects_slim = expects_slim
         self._verified = set(manifest.items_among(only) if is_verified else ())
 
     @classmethod
-    def of_other_run(cls, source: Path | str, only: Collection[str] | None, run_dir: Path) -> "Loader":
+    def of_other_run(cls, source: Path | str, only: Collection[str] | None, run_dir: Path, *, trust: bool) -> "Loader":
         """The loader for the config's `from_checkpoint`. Raises :class:`ConfigError`, or `MirrorError`.
 
         One in a bucket is fetched into `run_dir`, which all ranks can read.
         """
+
+        def verified(chosen: Sequence[Path]) -> Loader:
+            loader = cls(chosen[0], only, trust=trust)
+            loader._verify(loader.stored, Ranks())
+            return loader
+
         try:
             with local_checkpoint(source, run_dir / _FETCHED_FOLDER) as path:
-                loader = cls(_one_checkpoint(path), only)
-                loader._verify(loader.stored, Ranks())
+                folder = _one_checkpoint(path)
+                return read_beside_a_job(LocalFolder(folder), lambda: [_one_checkpoint(folder)], verified)
         except (CheckpointError, OSError) as error:
             raise ConfigError(str(error), "from_checkpoint") from None
-        return loader
 
     def require_registered(self, items: Mapping[str, Item], advice: str = "") -> None:
         """Raise unless there is an item for everything that is to be loaded."""
@@ -69,7 +82,7 @@ class Loader:
                 raise CheckpointError(f"{path} holds {name!r}, but nothing is registered under that name{advice}")
 
     def load(self, items: Mapping[str, Item], ranks: Ranks) -> None:
-        """Load this rank's `items`. Nothing is loaded unless all of them fit and are intact."""
+        """Load this rank's `items`. Nothing is loaded unless all of them fit, are intact and are allowed."""
         path = self.checkpoint.location
         if not self.stored:
             raise CheckpointError(f"{path} is empty: nothing was registered when it was saved")
@@ -88,8 +101,9 @@ class Loader:
                 raise CheckpointError(f"{name!r} is registered as another kind of item than {path} holds")
         self._verify(wanted, ranks)
         with self._progress("Loading", wanted, ranks):
-            for name, stored in wanted.items():
-                load_item(items[name], stored, path, ranks)
+            # A framework's save comes first: only its own loading shows whether it is allowed.
+            for name in sorted(wanted, key=lambda name: self._trust or not isinstance(items[name], FrameworkSaver)):
+                load_item(items[name], wanted[name], path, ranks, trust=self._trust)
         unsaved = [name for name in missing if name not in (self.manifest.dropped or ())]
         if unsaved and ranks.is_main:
             warn(f"{', '.join(unsaved)}: not in {path}, so not restored; it was registered after that save")
@@ -107,7 +121,7 @@ class Loader:
         state: dict[str, Any] = {}
         reader = GeneratorState(dict, state.update)
         item = PerRank(reader) if stored.ranks else reader
-        load_item(item, stored, self.checkpoint.location, ranks if has_same_ranks else Ranks())
+        load_item(item, stored, self.checkpoint.location, ranks if has_same_ranks else Ranks(), trust=self._trust)
         registered = state["registered"] and [name for name in state["registered"] if name in self.stored]
         states = state["states"] if has_same_ranks else None
         return SavedGenerators(self.checkpoint.step, states, registered, state["read"])
@@ -129,6 +143,8 @@ class Loader:
             fetch_items(self.checkpoint.location, unverified)
             with self._progress("Checking", unverified, ranks):
                 self.manifest.verify(self.checkpoint.location, unverified)
+            for stored in () if self._trust else self.manifest.items_among(unverified).values():
+                require_data(stored, self.checkpoint.location)
             self._verified |= unverified
 
     def _progress(self, verb: str, names: Collection[str], ranks: Ranks) -> AbstractContextManager[None]:

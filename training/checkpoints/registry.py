@@ -5,6 +5,7 @@ does not set it back. So an optimizer that was loaded before its scheduler was b
 """
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, cast
 
 from ...common.errors import ConfigError
@@ -25,9 +26,19 @@ class Registry:
     the global generators loaded. Raises `CheckpointError` if the job would skip steps of which nothing was saved.
 
     A run that is complete, and whose last checkpoint was deleted, has no loader and stays at its `cleaned_step`.
+    `trusts` says whether a checkpoint that the script restores may hold more than data.
     """
 
-    def __init__(self, loader: Loader | None, ranks: Ranks, *, is_own: bool, cleaned_step: int | None) -> None:
+    def __init__(
+        self,
+        loader: Loader | None,
+        ranks: Ranks,
+        trusts: Callable[[Path], bool],
+        *,
+        is_own: bool,
+        cleaned_step: int | None,
+    ) -> None:
+        self._trusts = trusts
         self.cleaned_step = cleaned_step
         self.ranks = ranks
         self.items: dict[str, Item] = {}
@@ -135,9 +146,9 @@ class Registry:
         if has_trained:  # A registered generator may be a global one, and has been loaded.
             self.generators.note_trained(may_seed=not any(map(is_generator, self.items.values())))
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: Checkpoint, *, trust: bool = False) -> None:
         """Load `checkpoint` into the items."""
-        loader = Loader(checkpoint.location, expects_slim=True)
+        loader = Loader(checkpoint.location, trust=trust or self._trusts(checkpoint.location), expects_slim=True)
         loader.require_registered(self.items)
         with self.settings.loading(self.items, loader, "restore"):
             loader.load(self.items, self.ranks)

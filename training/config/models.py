@@ -126,6 +126,9 @@ class RunConfig(PolicyConfig):
         default=None, description="Start from this checkpoint of another run: a path or a URL"
     )
     resume_items: _ItemNames = Field(default=None, description="The items to load from that checkpoint. Default: all")
+    trust: bool | None = Field(
+        default=None, description="Let another run's checkpoint hold more than data. Loading it may then run any code"
+    )
     params: Annotated[dict[Any, Any], _OR_EMPTY] = Field(
         default={}, description="Your own settings: logged, and `run.params`"
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...common.durations import format_duration, to_seconds
 from ...common.errors import located, report
-from ...common.manifest import MODEL, CheckpointError, Manifest, manifest_bytes
+from ...common.manifest import MODEL, CheckpointError, Manifest
 from ...common.settings.checks import Duration
 from ...listeners.logs.base import Request
 from ...listeners.logs.journal import JournalReader
@@ -17,6 +17,7 @@ from ...trackers.events import MetricsLogged, MonitorUpdated, StepEnded
 from ...trackers.journal.format import JOURNAL_NAME
 from ...trackers.journal.state import RunState
 from ...trackers.mirror import LocalFolder, MirrorError, local_folder, naming_urls, with_urls
+from ..checkpoints.rereading import read_beside_a_job
 from ..checkpoints.store import Checkpoint, claim
 from ..restoring import check_items, load_into
 
@@ -25,20 +26,27 @@ _REMOTE_POLL_SECONDS = 1.0
 
 
 def follow_checkpoints(
-    run_dir: str | os.PathLike[str], /, *, after: int = -1, timeout: Duration | None = None, **items: object
+    run_dir: str | os.PathLike[str],
+    /,
+    *,
+    after: int = -1,
+    timeout: Duration | None = None,
+    trust: bool = False,
+    **items: object,
 ) -> Iterator[Checkpoint]:
     """Yield each checkpoint of the run in `run_dir` past step `after`, in order, once it is loaded into `items`.
 
     `run_dir` may be a mirror's URL. It waits for the run to begin and for each next checkpoint, also while a job is
     requeued, and ends after the last one of a run that has ended. One that is deleted before its turn is passed over. A
-    job that is killed outright says nothing, so `timeout` bounds the wait, with a `TimeoutError`. Loading unpickles.
+    job that is killed outright says nothing, so `timeout` bounds the wait, with a `TimeoutError`.
+    `trust` is that of `restore`.
     """
-    check_items(items)
+    check_items(items, trust)
     with located("timeout"):
         seconds = math.inf if timeout is None else to_seconds(timeout)
     folder = local_folder(run_dir, "checkpoints")
     folder.keep_until_exit()  # The script may keep a checkpoint, and ask for its path later.
-    saves = _Saves(folder)
+    saves = _Saves(folder, trust=trust)
     waiting_since = time.monotonic()
     while True:
         step = checkpoint = None
@@ -64,7 +72,8 @@ class _Saves:
     Checkpoints that have to be downloaded take turns, so the disk needs room for only one.
     """
 
-    def __init__(self, folder: LocalFolder) -> None:
+    def __init__(self, folder: LocalFolder, *, trust: bool) -> None:
+        self._trust = trust
         self._folder = folder
         self._path = folder.path.absolute()
         self._state = RunState()
@@ -122,20 +131,14 @@ class _Saves:
 
     def _load_unless_overtaken(self, path: Path, items: Mapping[str, object]) -> Checkpoint | None:
         """None if the run has deleted the checkpoint, or has taken from it what is to be loaded."""
-        while True:
-            before = manifest_bytes(path)
-            try:
-                return load_into(path, items)
-            except (CheckpointError, OSError):
-                self.look()
-                # Slimming may have changed it in the middle of the load. Once it stands still, an error is a real one.
-                if manifest_bytes(path) not in (None, before):
-                    continue
-                if path.exists() and not _has_lost_any(path, items):
-                    raise
-            what = "slimmed" if path.exists() else "deleted"
-            report(with_urls(f"{path} was {what} before its turn; a larger `checkpoints.pending` keeps more"))
-            return None
+        try:
+            return read_beside_a_job(self._folder, lambda: [path], lambda _: load_into(path, items, trust=self._trust))
+        except (CheckpointError, OSError):
+            if path.exists() and not _has_lost_any(path, items):
+                raise
+        what = "slimmed" if path.exists() else "deleted"
+        report(with_urls(f"{path} was {what} before its turn; a larger `checkpoints.pending` keeps more"))
+        return None
 
 
 def _has_lost_any(checkpoint: Path, names: Collection[str]) -> bool:

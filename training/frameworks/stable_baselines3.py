@@ -2,7 +2,6 @@
 
 import io
 import json
-import pickle
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from typing import Any
 
 from ...common.versions import check_version
 from ...trackers.events import RunEnded
+from ..checkpoints.unpickling import load_attributes
 from .driver import LoopDriver
 from .finding import import_framework
 
@@ -48,8 +48,9 @@ class RunCallback(sb3.common.callbacks.BaseCallback):
     def load_weights(model: Any, folder: Path) -> None:
         """Load a checkpoint's policy into an algorithm, and its statistics into that one's `VecNormalize`."""
         with zipfile.ZipFile(folder / _MODEL_FILE) as archive:
-            model.policy.load_state_dict(torch.load(io.BytesIO(archive.read("policy.pth")), "cpu", weights_only=True))
-        _load_normalization(model, folder)
+            policy = torch.load(io.BytesIO(archive.read("policy.pth")), "cpu", weights_only=True)
+            _load_normalization(model, folder)  # First, since it may be refused.
+        model.policy.load_state_dict(policy)
 
     @property
     def resume_path(self) -> Path | None:
@@ -165,9 +166,8 @@ def _load_normalization(model: Any, folder: Path) -> None:
     """A policy is of no use without the statistics by which its observations were scaled."""
     normalization = model.get_vec_normalize_env()
     if normalization is not None and (folder / _NORMALIZATION_FILE).exists():
-        saved: dict[str, Any] = pickle.loads((folder / _NORMALIZATION_FILE).read_bytes()).__dict__
-        for name in saved.keys() & {"obs_rms", "ret_rms"}:
-            setattr(normalization, name, saved[name])
+        saved = load_attributes(folder / _NORMALIZATION_FILE)
+        vars(normalization).update({name: saved[name] for name in saved.keys() & {"obs_rms", "ret_rms"}})
 
 
 def _shrink(folder: Path, smaller: Path) -> None:

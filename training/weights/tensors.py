@@ -6,15 +6,14 @@ torch's own ``weights_only`` refuses a whole file for one unknown object, such a
 import io
 import json
 import math
-import pickle
 import struct
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, BinaryIO, ClassVar, cast
+from typing import Any, BinaryIO, cast
 
 import ml_dtypes  # noqa: F401  # pyright: ignore[reportUnusedImport] - it teaches NumPy bfloat16 and float8
 import numpy as np
@@ -22,6 +21,7 @@ import numpy as np
 from ...common.errors import first_few, warn
 from ...common.manifest import CheckpointError
 from ..checkpoints.plain import PYTREE
+from ..checkpoints.unpickling import Inert, load_inert
 from ..frameworks.finding import import_framework
 
 Tensor = Callable[[], Any]
@@ -47,52 +47,6 @@ _OTHER_NAMES = {
     "bool": ("b1", "BoolStorage", "BOOL"),
 }
 _NUMPY_TYPES = {name: own for own, others in _OTHER_NAMES.items() for name in (own, *others)}
-
-
-class Inert:
-    """Stands for any object of a pickle that is no builtin. It only notes how that would have been made."""
-
-    name: ClassVar[str] = ""
-    """The class or function, such as ``torch._utils._rebuild_tensor_v2``."""
-    args: tuple[Any, ...]
-    entries: dict[Any, Any]
-    """What was put into it, as into a dict."""
-    state: Any = None
-
-    def __new__(cls, *args: Any, **_: Any) -> "Inert":
-        inert = super().__new__(cls)
-        inert.args = args
-        inert.entries = {}
-        return inert
-
-    def __call__(self, *args: Any) -> "Inert":
-        return type(self)(*args)
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.entries[key] = value
-
-    def add(self, value: Any) -> None:
-        self.entries[len(self.entries)] = value
-
-    def extend(self, values: Iterable[Any]) -> None:
-        for value in values:
-            self.add(value)
-
-
-class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module_name: str, global_name: str) -> type[Inert]:
-        return type("Inert", (Inert,), {"name": f"{module_name}.{global_name}"})
-
-    def persistent_load(self, pid: Any) -> Any:
-        return pid
-
-
-def _load_inert(file: IO[bytes]) -> Any:
-    """The pickle in `file`, made of builtins and of :class:`Inert` objects."""
-    return _InertUnpickler(file).load()
 
 
 def _name_of(value: object) -> str:
@@ -156,7 +110,7 @@ def in_safetensors(path: Path) -> Tensors:
 def in_pickle(path: Path) -> Tensors:
     """Those of NumPy and JAX. The keys of nested dicts are joined with dots."""
     with path.open("rb") as file:
-        return _tensors_in(_load_inert(file), path, {})
+        return _tensors_in(load_inert(file), path, {})
 
 
 def in_torch_archive(file: Path | bytes, part: str | None = None) -> Tensors:
@@ -165,14 +119,14 @@ def in_torch_archive(file: Path | bytes, part: str | None = None) -> Tensors:
         # Not through `archive.open`, which would refuse the files of a background save for their lack of a CRC.
         spans = {info.filename.partition("/")[2]: _span_of(info, opened) for info in archive.infolist()}
         opened.seek(spans["data.pkl"].start)
-        state = _load_inert(opened)
+        state = load_inert(opened)
     return _tensors_in(state if part is None else _entries_of(state)[part], file, spans)
 
 
 def in_shards(folder: Path) -> Tensors:
     """The model in a folder of `torch.distributed.checkpoint`. Each tensor is put together from its ranks' parts."""
     with (folder / ".metadata").open("rb") as file:
-        metadata = _load_inert(file).state
+        metadata = load_inert(file).state
     parts: defaultdict[str, list[tuple[Any, Any]]] = defaultdict(list)
     for index, place in metadata["storage_data"].items():
         parts[index.state["fqn"]].append((index.state.get("offset"), place.state))
@@ -212,6 +166,8 @@ def in_keras_file(path: Path) -> Tensors:
     with h5py.File(path, "r") as file:
         file.visit(names.append)
         datasets = [name for name in names if isinstance(file[name], h5py.Dataset)]
+        if outside := [name for name in datasets if file[name].external or file[name].is_virtual]:
+            raise CheckpointError(f"{path} takes {first_few(outside)} from other files, which are not read")
     return {name: partial(read, name) for name in datasets if not name.startswith("optimizer/")}
 
 

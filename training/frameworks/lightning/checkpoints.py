@@ -16,6 +16,7 @@ from ....common.errors import ConfigError
 from ....common.manifest import CheckpointError
 from ....common.process import is_requeued_by_slurm
 from ....listeners.loggers.patching import intercept
+from ...checkpoints import unpickling
 from ...checkpoints.items import GeneratorState, Saver, generator_state
 from ...checkpoints.wrappers import find_wrapped, with_keys_of
 from ...restoring import restore
@@ -57,6 +58,8 @@ def _read_file(path: Path) -> dict[str, Any]:
         )
     with _unpickling():
         checkpoint = importlib.import_module(f"{FABRIC}.utilities.load")._load_distributed_checkpoint(path)
+    if unpickling.allowed() != "anything":  # Lightning has poured its files into a plain dict.
+        checkpoint = unpickling.PartlyKnown(checkpoint, path)
     if "state_dict" not in checkpoint:
         checkpoint["state_dict"] = checkpoint.pop("model")  # As FSDPStrategy calls it.
     return checkpoint
@@ -66,7 +69,8 @@ def _read_file(path: Path) -> dict[str, Any]:
 def _unpickling() -> Generator[None]:
     """Inside, this thread's `torch.load` takes any object, such as a `Path` among the hparams, unless told otherwise.
 
-    Lightning's own `weights_only` is missing before 2.6, and does not reach the sharding strategies.
+    Lightning's own `weights_only` is missing before 2.6, and does not reach the sharding strategies. Of another run's
+    checkpoint, `torch.load` still takes only what `unpickling` allows.
     """
     thread = threading.get_ident()
 
@@ -75,8 +79,14 @@ def _unpickling() -> Generator[None]:
             kwargs = kwargs | {"weights_only": False}
         return function(*args, **kwargs)
 
+    def load_lazily(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if unpickling.allowed() == "anything":
+            return function(*args, **kwargs)
+        return torch.load(args[0], map_location="cpu", mmap=True)  # FSDPStrategy has an unpickler of its own.
+
     with ExitStack() as undo:
         undo.callback(intercept(torch, "load", load))
+        undo.callback(intercept(pl.strategies.fsdp, "_lazy_load", load_lazily))
         yield
 
 
@@ -143,6 +153,7 @@ def start_from(trainer: Any, path: Path) -> Callable[[], None]:
     are there already, by a new head or by LoRA, after which the checkpoint fits no more. So both moments are tried.
     """
     module = trainer.lightning_module
+    allowed = unpickling.allowed()
     fitted = None
     with suppress(Exception):  # Whatever is wrong with the file shows at the second attempt.
         state = torch.load(path, map_location="cpu", weights_only=False, mmap=True)["state_dict"]
@@ -152,7 +163,8 @@ def start_from(trainer: Any, path: Path) -> Callable[[], None]:
 
     def finish() -> None:
         if fitted is None or _fits(module, fitted):
-            load_with_trainer(trainer, module, path)
+            with unpickling.allowing(allowed):
+                load_with_trainer(trainer, module, path)
 
     return finish
 
@@ -358,4 +370,4 @@ def _means_the_runs(trainer: Any, ckpt_path: object) -> bool:
 
 def _verified_file(source: Path, which: Any) -> Path:
     """Lightning does the loading. This raises if the files are damaged."""
-    return restore(source, which, **{_ITEM: Saver(save=id, load=id)}).path / _ITEM / FILE_NAME
+    return restore(source, which, trust=True, **{_ITEM: Saver(save=id, load=id)}).path / _ITEM / FILE_NAME
