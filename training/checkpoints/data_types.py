@@ -54,9 +54,14 @@ _OUR_VALUES = {
     *(name for name, value in vars(events).items() if isinstance(value, type) and issubclass(value, events.Event)),
 }
 _TAKES_A_CODEC = ("encode", "str", "unicode", "bytes", "bytearray")
-_CALLS_ITS_ARGUMENT = {"_rebuild_from_type_v2": "torch._utils._rebuild_", "_reconstruct_array": "numpy."}
-RESTRICTED = ("ndarray", "dtype", *_TAKES_A_CODEC, *_CALLS_ITS_ARGUMENT)
+# Each of these calls its first argument, which has to be one of those.
+_CALLS_ITS_ARGUMENT = {
+    "_rebuild_from_type_v2": r"torch\._utils\._rebuild_(?!device)\w+",
+    "_reconstruct_array": r"numpy\._?core\.multiarray\._reconstruct",
+}
+RESTRICTED = ("ndarray", "dtype", "scalar", *_TAKES_A_CODEC, *_CALLS_ITS_ARGUMENT)
 """These are data only in the way in which their libraries write them. See :func:`is_usual_call`."""
+_OBJECT_DTYPES = ("O4", "O8")
 _HOLDS_POINTERS = 0b111  # Among the flags of a dtype.
 
 
@@ -78,23 +83,30 @@ def is_data(module: str, name: str) -> bool:
 
 
 def is_usual_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether a library would write this call of one of the `RESTRICTED`. Each class or function in it has a `name`."""
+    """Whether a library would write this call of one of the `RESTRICTED`. The objects among the `args` are `Inert`."""
     if kwargs or name == "ndarray":  # It would take any bytes for pointers to objects.
         return False
     if name in _TAKES_A_CODEC:  # Any other is imported by its name.
         return tuple(args[1:]) in ((), ("latin1",), ("latin-1",))
+    first: Any = args[0]
+    is_named = isinstance(args[0], type)
     if name == "dtype":
-        return isinstance(args[0], type) or re.fullmatch(r"[a-zA-Z]\d+", args[0]) is not None
-    function = args[0].name if isinstance(args[0], type) else ""  # pyright: ignore[reportAttributeAccessIssue]
-    return function.startswith(_CALLS_ITS_ARGUMENT[name]) and function.rpartition(".")[2] not in RESTRICTED
+        return is_named or re.fullmatch(r"[a-zA-Z]\d+", first) is not None
+    if name == "scalar":  # Older versions give an object back as it is, even a class.
+        return _is_dtype_of_values(first)
+    return is_named and re.fullmatch(_CALLS_ITS_ARGUMENT[name], first.name) is not None
 
 
 def is_usual_dtype(kind: object, state: Sequence[Any]) -> bool:
     """Whether this state is honest about pointers. NumPy believes its flags, and would follow any bytes."""
     subarray, _, fields, _, _, flags = state[2:8]
-    parts = [part for part, *_ in [*(fields or {}).values(), *([subarray] if subarray else [])]]
-    if kind in ("O4", "O8"):
+    parts: list[Any] = list(fields.values()) if fields else []
+    if subarray:
+        parts.append(subarray)
+    if kind in _OBJECT_DTYPES:
         return not parts and flags & _HOLDS_POINTERS == _HOLDS_POINTERS
-    return not flags & _HOLDS_POINTERS and all(
-        part.name == "numpy.dtype" and part.args[0] not in ("O4", "O8") for part in parts
-    )
+    return not flags & _HOLDS_POINTERS and all(_is_dtype_of_values(part[0]) for part in parts)
+
+
+def _is_dtype_of_values(inert: Any) -> bool:
+    return inert.name == "numpy.dtype" and inert.args[0] not in _OBJECT_DTYPES

@@ -195,8 +195,9 @@ def require_data(stored: StoredItem, checkpoint: Path) -> None:
     elif stored.format != "directory":
         unpickling.require_data(path, is_torch=stored.format == "torch")
     else:
-        for index in sorted(path.rglob(".metadata")):
-            _require_data_in_shards(index, is_of_framework=stored.training_only is not None)
+        for index in sorted(path.rglob("*.metadata")):
+            if re.fullmatch(r"(__\d+)?\.metadata", index.name):  # That of all ranks, or of one.
+                _require_data_in_shards(index, is_of_framework=stored.training_only is not None)
 
 
 def load_item(item: Item, stored: StoredItem, checkpoint: Path, ranks: Ranks, *, trust: bool) -> None:

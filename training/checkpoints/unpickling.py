@@ -86,7 +86,7 @@ def load_attributes(path: Path) -> dict[str, Any]:
         if allowed() != "anything":
             _unknown_in_pickles(file)
         found = _Unpickler(file).load()
-    return PartlyKnown(found.state, path) if isinstance(found, Inert) else vars(found)
+    return PartlyKnown(found.state, path) if isinstance(found, Inert) else found.__dict__
 
 
 def require_data(source: Path | IO[bytes], *, is_torch: bool, name: Path | None = None) -> None:
@@ -211,9 +211,11 @@ class _Unpickler(pickle.Unpickler):
         return _as_checkpoint if name == _CHECKPOINT_OF_A_MIRROR else _our_class(name)
 
 
-_PICKLE_MODULE = SimpleNamespace(
-    __name__=__name__, Unpickler=_Unpickler, load=lambda file, **options: _Unpickler(file, **options).load()
-)
+def _load_part(file: IO[bytes], **options: Any) -> Any:
+    return _Unpickler(file, **options).load()
+
+
+_PICKLE_MODULE = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler, load=_load_part)
 
 
 def _is_data(module: str, name: str) -> bool:
@@ -234,10 +236,11 @@ def _unknown_in_pickles(file: Any, count: int = 1, source: object = None) -> set
 
     start = file.tell()
     methods = {name: getattr(file, name) for name in ("read", "readline", "peek") if hasattr(file, name)}
+    skimmed: Any = SimpleNamespace(**methods, readinto=skip)
     unknown: set[str] = set()
     try:
         for _ in range(count):
-            dry_run = _DryRun(SimpleNamespace(**methods, readinto=skip))
+            dry_run = _DryRun(skimmed)
             dry_run.unknown = unknown
             dry_run.load()
     except Exception as error:  # A pickle can fail in any way.
@@ -283,7 +286,8 @@ def _whole(value: Any, source: object) -> Any:
                 raise UntrustedError.naming(source, [kind.name])
             return (list, (list(vars(obj).values()),)) if isinstance(obj, tensor) else NotImplemented
 
-    Search(SimpleNamespace(write=id), pickle.HIGHEST_PROTOCOL).dump(value)
+    nowhere: Any = SimpleNamespace(write=id)
+    Search(nowhere, pickle.HIGHEST_PROTOCOL).dump(value)
     return value
 
 

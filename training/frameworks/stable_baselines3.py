@@ -167,7 +167,7 @@ def _load_normalization(model: Any, folder: Path) -> None:
     normalization = model.get_vec_normalize_env()
     if normalization is not None and (folder / _NORMALIZATION_FILE).exists():
         saved = load_attributes(folder / _NORMALIZATION_FILE)
-        vars(normalization).update({name: saved[name] for name in saved.keys() & {"obs_rms", "ret_rms"}})
+        normalization.__dict__.update({name: saved[name] for name in saved.keys() & {"obs_rms", "ret_rms"}})
 
 
 def _shrink(folder: Path, smaller: Path) -> None:
