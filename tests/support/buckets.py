@@ -37,6 +37,8 @@ def aim_at(port):
         del os.environ[name]
     os.environ |= {"AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET}
     os.environ |= dict.fromkeys(["AWS_ENDPOINT_URL", "AWS_METADATA_ENDPOINT"], f"http://127.0.0.1:{port}")
+    os.environ |= dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"], os.devnull)
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @contextmanager

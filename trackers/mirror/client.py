@@ -99,6 +99,17 @@ def require_client() -> None:
             raise ModuleNotFoundError("No module named 'obstore'")
 
 
+def require_lasting_keys(url: str) -> None:
+    """Raise `ConfigError` if a job's keys are known to expire. Nobody can renew those in a process's variables."""
+    expiry = os.environ.get("AWS_CREDENTIAL_EXPIRATION")
+    if expiry and os.environ.get("AWS_ACCESS_KEY_ID") and url.startswith("s3://"):
+        raise ConfigError(
+            f"the keys in the variables expire at {expiry}, and nothing would reach {url} after that. Unset "
+            "AWS_ACCESS_KEY_ID and set AWS_PROFILE, whose keys are renewed. If this job ends in time, unset "
+            "AWS_CREDENTIAL_EXPIRATION"
+        )
+
+
 class Bucket:
     """The objects below `url`, for one thread at a time. Any thread may :meth:`close` it, which cancels a call.
 
@@ -183,7 +194,8 @@ class Bucket:
         if kind == "failure":
             raise MirrorError(f"cannot use {self.url}: {content}")
         if kind == "local failure":
-            raise content
+            with needs_extra("cloud"):
+                raise content
         return content
 
     def _running(self) -> subprocess.Popen[bytes]:
@@ -193,7 +205,7 @@ class Bucket:
             [sys.executable, _SCRIPT, self.url],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [_SCRIPT.parent, *sys.path]))},
             start_new_session=True,  # So that Ctrl-C cannot reach it while it starts.
         )
         return self._process

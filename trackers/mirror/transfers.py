@@ -22,11 +22,16 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import access  # The file beside this one.
 import xxhash
 from obstore.exceptions import AlreadyExistsError, PreconditionError
 from obstore.store import AzureStore, GCSStore, S3Store
 
-_STORES: dict[str, Any] = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}
+_STORES: dict[str, tuple[Any, Callable[[], access.Options]]] = {
+    "s3": (S3Store, access.s3_options),
+    "gs": (GCSStore, access.gcs_options),
+    "az": (AzureStore, access.azure_options),
+}
 _PARTS_AT_ONCE = 6
 _PART_BYTES = 8 << 20
 _MOST_PARTS = 9000  # S3 takes 10,000.
@@ -34,6 +39,8 @@ _SMALL_BYTES = 1 << 18
 _SECONDS_FOR_SMALL, _SECONDS_FOR_LARGE = 15, 300
 _SECONDS_TO_CANCEL = 2.0
 _SECRET_VARIABLE = re.compile(r"(AWS|GOOGLE|AZURE|SERVICE_ACCOUNT)\w*(KEY|SECRET|TOKEN|SAS)\w*")
+_WRONG_REGION = re.compile("redirect without LOCATION|<Code>AuthorizationHeaderMalformed<")
+_KEYS_REFUSED = re.compile(r"status code: 40[013]\b")
 
 
 class Transfers:
@@ -41,9 +48,30 @@ class Transfers:
 
     def __init__(self, url: str, note_progress: Callable[[int], None]) -> None:
         self.is_cancelled = False
-        self._url = url
+        self._scheme, _, place = url.partition("://")
+        self._bucket, _, self._prefix = place.partition("/")
         self._note_progress = note_progress
         self._pool = ThreadPoolExecutor(_PARTS_AT_ONCE)
+        self._connecting = threading.Lock()
+        self._stores: dict[int, Any] = {}
+        """By the seconds that they give each request."""
+        self._region: str | None = None
+        """The bucket's own, if the configured one has turned out to be another."""
+
+    def perform(self, operation: str, *arguments: object) -> Any:
+        """Call one of the methods below. If S3 says that the bucket is in another region, do it again there."""
+        try:
+            return getattr(self, operation)(*arguments)
+        except Exception as error:
+            is_elsewhere = self._scheme == "s3" and self._region is None and _WRONG_REGION.search(str(error))
+            # A tool may have put new keys into a file, which is read only when the clients are made.
+            if is_elsewhere or _KEYS_REFUSED.search(str(error)):
+                self._stores = {}
+            if is_elsewhere:
+                self._region = access.s3_region(self._bucket)
+            if not is_elsewhere or self._region is None:
+                raise
+        return self.perform(operation, *arguments)
 
     def read(self, keys: list[str], size: int) -> list[tuple[bytes, dict[str, Any]] | None]:
         """The content and the version of each object, or None if it does not exist. None is larger than `size`."""
@@ -79,8 +107,14 @@ class Transfers:
         return list(self._pool.map(functools.partial(self._download, apply=map), *zip(*objects, strict=True)))
 
     def delete(self, keys: list[str]) -> None:
-        with suppress(FileNotFoundError):  # S3 does not mind a key that is missing, but the others do.
+        def delete_one(key: str) -> None:
+            with suppress(FileNotFoundError):
+                self._store_for(0).delete(key)
+
+        try:
             self._store_for(0).delete(keys)
+        except FileNotFoundError:  # S3 does not mind a key that is missing. With the others, obstore stops there.
+            list(self._pool.map(delete_one, keys))
 
     def keys_below(self, prefix: str) -> list[str]:
         return [entry["path"] for page in self._store_for(_PART_BYTES).list(prefix) for entry in page]
@@ -128,17 +162,30 @@ class Transfers:
         return digest.hexdigest()
 
     def _store_for(self, size: int) -> Any:
-        return _store(self._url, _SECONDS_FOR_SMALL if size <= _SMALL_BYTES else _SECONDS_FOR_LARGE)
+        with self._connecting:
+            self._stores = self._stores or self._connect()
+            return self._stores[_SECONDS_FOR_SMALL if size <= _SMALL_BYTES else _SECONDS_FOR_LARGE]
 
-
-@functools.cache
-def _store(url: str, seconds: int) -> Any:
-    """A client that gives each request so long. Plain HTTP is used only if the endpoint's variable asks for it."""
-    scheme, _, place = url.partition("://")
-    bucket, _, prefix = place.partition("/")
-    limit = timedelta(seconds=seconds)
-    options = {"allow_http": True, "timeout": limit}
-    return _STORES[scheme](bucket, prefix=prefix, client_options=options, retry_config={"retry_timeout": limit})
+    def _connect(self) -> dict[int, Any]:
+        """Plain HTTP is used only if the endpoint asks for it."""
+        store, find_options = _STORES[self._scheme]
+        try:
+            options = find_options()
+        except OSError as error:  # A missing file of certificates or keys must not pass for a missing object.
+            raise ValueError(error) from None
+        if self._region is not None:
+            options["region"] = self._region
+        client_options = {"allow_http": True, **options.pop("client_options", {})}
+        return {
+            seconds: store(
+                self._bucket,
+                prefix=self._prefix,
+                client_options=client_options | {"timeout": timedelta(seconds=seconds)},
+                retry_config={"retry_timeout": timedelta(seconds=seconds)},
+                **options,
+            )
+            for seconds in (_SECONDS_FOR_SMALL, _SECONDS_FOR_LARGE)
+        }
 
 
 def _version_in(answer: dict[str, Any]) -> dict[str, Any]:
@@ -158,15 +205,23 @@ def _in_words(error: BaseException) -> str:
         text = f"{answer[1]} {answer[2]}: {answer[3] or ''}"
     elif causes := re.findall(r'message: "([^"\\]+)"', str(error)):
         text = f"{text}: {causes[-1]}"
-    for name, value in os.environ.items():
-        if _SECRET_VARIABLE.match(name) and len(value) > 3:
-            text = text.replace(value, "***")
-    return text.partition("\n")[0].strip(" :.")[:400] or type(error).__name__
+    in_variables = [value for name, value in os.environ.items() if _SECRET_VARIABLE.match(name)]
+    for secret in [*in_variables, *access.secrets_in_use]:
+        if len(secret) > 3:
+            text = text.replace(secret, "***")
+    text = text.partition("\n")[0].strip(" :.")[:400] or type(error).__name__
+    if "InvalidCertificate" in str(error):
+        return f"{text}; its certificate is not trusted, so name its issuer's in AWS_CA_BUNDLE or SSL_CERT_FILE"
+    return f"{text}; set AWS_REGION to the bucket's region" if _WRONG_REGION.search(str(error)) else text
 
 
 def _serve(url: str) -> None:
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     answering = threading.Lock()
+    # A profile may run a program or ask for a code. Neither must get at the requests, or at this Python's modules.
+    incoming = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
+    os.environ.pop("PYTHONPATH", None)
 
     def answer(kind: str, content: object) -> None:
         with answering, suppress(OSError):  # The parent has gone, which `listen` is about to notice.
@@ -175,7 +230,7 @@ def _serve(url: str) -> None:
 
     def listen() -> None:
         with suppress(EOFError, OSError, pickle.UnpicklingError):
-            while (request := pickle.load(sys.stdin.buffer)) is not None:
+            while (request := pickle.load(incoming)) is not None:
                 requests.put(request)
         transfers.is_cancelled = True
         requests.put(None)
@@ -186,9 +241,10 @@ def _serve(url: str) -> None:
     threading.Thread(target=listen, daemon=True).start()
     for operation, arguments in iter(requests.get, None):
         try:
-            answer("done", getattr(transfers, operation)(*arguments))
+            answer("done", transfers.perform(operation, *arguments))
         except BaseException as error:  # A panic in obstore is no `Exception`.
-            if isinstance(error, OSError) and error.errno is not None:  # Only those of local files have a number.
+            is_of_local_file = isinstance(error, OSError) and error.errno is not None  # obstore's have no number.
+            if is_of_local_file or isinstance(error, ImportError):
                 answer("local failure", error)
             else:
                 answer("failure", _in_words(error))
