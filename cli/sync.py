@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ..common.errors import ResultbusError
+from ..common.losses import noting_losses
 from ..trackers.delivery.feed import Feed
 from ..trackers.delivery.sync import feeds_of
 from ..trackers.delivery.worker import Delivery
@@ -56,13 +57,19 @@ def _sync_run(run: str, seconds: float, unreachable: set[str]) -> int:
     for feed in feeds:
         place = str(feed.destination)
         # Fifty runs must not each wait long for the same dead server. But the fault may have been one run's alone.
-        if _deliver(feed, min(seconds, _SECOND_CHANCE_SECONDS) if place in unreachable else seconds):
-            refused = feed.destination.rejected
-            say(f"{run}: {place} is up to date" + (f"; it refused {refused} values" if refused else ""))
-        else:
+        with noting_losses() as losses:
+            has_arrived = _deliver(feed, min(seconds, _SECOND_CHANCE_SECONDS) if place in unreachable else seconds)
+        refused = feed.destination.rejected
+        if not has_arrived:
             status = 1
             unreachable.add(place)
             complain(f"{run}: {place} does not have the whole run yet; run this command again later")
+        elif refused or losses:
+            status = 1
+            lacking = f"{refused} values" if refused else "a part of the run"
+            complain(f"{run}: {place} lacks {lacking}, which could not be delivered")
+        else:
+            say(f"{run}: {place} is up to date")
     # Last, so that the mirror gets the cursors as they are now.
     if record is not None and not _copy(run, folder, record, seconds):
         status = 1
@@ -71,10 +78,13 @@ def _sync_run(run: str, seconds: float, unreachable: set[str]) -> int:
 
 def _copy(run: str, folder: Path, record: MirrorRecord, give_up_after: float) -> bool:
     try:
-        with progress_bar(record.url) as progress:
+        with noting_losses() as losses, progress_bar(record.url) as progress:
             outcome = sync_mirror(folder, record, give_up_after, progress)
     except (ResultbusError, OSError) as error:
         complain(f"{run}: {error}")
+        return False
+    if losses:
+        complain(f"{run}: {record.url} lacks a part of the run, which could not be copied")
         return False
     if outcome == "incomplete":
         complain(f"{run}: {record.url} does not have the whole run yet; run this command again later")

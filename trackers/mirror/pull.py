@@ -14,7 +14,7 @@ from typing import Literal
 from ...common import process
 from ...common.checksums import checksum_of_part
 from ...common.errors import JournalError, NewerJournalError, first_few, report
-from ...common.files import replace_durably, sync_file
+from ...common.files import rename, replace_durably, sync_file
 from ...common.manifest import CHECKPOINT_FOLDER, CheckpointError, Manifest, named_checkpoints
 from ..delivery.feed import CURSOR_FOLDER
 from ..events import MediaLogged
@@ -311,6 +311,6 @@ def _set_aside(folder: Path) -> Path:
     moving = folder / _MOVING
     moving.mkdir(exist_ok=True)
     for path in [path for pattern in _OF_THE_RUN for path in folder.glob(pattern)]:
-        path.rename(moving / path.name)
+        rename(path, moving / path.name)
     names = (folder / f"diverged-{number}" for number in itertools.count(1))
-    return moving.rename(next(name for name in names if not name.exists()))
+    return rename(moving, next(name for name in names if not name.exists()))

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...common.checksums import checksum_of_bytes, checksum_of_file
-from ...common.errors import report
+from ...common.losses import report_loss
 from ...common.manifest import MANIFEST_NAME, CheckpointError, Manifest, name_in_manifest, path_of
 from ..events import CheckpointDeleted, CheckpointSaved, CheckpointSlimmed, MediaLogged
 from ..journal.format import JOURNAL_NAME, end_of_whole_lines, media_in, mentions, skim
@@ -86,11 +86,12 @@ class Uploader:
         """The longest that it has taken to send the vital checkpoints of a round."""
         self.gives_way = False
         """Set it to have the upload that is under way cancelled for a newer checkpoint's. That clears it again."""
+        self.follows_links_out = False
+        """Only the run's own job sets it. A folder may come from anybody, and must not make `sync` send other files."""
         self._bucket = bucket
         self._committer = committer
         self._folder = folder
         self._kept = _KeptInJournal(folder)
-        self._has_reported_link = False
         self._holdings = _Holdings(bucket)
         self._uploads: dict[tuple[int, str], _Upload] = {}
         """Those since the last commit, by job and version."""
@@ -163,7 +164,7 @@ class Uploader:
         sent = [transfer.key for transfer, _ in self._bucket.upload(transfers, self.meter.add)]
         self._sent_media.update(sent)
         for path in changed:
-            report(f"{path} has changed, so it is not copied to {self._bucket.url}")
+            report_loss(f"{path} has changed, so it is not copied to {self._bucket.url}")
 
     def _lacking(self, wanted: _Wanted) -> dict[str, _LocalCheckpoint]:
         settled = {stored.manifest.checksum for stored in self._committer.head.checkpoints.values()} | self._damaged
@@ -228,22 +229,14 @@ class Uploader:
         checkpoint = self._folder / local.path
         try:  # It is a stub if the run's earlier jobs had another mirror.
             stubs.fetch(checkpoint, progress=lambda _: self.meter.note_activity())
+            paths = list(_paths_in(checkpoint, local.manifest, self.follows_links_out))
         except CheckpointError as error:
             self._leave_out(local, error)
             return None
         pins = self._folder / _PIN_FOLDER
         pins.mkdir(exist_ok=True)
-        files: dict[str, Path] = {}
-        folders: list[str] = []
-        for path in _paths_in(checkpoint, local.manifest):
-            if path.is_symlink():
-                if not self._has_reported_link:
-                    self._has_reported_link = True
-                    report(f"{path} is a symbolic link, and the mirror leaves those out; save a copy in its place")
-            elif path.is_dir():
-                folders.append(name_in_manifest(path, checkpoint))
-            elif path.is_file():
-                files[name_in_manifest(path, checkpoint)] = _hard_link(path, pins)
+        files = {name_in_manifest(path, checkpoint): _hard_link(path, pins) for path in paths if path.is_file()}
+        folders = [name_in_manifest(path, checkpoint) for path in paths if path.is_dir()]
         # Last: deleting and slimming both take the manifest away before any other file.
         manifest = (checkpoint / MANIFEST_NAME).read_bytes()
         if checksum_of_bytes(manifest) != local.version:
@@ -260,7 +253,7 @@ class Uploader:
 
     def _leave_out(self, local: _LocalCheckpoint, problem: CheckpointError) -> None:
         self._damaged.add(local.version)
-        report(f"{problem}; it is not copied to {self._bucket.url}, which keeps the ones before it")
+        report_loss(f"{problem}; it is not copied to {self._bucket.url}, which keeps the ones before it")
 
 
 class _KeptInJournal:
@@ -463,19 +456,34 @@ class _Holdings:
         return keys
 
 
-def _paths_in(checkpoint: Path, manifest: Manifest) -> Iterator[Path]:
-    """The files, folders and links of its items, without those that slimming has yet to remove."""
-    dropped = [checkpoint / path for path in manifest.dropped_paths]
+def _paths_in(checkpoint: Path, manifest: Manifest, follows_links_out: bool) -> Iterator[Path]:
+    """The files and folders of its items, without those that slimming has yet to remove. Raises `CheckpointError`.
+
+    A symbolic link stands for what it leads to, which another machine may not have.
+    """
+    dropped = {checkpoint / path for path in manifest.dropped_paths}
+    inside = checkpoint.resolve()
+
+    def walk(path: Path, above: list[Path]) -> Iterator[Path]:
+        if path in dropped:
+            return
+        real = Path(os.path.realpath(path))  # Unlike `resolve`, it does not raise for a link to itself.
+        if not follows_links_out and not real.is_relative_to(inside):
+            raise CheckpointError(f"{path} is a symbolic link out of its checkpoint; put a copy in its place")
+        if any(folder.is_relative_to(real) for folder in above):
+            raise CheckpointError(f"{path} is a symbolic link to a folder that it is in, so a copy would never end")
+        yield path
+        for inner in sorted(path.iterdir()) if path.is_dir() else ():
+            yield from walk(inner, [*above, real])
+
     for item in manifest.items.values():
-        for path in [checkpoint / item.path, *sorted((checkpoint / item.path).rglob("*"))]:
-            if not any(map(path.is_relative_to, dropped)):
-                yield path
+        yield from walk(checkpoint / item.path, [inside])
 
 
 def _hard_link(file: Path, folder: Path) -> Path:
     link = folder / uuid.uuid4().hex
     try:
-        os.link(file, link)
+        os.link(file.resolve(), link)
     except FileNotFoundError:
         raise
     except OSError:  # The file system has no hard links. If the file goes before it is sent, another one is chosen.

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...common.checksums import checksum_of_file
-from ...common.files import replace_file, sync_file, sync_tree
+from ...common.files import rename, replace_file, sync_file, sync_tree
 from ...common.locks import Lock
 from ...common.manifest import MANIFEST_NAME, CheckpointError, Manifest, path_of
 from .client import Bucket, Progress, Transfer, checked_url
@@ -35,7 +35,7 @@ def make_stubs(bucket: Bucket, checkpoints: Mapping[Path, StoredCheckpoint]) -> 
         (partial / MANIFEST_NAME).write_bytes(manifest or b"")
         sync_tree(partial)
         remove(path)
-        partial.rename(path)
+        rename(partial, path)
     for folder in {path.parent for path in checkpoints}:
         sync_file(folder)
     return [path for path, manifest in manifests.items() if manifest is None]
@@ -71,7 +71,7 @@ def is_version_of(checkpoint: Path, stored: StoredCheckpoint) -> bool:
 def remove(checkpoint: Path) -> None:
     """Remove it if it is there, such that a kill cannot leave a part of it under its name."""
     if checkpoint.exists():
-        shutil.rmtree(checkpoint.rename(_hidden_beside(checkpoint, "deleting")))
+        shutil.rmtree(rename(checkpoint, _hidden_beside(checkpoint, "deleting")))
 
 
 def evict(checkpoint: Path, url: str) -> None:
@@ -144,7 +144,7 @@ def _download(bucket: Bucket, checkpoint: Path, entries: Collection[str], arrivi
         for entry in entries:
             if not (arriving / entry).exists():
                 raise CheckpointError(f"{checkpoint} is damaged: {bucket.url} does not have its {entry}")
-            (arriving / entry).rename(checkpoint / entry)
+            rename(arriving / entry, checkpoint / entry)
         sync_file(checkpoint)
     finally:
         shutil.rmtree(arriving, ignore_errors=True)

@@ -130,7 +130,7 @@ def test_a_checkpoint_that_is_slimmed_is_not_sent_again_and_loses_its_files_ther
     assert best.weights == 1
 
 
-def test_a_savers_files_come_back_whatever_their_names_and_sizes(s3, reports):
+def test_a_savers_files_come_back_whatever_their_names_and_sizes(s3):
     names = ["a b.bin", "100%", "ü#?*.x", "deep/er/.hidden", os.fsdecode(b"not-utf8-\xff"), "back\\slash", "empty"]
 
     def save(folder):
@@ -139,19 +139,15 @@ def test_a_savers_files_come_back_whatever_their_names_and_sizes(s3, reports):
         for name in names:
             (folder / name).write_bytes(b"" if name == "empty" else os.fsencode(name))
         (folder / "large").write_bytes(os.urandom(17_000_001))
-        (folder / "link").symlink_to("100%")
 
     with quiet_run(dir="run", mirror=s3.url, monitor=None)[0] as run:
         run.register(files=Saver(save, id))
         saved = run.checkpoint(1, force=True).path
     fetched = restore(s3.url, "last").path
-    (saved / "files/link").unlink()
     assert {path.relative_to(fetched): data for path, data in contents(fetched).items()} == {
         path.relative_to(saved): data for path, data in contents(saved).items()
     }
     assert (fetched / "files/nothing inside").is_dir()
-    (message,) = reports()
-    assert "link is a symbolic link" in message
 
 
 def test_a_file_system_without_hard_links_is_mirrored_too(s3, monkeypatch):
