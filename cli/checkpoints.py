@@ -146,6 +146,7 @@ def weights(
     which: Annotated[str, typer.Option(help="The checkpoint.", metavar="best|last|STEP")] = "best",
     item: Annotated[str, typer.Option(help="The name under which it was registered.", metavar="NAME")] = MODEL,
     average: Annotated[int, options.positive_option("Write the mean of the best N checkpoints.")] = 1,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Write the best checkpoint's model alone, as safetensors.
 
@@ -153,7 +154,8 @@ def weights(
     No pickled code is run, and the run may be training meanwhile.
     """
     try:
-        used = export_weights(run, output, which=int(which) if which.isdecimal() else which, item=item, average=average)
+        chosen = int(which) if which.isdecimal() else which
+        used = export_weights(run, output, which=chosen, item=item, average=average, overwrite=overwrite)
     except ConfigError as error:
         if error.place and error.place[0] in ("output", "item", "average"):
             raise ConfigError(error.problem, f"--{error.place[0]}") from None

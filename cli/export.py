@@ -11,7 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..common.errors import ConfigError, JournalError, located, report
+from ..common.errors import ConfigError, JournalError, located
+from ..common.losses import noting_losses, report_loss
 from ..listeners.logs.base import FIRST_DATE, LogError, Request
 from ..listeners.logs.reading import Log
 from ..trackers.backends.tensorboard.tracker import TensorBoardTracker
@@ -22,6 +23,7 @@ from ..trackers.journal.state import RunState
 from ..trackers.journal.void import Voided
 from ..training.config.files import parse_yaml
 from ..training.config.layers import read_overrides
+from ..training.outputs import require_outside_runs
 from . import options
 from .output import complain, progress_bar, reading_lines, say, table
 
@@ -51,14 +53,14 @@ def export(
 ) -> None:
     """Write a log to a tracker as one new run, with its own steps and times.
 
-    Exits 1 if the tracker could not store all of it.
+    Exits 1 if a part of the log could not be read, or if the tracker could not store all of it.
     """
     options.import_from([])
     hints = options.hints(step_column, pattern)
     with located(source="--to"):
         tracker = make_tracker(_entry(to, output, settings or []))
         _require_outside(Path(log), tracker)
-    with progress_bar(f"Exporting {log}") as progress:
+    with noting_losses() as losses, progress_bar(f"Exporting {log}") as progress:
         source = Log(log, Request(progress=progress, marks_void=True, **hints))
         events = _dated(_as_one_job(source.read(), include_void=include_void), Path(log))
         values = _export_events(events, tracker, name, fallback_name=source.name)
@@ -69,6 +71,9 @@ def export(
         raise typer.Exit(1)
     say(f"Exported {values} values of {source.name}", *table(tracker.views()))
     say(*reading_lines(source.request.readings))
+    if losses:
+        complain(f"the export lacks a part of {source.name}")
+        raise typer.Exit(1)
 
 
 def _entry(to: str, output: str | None, words: list[str]) -> dict[str, Any]:
@@ -84,7 +89,7 @@ def _entry(to: str, output: str | None, words: list[str]) -> dict[str, Any]:
 
 
 def _require_outside(source: Path, tracker: ResultTracker) -> None:
-    """Refuse a target inside the source: what is written there would be read again, for ever."""
+    """Refuse a part of a run, and a target inside the source: what is written there would be read again, for ever."""
     if isinstance(tracker, TensorBoardTracker):
         is_read = (tracker.log_dir or Path("runs")).resolve().is_relative_to(source.resolve())
     else:
@@ -92,6 +97,8 @@ def _require_outside(source: Path, tracker: ResultTracker) -> None:
         is_read = path is not None and path.exists() and path.resolve().is_relative_to(source.resolve())
     if is_read:
         raise ConfigError(f"would write into {source}, which is being read; choose another place with --output")
+    if place := getattr(tracker, "path", None) or getattr(tracker, "log_dir", None):
+        require_outside_runs(place)
 
 
 def _as_one_job(events: Iterable[Event], *, include_void: bool) -> Iterator[Event]:
@@ -149,10 +156,12 @@ def _export_events(events: Iterable[Event], tracker: ResultTracker, name: str | 
             if type(event) is MetricsLogged:
                 values += len(event.metrics)
             elif type(event) is MediaLogged:
+                if not _is_intact(event):
+                    continue
                 values += 1
             if isinstance(event, RunEnded):
                 ended = event
-            elif not isinstance(event, RunStarted) and _is_intact(event):
+            elif not isinstance(event, RunStarted):
                 tracker.emit(event)
     except BaseException as error:
         ended = RunEnded("failed", f"the export was cut short: {error}")
@@ -162,11 +171,10 @@ def _export_events(events: Iterable[Event], tracker: ResultTracker, name: str | 
     return values
 
 
-def _is_intact(event: Event) -> bool:
-    if type(event) is MediaLogged:
-        try:
-            event.content_or_file()
-        except JournalError as error:
-            report(f"{error}, so it is left out")
-            return False
+def _is_intact(event: MediaLogged) -> bool:
+    try:
+        event.content_or_file()
+    except JournalError as error:
+        report_loss(f"{error}, so it is left out")
+        return False
     return True

@@ -19,6 +19,7 @@ from ..policies.stoppers.combined import stopper_resolver
 from ..trackers.mirror import is_bucket_url
 from ..training.config.layers import Layers
 from ..training.config.models import as_settings
+from ..training.outputs import Output
 
 
 def _policy_option(text: str, metavar: str) -> Any:
@@ -52,6 +53,7 @@ Pattern = Annotated[
     str | None,
     typer.Option(help="For a printed log: a regular expression with a named group per metric.", metavar="REGEX"),
 ]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Also replace a file that this command did not make.")]
 Config = Annotated[list[str] | None, _policy_option("Take `monitor`, `stop` and `checkpoints` from a config.", "FILE")]
 Monitor = Annotated[str | None, _policy_option("The key of the metric.", "KEY")]
 Mode = Annotated[str | None, _policy_option("Whether lower or higher is better.", "min|max")]
@@ -123,17 +125,12 @@ def seconds_in(text: str, flag: str, *, may_be_zero: bool = False) -> float:
         return to_seconds(float(text) if re.fullmatch(r"(\d*\.)?\d+", text) else text, may_be_zero=may_be_zero)
 
 
-def require_page_or_nothing(path: Path) -> None:
-    """Refuse to replace anything but a page: `-o *.csv` must not cost a log."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(100).lstrip().lower()
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}", "--output") from None
-    if start and not start.startswith((b"<!doctype html", b"<html")):
-        raise ConfigError(f"{path} exists and is no HTML page; choose another name", "--output")
+def page_output(path: Path, command: str, overwrite: bool) -> Output:
+    """Where a page goes. It is checked before any log is read: `-o *.csv` must not cost one."""
+    with _named_by_flag():
+        output = Output(path, command, overwrite)
+        output.require_replaceable()
+    return output
 
 
 def import_from(folders: Iterable[Path]) -> None:

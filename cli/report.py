@@ -17,6 +17,7 @@ def report(
     output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.", metavar="FILE")] = Path(
         "report.html"
     ),
+    overwrite: options.Overwrite = False,
     metrics: Annotated[
         list[str] | None,
         typer.Option(help="Chart only these keys, such as 'val/*', beside the monitored one.", metavar="PATTERN"),
@@ -38,7 +39,7 @@ def report(
 
     policies = options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta).resolved()
     hints = options.hints(step_column, pattern)
-    options.require_page_or_nothing(output)
+    page = options.page_output(output, "report", overwrite)
     runs: list[ShownRun] = []
     errors: list[ResultbusError] = []
     for log in each_run(logs):
@@ -51,7 +52,7 @@ def report(
         raise errors[0]
     for error in errors:
         complain(error)
-    write_runs_page(output, runs)
+    write_runs_page(page, runs)
     say(f"Wrote {output}")
     if printed := next((run for run in runs if run.readings), None):
         say(f"{printed.name} was read like this:", *reading_lines(printed.readings))

@@ -13,6 +13,7 @@ from ..listeners.selection import MetricSelection
 from ..policies.tuning.inputs import ENOUGH_RUNS, Curve, Tuning, read_curves
 from ..policies.tuning.tune import tune_on
 from ..training.config.files import to_yaml_line
+from ..training.outputs import Output
 from . import options
 from .output import progress_bar, say, say_json, table
 
@@ -30,6 +31,7 @@ def tune(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Also write a page with charts.", metavar="FILE")
     ] = None,
+    overwrite: options.Overwrite = False,
     step_column: options.StepColumn = None,
     pattern: options.Pattern = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -44,8 +46,7 @@ def tune(
     if given is None:
         raise options.no_monitor()
     selection = MetricSelection.of(given)
-    if output is not None:
-        options.require_page_or_nothing(output)
+    page = None if output is None else options.page_output(output, "tune", overwrite)
     logs = each_run(logs)
     hints = options.hints(step_column, pattern)
     with progress_bar("Reading the runs") as progress:
@@ -55,8 +56,8 @@ def tune(
         say_json(dataclasses.asdict(tuning))
     else:
         say(*_as_config(tuning), "", *(f"# {line}".rstrip() for line in _remarks(tuning)))
-    if output is not None:
-        _write_page(output, tuning, stopped)
+    if page is not None:
+        _write_page(page, tuning, stopped)
 
 
 def _remarks(tuning: Tuning) -> list[str]:
@@ -106,7 +107,7 @@ def _percent(regret: float) -> str:
     return f"{regret:.2%}" if regret >= 1e-4 or not regret else f"{100 * regret:.1g}%"
 
 
-def _write_page(path: Path, tuning: Tuning, stopped: list[tuple[Curve, int]]) -> None:
+def _write_page(output: Output, tuning: Tuning, stopped: list[tuple[Curve, int]]) -> None:
     """The rule, its trade-off, and where it stops. `stopped` has each run with the evaluation at which it does."""
     # Imported late, since it needs the extra `report`.
     from .pages.page import COLOURS, Chart, PageTable, write_page
@@ -129,7 +130,7 @@ def _write_page(path: Path, tuning: Tuning, stopped: list[tuple[Curve, int]]) ->
 
     header, *rows = _trade_off_rows(tuning)
     write_page(
-        path,
+        output,
         "tuning",
         f"A stopping rule for {metric}",
         tuning=tuning,

@@ -10,11 +10,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ...common.errors import ConfigError, needs_extra
 from ...common.files import replace_file
+from ...training.outputs import Output
 
 with needs_extra("report"):
     import jinja2
@@ -26,17 +26,17 @@ COLOURS = ("#0077bb", "#ee7733", "#009988", "#cc3311", "#aa3377", "#33bbee", "#9
 _MOST_POINTS = 2000
 
 
-def write_page(path: Path, kind: Literal["runs", "tuning"], title: str, **content: object) -> None:
+def write_page(output: Output, kind: Literal["runs", "tuning"], title: str, **content: object) -> None:
     """Fill the template with `content`, and write it with plotly's script, so that it works without a network."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = environment.from_string(resources.files(__package__ or "").joinpath("page.html").read_text("utf-8"))
-    page = template.render(content, kind=kind, title=title, plotly_script=_plotly.get_plotlyjs())
+    page = template.render(content, kind=kind, title=title, mark=output.mark, plotly_script=_plotly.get_plotlyjs())
     try:
-        replace_file(path, page.lstrip().encode(errors="backslashreplace"))
+        replace_file(output.target, page.lstrip().encode(errors="backslashreplace"))
     except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}", "--output") from None
+        raise ConfigError(f"cannot write {output.path}: {error.strerror}", "--output") from None
 
 
 @dataclass(frozen=True)

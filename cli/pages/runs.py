@@ -6,7 +6,6 @@ import statistics
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from ...common.errors import JournalError
@@ -14,6 +13,7 @@ from ...listeners.logs.runs import Entrant, differing_params, standings
 from ...policies.offline.tracks import Track
 from ...trackers.events import MediaLogged, facts_of
 from ...trackers.media import Histogram, Table
+from ...training.outputs import Output
 from ..output import figure, listed
 from ..runs import best_cell, param_cell
 from .page import COLOURS, Chart, Dot, PageTable, write_page
@@ -45,7 +45,7 @@ class _Entry(NamedTuple):
     copy_of: str
 
 
-def write_runs_page(path: Path, runs: list[ShownRun]) -> None:
+def write_runs_page(output: Output, runs: list[ShownRun]) -> None:
     """A table of the runs, a large chart of each monitored metric, its best against each param, and all other keys."""
     entries = _ranked(runs)
     runs = [entry.run for entry in entries]
@@ -60,7 +60,7 @@ def write_runs_page(path: Path, runs: list[ShownRun]) -> None:
     media_keys = list(dict.fromkeys(key for run in runs for key in run.media))
     job = runs[0].job if len(runs) == 1 else None
     write_page(
-        path,
+        output,
         "runs",
         runs[0].name if len(runs) == 1 else f"{len(runs)} runs",
         overview=_overview(entries, params, monitored, is_simulated=is_simulated),

@@ -64,5 +64,5 @@ def test_it_charts_the_chosen_keys_and_says_how_many_it_leaves_out():
 
 
 def test_it_replaces_no_log():
-    assert "is no HTML page" in resultbus("report", losses_csv([1]), "-o", "log.csv", status=2).err
+    assert "is no output of `resultbus report`" in resultbus("report", losses_csv([1]), "-o", "log.csv", status=2).err
     assert Path("log.csv").read_text().startswith("epoch")

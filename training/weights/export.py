@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...common.errors import ConfigError, in_words, needs_extra, warn
-from ...common.files import require_writable, sync_tree
-from ...common.manifest import MANIFEST_NAME, MODEL, CheckpointError, Manifest
+from ...common.files import rename, sync_tree
+from ...common.manifest import MODEL, CheckpointError, Manifest
 from ...common.settings.checks import Name, PathSetting, PositiveCount, checked
 from ...common.terminal import showing_progress, showing_reading
-from ...trackers.journal.format import JOURNAL_NAME
 from ...trackers.mirror import PathOrUrl, fetch_items, naming_urls
 from ..checkpoints.store import Checkpoint, described_by
 from ..checkpoints.wrappers import OUTSIDE_ADAPTERS
+from ..outputs import MARK_WITHIN_BYTES, Output
 from ..restoring import choose_checkpoints
 
 if TYPE_CHECKING:
@@ -41,33 +41,37 @@ def export_weights(
     which: Any = "best",
     item: Name = MODEL,
     average: PositiveCount = 1,
+    overwrite: bool = False,
 ) -> list[Checkpoint]:
     """Write the tensors of one `item` of a checkpoint to `output`, and return the checkpoints that they are from.
 
     `source` and `which` are those of `restore`. With `average`, it writes the mean of that many best checkpoints.
     `output` becomes a safetensors file. For a Hugging Face model it becomes a folder that `from_pretrained` opens,
     unless it ends in ``.safetensors``. It is whole or not there. No pickled code is run. Raises `CheckpointError`.
+
+    It replaces its own earlier output. For any other file it raises `ConfigError`, unless you say `overwrite`.
     """
     with needs_extra("weights"):
         from . import tensors  # noqa: F401  # pyright: ignore[reportUnusedImport]
-    target = Path(output).absolute()
-    if target.suffix in _SUFFIXES_OF_PICKLES:
-        problem = f"it will be safetensors, which torch.load cannot read under the name {target.name}"
-        raise ConfigError(f"{problem}; call it {target.stem}{_SUFFIX}", "output")
-    _require_outside_checkpoints(target)
-    require_writable(target.parent, "output")
+    path = Path(output)
+    if path.suffix in _SUFFIXES_OF_PICKLES:
+        problem = f"it will be safetensors, which torch.load cannot read under the name {path.name}"
+        raise ConfigError(f"{problem}; call it {path.stem}{_SUFFIX}", "output")
+    place = Output(path, "weights", overwrite)
+    if not place.target.is_dir():  # Before anything is downloaded. Whether it takes a folder shows only then.
+        place.require_replaceable()
     with naming_urls():
-        return _export(_chosen(source, which, average), item, target)
+        return _export(_chosen(source, which, average), item, place)
 
 
-def _export(paths: list[Path], item: str, target: Path) -> list[Checkpoint]:
+def _export(paths: list[Path], item: str, output: Output) -> list[Checkpoint]:
     from .sources import item_in, weights_in
     from .tensors import moved_to_disk
 
     manifests = {path: Manifest.read(path) for path in paths}
     items = {path: item_in(manifest, item, path) for path, manifest in manifests.items()}
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".weights-", dir=target.parent) as scratch:
+    output.target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".weights-", dir=output.target.parent) as scratch:
         models: dict[Path, Weights] = {}
         for path, manifest in manifests.items():
             stored = manifest.items[items[path]]
@@ -75,11 +79,13 @@ def _export(paths: list[Path], item: str, target: Path) -> list[Checkpoint]:
             with showing_reading("Checking", manifest, [items[path]]), _reading(path):
                 manifest.verify(path, [items[path]])
                 models[path] = weights_in(stored, path)
+            if _takes_a_folder(models[path], output):
+                _require_no_links(path / stored.path)
             if len(paths) > 1:
                 # By name, since a variable would keep these arrays in memory while the next checkpoint is read.
                 for name in models[path].tensors:
                     models[path].tensors[name] = moved_to_disk(models[path].tensors[name], Path(scratch, "waiting"))
-        _write(models, Path(scratch, "output"), target)
+        _write(models, Path(scratch, "output"), output)
     return [described_by(manifest, path) for path, manifest in manifests.items()]
 
 
@@ -93,25 +99,18 @@ def _chosen(source: Path | str, which: object, average: int) -> list[Path]:
     return paths
 
 
-def _require_outside_checkpoints(target: Path) -> None:
-    is_in_checkpoint = any(_is_checkpoint(folder) for folder in target.resolve().parents)
-    if is_in_checkpoint or target.name == JOURNAL_NAME:
-        raise ConfigError(f"{target} is a part of a run, which must not be changed; choose another place", "output")
-
-
-def _is_checkpoint(folder: Path) -> bool:
-    return folder.name.startswith("step-") and (folder / MANIFEST_NAME).is_file()
-
-
-def _write(models: "dict[Path, Weights]", partial: Path, target: Path) -> None:
+def _write(models: "dict[Path, Weights]", partial: Path, output: Output) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file  # pyright: ignore[reportUnknownVariableType]
 
     from .tensors import averaged
 
     path, best = next(iter(models.items()))
-    as_folder = bool(best.other_files) and target.suffix != _SUFFIX
-    _require_free(target, as_folder=as_folder)
+    as_folder = _takes_a_folder(best, output)
+    if as_folder:
+        _require_own_folder(output, best)
+    else:
+        output.require_replaceable()
     if not as_folder and len(best.tensors) > 1:
         raise ConfigError(f"the weights are in {', '.join(best.tensors)}, so they need a folder", "output")
     if OUTSIDE_ADAPTERS in best.tensors:
@@ -125,7 +124,8 @@ def _write(models: "dict[Path, Weights]", partial: Path, target: Path) -> None:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.touch()
             mode = file.stat().st_mode  # Newer versions of safetensors make a file that only its owner can read.
-            save_file(arrays, os.fspath(file), {"format": "pt"})
+            save_file(arrays, os.fspath(file), {"format": "pt", "generator": output.mark})
+            _put_in_order(file, ['"format":"pt"', f'"generator":"{output.mark}"'])
             file.chmod(mode)
             del arrays
         if as_folder:
@@ -133,16 +133,46 @@ def _write(models: "dict[Path, Weights]", partial: Path, target: Path) -> None:
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 (partial / name).write_bytes(content)
         sync_tree(partial)
-        partial.replace(target)
+        if as_folder and output.target.exists():
+            for name in [*best.other_files, *best.tensors]:
+                (output.target / name).parent.mkdir(parents=True, exist_ok=True)
+                rename(partial / name, output.target / name, replace=True)
+        else:
+            rename(partial, output.target, replace=True)
     except (OSError, SafetensorError) as error:
-        raise ConfigError(f"cannot write {target}: {error}", "output") from error
+        raise ConfigError(f"cannot write {output.path}: {error}", "output") from error
 
 
-def _require_free(target: Path, *, as_folder: bool) -> None:
-    if not as_folder and target.is_dir():
-        raise ConfigError(f"{target} is a folder; name a file, such as {target / ('model' + _SUFFIX)}", "output")
-    if as_folder and target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ConfigError(f"{target} exists already; a Hugging Face model needs a new or empty folder", "output")
+def _put_in_order(file: Path, entries: list[str]) -> None:
+    """The library writes these two in a random order, so that equal weights would not give equal files."""
+    with file.open("r+b") as opened:
+        start = opened.read(MARK_WITHIN_BYTES)
+        opened.seek(0)
+        opened.write(start.replace(",".join(reversed(entries)).encode(), ",".join(entries).encode(), 1))
+
+
+def _takes_a_folder(model: "Weights", output: Output) -> bool:
+    return bool(model.other_files) and output.path.suffix != _SUFFIX
+
+
+def _require_no_links(item: Path) -> None:
+    """They are not followed, since a checkpoint may come from anybody. So the folder would lack those files."""
+    link = next((path for path in item.rglob("*") if path.is_symlink()), None)
+    if link is not None:
+        advice = f"put a copy in its place, or export the weights alone to a name that ends in {_SUFFIX}"
+        raise CheckpointError(f"{link} is a symbolic link, which an export does not follow; {advice}")
+
+
+def _require_own_folder(output: Output, model: "Weights") -> None:
+    """Nothing is ever deleted there, and what is left of another model would be loaded along with this one."""
+    contents = dict.fromkeys(model.tensors) | model.other_files
+    there = (path.relative_to(output.target).as_posix() for path in output.target.rglob("*") if not path.is_dir())
+    other = next((name for name in there if name not in contents), None)
+    if other or output.target.is_file():
+        problem = f"has other files, such as {other}" if other else "is a file"
+        raise ConfigError(f"{output.path} {problem}; a Hugging Face model needs a folder of its own", "output")
+    for name, content in contents.items():
+        output.require_replaceable(name, content)
 
 
 @contextmanager

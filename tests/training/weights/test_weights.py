@@ -136,7 +136,8 @@ def test_a_registered_hugging_face_model_becomes_a_folder():
     filling(model)(3)
     assert_same(loaded.state_dict(), model.state_dict())
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
-    assert "exists already" in resultbus("weights", "run", "-o", "best", status=2).err
+    resultbus("weights", "run", "-o", "best")
+    assert values_in("best/model.safetensors")["transformer.wte.weight"] == {2}
     resultbus("weights", "run", "-o", "out.safetensors")
     assert values_in()["transformer.wte.weight"] == {2}
 
