@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ..common.errors import ResultbusError
+from ..common.errors import ResultbusError, fit_to_print
 from .check import check
 from .checkpoints import clean, verify, weights
 from .export import export
@@ -39,7 +39,7 @@ def _resultbus(  # pyright: ignore[reportUnusedFunction]
 
 
 def _one_line(message: Warning | str, *_: object, **__: object) -> str:
-    return f"resultbus: {message}\n"
+    return fit_to_print(f"resultbus: {message}\n")
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from ..training.config.params import require_settings_class
 from ..training.config.schema import json_schema
 from ..training.starting import preflight
 from . import options
-from .output import complain, listed
+from .output import complain, listed, say
 
 
 def check(
@@ -53,7 +53,7 @@ def check(
         checked = preflight(merged.resolve(params_are_checked=model is not None), model)
     print(to_yaml(checked.record), end="")
     if steps is not None:
-        print("".join(f"\n# {line}" for line in _checkpoint_lines(checked.policies, steps)))
+        say("", *(f"# {line}" for line in _checkpoint_lines(checked.policies, steps)))
     for obstacle in checked.obstacles:
         complain(f"the config is valid, but could not start here now: {obstacle}")
 

@@ -13,7 +13,9 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
-from ..common.terminal import print_lines, printable
+from ..common.secrets import redact_message
+from ..common.terminal import print_lines
+from ..common.text import printable
 from ..listeners.logs.base import Reading
 from ..listeners.series import Point
 
@@ -28,7 +30,7 @@ def say(*lines: str) -> None:
 def complain(problem: object) -> None:
     """Print a note or an error to standard error."""
     with suppress(OSError):  # `watch` must go on with its job when the terminal has gone.
-        print_lines(sys.stderr, [f"resultbus: {problem}"])
+        print_lines(sys.stderr, [redact_message(f"resultbus: {problem}")])
 
 
 def drop_unread_output() -> None:

@@ -13,24 +13,28 @@ from collections.abc import Generator, Iterable, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
 
-from .secrets import redact
+from .secrets import redact_message
+from .text import printable
 
 
 class ResultbusError(Exception):
-    """The base of every error that resultbus raises on purpose."""
+    """The base of every error that resultbus raises on purpose. Its message has no secret and no escape code."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(fit_to_print(each) if isinstance(each, str) else each for each in args))
 
 
 class ConfigError(ResultbusError, ValueError):
     """A setting is wrong. The message starts with its place, such as ``run.yaml: stop.0.patience``."""
 
     def __init__(self, problem: str, *place: str | int) -> None:
-        self.problem = redact(problem)
+        self.problem = fit_to_print(problem)
         self.place = place
         self.source: str | None = None
         super().__init__(self.problem, *place)
 
     def __str__(self) -> str:
-        return ": ".join(filter(None, [self.source, ".".join(map(str, self.place)), self.problem]))
+        return fit_to_print(": ".join(filter(None, [self.source, ".".join(map(str, self.place)), self.problem])))
 
 
 class InvalidValueError(ResultbusError, TypeError, ValueError):
@@ -110,9 +114,14 @@ def refuse_misspelt(given: Iterable[object], *names: str) -> None:
             raise ConfigError(f"unknown setting {typos[0]!r}; did you mean {name!r}?", typos[0])
 
 
+def fit_to_print(message: str) -> str:
+    """`message` without secrets, and with all control characters but its line breaks spelled out."""
+    return "\n".join(map(printable, redact_message(message).split("\n")))
+
+
 def in_words(error: BaseException | None) -> str:
     """The class and the message of `error`, without secrets."""
-    return redact("".join(traceback.format_exception_only(error)).strip())
+    return redact_message("".join(traceback.format_exception_only(error)).strip())
 
 
 _logger = logging.getLogger("resultbus")
@@ -127,12 +136,12 @@ def warn(message: str) -> None:
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith(("resultbus.", "contextlib")):
         frame, level = frame.f_back, level + 1
-    warnings.warn(redact(message), ResultbusWarning, stacklevel=level)
+    warnings.warn(fit_to_print(message), ResultbusWarning, stacklevel=level)
 
 
 def report(message: str) -> None:
     """Log `message` at WARNING level, which reaches stderr even where logging was never set up."""
-    _logger.warning("resultbus: %s", redact(message))
+    _logger.warning("resultbus: %s", fit_to_print(message))
 
 
 class FailureReporter:

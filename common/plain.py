@@ -16,7 +16,7 @@ from typing import Any, cast
 
 from pydantic import BaseModel
 
-from .secrets import redact
+from .secrets import redact, remember
 from .settings.classes import ARGTYPES, CLASSPATH, importable_name
 
 MAX_DEPTH = 32
@@ -35,23 +35,29 @@ _MOST_BITS = 14_000
 PartsOf = Callable[[Any], Collection[Any] | None]
 
 
-def to_plain(value: Any) -> Any:
-    """`value` as JSON-like data without secrets. What has no such form becomes its text.
+def to_plain(value: Any, *, is_redacted: bool = True) -> Any:
+    """`value` as JSON-like data. What has no such form becomes its text, which `is_redacted` as by :func:`to_text`.
 
     Where the data would never end, a note such as ``<contains itself>`` stands in for the rest.
     """
-    return _Plain().convert(value)
+    return _Plain(to_text if is_redacted else _as_text).convert(value)
 
 
 def to_text(value: object) -> str:
-    """`value` as text that any backend can store, without secrets."""
+    """`value` as text that any backend can store, without the secrets that show in a text."""
+    return redact(_as_text(value))
+
+
+def _as_text(value: object) -> str:
+    if hasattr(type(value), "get_secret_value"):  # pydantic's SecretStr prints as stars.
+        remember(cast("Any", value).get_secret_value())
     value = value.value if isinstance(value, Enum) else value
     try:
         text = os.fsdecode(value) if isinstance(value, bytes) else str(value)
     except RecursionError:
         return TOO_DEEP
     # File names that are not UTF-8 come with lone surrogates, which no backend can store.
-    return redact(text.encode("utf-8", "backslashreplace").decode())
+    return text.encode("utf-8", "backslashreplace").decode()
 
 
 def param_text(value: Any) -> str:
@@ -207,6 +213,10 @@ def recorded_config(value: object, *, typed: bool = True) -> dict[str, Any] | No
 
 
 class _Plain(Walker):
+    def __init__(self, text_of: Callable[[object], str]) -> None:
+        super().__init__()
+        self._text_of = text_of
+
     def convert(self, value: Any) -> Any:
         if type(value) is float:
             return value
@@ -222,10 +232,10 @@ class _Plain(Walker):
         if isinstance(value, float):
             return float(value)
         if len(self.path) >= MAX_DEPTH:
-            return self.obstacle_in(value, parts_of) or importable_name(value) or to_text(value)
+            return self.obstacle_in(value, parts_of) or importable_name(value) or self._text_of(value)
         value = as_mapping(value, self)
         if type(value) is str or not isinstance(value, Mapping | list | tuple | Set):
-            return importable_name(value) or to_text(value)
+            return importable_name(value) or self._text_of(value)
         copied = self.copy(given, value)
         if type(copied) is dict:
             return {to_text(key): item for key, item in cast("dict[Any, Any]", copied).items()}

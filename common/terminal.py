@@ -10,6 +10,7 @@ from typing import Any, Literal, TextIO
 
 from .durations import format_duration
 from .manifest import Manifest
+from .text import printable
 
 _SILENT_SECONDS = 2.0
 _REDRAW_SECONDS = 0.2
@@ -45,11 +46,6 @@ def print_lines(stream: TextIO | None, lines: Iterable[str]) -> None:
         with tqdm.external_write_mode(file=stream) if tqdm else nullcontext():
             stream.write(text)
             stream.flush()
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters spelled out, so that a metric's name cannot steer the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def active_tqdm() -> Any:

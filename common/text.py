@@ -35,6 +35,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that a metric's name cannot steer the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def is_binary(head: bytes) -> bool:
     """Whether a file that begins with `head` is no text in any encoding."""
     head = head.lstrip(b"\0")  # A log that was emptied while its writer went on.

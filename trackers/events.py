@@ -1,7 +1,12 @@
-"""What happens in a run, as immutable records. Backends write them, listeners hear them and the journal stores them."""
+"""What happens in a run, as immutable records. Backends write them, listeners hear them and the journal stores them.
+
+An event masks its own secrets when it is made. So none reaches a backend, whoever has made the event, and also when it
+is read from the journal of an earlier release.
+"""
 
 import os
-from collections.abc import Mapping
+import shlex
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import time as now
@@ -9,6 +14,7 @@ from typing import Any, Literal, NoReturn, TypeVar, cast
 
 from ..common.checksums import checksum_of_file
 from ..common.errors import JournalError
+from ..common.secrets import redact, redact_command, redact_message, without_secrets
 
 V = TypeVar("V")
 
@@ -59,6 +65,21 @@ def frozen(value: Any) -> Any:
     return value
 
 
+def _mask(event: "Event", redaction: Callable[[Any], Any], *fields: str) -> None:
+    for name in fields:
+        if value := getattr(event, name):
+            _set_field(event, name, redaction(value))
+
+
+def _redact_line(command: str) -> str:
+    try:
+        words = shlex.split(command)
+    except ValueError:  # It was cut short inside quotes.
+        return " ".join(redact_command(command.split(" ")))
+    redacted = redact_command(words)
+    return command if redacted == words else shlex.join(redacted)
+
+
 @dataclass(frozen=True, slots=True)
 class Event:
     """The base of all events. `time` is in seconds since the Unix epoch."""
@@ -74,6 +95,9 @@ class RunStarted(Event):
     name: str | None = None
     tags: Mapping[str, str] = field(default_factory=FrozenDict[str])
     dir: Path | None = None
+
+    def __post_init__(self) -> None:
+        _mask(self, without_secrets, "tags", "name")
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +129,9 @@ class RunRenamed(Event):
 
     name: str
 
+    def __post_init__(self) -> None:
+        _mask(self, without_secrets, "name")
+
 
 @dataclass(frozen=True, slots=True)
 class JobDescribed(Event):
@@ -120,6 +147,10 @@ class JobDescribed(Event):
     is_dirty: bool | None = None
     branch: str | None = None
     repository: str | None = None
+
+    def __post_init__(self) -> None:
+        _mask(self, _redact_line, "command")
+        _mask(self, redact, "repository")
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,12 +170,18 @@ class ExperimentDescribed(Event):
     place: str = ""
     source: str | None = None
 
+    def __post_init__(self) -> None:
+        _mask(self, without_secrets, "params", "settings")
+
 
 @dataclass(frozen=True, slots=True)
 class ParamsLogged(Event):
     """One `log_params` call: full key to JSON-like value."""
 
     params: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        _mask(self, without_secrets, "params")
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -371,6 +408,9 @@ class RunStopped(Event):
     resumable: bool = False
     requested: bool = False
 
+    def __post_init__(self) -> None:
+        _mask(self, redact_message, "message")
+
 
 @dataclass(frozen=True, slots=True)
 class RunEnded(Event):
@@ -385,6 +425,9 @@ class RunEnded(Event):
     best_checkpoint: str | None = None
     views: tuple[tuple[str, str], ...] = ()
     kept_status: Status | None = None
+
+    def __post_init__(self) -> None:
+        _mask(self, redact_message, "error")
 
 
 def facts_of(job: JobDescribed) -> dict[str, str]:

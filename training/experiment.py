@@ -1,16 +1,19 @@
 """Holding a job against the record of its run's experiment, and journaling what the job is."""
 
+import glob
 import os
 import re
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from ..common.errors import ConfigError
 from ..common.plain import to_plain, to_text
+from ..common.secrets import HIDDEN, without_secrets
 from ..common.settings.checks import as_list
 from ..common.text import matches
 from ..listeners.selection import MetricSelection
@@ -88,7 +91,7 @@ class Precedent:
         pairs: dict[str, tuple[str, str]] = {}
         for key, value in settings.items():
             if key in self.record.settings:
-                if key in self.record.params or _text(value) not in self.logged.get(key, ()):  # Of an earlier phase.
+                if key in self.record.params or not self.has_had(key, value):  # Of an earlier phase.
                     pairs[key] = _text(self.record.settings[key]), _text(value)
             elif key not in self.record.params:  # Earlier releases stored them only as params.
                 pairs |= self._pair_of_logged(key, value)
@@ -111,13 +114,18 @@ class Precedent:
         if own.keys().isdisjoint(params):
             self._refuse("params", {key: (min(values), _NOT_SET) for key, values in own.items()}, may_change)
 
+    def has_had(self, key: str, value: object) -> bool:
+        """Whether the param has had this value, in any phase of the run."""
+        return any(_may_be_same(earlier, _text(value)) for earlier in self.logged.get(key, ()))
+
     def _pair_of_logged(self, key: str, value: object) -> dict[str, tuple[str, str]]:
         """A script may log another value for each phase of its training, so any that the run has had will do."""
         earlier = self.logged.get(key, ())
-        return {key: (" and ".join(sorted(earlier)), _text(value))} if earlier and _text(value) not in earlier else {}
+        is_new = earlier and not self.has_had(key, value)
+        return {key: (" and ".join(sorted(earlier)), _text(value))} if is_new else {}
 
     def _refuse(self, what: str, pairs: Mapping[str, tuple[str, str]], may_change: Collection[str]) -> None:
-        keys = [key for key, (then, now) in pairs.items() if then != now and not matches(key, may_change)]
+        keys = [key for key, pair in pairs.items() if not _may_be_same(*pair) and not matches(key, may_change)]
         if not keys:
             return
         listed = [_in_words(key, *pairs[key]) for key in keys[:_MOST_LISTED]]
@@ -164,10 +172,10 @@ class Experiment:
     @property
     def changed_params(self) -> list[str]:
         """The keys of the params and settings so far whose values the run has never had."""
-        if self.precedent is None:
+        earlier = self.precedent
+        if earlier is None:
             return []
-        earlier = self.precedent.logged
-        return [key for key, value in self.logged.items() if key in earlier and _text(value) not in earlier[key]]
+        return [key for key, value in self.logged.items() if key in earlier.logged and not earlier.has_had(key, value)]
 
     def announce(self) -> None:
         """Journal the record, and log its params."""
@@ -182,6 +190,7 @@ class Experiment:
 
         Raises `ConfigError` if the run was trained with others, but for those that match a pattern among `free`.
         """
+        settings = without_secrets(dict(settings))  # As the record will have them.
         if self.precedent is not None and not self._has_settings:  # A script's later phases may have any.
             # A param that may change takes along the settings of its name, as `lr` does `optimizer/learning_rate`.
             names = {_name_of(key) for key in (*self._may_change, *self.logged) if matches(key, self._may_change)}
@@ -229,8 +238,23 @@ def is_of_the_job(key: str) -> bool:
     return _OF_THE_JOB.fullmatch(name) is not None or key.lower().startswith(("slurm", "wandb", "git/", "hydra/"))
 
 
+def _may_be_same(then: str, now: str) -> bool:
+    """A mask stands for anything. One job may know a value as a secret that another, or an earlier release, did not."""
+    if then.count(HIDDEN) == now.count(HIDDEN):
+        return then == now
+    masked, other = sorted([then, now], key=lambda text: -text.count(HIDDEN))
+    if not masked.strip("*'[], "):
+        return True
+    # Within a longer text a secret is part of one word. More stars in a prompt are a change.
+    words, others = masked.split(), other.split()
+    patterns = ("?*".join(map(glob.escape, word.split(HIDDEN))) for word in words)
+    return len(words) == len(others) and all(map(fnmatchcase, others, patterns))
+
+
 def _in_words(key: str, then: str, now: str) -> str:
     """Long values are shown from a little before where they differ."""
+    if then.count(HIDDEN) != now.count(HIDDEN) and _NOT_SET not in (then, now):
+        return f"{key} has changed"  # What is masked in the one may be in clear in the other.
     same = len(os.path.commonprefix([then, now]))  # noqa: RUF071 - they are no paths
     start = 0 if same < _SHOWN // 2 or max(len(then), len(now)) <= _SHOWN else same - _SHOWN // 3
     then, now = ("..." * bool(start) + text[start : start + _SHOWN] for text in (then, now))

@@ -21,6 +21,7 @@ from ..plain import (
     recorded_config,
 )
 from .classes import ARGTYPES, CLASSPATH, Recipe, by_name, classpath_of, import_named, importable_name, signature_of
+from .masked import note_secrets, refuse_masked
 
 T = TypeVar("T", bound="ConfigTracker")
 
@@ -60,7 +61,9 @@ class ConfigTracker:
         self: T = create(cls) if create is object.__new__ else create(cls, *args, **kwargs)
         # Arguments that do not fit are for `__init__` to refuse. Unpickling gives none, and brings the record along.
         with suppress(TypeError):
-            vars(self)[CONFIG_ATTRIBUTE] = _Writer().describe(self, by_name(cls, args, kwargs))
+            arguments = by_name(cls, args, kwargs)
+            vars(self)[CONFIG_ATTRIBUTE] = _Writer().describe(self, arguments)
+            _see_to_secrets(cls, arguments)
         return self
 
     @classmethod
@@ -258,6 +261,16 @@ def _dotted(path: tuple[Any, ...]) -> str:
 def _class_of(config: Mapping[str, Any]) -> type[Any]:
     with located(CLASSPATH):
         return class_named(config[CLASSPATH])
+
+
+def _see_to_secrets(cls: type[ConfigTracker], arguments: Mapping[str, Any]) -> None:
+    """Every tracker and policy is built through here, whether by a job, by `reopen` or by a command."""
+    excluded, secret_names = _excluded_by(cls), getattr(cls, "secret_settings", ())
+    note_secrets(
+        {key: item for key, item in arguments.items() if key in secret_names or key not in excluded}, secret_names
+    )
+    passed_over = excluded.union(getattr(cls, "_takes_masked", ()))
+    refuse_masked({key: item for key, item in arguments.items() if key not in passed_over}, secret_names)
 
 
 def _excluded_by(cls: type) -> set[str]:

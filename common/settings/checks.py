@@ -22,6 +22,7 @@ from pydantic import (
 
 from ..durations import to_seconds
 from ..errors import ConfigError, did_you_mean, unknown
+from ..secrets import HIDDEN, is_secret
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -138,7 +139,8 @@ def config_error(error: ValidationError) -> ConfigError:
         return ConfigError(str(cause) or type(cause).__name__, *first["loc"])
     problem = first["msg"].removeprefix("Input ")
     choices = re.findall(r"'([^']*)'", str(first.get("ctx", {}).get("expected", "")))
-    got = f"got {first['input']!r}{did_you_mean(first['input'], choices)}"
+    given = HIDDEN if is_secret("/".join(map(str, first["loc"])), first["input"]) else first["input"]
+    got = f"got {given!r}{did_you_mean(given, choices)}"
     return ConfigError(f"{problem[0].lower()}{problem[1:]}, {got}", *first["loc"])
 
 

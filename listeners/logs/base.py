@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import BinaryIO, TypedDict
 
 from ...common.errors import ResultbusError, report
-from ...common.secrets import redact
 from ...trackers.events import Event
 from ..printed_line import as_pattern
 
@@ -27,9 +26,6 @@ _MARK_BYTES = 1024
 
 class LogError(ResultbusError, ValueError):
     """A log cannot be read, or could be read in more than one way. The message names the log and the cause."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(redact(message))
 
 
 class LogUnavailableError(LogError):

@@ -85,7 +85,7 @@ def test_without_git_the_rest_is_recorded(commit, monkeypatch):
         ("--password=a,b wandb.apiKey=abc +hub_token=abc", "--password=*** wandb.apiKey=*** +hub_token=***"),
         ("--use-auth --lr 1", None),
         ("--tokenizer bert --max-tokens 5 --keys a", None),
-        ('--config {"token":"abc","lr":1}', '--config {"token":***,"lr":1}'),
+        ('--config {"token":"abc","lr":1}', '--config {"token":"***","lr":1}'),
         ("--store postgresql://me:abc@host/db", "--store postgresql://me:***@host/db"),
         (f"hf_{'a' * 34} AKIA{'A' * 16}", "*** ***"),
         ("--login=from-a-variable", "--login=***"),

@@ -32,6 +32,7 @@ class NotifyTracker(ResultTracker):
     """
 
     secret_settings = ("urls",)
+    _takes_masked = ("urls",)  # They then come from the variable.
 
     @checked
     def __init__(self, urls: Texts | None = None, *, when: Texts = _OUTCOMES, give_up_after: Duration = 10) -> None:

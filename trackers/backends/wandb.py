@@ -4,6 +4,7 @@ import glob
 import html
 import importlib
 import re
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from typing import Any, Literal
 from ...common.errors import needs_extra
 from ...common.files import require_writable
 from ...common.process import command, own_write, short_path
+from ...common.secrets import redact_command
 from ...common.settings.checks import Cadence, Name, PathSetting, Texts, as_list, checked
 from ..base import ResultTracker, output_folder
 from ..events import (
@@ -115,7 +117,7 @@ class WandbTracker(ResultTracker):
             tags=None if is_visit else self._tags_of(run),
             dir=folder,
             # wandb would otherwise redirect stdout, and print a summary of its own.
-            settings=self._wandb.Settings(console="off", silent=True),
+            settings=self._wandb.Settings(console="off", silent=True, **_hiding_the_command()),
         )
         wandb_run.define_metric(_STEP_KEY, hidden=True)
         wandb_run.define_metric("*", step_metric=_STEP_KEY)
@@ -171,6 +173,11 @@ class WandbTracker(ResultTracker):
             return self._wandb.Histogram(np_histogram=(histogram.counts, histogram.edges))
         table = Table.model_validate_json(event.read())
         return self._wandb.Table(columns=table.columns, data=table.data, allow_mixed_types=True)
+
+
+def _hiding_the_command() -> dict[str, bool]:
+    """Settings that keep wandb from describing a job with a secret in `sys.argv`, which it would store as it is."""
+    return {} if redact_command(sys.argv) == sys.argv else {"x_disable_meta": True}
 
 
 def _summarise(wandb_run: Any, **values: object) -> None:

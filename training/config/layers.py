@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, cast
 
 from ...common.errors import ConfigError, closest, located, unknown, warn
 from ...common.plain import Walker, as_mapping
+from ...common.secrets import remember
 from ...common.settings.checks import as_list
+from ...common.settings.masked import note_secrets, texts_in
 from ...common.spelling import meant_by
 from ...policies.config import read_as
 from .files import MAX_DEPTH, check_finite, parse_yaml, read_config
@@ -57,6 +59,10 @@ class Layers:
 
     def resolve(self, *, params_are_checked: bool) -> RunConfig:
         """The config. Unless a model checks the params, one that a later layer misspells is a `ConfigError`."""
+        note_secrets(self._data)  # Before any error can quote one.
+        for place, text in texts_in(self._data.get("trackers")):
+            if "://" in text and all(type(part) is int for part in place):  # It was meant for `notify`.
+                remember(text)
         if self._misspelt_params and not params_are_checked:
             raise self._misspelt_params[0]
         return read_as(RunConfig, self._data)

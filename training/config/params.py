@@ -26,6 +26,7 @@ from pydantic_core import ErrorDetails, PydanticUndefined
 from ...common.errors import ConfigError, closest, did_you_mean, located
 from ...common.plain import fields_of
 from ...common.settings.checks import as_list, check_names, config_error
+from ...common.settings.masked import refuse_masked
 from .files import check_finite
 
 T = TypeVar("T")
@@ -42,6 +43,7 @@ def validated(cls: type[T], data: Mapping[Any, Any]) -> T:
     what to do with `extra` ones.
     """
     check_finite(data)
+    refuse_masked(data)
     data = _over_defaults(require_settings_class(cls), data)
     value = validated_by(adapter_for(cls), data)
     _refuse_ignored_keys(data, value)

@@ -1,6 +1,8 @@
 """The resolved config as plain data: for the run folder, for the trackers, and for showing."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Collection, Mapping
 from datetime import date, timedelta
 from pathlib import Path
@@ -9,9 +11,10 @@ from typing import Any, cast
 from ...common.errors import ConfigError
 from ...common.files import replace_durably
 from ...common.plain import Walker, as_mapping, fields_of, recorded_config, to_plain, to_text
-from ...common.secrets import HIDDEN
+from ...common.secrets import HIDDEN, is_masked, without_secrets
 from ...common.settings.capture import ConfigTracker
 from ...common.settings.classes import CLASSPATH, classpath_of
+from ...common.settings.masked import MASKED_SETTING, name_of, note_secrets, refuse_masked, texts_in
 from ...listeners.selection import MetricSelection
 from ...policies.decide import PolicySet
 from ...trackers.factory import tracker_resolver
@@ -21,18 +24,24 @@ from .models import RunConfig, as_settings
 from .params import validated
 
 CONFIG_NAME = "config.yaml"
+_ONLY_SHOWN = ("name", "tags")
 _SAY_NOTHING_OF_TRAINING = ("dir", "may_change", "mirror", "report_to_ray", "resume", "system_metrics")
 
 
 def as_record(config: RunConfig, params: object, policies: PolicySet) -> dict[str, Any]:
-    """What starts the same run again: with the defaults, with each ready-made object's config, and without secrets."""
+    """What starts the same run again: with the defaults, with each ready-made object's config, and without secrets.
+
+    Raises `ConfigError` if `config` is such a record, and a secret that it lacks was not given again.
+    """
     settings = as_settings(config)
+    # A tracker sees to its own settings when it is built.
+    refuse_masked({key: value for key, value in settings.items() if key not in (*_ONLY_SHOWN, "trackers")})
     if policies.checkpoints is not None:
         settings["checkpoints"] = dict(policies.checkpoints.entries)
     given = settings.pop("params")
     described = _Described().convert(settings)
-    described["trackers"] = _without_secrets(described["trackers"])
-    return to_plain(described) | {"params": _repeatable(given, params)}
+    described["trackers"] = _without_secret_settings(described["trackers"])
+    return _masked(to_plain(described, is_redacted=False) | {"params": _repeatable(given, params)})
 
 
 def as_params(record: Mapping[str, Any], monitor: MetricSelection | None) -> dict[str, Any]:
@@ -93,10 +102,21 @@ class _Described(Walker):
         return value
 
 
-def _without_secrets(entries: Any) -> Any:
+def _masked(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without secrets, and so that a job which starts from them can tell each mask from the user's own stars."""
+    record = without_secrets(settings)
+    given = dict(texts_in(settings))
+    for place, text in texts_in(record):
+        if text != given.get(place) and place[0] not in _ONLY_SHOWN and not is_masked(name_of(place), text):
+            holder = functools.reduce(operator.getitem, place[:-1], record)
+            holder[place[-1]] = text.replace(HIDDEN, MASKED_SETTING)
+    return record
+
+
+def _without_secret_settings(entries: Any) -> Any:
     """The entries of trackers, also those inside another, with their `secret_settings` hidden."""
     if isinstance(entries, list):
-        return [_without_secrets(entry) for entry in cast("list[Any]", entries)]
+        return [_without_secret_settings(entry) for entry in cast("list[Any]", entries)]
     if not isinstance(entries, dict):
         return entries
     entry = cast("dict[str, Any]", entries)
@@ -105,7 +125,8 @@ def _without_secrets(entries: Any) -> Any:
         secret = tracker_resolver.recipe(naming).cls.secret_settings
     except ConfigError:  # It is a setting's value, or building it says what is wrong.
         return entry
-    return {key: HIDDEN if key in secret and value else _without_secrets(value) for key, value in entry.items()}
+    note_secrets(entry, secret)
+    return {key: HIDDEN if key in secret and value else _without_secret_settings(value) for key, value in entry.items()}
 
 
 def _repeatable(given: dict[Any, Any], params: Any) -> dict[Any, Any]:
@@ -131,7 +152,7 @@ def _repeatable(given: dict[Any, Any], params: Any) -> dict[Any, Any]:
 
 
 class _Storable(Walker):
-    """Like `to_plain`, but with the keys and dates that YAML can hold.
+    """Like `to_plain`, but not yet redacted, and with the keys and dates that YAML can hold.
 
     It leaves out each `SecretStr` if it `hides_secrets`, and each value that is one of the `secret_texts`.
     """
@@ -153,7 +174,7 @@ class _Storable(Walker):
             return None
         if type(value) is date or (_is_secret(value) and not self._hides_secrets):
             return value
-        return to_plain(value)
+        return to_plain(value, is_redacted=False)
 
     def _hides(self, value: object) -> bool:
         if type(value) in (str, int):
@@ -205,5 +226,7 @@ def _settings_in(config: object) -> dict[str, str]:
     if not isinstance(config, dict):
         raise ConfigError("is not a mapping")
     settings = cast("dict[Any, Any]", config).items()
-    flat = to_params({key: value for key, value in settings if key not in _SAY_NOTHING_OF_TRAINING}, None)
+    flat = without_secrets(
+        to_params({key: value for key, value in settings if key not in _SAY_NOTHING_OF_TRAINING}, None)
+    )
     return {key: repr(value) for key, value in flat.items() if value != {}}  # As text, so that NaN equals NaN.

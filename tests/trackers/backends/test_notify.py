@@ -1,12 +1,9 @@
 """The tracker `notify`, against a webhook on loopback."""
 
-import json
 import logging
 import signal
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -16,32 +13,17 @@ from resultbus.training import reopen, start
 from support import contents, quiet_run, train
 from support.cli import resultbus
 from support.logs import write
+from support.webhooks import serving_webhook
 
 TOKEN = "s3cr3t-t0ken"
 
 
-class Webhook(BaseHTTPRequestHandler):
-    def do_POST(self):
-        self.server.messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        self.server.may_answer.wait()
-        self.send_response(self.server.status)
-        self.end_headers()
-
-    def log_message(self, *args):
-        pass
-
-
 @pytest.fixture
 def webhook():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Webhook) as server:
-        server.messages, server.status, server.may_answer = [], 200, threading.Event()
-        server.may_answer.set()
-        server.url = f"json://127.0.0.1:{server.server_port}/hooks/{TOKEN}"
+    with serving_webhook() as server:
+        server.url += f"/{TOKEN}"
         server.entry = {"type": "notify", "urls": server.url}
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.may_answer.set()
-        server.shutdown()
 
 
 def titles(webhook):

@@ -8,7 +8,8 @@ import threading
 from collections.abc import Iterable
 from typing import Any, TextIO
 
-from ....common.terminal import active_tqdm, is_terminal, print_lines, printable
+from ....common.terminal import active_tqdm, is_terminal, print_lines
+from ....common.text import printable
 
 
 class ProgressLine:

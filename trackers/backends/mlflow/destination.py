@@ -16,7 +16,8 @@ from requests import HTTPError
 
 from ....common.errors import ConfigError, JournalError, ResultbusError, in_words, report
 from ....common.manifest import MANIFEST_NAME, CheckpointError, Manifest, files_in
-from ....common.secrets import redact
+from ....common.secrets import HIDDEN, redact, without_secrets
+from ....common.settings.masked import MASKED_SETTING
 from ...base import output_folder
 from ...delivery.feed import Destination, RemoteRunGoneError
 from ...events import (
@@ -69,8 +70,8 @@ class MLflowDestination(Destination):
     address_settings = ("tracking_uri", "experiment", "experiment_id", "run_id")
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        super().__init__(folder, settings)
-        self.uri = _with_secrets(settings["tracking_uri"] or store.default_uri(store.default_home(folder)))
+        super().__init__(folder, settings | {"tags": without_secrets(settings["tags"])})
+        self.uri = with_secrets(settings["tracking_uri"] or store.default_uri(store.default_home(folder)))
         self._is_sqlite = store.sqlite_path(self.uri) is not None
         self.values_per_batch = _FEWEST_VALUES_PER_BATCH if self._is_sqlite else _MOST_VALUES_PER_BATCH
         self._client: Any = None
@@ -281,12 +282,12 @@ def _without_superseded(events: Sequence[Event], *, is_superseded: bool) -> tupl
     return kept, is_superseded
 
 
-def _with_secrets(uri: str) -> str:
-    """A cursor holds its URI without the password, which `sync` then has to take from the environment."""
-    if "***" not in uri:
+def with_secrets(uri: str) -> str:
+    """A cursor and a stored config hold the URI without its password, which then has to come from the environment."""
+    if HIDDEN not in uri:
         return uri
     full = os.environ.get("MLFLOW_TRACKING_URI", "")
-    if redact(full) != uri:
+    if redact(full) != uri.replace(MASKED_SETTING, HIDDEN):
         raise ConfigError(f"passwords are not stored; set MLFLOW_TRACKING_URI to the full form of {uri}")
     return full
 
@@ -359,6 +360,8 @@ class _RunFinder:
             return self._settings["experiment_id"] or _DEFAULT_EXPERIMENT_ID
         experiment = self._client.get_experiment_by_name(name)
         if experiment is None:
+            if HIDDEN in name:
+                raise ConfigError(f"the experiment's name {name!r} has a secret in it, which the cursor does not store")
             # MLflow would put a local store's artifacts under whatever the working directory is.
             database = store.sqlite_path(self._uri)
             artifacts = None if database is None else (database.parent / "mlartifacts").as_uri()

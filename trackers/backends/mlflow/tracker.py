@@ -43,6 +43,8 @@ class MLflowTracker(RemoteTracker):
     names. With `offline` the store is never touched, and ``resultbus sync`` delivers the run.
     """
 
+    _takes_masked = ("tracking_uri", "run_name", "tags")  # The URI then comes from its variable. The others are labels.
+
     @checked
     def __init__(
         self,
@@ -70,6 +72,7 @@ class MLflowTracker(RemoteTracker):
         self._destination_type = destination.MLflowDestination
         uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         with located("tracking_uri"):
+            uri = destination.with_secrets(uri) if isinstance(uri, str) else uri
             self.tracking_uri = self._given_uri = store.checked_uri(uri, offline=offline) if uri else None
         if run_id and experiment:
             raise ConfigError("an existing run already has its experiment; give one or the other", "run_id")
