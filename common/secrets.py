@@ -24,7 +24,7 @@ _OWNER = (
     "|refresh|sas|secret|security|service|session|signing|slack|smtp|ssh|subscription|telegram|user|wandb"
 )
 _SECRET_NAME = re.compile(
-    r"(?:passwords?|passwd|pass ?phrase|secrets?|credentials?|authorization|web ?hooks?(?: urls?)?"
+    r"(?:passwords?|passwd|pass ?phrase|secrets?(?: value)?|credentials?|authorization|web ?hooks?(?: urls?)?"
     rf"|\b(?:pwd|auth|creds|cookie|access key id)|(?:^|/)(?:token|pass)|\b(?:{_OWNER})[ /]?(?:token|key|pass)"
     r"|\b(?:api|access|auth|secret) ?(?:keys|tokens)|(?:apprise|notify|notification)[ /]urls?|\btrackers\b.*\burls)$"
     r"|\b(?:secrets|passwords|api keys|webhooks)/[^/]*$"

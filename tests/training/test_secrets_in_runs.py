@@ -75,7 +75,7 @@ def test_no_file_page_command_or_notification_has_a_secret(monkeypatch, capsys, 
     shown = [resultbus(*words.split()).out for words in ("ls . --json", "report run -o page.html", "replay run")]
     assert "RuntimeError: *** *** *** *** *** ***" in webhook.messages[0]["message"]
     assert "PLANTED" not in json.dumps([shown, webhook.messages, capsys.readouterr()])
-    assert "[PAD]" in Path("page.html").read_text("utf-8")
+    assert "--db-pass" in Path("page.html").read_text("utf-8")
     assert leaking_files() == []
 
 

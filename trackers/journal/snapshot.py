@@ -63,8 +63,11 @@ def value_in(lines: Iterator[bytes]) -> Any:
 def _made(kind: str, content: Any) -> Any:
     if kind in _MAKERS:
         return _MAKERS[kind](content)
-    if kind in _RECORDS:
-        return _RECORDS[kind](**dict(content))
+    if kind in _RECORDS:  # Not by its constructor, since an event would search its params for secrets again.
+        record: Any = object.__new__(_RECORDS[kind])
+        for name, value in content:
+            object.__setattr__(record, name, value)
+        return record
     merged: dict[Any, Any] = {}
     for piece in content:
         merged |= piece
