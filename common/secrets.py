@@ -7,10 +7,12 @@ Time is linear in the text. Each pattern either consumes what it has scanned, or
 """
 
 import functools
+import glob
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, cast
 from urllib.parse import quote
 
@@ -172,6 +174,11 @@ def is_masked(name: str, text: str) -> bool:
     return is_in_uri or (text == HIDDEN and _test_for(name) is _ANYTHING)
 
 
+def may_stand_for(masked: str, text: str) -> bool:
+    """Whether `text` is `masked`, with anything in the place of each mask."""
+    return fnmatchcase(text, "?*".join(map(glob.escape, masked.split(HIDDEN))))
+
+
 def remember(secret: object) -> None:
     """From now on, mask this value wherever it stands in a text."""
     _known.add(os.fsdecode(secret) if isinstance(secret, bytes) else str(secret))
@@ -278,11 +285,11 @@ def _leaves(settings: Any, name: str) -> Iterator[tuple[str, object]]:
 
 
 def _masked(settings: Any, name: str) -> Any:
-    kind = settings.__class__
+    kind: Any = settings.__class__
     if isinstance(settings, dict):
         items = cast("dict[Any, Any]", settings).items()
         return kind({key: _masked(value, f"{name}/{key}" if name else str(key)) for key, value in items})
-    if kind in (list, tuple):
+    if type(cast("object", settings)) in (list, tuple):
         return kind(_masked(value, name) for value in settings)
     if is_secret(name, settings):
         return HIDDEN

@@ -1,19 +1,17 @@
 """Holding a job against the record of its run's experiment, and journaling what the job is."""
 
-import glob
 import os
 import re
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from ..common.errors import ConfigError
 from ..common.plain import to_plain, to_text
-from ..common.secrets import HIDDEN, without_secrets
+from ..common.secrets import HIDDEN, may_stand_for, without_secrets
 from ..common.settings.checks import as_list
 from ..common.text import matches
 from ..listeners.selection import MetricSelection
@@ -247,8 +245,7 @@ def _may_be_same(then: str, now: str) -> bool:
         return True
     # Within a longer text a secret is part of one word. More stars in a prompt are a change.
     words, others = masked.split(), other.split()
-    patterns = ("?*".join(map(glob.escape, word.split(HIDDEN))) for word in words)
-    return len(words) == len(others) and all(map(fnmatchcase, others, patterns))
+    return len(words) == len(others) and all(map(may_stand_for, words, others))
 
 
 def _in_words(key: str, then: str, now: str) -> str:

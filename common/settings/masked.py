@@ -13,6 +13,10 @@ MASKED_SETTING = f"{HIDDEN}secret{HIDDEN}"
 Place = tuple[Any, ...]
 
 
+class MaskedSettingError(ConfigError):
+    """A setting has the mask of a stored config, and not its value."""
+
+
 def texts_in(settings: object) -> list[tuple[Place, str]]:
     """Each text in nested `settings`, with its place. A ready-made object has seen to its own."""
     finder = _TextFinder()
@@ -38,7 +42,7 @@ def refuse_masked(settings: object, secret_names: Collection[str] = ()) -> None:
         is_hidden = text == HIDDEN and place and place[0] in secret_names
         if is_hidden or MASKED_SETTING in text or is_masked(name_of(place), text):
             advice = "give the real value in an override, a RESULTBUS_ variable or the file"
-            raise ConfigError(f"is masked, since a stored config has no secrets; {advice}", *place)
+            raise MaskedSettingError(f"is masked, since a stored config has no secrets; {advice}", *place)
 
 
 class _TextFinder(Walker):

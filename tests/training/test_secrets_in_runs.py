@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel, SecretStr
 
 from resultbus.common import secrets
-from resultbus.trackers import ConfigError, MemoryTracker
+from resultbus.trackers import ConfigError, MemoryTracker, make_tracker
 from resultbus.training import reopen, start
 from resultbus.training.config import record
 from support.cli import resultbus
@@ -198,3 +198,13 @@ def test_commands_mask_what_an_old_run_has_in_clear(old_run):
     for name in ("ls.json", "page.html", "copy.jsonl"):
         # Only a secret under an innocent name, in no known form, cannot be told from any other text.
         assert MARK not in Path(name).read_bytes().replace(b"PLANTED-unknown", b"")
+
+
+@pytest.mark.heavy
+def test_a_stored_mlflow_uri_takes_its_password_from_the_variable_of_the_same_server(monkeypatch):
+    entry = {"type": "mlflow", "tracking_uri": "http://me:***@127.0.0.1:1", "offline": True}
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://me:PLANTED@127.0.0.1:2")
+    with pytest.raises(ConfigError, match="set MLFLOW_TRACKING_URI to the full form"):
+        make_tracker(entry)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://me:PLANTED@127.0.0.1:1")
+    assert make_tracker(entry).tracking_uri == "http://me:PLANTED@127.0.0.1:1"

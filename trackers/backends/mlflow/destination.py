@@ -16,7 +16,7 @@ from requests import HTTPError
 
 from ....common.errors import ConfigError, JournalError, ResultbusError, in_words, report
 from ....common.manifest import MANIFEST_NAME, CheckpointError, Manifest, files_in
-from ....common.secrets import HIDDEN, redact, without_secrets
+from ....common.secrets import HIDDEN, may_stand_for, redact, without_secrets
 from ....common.settings.masked import MASKED_SETTING
 from ...base import output_folder
 from ...delivery.feed import Destination, RemoteRunGoneError
@@ -287,7 +287,7 @@ def with_secrets(uri: str) -> str:
     if HIDDEN not in uri:
         return uri
     full = os.environ.get("MLFLOW_TRACKING_URI", "")
-    if redact(full) != uri.replace(MASKED_SETTING, HIDDEN):
+    if not may_stand_for(uri.replace(MASKED_SETTING, HIDDEN), full):
         raise ConfigError(f"passwords are not stored; set MLFLOW_TRACKING_URI to the full form of {uri}")
     return full
 
