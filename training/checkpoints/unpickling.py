@@ -4,6 +4,7 @@ A pickle that must be data is read twice. The dry run builds only :class:`Inert`
 names and what it does with that. The real one finds no class but those of `data_types`.
 """
 
+import gc
 import importlib
 import io
 import pickle
@@ -238,6 +239,8 @@ def _unknown_in_pickles(file: Any, count: int = 1, source: object = None) -> set
     methods = {name: getattr(file, name) for name in ("read", "readline", "peek") if hasattr(file, name)}
     skimmed: Any = SimpleNamespace(**methods, readinto=skip)
     unknown: set[str] = set()
+    was_collecting = gc.isenabled()
+    gc.disable()  # Searching many small objects for garbage would take four times as long as making them.
     try:
         for _ in range(count):
             dry_run = _DryRun(skimmed)
@@ -245,6 +248,9 @@ def _unknown_in_pickles(file: Any, count: int = 1, source: object = None) -> set
             dry_run.load()
     except Exception as error:  # A pickle can fail in any way.
         raise UntrustedError.naming(source or file, unknown or [f"more than data ({in_words(error)})"]) from error
+    finally:
+        if was_collecting:
+            gc.enable()
     file.seek(start)
     return unknown
 
