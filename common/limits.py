@@ -22,7 +22,7 @@ LONGEST_EVENT = 2**32
 """Far more than a log call makes. Earlier releases stored params of any size, and their journals must open."""
 LARGEST_MANIFEST = 2**28
 LARGEST_SMALL_FILE = 2**26
-"""Of any other file that is read as a whole."""
+"""Of any other file, or record, that is read as a whole."""
 
 
 def read_whole(path: Path, limit: int = LARGEST_SMALL_FILE) -> bytes:

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeInt, Priv
 
 from .checksums import checksum_of_bytes, checksum_of_file, is_torch_archive, passes_own_crc
 from .errors import ResultbusError, unknown
+from .limits import LARGEST_MANIFEST, read_whole
 
 CHECKPOINT_FOLDER = "checkpoints"
 MANIFEST_NAME = "manifest.json"
@@ -191,17 +192,21 @@ class Manifest(BaseModel):
         return []
 
     def to_bytes(self) -> bytes:
-        """The content of its file."""
+        """The content of its file. Raises :class:`CheckpointError` if that would be too large to read."""
         fields = json.loads(self.model_dump_json(exclude_none=True))
         if self.checksums is not None:
             fields["checksums"][MANIFEST_NAME] = _own_checksum(fields)
-        return json.dumps(fields, indent=2).encode()
+        content = json.dumps(fields, indent=2).encode()
+        if len(content) > LARGEST_MANIFEST:
+            problem = f"would have {len(content):,} bytes, and the limit is {LARGEST_MANIFEST:,}"
+            raise CheckpointError(f"the manifest of step {self.step} {problem}; save fewer files")
+        return content
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Manifest":
         """Read the manifest in the folder `checkpoint`. Raises :class:`CheckpointError`."""
         try:
-            fields = json.loads((checkpoint / MANIFEST_NAME).read_bytes())
+            fields = json.loads(read_whole(checkpoint / MANIFEST_NAME, LARGEST_MANIFEST))
             if fields["format"] != FORMAT:
                 raise CheckpointError(f"{checkpoint} is not a resultbus checkpoint")
             version = int(fields["version"])
@@ -233,7 +238,7 @@ def named_checkpoints(folder: Path) -> Iterator[tuple[int, Path]]:
 def manifest_bytes(checkpoint: Path) -> bytes | None:
     """The content of its manifest, which tells one version of a checkpoint from another. None if it cannot be read."""
     try:
-        return (checkpoint / MANIFEST_NAME).read_bytes()
+        return read_whole(checkpoint / MANIFEST_NAME, LARGEST_MANIFEST)
     except OSError:
         return None
 

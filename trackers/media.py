@@ -9,10 +9,11 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 from pydantic import BaseModel, ConfigDict
 
@@ -20,9 +21,20 @@ from ..common.append_file import AppendFile
 from ..common.checksums import checksum_of_bytes, checksum_of_file
 from ..common.errors import InvalidValueError, needs_extra
 from ..common.files import replacing
-from ..common.plain import to_plain, to_text
+from ..common.limits import (
+    LONGEST_KEY,
+    LONGEST_TEXT,
+    MOST_CELLS,
+    MOST_COUNTED_NUMBERS,
+    MOST_NUMBERS,
+    MOST_TABLE_CHARACTERS,
+    MOST_VALUES,
+)
+from ..common.oversize import to_limited
+from ..common.permissions import create_as_private_as
+from ..common.plain import to_text
 from .events import MediaKind, MediaLogged
-from .values import describe
+from .values import describe, long_key
 
 MEDIA_FOLDER = "media"
 MEDIA_PATH = re.compile(rf"{MEDIA_FOLDER}/[a-z]+/[\w-][\w.-]{{0,200}}", re.ASCII)
@@ -31,12 +43,11 @@ MEDIA_PATH = re.compile(rf"{MEDIA_FOLDER}/[a-z]+/[\w-][\w.-]{{0,200}}", re.ASCII
 _UNSAFE = re.compile(r"[^\w-]+", re.ASCII)
 
 _BINS = 64
+_NUMBERS_AT_ONCE = 2**16
 # Beyond this, a square would overflow.
 _LARGEST = 1e150
 
 Cell = bool | int | float | str | None
-
-_MOST_CELLS = 1_000_000
 
 _EXPECTED_IMAGE = (
     "an array or tensor (height and width, with 1, 3 or 4 channels first or last), a batch of those, "
@@ -44,7 +55,7 @@ _EXPECTED_IMAGE = (
 )
 _CHANNELS = (1, 3, 4)
 _PLAIN_MODES = ("L", "RGB", "RGBA")
-_MOST_NUMBERS = 2**28
+_MOST_DIMENSIONS = 64  # As in NumPy. A list may hold itself.
 _GAP = 2
 
 _MOST_BYTES_IN_MEMORY = 16 << 20
@@ -63,6 +74,8 @@ class Content(NamedTuple):
     @classmethod
     def of(cls, kind: MediaKind, key: str, value: Any) -> "Content":
         """Raises `InvalidValueError`, which says what would do."""
+        if len(key) > LONGEST_KEY:
+            raise InvalidValueError(f"the {kind} is not logged: {long_key(key)}")
         try:
             if not key:
                 raise InvalidValueError("its key is empty")
@@ -95,21 +108,27 @@ class Histogram(BaseModel):
     def of(cls, value: Any) -> "Histogram":
         """Raises `InvalidValueError`. A NaN is none: gradients that have blown up must not end the run."""
         numpy = import_extra("numpy")
-        given = _to_array(value, "an array, a tensor or a list of numbers").ravel()
-        # `clip` converts as it goes. A separate `astype` would be one more copy, which is slow for a large tensor.
-        numbers = given[numpy.isfinite(given)].clip(-_LARGEST, _LARGEST, dtype="float64")
-        low, high = (float(numbers.min()), float(numbers.max())) if numbers.size else (0.0, 0.0)
+        most = MOST_COUNTED_NUMBERS if hasattr(value, "shape") else MOST_NUMBERS
+        given = _to_array(value, "an array, a tensor or a list of numbers", most)
+        ranges = [(numbers.min(), numbers.max()) for numbers in _finite_pieces(given)]
+        low, high = (float(numpy.min(ranges)), float(numpy.max(ranges))) if ranges else (0.0, 0.0)
         # Bins need a width, also if all numbers are the same.
         margin = 0.0 if high - low > 1024 * math.ulp(max(-low, high)) else max(0.5, abs(high) * 1e-9)
-        counts, edges = numpy.histogram(numbers, _BINS, (low - margin, high + margin))
+        span = (low - margin, high + margin)
+        counts, edges = numpy.histogram([], _BINS, span)
+        total = squares = 0.0
+        for numbers in _finite_pieces(given):
+            counts += numpy.histogram(numbers, _BINS, span)[0]
+            total += float(numbers.sum())
+            squares += float(numbers @ numbers)
         return cls(
             edges=edges.tolist(),
             counts=counts.tolist(),
             min=low,
             max=high,
-            sum=numbers.sum(),
-            sum_of_squares=min(numbers @ numbers, _LARGEST**2),
-            not_finite=given.size - numbers.size,
+            sum=total,
+            sum_of_squares=min(squares, _LARGEST**2),
+            not_finite=given.size - int(counts.sum()),
         )
 
     def in_words(self) -> str:
@@ -130,13 +149,14 @@ class Table(BaseModel):
     def of(cls, value: Any) -> "Table":
         """Raises `InvalidValueError`."""
         if hasattr(value, "columns") and len(getattr(value, "shape", ())) == 2:
-            _require_small(*value.shape)
+            _require_at_most(MOST_CELLS, max(value.shape[0], 1) * max(value.shape[1], 1), "cells")
             columns, rows = _of_pandas(value) if hasattr(value, "itertuples") else (value.columns, value.rows())
         elif isinstance(value, Sequence) and not isinstance(value, str | bytes):
             columns, rows = _of_dicts(cast("Sequence[Any]", value))
         else:
             raise InvalidValueError(f"expected a list of dicts or a DataFrame, got {describe(value)}")
-        return cls.model_construct(columns=list(map(to_text, columns)), data=[list(map(_cell, row)) for row in rows])
+        names, *data = _as_cells(chain([map(to_text, columns)], rows))
+        return cls.model_construct(columns=names, data=data)
 
     def shown(self, most_rows: int) -> tuple[list[list[str]], str]:
         """The first rows as text, and a note if there are more."""
@@ -156,17 +176,22 @@ def slug(key: str) -> str:
 
 
 def write_content(event: MediaLogged, target: Path) -> None:
-    """Raises `OSError`, or `JournalError` if the content is lost."""
+    """Raises `OSError`, or `JournalError` if the content is lost. A file's copy is no more readable than the file."""
     source = event.content_or_file()
-    if isinstance(source, bytes):
+    if isinstance(source, _FileBytes):
+        with replacing(target) as copy:
+            create_as_private_as(source.status, copy)
+            copy.write_bytes(source)
+    elif isinstance(source, bytes):
         try:
             target.write_bytes(source)
         except FileNotFoundError:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(source)
     else:
-        with replacing(target) as partial_file:
-            shutil.copyfile(source, partial_file)
+        with replacing(target) as copy:
+            create_as_private_as(source.stat(), copy)
+            shutil.copyfile(source, copy)
 
 
 def append_with_content(file: AppendFile, data: bytes, event: MediaLogged) -> None:
@@ -191,6 +216,15 @@ def import_extra(module: str) -> Any:
         return importlib.import_module(module)
 
 
+class _FileBytes(bytes):
+    """The content of a small file, with the `status` that says who may read it."""
+
+    status: os.stat_result
+
+    def __reduce__(self) -> tuple[type[bytes], tuple[bytes]]:
+        return bytes, (bytes(self),)
+
+
 def _path_for(kind: MediaKind, key: str, step: int, checksum: str, suffix: str) -> str:
     """Where a content goes. Another content gets another name, so no file is ever changed."""
     return f"{MEDIA_FOLDER}/{kind}s/{slug(key.removesuffix(suffix))}-{step:08}-{checksum[:16]}{suffix}"
@@ -211,12 +245,10 @@ def _is_of_torch(value: Any) -> bool:
     return isinstance(first, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _to_array(value: Any, expected: str, most: float = math.inf) -> Any:
+def _to_array(value: Any, expected: str, most: int) -> Any:
     """`value` as an array of at `most` so many real numbers. The error says that it must be what is `expected`."""
     numpy = import_extra("numpy")
-    count = math.prod(getattr(value, "shape", ()))
-    if count > most:
-        raise InvalidValueError(f"it has {count:,} numbers, and the limit is {most:,}")
+    _require_at_most(most, _count_of(value), "numbers")
     try:
         array = numpy.asarray(_on_the_host(value))
         if array.dtype.name == "bfloat16":  # As JAX gives it.
@@ -226,6 +258,34 @@ def _to_array(value: Any, expected: str, most: float = math.inf) -> Any:
     if array.dtype.kind not in "biuf":
         raise InvalidValueError(f"expected {expected}, got {describe(value)}")
     return array
+
+
+def _count_of(value: Any) -> int:
+    """How many numbers an array of `value` would have. The items of a list must be alike, so its first one tells."""
+    count = 1
+    item: Any = value
+    for _ in range(_MOST_DIMENSIONS):
+        if not issubclass(item.__class__, Sequence) or item.__class__ is str or not item:
+            break
+        count, item = count * len(item), item[0]
+    if hasattr(item, "getbands"):
+        return count * math.prod(item.size) * len(item.getbands())
+    return count * math.prod(getattr(item, "shape", ()))
+
+
+def _require_at_most(limit: int, count: int, what: str) -> None:
+    if count > limit:
+        raise InvalidValueError(f"it has {count:,} {what}, and the limit is {limit:,}; write a file, and use log_file")
+
+
+def _finite_pieces(array: Any) -> Iterator[Any]:
+    """Its finite numbers as doubles, a few at a time, so that a large tensor is never copied."""
+    numpy = import_extra("numpy")
+    flags = ["external_loop", "buffered", "zerosize_ok"]
+    for piece in numpy.nditer(array, flags, buffersize=_NUMBERS_AT_ONCE):
+        numbers = piece[numpy.isfinite(piece)].clip(-_LARGEST, _LARGEST, dtype="float64")
+        if numbers.size:
+            yield numbers
 
 
 def _on_the_host(value: Any) -> Any:
@@ -248,22 +308,35 @@ def _of_pandas(frame: Any) -> tuple[list[Any], Any]:
 
 
 def _of_dicts(rows: Sequence[Any]) -> tuple[list[Any], Any]:
-    _require_small(len(rows), 1)
+    _require_at_most(MOST_CELLS, len(rows), "rows")
+    columns: dict[Any, None] = {}
     for number, row in enumerate(rows):
         if not isinstance(row, Mapping):
             raise InvalidValueError(f"expected a list of dicts or a DataFrame, but row {number} is {describe(row)}")
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    _require_small(len(rows), len(columns))
-    return columns, (map(row.get, columns) for row in rows)
+        columns |= dict.fromkeys(cast("Mapping[Any, Any]", row))
+        _require_at_most(MOST_CELLS, len(rows) * len(columns), "cells")
+    return list(columns), (map(row.get, columns) for row in rows)
 
 
-def _require_small(rows: int, columns: int) -> None:
-    if rows * columns > _MOST_CELLS:
-        raise InvalidValueError(f"it has more than {_MOST_CELLS:,} cells; write it to a file, and use log_file")
+def _as_cells(rows: Iterable[Iterable[Any]]) -> Iterator[list[Cell]]:
+    characters = 0
+    for row in rows:
+        cells: list[Cell] = []
+        for cell in map(_cell, row):
+            cells.append(cell)
+            if type(cell) is str:
+                characters += len(cell)
+                _require_at_most(MOST_TABLE_CHARACTERS, characters, "characters or more")
+        yield cells
+
+
+def _refuse_cell(value: Any) -> NoReturn:
+    limit = f"{MOST_VALUES:,} values or {LONGEST_TEXT:,} characters"
+    raise InvalidValueError(f"a cell is over the limit of {limit}; write a file, and use log_file")
 
 
 def _cell(value: Any) -> Cell:
-    plain = to_plain(value)
+    plain = value if type(value) is float else to_limited(value, _refuse_cell)
     if isinstance(plain, float) and not math.isfinite(plain):  # JSON has no such numbers.
         return str(plain)
     return json.dumps(plain, ensure_ascii=False) if isinstance(plain, list | dict) else plain
@@ -280,11 +353,14 @@ def _to_png(value: Any) -> bytes:
     png = io.BytesIO()
     figure = _figure_of(value)
     if figure is not None:
+        _require_at_most(MOST_NUMBERS, 4 * round(figure.bbox.width * figure.bbox.height), "numbers")
         figure.savefig(png, format="png")
         return png.getvalue()
     pil = import_extra("PIL.Image")
     if isinstance(value, pil.Image) and value.mode[0] not in "IF":  # Those hold numbers of any size.
-        image = value if value.mode in _PLAIN_MODES else value.convert("RGBA")
+        mode = value.mode if value.mode in _PLAIN_MODES else "L" if value.mode == "1" else "RGBA"
+        _require_at_most(MOST_NUMBERS, math.prod(value.size) * len(mode), "numbers")
+        image = value if value.mode == mode else value.convert(mode)
     else:
         pixels = _as_grid(_as_bytes(_as_batch(value)))
         image = pil.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
@@ -301,7 +377,7 @@ def _figure_of(value: Any) -> Any:
 
 def _as_batch(value: Any) -> Any:
     """An array of images, rows, columns and channels."""
-    array = _to_array(value, _EXPECTED_IMAGE, _MOST_NUMBERS)
+    array = _to_array(value, _EXPECTED_IMAGE, MOST_NUMBERS)
     shape = array.shape
     if array.size and array.ndim == 2:
         return array[None, ..., None]
@@ -354,8 +430,7 @@ def _as_grid(batch: Any) -> Any:
 def _text(value: Any) -> bytes:
     if not isinstance(value, str):
         raise InvalidValueError(f"expected a str, got {describe(value)}")
-    if len(value) > _MOST_BYTES_IN_MEMORY:
-        raise InvalidValueError(f"it has more than {_MOST_BYTES_IN_MEMORY:,} characters; use log_file")
+    _require_at_most(LONGEST_TEXT, len(value), "characters")
     return to_text(value).encode()
 
 
@@ -367,7 +442,11 @@ def _file(value: Any) -> tuple[bytes | Path, str]:
         if path.exists() and not path.is_file():  # Reading a pipe may never end.
             raise InvalidValueError(f"{path} is no regular file")
         with path.open("rb") as file:
-            source = file.read() if path.stat().st_size <= _MOST_BYTES_IN_MEMORY else path
+            status = os.fstat(file.fileno())
+            source = path
+            if status.st_size <= _MOST_BYTES_IN_MEMORY:
+                source = _FileBytes(file.read())
+                source.status = status
     except OSError as error:
         raise InvalidValueError(f"cannot read {to_text(value)}: {error.strerror}") from None
     except InvalidValueError:

@@ -5,18 +5,23 @@ import math
 import reprlib
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
 from decimal import Decimal
+from itertools import islice
 from numbers import Real
 from typing import Any, cast
 
 from ..common.errors import InvalidValueError
+from ..common.limits import LONGEST_KEY, MOST_VALUES
+from ..common.oversize import note_for, to_limited
 from ..common.plain import CYCLE, MAX_DEPTH, Walker, as_mapping, to_plain, to_text
 from .events import FrozenDict
 
 # Every backend stores a step as a signed 64-bit integer.
 STEP_LIMIT = 2**63
+_MOST_LISTED = 20
+_SHOWN_OF_A_KEY = 100
 
 
 def join_key(prefix: str | None, name: object) -> str:
@@ -32,7 +37,8 @@ def to_metrics(
 ) -> tuple[FrozenDict[float], dict[str, str]]:
     """Split a log call's mapping into its values and a description of each entry that is refused, both by full key.
 
-    Given `unread`, the values that are on an accelerator go there, so that nothing waits for it.
+    Given `unread`, the values that are on an accelerator go there, so that nothing waits for it. Raises
+    `InvalidValueError` if there are too many.
     """
     # The usual call has floats, under the same names as last time.
     entries = metrics
@@ -45,13 +51,18 @@ def to_metrics(
             if keys is not None:
                 return FrozenDict(zip(keys, entries.values()) if prefix else entries), {}  # noqa: B905 - equally long
     entries = _as_mapping(entries, "metrics")
+    if hasattr(entries, "__len__") and len(entries) > MOST_VALUES:  # It may only have `items`.
+        raise InvalidValueError(f"not logged: the call {_too_many(len(entries))}")
     values: dict[str, float] = {}
     refused: dict[str, str] = {}
     leaves = _leaves(entries, prefix, refused)
     if unread is not None:
-        unread.update((key, value) for key, value in leaves if key and is_on_accelerator(value))
+        unread.update((key, value) for key, value in leaves if _is_key(key) and is_on_accelerator(value))
         leaves = [leaf for leaf in leaves if leaf[0] not in unread]
     for key, value in fetched_together(leaves):
+        if len(key) > LONGEST_KEY:
+            refused[key] = long_key(key)
+            continue
         try:
             number = value if type(value) is float else float(_scalar(value))
         except Exception:  # Array libraries raise errors of their own.
@@ -68,9 +79,16 @@ def to_metrics(
 
 def refusal(refused: Mapping[str, str]) -> InvalidValueError:
     """The error for the entries that :func:`to_metrics` refused."""
-    error = InvalidValueError(f"not logged: {'; '.join(refused.values())}")
+    listed = "; ".join(islice(refused.values(), _MOST_LISTED))
+    more = f"; and {len(refused) - _MOST_LISTED:,} more" if len(refused) > _MOST_LISTED else ""
+    error = InvalidValueError(f"not logged: {listed}{more}")
     error.refused = refused
     return error
+
+
+def long_key(key: str) -> str:
+    """Words for a key that is over the limit."""
+    return f"the key {key[:_SHOWN_OF_A_KEY]!r}... has {len(key):,} characters, and the limit is {LONGEST_KEY:,}"
 
 
 def to_step(step: object, what: str = "step") -> int:
@@ -95,11 +113,20 @@ def to_count(value: object, what: str) -> int:
 
 
 def to_params(params: object, prefix: str | None) -> dict[str, Any]:
-    """A log call's params by full key, as plain data."""
-    plain = to_plain(params)  # The object itself, since its parts may point back at it.
+    """A log call's params by full key, as plain data. A note stands for what is over a limit."""
+    plain = to_limited(params)  # The object itself, since its parts may point back at it.
     if not isinstance(plain, dict):  # It may still have `items`.
-        plain = to_plain(dict(_as_mapping(as_mapping(params), "params").items()))
-    return dict(_flattened(cast("dict[str, Any]", plain), prefix))
+        plain = to_limited(dict(_as_mapping(as_mapping(params), "params").items()))
+    flat = dict(_flattened(cast("dict[str, Any]", plain), prefix))
+    if len(flat) > MOST_VALUES:  # The deepest go, since a vocabulary lies deeper than the settings beside it.
+        others = sorted(flat, key=lambda key: (key.count("/"), key))[MOST_VALUES - 1 :]
+        flat[join_key(prefix, "<others>")] = note_for([[key, flat.pop(key)] for key in others])
+    return flat
+
+
+def stored_params(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Like :func:`to_params`, for those that a log holds already. They come whole."""
+    return dict(_flattened(to_plain(params), None))
 
 
 def is_on_accelerator(value: Any) -> bool:
@@ -113,7 +140,8 @@ def describe(value: Any) -> str:
     """Words for a value that is refused."""
     if shape := getattr(value, "shape", None):
         return f"a {type(value).__name__} of shape {tuple(shape)}"
-    return f"{reprlib.repr(to_plain(value))} ({type(value).__name__})"
+    shown = value[: reprlib.aRepr.maxlist + 1] if type(value) in (list, tuple) else value
+    return f"{reprlib.repr(to_limited(shown, lambda _: '...'))} ({type(value).__name__})"
 
 
 def fetched_together(entries: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -142,10 +170,20 @@ def fetched_together(entries: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
 @functools.lru_cache(maxsize=256, typed=True)
 def _full_keys(prefix: str | None, *names: object) -> tuple[str, ...] | None:
     """The full keys of `names`, if each is text that needs no change."""
+    if len(names) > MOST_VALUES:
+        return None
     if not all(type(name) is str and name and join_key(None, name) == name for name in names):
         return None
     keys = tuple(join_key(prefix, name) for name in names)
-    return keys if len(set(keys)) == len(keys) else None
+    return keys if len(set(keys)) == len(keys) and all(map(_is_key, keys)) else None
+
+
+def _is_key(key: str) -> bool:
+    return 0 < len(key) <= LONGEST_KEY
+
+
+def _too_many(count: int) -> str:
+    return f"has {count:,} values, and the limit is {MOST_VALUES:,} in one call (use log_histogram or log_file)"
 
 
 def _as_mapping(value: Any, name: str) -> Mapping[Any, Any]:
@@ -187,6 +225,9 @@ class _NestedMetrics(Walker):
         if type(value) is float:
             self._leaves.append((key, value))
         elif isinstance(value, Mapping):
+            if (count := len(self._leaves) + len(cast("Sized", value))) > MOST_VALUES:
+                self._refused[key] = f"with {key!r} the call {_too_many(count)}"
+                return
             outer_prefix = self._prefix
             self._prefix = key
             self.copy(value, value)
@@ -201,10 +242,13 @@ class _NestedMetrics(Walker):
 
 def _flattened(plain: dict[str, Any], prefix: str | None) -> Iterator[tuple[str, Any]]:
     for name, value in plain.items():
+        key = join_key(prefix, name)
+        if len(key) > LONGEST_KEY:
+            key = key[:_SHOWN_OF_A_KEY] + note_for(key)
         if isinstance(value, dict) and value:
-            yield from _flattened(cast("dict[str, Any]", value), join_key(prefix, name))
+            yield from _flattened(cast("dict[str, Any]", value), key)
         else:
-            yield join_key(prefix, name), value
+            yield key, value
 
 
 def _scalar(value: Any) -> float | Real | Decimal:

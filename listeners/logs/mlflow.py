@@ -14,9 +14,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...common.limits import read_whole
 from ...trackers.backends.mlflow.entries import BEST_PREFIX, KEY_TAG
 from ...trackers.events import Event, FrozenDict, MetricsLogged, ParamsLogged
-from ...trackers.values import STEP_LIMIT, join_key, to_params
+from ...trackers.values import STEP_LIMIT, join_key, stored_params
 from .base import MAX_LINE, GrowingFile, LogError, LogUnavailableError, Reader, Request
 
 Row = tuple[int, int, float]
@@ -85,7 +86,7 @@ class MLflowReader(Reader):
         self._run = run
         if new := {run.tags.get(KEY_TAG + k, k): text for k, text in run.params.items() if k not in self._params}:
             self._params = dict(run.params)
-            yield ParamsLogged(FrozenDict(to_params(new, None)), time=run.start_milliseconds / 1000)
+            yield ParamsLogged(FrozenDict(stored_params(new)), time=run.start_milliseconds / 1000)
         points = heapq.merge(*(series.take(final=final) for series in self._series.values()), key=_moment)
         for (milliseconds, step), group in itertools.groupby(points, _moment):
             yield MetricsLogged(FrozenDict({key: value for _, _, value, key in group}), step, time=milliseconds / 1000)
@@ -243,8 +244,7 @@ class FolderStore(Store):
     def run(self) -> RunInfo:
         keys = {key: path.stat().st_size for key, path in self._files_in("metrics").items()}
         params, tags = (
-            {key: path.read_text("utf-8", "replace") for key, path in self._files_in(kind).items()}
-            for kind in ("params", "tags")
+            {key: _text_of(path) for key, path in self._files_in(kind).items()} for kind in ("params", "tags")
         )
         start = _meta(self._folder, "start_time")
         return RunInfo(self._folder.name, int(start) if start.isdecimal() else 0, keys, params, tags)
@@ -280,8 +280,12 @@ def _moment(point: tuple[int, int, float] | tuple[int, int, float, str]) -> tupl
 
 def _meta(run: Path, field: str) -> str:
     """A field of the `meta.yaml` in a run's folder, or nothing."""
-    lines = (run / _META).read_text("utf-8", "replace").splitlines()
+    lines = _text_of(run / _META).splitlines()
     return next((line.split()[-1] for line in lines if line.startswith(f"{field}:")), "")
+
+
+def _text_of(path: Path) -> str:
+    return read_whole(path).decode("utf-8", "replace").replace("\r\n", "\n")
 
 
 def _step(stored: bytes | float) -> int:

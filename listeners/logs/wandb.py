@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ...common.errors import needs_extra
+from ...common.limits import LARGEST_SMALL_FILE
 from ...common.text import letters
 from ...trackers.events import Event
 from .base import GrowingFile, LogError, Reader, Request
@@ -78,6 +79,8 @@ class WandbReader(Reader):
                 chunks = [data]
             elif chunks:
                 chunks.append(data)
+                if len(chunks) * _BLOCK_BYTES > LARGEST_SMALL_FILE:
+                    raise LogError(f"has a record of more than {LARGEST_SMALL_FILE:,} bytes")
             if chunks and kind in (_WHOLE, _LAST):
                 self._file.jump(file, file.tell())
                 yield b"".join(chunks)

@@ -130,7 +130,7 @@ def test_a_table_has_its_cells(value, columns, data):
         ("histogram", [1j], "a list of numbers"),
         ("table", [[1, 2]], "a list of dicts or a DataFrame, but row 0 is"),
         ("table", {"a": [1]}, "a list of dicts or a DataFrame"),
-        ("table", [{"a": 1}] * 1_000_001, "more than 1,000,000 cells"),
+        ("table", [{"a": 1}] * 1_000_001, "1,000,001 rows, and the limit is 1,000,000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -7,7 +7,6 @@ file before any damage and appends :func:`events_since` that time.
 
 import codecs
 import os
-import shutil
 from collections.abc import Iterator
 from itertools import dropwhile
 from pathlib import Path
@@ -15,6 +14,7 @@ from pathlib import Path
 from ...common.append_file import content_of, cut_off, lines_before
 from ...common.errors import JournalError
 from ...common.files import replacing, sync_file
+from ...common.permissions import create_as_private_as
 from ..events import CheckpointSaved, CheckpointStarted, Event, RunResumed, RunStarted
 from ..thinning import Thinner, Thinning
 from .format import HEADER, JOURNAL_NAME, LINE_START, end_of_whole_lines, event_in, read_from, skim, start_of
@@ -32,8 +32,8 @@ def repair(journal: Path) -> None:
         header = file.readline(4096)
     if header.startswith(codecs.BOM_UTF8) or header.endswith(b"\r\n"):
         with replacing(journal) as partial:
+            create_as_private_as(journal.stat(), partial)
             with partial.open("wb") as new:
-                shutil.copymode(journal, partial)
                 new.writelines(lines_as_written(journal))
             sync_file(partial)
     _cut_at_zeros(journal)

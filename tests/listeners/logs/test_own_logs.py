@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from resultbus.listeners import read_log
 from resultbus.listeners.logs.base import MAX_KEYS, MAX_LINE
-from resultbus.listeners.logs.tensorboard import LARGEST_READ_BYTES
 from resultbus.trackers import MemoryTracker, MultiTracker, ParamsLogged, make_tracker
 from support import readers
 from support.logs import append, poller, series
@@ -77,11 +76,12 @@ def test_any_keys_and_params(tmp_path_factory, settings, logged, name):
 
 
 @pytest.mark.parametrize("piece", ['"n01440764", ', "line\n", "x"])
-def test_a_param_of_any_length(piece):
-    text = piece * (max(MAX_LINE, LARGEST_READ_BYTES) // len(piece) + 1 if piece != "line\n" else 50_000)
+def test_a_param_of_any_length_as_earlier_releases_stored_it(piece):
+    text = piece * (MAX_LINE // len(piece) + 1 if piece != "line\n" else 50_000)
 
     def log(tracker):
-        tracker.log_params({"long": text})
+        tracker.start_run()
+        tracker.emit(ParamsLogged({"long": text}))
         tracker.log_metrics({"loss": 0.5}, 1)
 
     paths, _ = written(".", log)

@@ -277,7 +277,11 @@ def in_requests(entries: list[Entry], most_bytes: Callable[[], int]) -> Iterator
 def upload_media(artifacts: Any, event: MediaLogged) -> None:
     """Store `event` in a run's artifact repository. Raises `JournalError` if its content is lost."""
     with tempfile.TemporaryDirectory() as folder:
-        write_content(event, Path(folder, _artifact_path(event)))
+        content = Path(folder, _artifact_path(event))
+        write_content(event, content)
+        if event.kind == "file":  # A local store keeps the permissions of one file, and not those in a folder.
+            artifacts.log_artifact(str(content), content.parent.name)
+            return
         if event.kind in ("image", "histogram"):
             stem = Path(folder, _picture_path(event))
             if event.kind == "image":

@@ -38,6 +38,7 @@ OWN_NAME = re.compile(r"events\.out\.tfevents\.[\d.]+\.(?P<run>[0-9a-f]{32})(?P<
 """The name of an event file that we have written."""
 
 # Each resume would add them to the files again. A point has about 50 bytes.
+_ZEROS = re.compile(rb"\0{16,}")
 _MOST_COPIES = 100_000
 _MOST_COPIED_BYTES = 64 << 20
 
@@ -146,9 +147,11 @@ class EarlierJobs:
                     last_time = message.wall_time
                     if last_time > journal_time and any(v.HasField("simple_value") for v in message.summary.value):
                         steps_ahead.add(message.step)
-            rest = content[whole:]
-        if rest:
-            cut_off(path, whole, keep_rest=b"\0" * 16 in rest.rstrip(b"\0"))
+            size = len(content)
+            zeros = _ZEROS.search(content, whole)
+            goes_on_after_zeros = zeros is not None and zeros.end() < size
+        if whole < size:
+            cut_off(path, whole, keep_rest=goes_on_after_zeros)
         if whole:
             sync_file(path)
         else:
