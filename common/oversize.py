@@ -26,6 +26,7 @@ _SMALL = 1000  # A value of this size is always stored, and compared as it is.
 _BLOCK = 2**16
 _EXACT = 2**53  # A float holds each whole number up to this.
 _NUMBERS = {bool, int, float}
+_REAL_TYPE = re.compile(r"(torch\.)?(bool|u?int\d+|b?float(16|32|64|8_\w+))")
 
 
 def note_for(value: Any) -> str:
@@ -67,6 +68,8 @@ def is_bulk(value: Any) -> bool:
 
 def size_of(plain: Any) -> int:
     """How many values it holds. Each list and mapping counts as one, and so do 16 characters."""
+    if plain is None or type(plain) in _NUMBERS:
+        return 1
     if isinstance(plain, str | bytes):
         return 1 + len(plain) // _CHARACTERS_PER_VALUE
     if isinstance(plain, dict):
@@ -82,9 +85,7 @@ def _is_array(value: Any) -> bool:
     """Of real numbers, from NumPy, torch, JAX or pandas."""
     if isinstance(value, type) or not hasattr(value, "tolist") or not getattr(value, "shape", ()):
         return False
-    return (
-        re.fullmatch(r"(torch\.)?(bool|u?int\d+|b?float(16|32|64|8_\w+))", str(getattr(value, "dtype", ""))) is not None
-    )
+    return _REAL_TYPE.fullmatch(str(getattr(value, "dtype", ""))) is not None
 
 
 def _are_numbers(items: Sequence[Any]) -> bool:

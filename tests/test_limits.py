@@ -1,4 +1,4 @@
-"""What is over a limit is refused soon and in little memory, and the run goes on. So are files that are mostly zeros."""
+"""What is over a limit is refused soon and in little memory, and the run goes on. Zeros are passed over."""
 
 import json
 import resource

@@ -32,7 +32,7 @@ from ..common.limits import (
 )
 from ..common.oversize import to_limited
 from ..common.permissions import create_as_private_as
-from ..common.plain import to_text
+from ..common.plain import to_plain, to_text
 from .events import MediaKind, MediaLogged
 from .values import describe, long_key
 
@@ -265,12 +265,16 @@ def _count_of(value: Any) -> int:
     count = 1
     item: Any = value
     for _ in range(_MOST_DIMENSIONS):
-        if not issubclass(item.__class__, Sequence) or item.__class__ is str or not item:
+        if not _has_items(item):
             break
         count, item = count * len(item), item[0]
     if hasattr(item, "getbands"):
         return count * math.prod(item.size) * len(item.getbands())
     return count * math.prod(getattr(item, "shape", ()))
+
+
+def _has_items(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str) and len(cast("Sequence[Any]", value)) > 0
 
 
 def _require_at_most(limit: int, count: int, what: str) -> None:
@@ -336,7 +340,7 @@ def _refuse_cell(value: Any) -> NoReturn:
 
 
 def _cell(value: Any) -> Cell:
-    plain = value if type(value) is float else to_limited(value, _refuse_cell)
+    plain = to_plain(value) if type(value) in (float, int) else to_limited(value, _refuse_cell)
     if isinstance(plain, float) and not math.isfinite(plain):  # JSON has no such numbers.
         return str(plain)
     return json.dumps(plain, ensure_ascii=False) if isinstance(plain, list | dict) else plain

@@ -3,7 +3,7 @@
 import io
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain
 from typing import BinaryIO
 
 from ...common.errors import JournalError
@@ -66,7 +66,9 @@ def _blocks_of_lines(file: BinaryIO, end: int, own_start: bytes) -> Iterator[Ite
 
 
 def _with_ends(lines: list[bytes], start: int) -> Iterable[Line]:
-    return zip(lines, islice(accumulate(map(len, lines), initial=start), 1, None), strict=True)
+    positions = accumulate(map(len, lines), initial=start)
+    next(positions)
+    return zip(lines, positions, strict=True)
 
 
 def _long_line(file: BinaryIO, start: int, own_start: bytes) -> Line:
