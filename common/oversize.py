@@ -15,11 +15,14 @@ import xxhash
 
 from .limits import LONGEST_TEXT, MOST_VALUES
 from .plain import to_plain
+from .secrets import HIDDEN, is_secret
 
 ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 """The part of an object's text that differs from one process to the next."""
 NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 """Those numbers as a journal gives them back."""
+
+NOTE = re.compile(r"<too large to store, checksum [0-9a-f]{32}>")
 
 _CHARACTERS_PER_VALUE = LONGEST_TEXT // MOST_VALUES
 _SMALL = 1000  # A value of this size is always stored, and compared as it is.
@@ -125,7 +128,8 @@ class _Checksum:
             self._add_text(ADDRESS.sub("", value) if isinstance(value, str) else value)
         elif isinstance(value, dict):
             self._layout.update(b"{")
-            self._add(sorted(cast("dict[Any, Any]", value).items(), key=lambda item: str(item[0])))
+            items = sorted(cast("dict[Any, Any]", value).items(), key=lambda item: str(item[0]))
+            self._add([(key, HIDDEN if is_secret(str(key), item) else item) for key, item in items])
         elif isinstance(value, list | tuple) or _is_array(value):
             self._layout.update(b"[")
             add = self._add_rows if _is_array(value) else self._add_items

@@ -182,10 +182,11 @@ def skim(
     wanted = tuple(map(start_of, latest))
     frequent = {start_of(kind)[:_TELLING_BYTES] for kind in FREQUENT}
     monitor = start_of(events.MonitorUpdated)[:_TELLING_BYTES]
+    head = slice(_TELLING_BYTES)
     with _opened(path, position, end) as (lines, after_rare):
         last_lines: dict[bytes, tuple[int, bytes]] = {}
         for line, position in lines:
-            start = line[:_TELLING_BYTES]
+            start = line[head]
             if start in frequent:
                 last_lines[start] = (position, line)
                 if start == monitor and saved() and (best := _BEST_STEP.search(line)) and int(best[1]) in saved():
