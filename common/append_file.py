@@ -5,14 +5,19 @@ import itertools
 import mmap
 import os
 import shutil
+import tempfile
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from .anchor import Place, is_out_of_reach, leads_to
 from .errors import report
-from .files import sync_file
+from .files import replacing, sync_file
 from .interrupts import uninterrupted
+
+_BLOCK = 1 << 20
 
 
 class AppendFile:
@@ -20,20 +25,32 @@ class AppendFile:
 
     What cannot be written (the disk is full, a mount is gone) is reported once, held in memory and written, in order,
     as soon as that is possible again. The file opens on first use, and again after :meth:`close`.
+
+    A job that has to leave its run folder takes the file along, as far as it has written it.
     """
 
     def __init__(self, path: Path, header: bytes = b"", *, lines: bool = False) -> None:
         """`header` starts a new file. With `lines`, a last line that a crash cut short is ended before appending."""
-        self.path = path
+        self._place = Place(path)
+        self.anchor = self._place.anchor
+        self._eviction = self.anchor.eviction
         self._header = header
         self._lines = lines
         self._file: io.FileIO | None = None
         self._backlog = bytearray()
-        self._writes_before: deque[Callable[[], None]] = deque()
+        self._writes_before: deque[Callable[[Path], None]] = deque()
         self._failing = False
+        self._last_error = ""
+        self._rescued: Path | None = None
+
+    @property
+    def path(self) -> Path:
+        return self._place.path
 
     def append(self, data: bytes) -> None:
-        if self._file is not None and not self._backlog:
+        # A job that has stood still must find out whether the file is still its own.
+        is_ours = time.time() < self.anchor.sure_until and self.anchor.eviction is self._eviction
+        if is_ours and self._file is not None and not self._backlog:
             try:  # noqa: SIM105 - `suppress` would build an object in each log call
                 data = data[self._file.write(data) :]
             except OSError:
@@ -42,8 +59,8 @@ class AppendFile:
             self._backlog += data
             self.catch_up()
 
-    def append_after(self, write: Callable[[], None], data: bytes) -> None:
-        """Hold `data`, and all that follows it, until `write` has succeeded with another file."""
+    def append_after(self, write: Callable[[Path], None], data: bytes) -> None:
+        """Hold `data`, and all that follows it, until `write` has put another file into the same folder."""
         self._writes_before.append(write)
         self._backlog += data
         self.catch_up()
@@ -55,7 +72,7 @@ class AppendFile:
         except OSError as error:
             if not self._failing:
                 report(f"cannot write {self.path} ({error}); holding its data in memory until that works again")
-            self._failing = True
+            self._failing, self._last_error = True, error.strerror or str(error)
             return False
         if self._failing:
             report(f"writing {self.path} works again; nothing was lost")
@@ -72,16 +89,70 @@ class AppendFile:
         self._write_backlog()
         sync_file(self.path)
 
-    def close(self) -> None:
+    def is_missing_at(self, path: Path) -> bool:
+        """Whether the file is open, and `path` leads to another or to none. Any thread may ask."""
+        file = self._file
+        with suppress(ValueError):  # It has just been closed.
+            if file is not None and not leads_to(path, file.fileno()):
+                return not is_out_of_reach(path) and not file.closed
+        return False
+
+    def loss(self, *, rescues: bool = False) -> str | None:
+        """What is lost if the file is closed now, in words. If it `rescues`, a copy goes to a temporary folder."""
         if not self.catch_up():
-            report(f"the last {len(self._backlog)} bytes of {self.path} could not be written")
+            loss = f"the last {len(self._backlog):,} bytes of {self.path} could not be written ({self._last_error})"
+        elif self._file is not None and self.is_missing_at(self.path) and not os.fstat(self._file.fileno()).st_nlink:
+            loss = f"{self.path} was deleted while it was being written"
+        else:
+            return None
+        if not rescues:
+            return loss
+        try:
+            self._rescued = self._rescued or Path(tempfile.mkdtemp(prefix="resultbus-rescued-"))
+            self._copy_to(self._rescued / self.path.name, self._backlog)
+            for write in self._writes_before:
+                write(self._rescued)
+        except OSError:
+            if self._rescued is not None:
+                with suppress(OSError):  # Unless it has a part of what was lost.
+                    self._rescued.rmdir()
+                    self._rescued = None
+        if self._rescued is None:
+            return f"{loss}, and no copy could be made either. Make room, and run the job again"
+        return f"{loss}. What could still be saved is in {self._rescued}. Copy that into {self.path.parent}"
+
+    def close(self) -> None:
+        self.catch_up()
         if self._file is not None:
             file, self._file = self._file, None
             file.close()
 
+    def _copy_to(self, target: Path, rest: bytes | bytearray = b"") -> None:
+        """Write what the file has, without anything that another job has added since, and then `rest`."""
+        with replacing(target) as partial, partial.open("wb") as copy:
+            if self._file is not None:
+                end = self._file.tell()
+                try:
+                    self._file.seek(0)
+                    while block := self._file.read(min(_BLOCK, end - copy.tell())):
+                        copy.write(block)
+                finally:
+                    self._file.seek(end)
+            elif self.path.is_file():
+                with self.path.open("rb") as closed:
+                    shutil.copyfileobj(closed, copy)
+            copy.write(rest)
+
     def _write_backlog(self) -> None:
+        folder = self.path.parent  # First, since that may find that the job has to leave.
+        if (eviction := self.anchor.eviction) is not self._eviction:
+            if self._file is not None:
+                self._copy_to(self.path)
+                file, self._file = self._file, None
+                file.close()
+            self._eviction = eviction
         while self._writes_before:
-            self._writes_before[0]()
+            self._writes_before[0](folder)
             self._writes_before.popleft()
         while self._backlog:
             file = self._file or self._open()

@@ -9,6 +9,8 @@ from typing import Any, BinaryIO
 
 import xxhash
 
+from .anchor import Following
+
 _BLOCK = 1 << 20
 # After each block a thread has to get the GIL back, for which a busy loop lets it wait 5 ms.
 _LARGE_BLOCK = 1 << 24
@@ -43,6 +45,8 @@ class ChecksummingWriter:
 
 class GrowingChecksum:
     """The checksum of the start of a file that is only appended to. Each part of the file is read once."""
+
+    _path = Following()
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -15,6 +15,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Literal
 
+from .anchor import Following
 from .errors import report
 from .files import is_on_local_disk
 
@@ -37,10 +38,13 @@ class Lock:
     daemon have none. There the holder keeps a :class:`_Claim` beside `path`.
     """
 
+    path = Following()
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._held = ExitStack()
-        self._has_claim = False
+        self._claim_name: str | None = None
+        self._file_number: int | None = None
         self._last_change: dict[Path, tuple[bytes, float]] = {}
         """What each claim of another process said last, and since when."""
 
@@ -62,12 +66,25 @@ class Lock:
                 f"to tell. This job goes on if that one gives no sign of life for {_SILENCE_SECONDS:.0f} s"
             )
             holder = self._try_while_unknown(float("inf"))
-        if holder == "gone" and not self._has_claim:  # A claim has its heartbeat already.
+        if holder == "gone" and self._claim_name is None:  # A claim has its heartbeat already.
+            self._file_number = self.path.stat().st_ino
             self._held.enter_context(Heartbeat(self._renew_date))
         return holder == "gone"
 
     def release(self) -> None:
         self._held.close()
+
+    def was_taken_over(self, path: Path) -> bool:
+        """Whether another process has got the lock, which this one took for long and which is now at `path`.
+
+        That one has then removed this one's claim, after a long silence, or has found the lock's file deleted.
+        """
+        with suppress(OSError):
+            number = path.stat().st_ino
+            if self._claim_name is None:
+                return self._file_number not in (None, number)
+            return self._claim_name not in os.listdir(path.parent)  # noqa: PTH208 - only the names are needed
+        return False
 
     def is_held(self) -> bool:
         """Whether a live process has it. It waits for nothing, and writes nothing."""
@@ -142,7 +159,7 @@ class Lock:
                 if self._claims() == [claim.path]:
                     withdraw.enter_context(Heartbeat(claim.renew))
                     self._held.push(withdraw.pop_all())
-                    self._has_claim = True
+                    self._claim_name = claim.path.name
                     return "gone"
             time.sleep(os.urandom(1)[0] / 255 * _POLL_SECONDS)  # Not `random`, which the training may have seeded.
 
@@ -195,27 +212,20 @@ class Heartbeat:
 class _Claim:
     """A file that names this process. It keeps changing, so that other hosts can see that the process is alive."""
 
+    path = Following()
+
     def __init__(self, lock: Path) -> None:
         import psutil
 
         self.path = lock.with_name(f"{lock.name}.{os.urandom(8).hex()}.claim")
         self._process = {"host": _host(), "pid": os.getpid(), "started": psutil.Process().create_time()}
         self._beats = 0
-        self._is_lost = False
 
     def create(self) -> None:
         self._write("xb")
 
     def renew(self) -> None:
-        try:
-            self._write("r+b")
-        except FileNotFoundError:
-            if not self._is_lost:
-                self._is_lost = True
-                report(
-                    f"this job has lost its lock in {self.path.parent}: the folder was moved, or the job stood still "
-                    "for so long that another one took over. If two jobs write there now, end one of them"
-                )
+        self._write("r+b")
 
     def remove(self) -> None:
         if os.getpid() == self._process["pid"]:  # A forked child does not own it.

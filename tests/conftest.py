@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from resultbus.listeners.loggers import attach
+from resultbus.trackers import exits
 from support import ROOT, buckets
 from support.servers import Gateway, running_mlflow_server
 
@@ -180,6 +181,12 @@ def s3(object_store):
     """The real S3 server behind a gateway that can be made to fail. Its `url` is an empty place of this test's own."""
     with buckets.S3Gateway(object_store) as gateway:
         yield gateway
+
+
+@pytest.fixture(autouse=True)
+def losses_do_not_fail_pytest(monkeypatch):
+    """A loss that a test's own exception has kept from being raised would set this process's exit status."""
+    monkeypatch.setattr(exits, "_must_fail", False)
 
 
 @pytest.fixture(autouse=True)

@@ -44,6 +44,7 @@ from .events import (
     TimeMeasured,
     ValuesRecounted,
 )
+from .exits import DataLossError
 from .factory import make_tracker, tracker_resolver
 from .journal.tracker import JournalTracker
 from .multi import MultiTracker
@@ -57,6 +58,7 @@ __all__ = [
     "CheckpointStarted",
     "ConfigError",
     "ConsoleTracker",
+    "DataLossError",
     "Event",
     "ExperimentDescribed",
     "InvalidValueError",

@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import sys
+import threading
 import uuid
 from abc import ABC, abstractmethod
 from collections import deque
@@ -14,6 +16,7 @@ from ..common import process
 from ..common.errors import FailureReporter, ResultbusError, in_words, report, warn
 from ..common.interrupts import uninterrupted
 from ..common.plain import to_text
+from ..common.secrets import redact_message
 from ..common.settings.capture import ConfigTracker
 from ..common.settings.checks import Cadence, Texts
 from .bus import Bus
@@ -30,7 +33,7 @@ from .events import (
     Status,
     frozen,
 )
-from .exits import end_at_exit, forget_at_exit, status_after
+from .exits import DataLossError, end_at_exit, fail_at_exit, forget_at_exit, status_after
 from .media import Content, name_of_file
 from .thinning import Thinner, Thinning
 from .values import STEP_LIMIT, join_key, refusal, to_metrics, to_params, to_step
@@ -44,7 +47,8 @@ class ResultTracker(ConfigTracker, ABC):
     """Records a run's params, metrics and media, and publishes each as an event on its `bus`.
 
     A backend implements :meth:`write`, and as needed :meth:`wait_until_stored`, :meth:`release` and :meth:`views`.
-    A backend's failure is reported and never raised into a log call.
+    A backend's failure is reported and never raised into a log call. If no other backend has what it lost, the end of
+    the run raises :class:`DataLossError`.
 
     Any thread may log. A tracker belongs to the process that made it: in a forked child a log call raises.
     As a context manager it starts a run, and ends it as finished, failed (an exception) or killed (Ctrl-C).
@@ -75,7 +79,9 @@ class ResultTracker(ConfigTracker, ABC):
         self._unwritten: deque[Event] = deque()
         self.is_writing = False
         """Internal. Whether a backend is in the middle of a write."""
-        self._lost_events = False
+        self._failure: str | None = None
+        """The first of the backend's in this run."""
+        self._has_told_of_loss = False
         self._report_failure = FailureReporter(type(self).__name__)
         self.thinning = Thinning() if every is None and metrics is None else Thinning.of(every, metrics)
         """Internal. `every` and `metrics`, with the keys that are exempt."""
@@ -107,6 +113,7 @@ class ResultTracker(ConfigTracker, ABC):
                 if self._run_started is None:
                     self.start_run()
                 self.emit(ParamsLogged(frozen(flat)))
+            self._tell_of_losses()
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None, prefix: str | None = None) -> None:
         """Record values as one event. When this returns, local files hold them and every receiver has run.
@@ -131,6 +138,8 @@ class ResultTracker(ConfigTracker, ABC):
                 for key in values:
                     self._last_steps[key] = step
                 self._emit_locked(MetricsLogged(values, step, self.loop_step))
+            if not self._run_is_open:
+                self._tell_of_losses()
         if refused:
             raise refusal(refused)
 
@@ -163,14 +172,17 @@ class ResultTracker(ConfigTracker, ABC):
         if not self.is_owned_here:
             return False
         try:
-            return self.wait_until_stored(timeout) and not self._lost_events
+            return self.wait_until_stored(timeout) and self._failure is None
         except Exception as error:
             self._report_failure(error)
             return False
 
     def end_run(self, success: bool = True) -> None:
-        """End the run as finished or failed, and release its files and threads. Repeating it is harmless."""
-        self._end_as("finished" if success else "failed", None)
+        """End the run as finished or failed, and release its files and threads. Repeating it is harmless.
+
+        Raises :class:`DataLossError`, once, if not all could be stored.
+        """
+        self._end("finished" if success else "failed", None, sys.exc_info()[1])
 
     def __enter__(self: TrackerT) -> TrackerT:
         self.start_run()
@@ -214,6 +226,19 @@ class ResultTracker(ConfigTracker, ABC):
             return
         with self.bus.lock:
             self._emit_locked(event)
+
+    def losses(self) -> list[str]:
+        """Internal. What this run has lost for good if it ends now, or has lost by its end, with the remedy."""
+        if self._failure is None:
+            return []
+        return [
+            f"{type(self).__name__} has failed to store a part of the run ({self._failure}). Mend that, and run again"
+        ]
+
+    @property
+    def keeps_everything(self) -> bool:
+        """Internal. Whether the backend stores all that is logged, so that another's failure is no loss."""
+        return False
 
     def past_events(self) -> Iterable[Event]:
         """Internal. What a listener that is built now has to hear first. Only a run that was resumed has any."""
@@ -269,6 +294,7 @@ class ResultTracker(ConfigTracker, ABC):
                 step = self._step_after([(kind, key)], self._last_media_steps.get((kind, key), 0))
             self._last_media_steps[kind, key] = step
             self._emit_locked(content.event(key, step, self.loop_step))
+        self._tell_of_losses()
 
     def _emit_locked(self, event: Event) -> None:
         """Write `event`, then have the receivers hear it. The caller holds the bus's lock, and holds signals back."""
@@ -319,8 +345,9 @@ class ResultTracker(ConfigTracker, ABC):
     def _follow_run(self, event: Event) -> None:
         if type(event) is RunStarted:
             if self._run_is_open:
-                self.end_run()
-            self._run_started, self._run_is_open, self._lost_events = event, True, False
+                self._end_as("finished", None)
+            self._run_started, self._run_is_open = event, True
+            self._failure, self._has_told_of_loss = None, False
             self._last_steps.clear()
             self._last_media_steps.clear()
             self._warned.clear()
@@ -336,13 +363,45 @@ class ResultTracker(ConfigTracker, ABC):
 
     def _guarded_views(self) -> list[tuple[str, str]]:
         views: list[tuple[str, str]] = []
-        self._guarded(lambda: views.extend((name, to_text(view)) for name, view in self.views()))
+        try:
+            views.extend((name, to_text(view)) for name, view in self.views())
+        except Exception as error:
+            self._report_failure(error)
         return views
 
     def _end_after(self, error: BaseException | None) -> None:
         status = status_after(error)
         described = None if status == "finished" else to_text(in_words(error))
-        self._end_as(status, described)
+        self._end(status, described, error)
+
+    def _end(self, status: Status, described: str | None, on_its_way: BaseException | None) -> None:
+        was_open = self._run_is_open
+        try:
+            self._end_as(status, described)
+        except BaseException as failure:
+            self._tell_of_losses(failure, again=was_open)
+            raise
+        self._tell_of_losses(on_its_way, again=was_open)  # Even if a receiver's or a thread's log call has met them.
+
+    def _tell_of_losses(self, on_its_way: BaseException | None = None, *, again: bool = False) -> None:
+        """Once the run has ended, raise what it has lost. An exception that is `on_its_way` is not hidden.
+
+        The loss is then reported. The script may yet catch that exception, so the process is made to fail as it exits.
+        """
+        is_due = not self._run_is_open and self.is_owned_here and (again or not self._has_told_of_loss)
+        losses = self.losses() if is_due else []
+        if not losses:
+            return
+        self._has_told_of_loss = True
+        message = redact_message(". Also, ".join(losses))
+        is_exit = isinstance(on_its_way, SystemExit)
+        if on_its_way is None or (is_exit and status_after(on_its_way) == "finished"):
+            if not threading.main_thread().is_alive():  # Python is exiting, and ignores what its hooks raise.
+                fail_at_exit()
+            raise DataLossError(message)
+        report(message)
+        if not is_exit:
+            fail_at_exit()
 
     def _end_as(self, status: Status, error: str | None) -> None:
         if not self.is_owned_here:
@@ -367,7 +426,7 @@ class ResultTracker(ConfigTracker, ABC):
             self._note_failure(error)
 
     def _note_failure(self, error: Exception) -> None:
-        self._lost_events = True
+        self._failure = self._failure or in_words(error)
         self._report_failure(error)
 
     def _require_own_process(self) -> None:

@@ -53,5 +53,15 @@ class MultiTracker(ResultTracker):
         stored = [tracker.flush(time_left()) for tracker in self.trackers]
         return all(stored)
 
+    def losses(self) -> list[str]:
+        of_each = [(tracker, tracker.losses()) for tracker in self.trackers]
+        if any(tracker.keeps_everything and not losses for tracker, losses in of_each):
+            return []
+        return [loss for _, losses in of_each for loss in losses]
+
+    @property
+    def keeps_everything(self) -> bool:
+        return any(tracker.keeps_everything for tracker in self.trackers)
+
     def views(self) -> list[tuple[str, str]]:
         return [view for tracker in self.trackers for view in tracker._guarded_views()]

@@ -23,7 +23,7 @@ from .config.record import CONFIG_NAME, StoredConfig
 # NFS clients remember for up to a minute that a name does not exist.
 _VISIBLE_WITHIN_SECONDS = 70
 
-_runs_here: dict[Path, ResultTracker] = {}
+_runs_here: dict[RunFolder, ResultTracker] = {}
 """The open runs of this process, by their folder."""
 
 
@@ -55,15 +55,15 @@ def claiming(
                 raise
             _require_unused(path, resume=resume)
         held.enter_context(folder)
-        _runs_here[path] = run
-        held.callback(_runs_here.pop, path, None)
+        _runs_here[folder] = run
+        held.callback(_runs_here.pop, folder, None)
         yield folder
         with _writing_to(path):
             # The journal comes first. If the job is killed, a config without one would look like the user's.
             if not folder.journal.exists():
                 folder.journal.touch()
                 undo.callback(folder.journal.unlink)
-            config.put_in(path, replaces=False)
+            config.put_in(folder.path, replaces=False)
         undo.pop_all()
 
 
@@ -124,7 +124,7 @@ def _require_unused(path: Path, *, resume: bool) -> None:
 
 
 def _take_over_from_this_process(path: Path) -> None:
-    earlier = _runs_here.get(path)
+    earlier = next((run for folder, run in list(_runs_here.items()) if folder.path == path), None)
     if earlier is not None and earlier.is_owned_here:
         if not is_interactive():  # There, the cell that starts the run is being run again.
             raise ConfigError(f"this process has a run open in {path}; call its end_run() first", "dir")

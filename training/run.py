@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, Literal, Protocol, TypeVar, cast
 
 from ..common import process
+from ..common.anchor import Place
 from ..common.durations import countdown, to_seconds
 from ..common.errors import in_words, located
 from ..common.manifest import CheckpointError
@@ -30,7 +31,7 @@ from ..trackers.events import (
     RunStarted,
     Status,
 )
-from ..trackers.exits import is_pruning, status_after
+from ..trackers.exits import DataLossError, is_pruning, status_after
 from ..trackers.journal.folder import RunFolder
 from ..trackers.journal.state import RunState
 from ..trackers.mirror import naming_urls
@@ -40,7 +41,7 @@ from .checkpoints.lineage import events_for_listeners
 from .checkpoints.loader import named_checkpoint
 from .checkpoints.store import Checkpoint, Which
 from .evaluator.scores import Past
-from .folder import require_latest_job
+from .folder import own_journal, require_latest_job
 from .loop import Loop, Phase
 from .own_loop import OwnLoop
 from .ranks import Ranks
@@ -61,13 +62,12 @@ class Frameworks(Protocol):
 class Run(ResultTracker, Generic[ParamsT]):
     """A training run, made by :func:`start`. What is logged goes to its journal and its `trackers`.
 
-    `dir` is the run folder, and `params` is the config's section of that name. `config` is the resolved config as plain
-    data, from which `start` makes the same run again.
+    `params` is the config's section of that name. `config` is the resolved config as plain data, from which `start`
+    makes the same run again. Its end raises `DataLossError` if its journal or its mirror lacks anything.
     """
 
     params: ParamsT
     config: Any
-    dir: Path
 
     def __init__(self) -> None:
         """Internal. Only a tracker, to which policies can subscribe, until :func:`start` calls :meth:`assemble`."""
@@ -83,6 +83,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         self._backends = MultiTracker([])
         self._attached_loggers = AttachedLoggers(self)
         self._first_start: RunStarted | None = None
+        self._has_lost_save = False
 
     def assemble(
         self,
@@ -93,7 +94,7 @@ class Run(ResultTracker, Generic[ParamsT]):
         frameworks: Frameworks,
     ) -> None:
         """Internal. Become the run in `folder`, which `start_run` will open with the event `started`."""
-        self.dir = folder.path
+        self._dir = Place(folder.path)
         self._start = started
         self._folder = folder
         self._loop = loop
@@ -103,11 +104,19 @@ class Run(ResultTracker, Generic[ParamsT]):
         self._ranks = loop.ranks
         self._frameworks = frameworks
         self._backends = MultiTracker(backends)
+        self._journal = own_journal(backends, folder.path)
+        if self._journal is not None:
+            folder.anchor.guards.append(self._journal.guard)
         self._backends.never_thin(self.thinning.monitored)
 
     def note_earlier_jobs(self, first_start: RunStarted | None) -> None:
         """Internal. Say that the journal has a past, which began with `first_start`."""
         self._first_start = first_start
+
+    @property
+    def dir(self) -> Path:
+        """The run folder. If that is moved while the run is open, this is its new path."""
+        return self._dir.path
 
     @property
     def is_main(self) -> bool:
@@ -259,7 +268,9 @@ class Run(ResultTracker, Generic[ParamsT]):
             return self._own_loop.checkpoint(step, force=force)
         if self.is_main:
             require_latest_job(self.dir, self._start)
-        return self._loop.checkpoint(step, force=force)
+        checkpoint = self._loop.checkpoint(step, force=force)
+        self._tell_of_losses()
+        return checkpoint
 
     def should_stop(self, step: int | None = None) -> Stop | None:
         """The `Stop`, if training should end by `step`. The first one is final, and is recorded in every tracker.
@@ -310,11 +321,12 @@ class Run(ResultTracker, Generic[ParamsT]):
         Without a `timeout`, the backends get 30 seconds, and the mirror gets as long as it makes progress.
         """
         time_left = countdown(timeout)
+        self._folder.anchor.check()
         is_stored = super().flush() if timeout is None else super().flush(timeout)
         if not self.is_owned_here:
             return False
         are_copied = [copy.wait(time_left()) for copy in self._folder.copies]
-        return is_stored and all(are_copied)
+        return is_stored and all(are_copied) and self._folder.anchor.eviction is None
 
     def end_training(self) -> None:
         """Internal. Have what is logged from now on change no decision, until a loop begins. It saves nothing."""
@@ -346,6 +358,14 @@ class Run(ResultTracker, Generic[ParamsT]):
         with self.held:  # The copies come first, while the folder is still this job's.
             for copy in self._folder.copies:
                 copy.finish()
+
+    def losses(self) -> list[str]:
+        # The other backends can be filled from the journal.
+        of_journal = [] if self._journal is None else self._journal.losses()
+        of_save = (
+            ["the last checkpoint could not be written. Mend the cause, and resume"] if self._has_lost_save else []
+        )
+        return self._folder.losses() + of_journal + of_save
 
     def views(self) -> list[tuple[str, str]]:
         return self._backends.views() + [view for copy in self._folder.copies for view in copy.views()]
@@ -402,6 +422,7 @@ class Run(ResultTracker, Generic[ParamsT]):
 
     def _end_as(self, status: Status, error: str | None) -> None:
         try:
+            self._folder.anchor.check()
             self._checkpoints.wait()
             if status == "finished":  # Or else it has been reported, and must not hide what ends the run.
                 if self._run_is_open and self.is_owned_here:
@@ -409,12 +430,14 @@ class Run(ResultTracker, Generic[ParamsT]):
                     self._counted_loop.finish()
                     self._loop.finish()
                 self._checkpoints.finish_saving()
+            elif error is None:  # `end_run(success=False)`, after which the script may well exit with 0.
+                self._has_lost_save |= self._checkpoints.has_failed
         except BaseException as failure:
             self._checkpoints.close()
             self._wind_up(status_after(failure), to_text(in_words(failure)))
             raise
         self._wind_up(status, error)
-        if status == "finished" and self.after_finish is not None:
+        if status == "finished" and self.after_finish is not None and not self.losses():
             self.after_finish()
 
     def _wind_up(self, status: Status, error: str | None) -> None:
@@ -428,4 +451,6 @@ class Run(ResultTracker, Generic[ParamsT]):
                 if is_finished:
                     self._warn_of_unused_stoppers()
         finally:
+            if is_finished and self._run_is_open and self.is_owned_here and (losses := self.losses()):
+                status, error = "failed", to_text(in_words(DataLossError(losses[0])))  # No backend may say otherwise.
             super()._end_as(status, error)

@@ -2,12 +2,12 @@
 
 import inspect
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from ..common.anchor import anchor_of
 from ..common.durations import Pacer
 from ..common.errors import ResultbusError
 from ..common.interrupts import uninterrupted
@@ -16,11 +16,12 @@ from ..listeners.series import Point
 from ..policies.base import CatchesSignals, CountsPatience, Stop, Stopper, highest_priority_stop, listeners_of
 from ..policies.decide import PolicySet
 from ..trackers.base import ResultTracker
-from ..trackers.events import STOP_FILE, MonitorUpdated, RunStopped
+from ..trackers.events import STOP_FILE, SUPERSEDED, MonitorUpdated, RunStopped
 from .checkpoints.manager import CheckpointManager
 from .means import Means, Share
 
 STOP_NAME = "STOP"
+_FOLDER_LOST = "folder_lost"
 # A local disk answers in microseconds.
 _SLOW_DISK_SECONDS = 0.0005
 
@@ -78,7 +79,7 @@ class Verdicts:
         self._means = means
         self._ranks = ranks = checkpoints.registry.ranks
         if ranks.is_main:
-            self.policies = replace(policies, stoppers=[*stoppers, *policies.stoppers, _StopFile(run_dir)])
+            self.policies = replace(policies, stoppers=[*stoppers, *policies.stoppers, _AskedByFolder(run_dir)])
         else:  # It stores nothing, and of all reasons to stop it can only know of a signal.
             self.policies = PolicySet(stoppers=cast("list[Stopper]", policies.stoppers_that(CatchesSignals)))
         self._counting_patience = _counting_patience(self.policies)
@@ -177,17 +178,20 @@ class Verdicts:
                 self._tracker.emit(RunStopped(int(stop.step), reason, message, stop.resumable, is_requested))
 
 
-class _StopFile(Stopper):
-    """Stops while `run_dir` holds a file named STOP."""
+class _AskedByFolder(Stopper):
+    """Stops while `run_dir` holds a file named STOP, and once the job has had to leave that folder."""
 
     def __init__(self, run_dir: Path) -> None:
-        self._path = os.fsencode(run_dir / STOP_NAME)
+        self._anchor = anchor_of(run_dir)
         self._pacer = Pacer(_SLOW_DISK_SECONDS)
 
     def __call__(self, step: int | None = None) -> Stop | None:
+        if (eviction := self._anchor.eviction) is not None:
+            reason = SUPERSEDED if eviction.is_superseded else _FOLDER_LOST
+            return Stop(step or 0, reason, f"The job cannot go on: {eviction.why}.")
         if not self._pacer.may_look():
             return None
-        if os.access(self._path, os.F_OK):
+        if self._anchor.has(STOP_NAME):
             return Stop(step or 0, STOP_FILE, f"The run folder holds a file named {STOP_NAME}. Remove it to go on.")
         self._pacer.has_looked()
         return None

@@ -11,12 +11,13 @@ import threading
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
 from resultbus.common import locks
 from resultbus.trackers import ConfigError
 from resultbus.training import start
-from support import python_command, wait_for
+from support import contents, python_command, readers, wait_for
 
 CONFIG = {"dir": "run", "resume": True, "trackers": []}
 
@@ -93,11 +94,42 @@ def test_what_a_power_cut_or_an_earlier_version_left_holds_no_job_up(text, monke
     start(CONFIG).end_run()
 
 
-def test_a_job_whose_lock_was_taken_over_says_so(monkeypatch, reports):
-    monkeypatch.setattr(locks, "_BEAT_SECONDS", 0.02)
-    with start(CONFIG):
-        next(Path("run").glob("*.claim")).unlink()
-        assert "has lost its lock" in wait_for(reports)[0]
+def test_a_job_that_wakes_up_after_a_takeover_leaves_its_successor_alone_and_fails(failing_flock, monkeypatch, reports):
+    script = f"""
+        import fcntl, os, signal, socket
+        def flock(*arguments):
+            raise OSError({failing_flock}, "no locks")
+        fcntl.flock, socket.gethostname = flock, lambda: "elsewhere"
+
+        from resultbus.common import anchor
+        from resultbus.training import start
+        anchor._SURE_SECONDS = 0.1
+        with start({CONFIG | {"trackers": ["csv", "tensorboard"]}}) as run:
+            run.register(state={{"job": 1}})
+            for step in run.steps(9):
+                if step == 3:
+                    os.kill(os.getpid(), signal.SIGSTOP)
+                run.log_metrics({{"first": step}})
+                run.log_text("sample", "of the first job")
+                run.checkpoint(step, force=True)
+    """
+    monkeypatch.setattr(locks, "_SILENCE_SECONDS", 0.2)
+    with subprocess.Popen(python_command(script), stderr=subprocess.PIPE, text=True) as frozen:
+        try:
+            wait_for(lambda: psutil.Process(frozen.pid).status() == psutil.STATUS_STOPPED)
+            with start(CONFIG) as run:
+                run.register(state={})
+                for step in run.steps(5):
+                    run.log_metrics({"second": step})
+            before = contents("run")
+        finally:
+            frozen.send_signal(signal.SIGCONT)
+        errors = frozen.communicate(timeout=100)[1]
+    assert (frozen.returncode, contents("run")) == (1, before)
+    assert "DataLossError: another job has taken over" in errors
+    (rescued,) = Path().glob("run.rescued-*")
+    assert readers.from_journal(rescued).series == {"first": [(1, 1), (2, 2), (3, 3)]}
+    assert all("no sign of life" in message for message in reports())
 
 
 def test_of_those_who_try_at_once_exactly_one_gets_the_lock():

@@ -6,14 +6,14 @@ import pickle
 import random
 import signal
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from resultbus import training
-from resultbus.trackers import ResultbusWarning
+from resultbus.trackers import DataLossError, ResultbusWarning
 from support.buckets import NOWHERE, aim_at
 
 from .disk import note_syncs_in
@@ -134,7 +134,9 @@ def job(settings, moment, acknowledged, was_signalled, outcome: Path, store_port
             with outcome.with_name("confirmed.txt").open("a") as file:
                 print(newest, journal_bytes, file=file)
 
-    with training.start(settings) as run:
+    # A job that wakes up after another has taken over its mirror does not end well.
+    may_be_superseded = suppress(DataLossError) if "mirror" in settings else nullcontext()
+    with may_be_superseded, training.start(settings) as run:
         run.register(model=model, optimizer=optimizer, scheduler=scheduler, torch=torch, random=random, sampler=sampler)
         try:
             SCRIPTS[seed % len(SCRIPTS)](run, train)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ...common.anchor import Following
 from ...common.append_file import AppendFile, Content, content_of, cut_off, is_zeroed, lines_before
 from ...common.errors import ConfigError
 from ...common.files import first_line, rename, sync_file
@@ -58,17 +59,24 @@ class CSVTracker(FileTracker):
     the void rows are taken out.
     """
 
+    _journal = Following()
+
     @checked
     def __init__(
         self, path: PathSetting | None = None, *, every: Cadence | None = None, metrics: Texts | None = None
     ) -> None:
         super().__init__(every=every, metrics=metrics)
-        self.path = self._given_path = None if path is None else Path(path).absolute()
+        self._given_path = None if path is None else Path(path).absolute()
         if self.path is not None:
             _require_own_table(self.path)
         self._sifter = Sifter()
         self._rows_ahead: list[tuple[int, int]] = []
         """The counted step and the hash of each value's row whose event the journal has lost."""
+
+    @property
+    def path(self) -> Path | None:
+        """The table of the latest run."""
+        return self._given_path if self._file is None else self._file.path
 
     def write(self, event: Event) -> None:
         if type(event) is RunStarted:
@@ -85,16 +93,17 @@ class CSVTracker(FileTracker):
         return [] if self._file is None else [("CSV", short_path(self._file.path))]
 
     def _file_for(self, run: RunStarted) -> AppendFile:
-        self.path = self._given_path or output_folder(run) / "metrics.csv"
-        if self.path.exists():
-            _require_own_table(self.path)
+        path = self._given_path or output_folder(run) / "metrics.csv"
+        if path.exists():
+            _require_own_table(path)
         self._keeps_media = run.dir is None  # Or else the run's journal does.
-        file = AppendFile(self.path, HEADER, lines=True)
+        self._journal = output_folder(run) / JOURNAL_NAME
+        file = AppendFile(path, HEADER, lines=True)
         with suppress(OSError):  # Appending reports it.
             # A table elsewhere may also hold other runs, whose rows this journal cannot give back.
-            _mend(self.path, can_refill=run.dir is not None and self.path.is_relative_to(run.dir))
-            stored_until, last_rows = _last_rows(self.path)
-            self._rows_ahead = _rows_ahead_of_journal(self.path, run)
+            _mend(path, can_refill=run.dir is not None and path.is_relative_to(run.dir))
+            stored_until, last_rows = _last_rows(path)
+            self._rows_ahead = _rows_ahead_of_journal(path, run)
             has_void = False
             for event in events_since(stored_until, run, self.thinning):
                 has_void |= type(event) is RunResumed
@@ -111,7 +120,7 @@ class CSVTracker(FileTracker):
         """Take out the rows of the run's void events, and those with these `hashes`."""
         if run.dir is None:
             return
-        journal = run.dir / JOURNAL_NAME
+        journal = self._journal
         voids = RunState.read(journal).voids_in(journal)
         read_to = 0
         for void in sorted(voids, key=lambda void: void.start):

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
+from ...common.anchor import Following
 from ...common.errors import JournalError, ResultbusError
 from ...common.files import replace_file
 from ...common.locks import Lock
@@ -46,6 +47,7 @@ class Destination(ABC):
     backend: ClassVar[str]
     address_settings: ClassVar[tuple[str, ...]]
     """The settings that tell one destination from another. The rest may change between the jobs of a run."""
+    folder = Following()
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         self.folder = folder
@@ -150,6 +152,9 @@ class Feed:
     Several processes may feed one destination, such as a job and ``resultbus sync``. They take turns, batch by batch.
     What is delivered is thinned by `thinning`, which the journal never is. Of a visit, it is what it has logged.
     """
+
+    journal = Following()
+    cursor_path = Following()
 
     def __init__(self, journal: Path, destination: Destination, thinning: Thinning | None = None) -> None:
         self.journal = journal

@@ -7,13 +7,14 @@ from abc import abstractmethod
 from contextlib import suppress
 from pathlib import Path
 
+from ...common.anchor import anchor_of
 from ...common.append_file import AppendFile
 from ...common.errors import report
 from ...common.process import command
 from ..base import ResultTracker
 from ..events import Event, MediaLogged, RunEnded, RunStarted
+from ..file_tracker import append_with_content
 from ..journal.format import HEADER, JOURNAL_NAME, encode
-from ..media import append_with_content
 from ..thinning import Thinning
 from .feed import Destination, Feed
 from .worker import Delivery
@@ -36,6 +37,7 @@ class RemoteTracker(ResultTracker):
         self._delivery: Delivery | None = None
         self._offline = offline
         self._gave_up = False
+        self._loss: str | None = None
 
     @abstractmethod
     def _destination_for(self, run: RunStarted, folder: Path) -> Destination: ...
@@ -64,10 +66,20 @@ class RemoteTracker(ResultTracker):
         delivered = not self._gave_up if delivery is None else delivery.wait(timeout)
         return delivered and journaled
 
+    def losses(self) -> list[str]:
+        return super().losses() + ([self._loss] if self._loss else [])
+
+    @property
+    def keeps_everything(self) -> bool:
+        return not self.thinning.thins
+
     def release(self) -> None:
-        if self._own_journal is not None:
-            self._own_journal.close()
         feed = self._feed
+        if self._own_journal is not None:
+            loss = self._own_journal.loss(rescues=True)  # What that lacks can never be delivered.
+            self._own_journal.close()
+            if loss is not None and feed is not None:
+                self._loss = f"{feed.destination} lacks a part of the run: {loss}. Then run: {_sync(feed)}"
         delivery, self._delivery = self._delivery, None
         if feed is None or delivery is None:
             return
@@ -75,9 +87,9 @@ class RemoteTracker(ResultTracker):
         try:
             self._gave_up = not delivery.finish(self._give_up_after)
         finally:
-            if self._gave_up:
+            if self._gave_up and not self._loss and anchor_of(feed.journal.parent).eviction is None:
                 report(f"{feed.destination} does not have the whole run yet. Deliver the rest with: {_sync(feed)}")
-        if self._own_journal is not None and not self._gave_up and not feed.destination.rejected:
+        if self._own_journal is not None and not (self._gave_up or self._loss or feed.destination.rejected):
             _remove_own_folder(feed.journal.parent)
             feed.position = 0
 
@@ -85,7 +97,7 @@ class RemoteTracker(ResultTracker):
         folder = run.dir or _own_folder()
         journal = folder / JOURNAL_NAME
         self._own_journal = None if run.dir else AppendFile(journal, HEADER)
-        self._feed = None
+        self._feed = self._loss = None
         self._gave_up = False
         self._feed = Feed(journal, self._destination_for(run, folder), self.thinning)
 

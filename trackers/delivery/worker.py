@@ -5,9 +5,10 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Protocol
+from contextlib import suppress
+from typing import Any, Protocol
 
+from ...common.anchor import anchor_of
 from ...common.errors import ResultbusError, report
 from ..journal.format import end_of_whole_lines
 
@@ -23,7 +24,10 @@ _CPU_SHARE = 0.2
 class Deliverable(Protocol):
     """What follows a `journal` to some other place, as a `Feed` does. Its `str` names that place."""
 
-    journal: Path
+    @property
+    def journal(self) -> Any:
+        """Its path. Type checkers do not take a `Following` for one here."""
+        ...
 
     @property
     def delivered(self) -> int:
@@ -48,10 +52,14 @@ class Delivery:
     """A thread that keeps a feed up to date. A failure pauses it, with one report then and one when it recovers.
 
     It looks for more each second, and less often while it fails. With `every`, it keeps to that many seconds.
+
+    It ends when another job has taken the run folder over. One that `needs_folder` ends with any loss of the folder.
     """
 
-    def __init__(self, feed: Deliverable, every: float | None = None) -> None:
+    def __init__(self, feed: Deliverable, every: float | None = None, *, needs_folder: bool = False) -> None:
         self._feed = feed
+        self._anchor = anchor_of(feed.journal.parent)
+        self._needs_folder = needs_folder
         self._shortest_rest = every or _POLL_SECONDS
         self._longest_rest = every or _LONGEST_RETRY_SECONDS
         self._changed = threading.Condition()
@@ -99,6 +107,8 @@ class Delivery:
         self._thread.join(timeout)
 
     def _wait_until(self, deadline: Callable[[float], float], on_progress: Callable[[], object]) -> bool:
+        if self._is_over():
+            return False
         try:
             target = end_of_whole_lines(self._feed.journal)
             began = time.monotonic()
@@ -150,10 +160,17 @@ class Delivery:
                     return
 
     def _advance(self) -> bool:
-        try:
-            return self._feed.advance()
-        except Exception:  # One failure may be no more than a connection that had gone stale.
-            return not self._closed and self._feed.advance()
+        with suppress(Exception):  # One failure may be no more than a connection that had gone stale.
+            if not self._is_over():
+                return self._feed.advance()
+        if self._is_over():
+            raise DeliveryEndedError
+        return not self._closed and self._feed.advance()
+
+    def _is_over(self) -> bool:
+        self._anchor.check()
+        eviction = self._anchor.eviction
+        return eviction is not None and (eviction.is_superseded or self._needs_folder)
 
     def _pause_if_silent(self, seconds: float) -> None:
         if time.monotonic() - max(self._attempt_began, self._feed.busy_until) > seconds:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
+from ...common.anchor import Anchor, Eviction
 from ...common.errors import ConfigError
 from ...common.locks import Heartbeat, Lock
 from ..events import RunStarted
@@ -32,33 +33,70 @@ class FolderCopy(Protocol):
     def finish(self) -> None:
         """Complete it. Called at the end of the run, and again after each event that comes later."""
 
+    def losses(self) -> list[str]:
+        """What it lacks after :meth:`finish`, with the remedy."""
+        ...
+
     def views(self) -> list[tuple[str, str]]:
         """Its rows in the run's summary."""
         ...
 
 
 class RunFolder:
-    """The folder at `path`. Only a process that has it from :meth:`open` may change its journal and its checkpoints."""
+    """The folder at `path`. Only a process that has it from :meth:`open` may change its journal and its checkpoints.
+
+    While it is open, `path` follows it when it is moved. If it is deleted or taken over, `path` is a new folder's.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.journal = path / JOURNAL_NAME
+        self.anchor = Anchor(path)
         self.copies: Sequence[FolderCopy] = ()
-        self._lock = Lock(path / LOCK_NAME)
         self._held = ExitStack()
+
+    @property
+    def path(self) -> Path:
+        return self.anchor.path
+
+    @property
+    def journal(self) -> Path:
+        return self.path / JOURNAL_NAME
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
         """Lock the folder until :meth:`close`. Raises `FolderInUseError`, or `OSError` if it cannot be written."""
         folder = cls(path)
-        if not folder._lock.acquire_unless_in_use():
-            raise FolderInUseError(f"another job is running in {path}")
         with ExitStack() as held:
-            held.callback(folder._lock.release)
-            held.callback(update_summary, folder.journal)
-            held.enter_context(Heartbeat(partial(update_summary, folder.journal)))
+            path.mkdir(parents=True, exist_ok=True)
+            folder.anchor.hold()
+            held.callback(folder.anchor.release)
+            lock = Lock(folder.path / LOCK_NAME)
+            if not lock.acquire_unless_in_use():
+                raise FolderInUseError(f"another job is running in {path}")
+            held.callback(lock.release)
+
+            def still_locked(now: Path) -> Eviction | None:
+                is_lost = lock.was_taken_over(now / LOCK_NAME)
+                return Eviction(f"another job has taken over {now}", is_superseded=True) if is_lost else None
+
+            folder.anchor.guards.append(still_locked)
+            held.callback(folder._beat)
+            held.enter_context(Heartbeat(folder._beat))
             folder._held = held.pop_all()
         return folder
+
+    def _beat(self) -> None:
+        self.anchor.check()
+        update_summary(self.journal)
+
+    def losses(self) -> list[str]:
+        """What the job could not leave in the folder, or else what the copies lack, with the remedy."""
+        eviction = self.anchor.eviction
+        if eviction is None:
+            return [loss for copy in self.copies for loss in copy.losses()]
+        saved = f"What this job could still save is in {self.path}"
+        if eviction.is_superseded:
+            return [f"{eviction.why}, and has gone on with the run. {saved}, which that job does not need"]
+        return [f"{eviction.why}. {saved}. To go on, copy that over what is left of the run, or resume in it"]
 
     @cached_property
     def state(self) -> RunState:
@@ -70,7 +108,7 @@ class RunFolder:
 
     def is_in_use(self) -> bool:
         """Whether a job works in it, on any machine. This waits for nothing, and writes nothing."""
-        return self._lock.is_held()
+        return Lock(self.path / LOCK_NAME).is_held()
 
     def append_to_journal(self, run: RunStarted) -> JournalTracker:
         """A tracker that adds events to the journal of `run` without beginning a job, until the folder is closed."""

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from ...common.anchor import Eviction
 from ...common.append_file import AppendFile
 from ...common.errors import ConfigError, JournalError
 from ...common.files import first_line
@@ -31,12 +32,22 @@ class JournalTracker(FileTracker):
         self, path: PathSetting | None = None, *, every: Cadence | None = None, metrics: Texts | None = None
     ) -> None:
         super().__init__(every=every, metrics=metrics)
-        self.path = self._given_path = None if path is None else Path(path).absolute()
+        self._given_path = None if path is None else Path(path).absolute()
         if self.path is not None and (header := first_line(self.path, "path")):
             try:
                 check_header(header, self.path)
             except JournalError as error:
                 raise ConfigError(str(error), "path") from None
+
+    @property
+    def path(self) -> Path | None:
+        """The file of the latest run."""
+        return self._given_path if self._file is None else self._file.path
+
+    def guard(self, folder: Path) -> Eviction | None:
+        """Internal. A job cannot go on in a run `folder` that no longer has the journal which it writes."""
+        is_missing = self._file is not None and self._file.is_missing_at(folder / JOURNAL_NAME)
+        return Eviction(f"{folder / JOURNAL_NAME} was deleted or replaced") if is_missing else None
 
     def position(self) -> int:
         """Internal. Get all events into the file, and return the position after the last. Raises `OSError`."""
@@ -52,8 +63,10 @@ class JournalTracker(FileTracker):
         return [] if self.path is None else [("Journal", short_path(self.path))]
 
     def _file_for(self, run: RunStarted) -> AppendFile:
-        self.path = self._given_path or output_folder(run) / JOURNAL_NAME
-        if run.dir is None or self.path.resolve() != (run.dir / JOURNAL_NAME).resolve():  # The run repairs its own.
+        path = self._given_path or output_folder(run) / JOURNAL_NAME
+        is_of_run = run.dir is not None and path.resolve() == (run.dir / JOURNAL_NAME).resolve()
+        self._is_only_record = is_of_run or run.dir is None
+        if not is_of_run:  # The run repairs its own.
             with suppress(OSError):  # Writing reports it.
-                drop_zeroed_lines(self.path)
-        return AppendFile(self.path, HEADER, lines=True)
+                drop_zeroed_lines(path)
+        return AppendFile(path, HEADER, lines=True)

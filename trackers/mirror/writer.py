@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from ...common.anchor import Following, anchor_of
 from ...common.durations import countdown
 from ...common.errors import ConfigError, JournalError, ResultbusError, located, report
 from ...common.process import command
@@ -45,6 +46,8 @@ class _BucketIsAheadError(Exception):
 class JobMirror:
     """A job's `FolderCopy`. It takes `url` over for a job that has locked `folder`, and fetches a run to `resume`."""
 
+    _folder = Following()
+
     def __init__(self, url: str, lease: float, folder: Path, *, resume: bool) -> None:
         self._url = url
         self._folder = folder
@@ -59,6 +62,7 @@ class JobMirror:
         self.run_id = self._mirror.lease.head.run_id
         """The id that the bucket has for the run, even if a job died before any of its journal got there."""
         self._finished_at = 0
+        self._why_not_whole = ""
         self._announced: tuple[int | None, int] = (None, 0)
 
     def why_superseded(self) -> str | None:
@@ -82,12 +86,14 @@ class JobMirror:
     def finish(self) -> None:
         if not self._is_whole:
             return
+        if self._mirror.has_lost_folder:
+            self.abandon()
+            return
         end = end_of_whole_lines(self._folder / JOURNAL_NAME)
         if end == self._finished_at:
             return
         self._finished_at = end
         self._is_whole = False  # It stays so if Ctrl-C ends the wait.
-        why = ""
         try:
             if self._is_open:
                 self._is_whole = self.wait(None)
@@ -95,13 +101,26 @@ class JobMirror:
             else:
                 self._is_whole = sync_mirror(self._folder, self._record, GIVE_UP_SECONDS) != "incomplete"
         except ResultbusError as error:
-            why = f" ({error})"
+            self._why_not_whole = f" ({error})"
         finally:
             self._is_open = False
             self._mirror.close()
-            if not self._is_whole and self._mirror.lease.successor is None:
-                rest = command("resultbus", "sync", str(self._folder))
-                report(f"{self._url} does not have the whole run yet{why}. Copy the rest with: {rest}")
+
+    def losses(self) -> list[str]:
+        if self._is_whole or not self._finished_at:
+            return []
+        if (successor := self._mirror.lease.successor) is not None:
+            return [
+                f"{successor} has taken over the run in {self._url}. This job's last steps are only in {self._folder}"
+            ]
+        if self._mirror.uploader.lacks_damaged:
+            return [f"{self._url} lacks a damaged checkpoint. See: {command('resultbus', 'verify', str(self._folder))}"]
+        step = self._mirror.uploader.newest_step
+        has = "It has no checkpoint" if step is None else f"Its newest checkpoint is that of step {step}"
+        return [
+            f"{self._url} does not have the whole run yet{self._why_not_whole}. {has}. Keep this disk, "
+            f"and copy the rest with: {command('resultbus', 'sync', str(self._folder))}"
+        ]
 
     def abandon(self) -> None:
         """Let the bucket go after a failed start. It is harmless after :meth:`finish`."""
@@ -188,8 +207,11 @@ class _Mirror:
     `admit` raises if this head must not be taken over, and otherwise gives the run's id.
     """
 
+    _folder = Following()
+
     def __init__(self, folder: Path, record: MirrorRecord, admit: Callable[[Bucket, Head | None], str]) -> None:
         self._folder = folder
+        self._anchor = anchor_of(folder)
         self._record = record
         self._deliveries: list[Delivery] = []
         self._gave_up_at: str | None = None
@@ -206,7 +228,7 @@ class _Mirror:
             self._committer = Committer(commits, self.lease, folder)
             self.uploader = Uploader(self.bucket, self._committer, folder)
             every = min(record.lease / _COMMITS_PER_LEASE, _MOST_SECONDS_BETWEEN_COMMITS)
-            self._deliveries.append(Delivery(self._committer, every))
+            self._deliveries.append(Delivery(self._committer, every, needs_folder=True))
             self._held = self._held.pop_all()
 
     @property
@@ -214,12 +236,17 @@ class _Mirror:
         """How much of the run a job on another machine would not find."""
         return time.monotonic() - min(self._committer.current_at, self.uploader.current_at)
 
+    @property
+    def has_lost_folder(self) -> bool:
+        """Then nothing more is copied. The bucket may have the only checkpoints now, and must not drop them too."""
+        return self._anchor.eviction is not None
+
     def follow(self) -> None:
         """Begin to copy the folder, which must have all that the bucket has. `bucket` is then no longer free to use."""
         self._record.write(self._folder)
         self.uploader.release_pins()
         self._committer.is_following = True
-        self._deliveries.insert(0, Delivery(self.uploader))
+        self._deliveries.insert(0, Delivery(self.uploader, needs_folder=True))
 
     def wait(self, timeout: float) -> bool:
         """Wait up to `timeout` seconds, and say whether the bucket has all that the folder has now."""
@@ -242,6 +269,8 @@ class _Mirror:
         for delivery in self._deliveries:
             delivery.close()
         self.bucket.close()
+        if self.has_lost_folder:
+            self._committer.is_following = False
         if self._gave_up_at != self.lease.head.nonce:  # Or else the store does not answer, and this would hang too.
             with suppress(ResultbusError, OSError):
                 self._committer.release()

@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
+from ...common.anchor import Place
 from ...common.durations import countdown
 from ...common.errors import StepError, in_words, report
 from ...common.interrupts import uninterrupted
@@ -33,7 +33,7 @@ from ..timekeeping import Timekeeper
 from .lineage import Lineage
 from .metrics import StepMetrics
 from .registry import Registry
-from .store import Checkpoint, CheckpointStore, step_of
+from .store import Checkpoint, CheckpointStore, checkpoint_at, step_of
 from .worker import Worker
 from .writing import DiskWriter, Memory, SnapshotWriter
 
@@ -47,7 +47,7 @@ class _Save:
     replaced: list[Checkpoint]
     began: float = 0.0
     ended: float | None = None
-    path: Future[Path] | None = None
+    path: Future[Place] | None = None
     is_in_flight: bool = True
     """Until its checkpoint has been announced, or its failure."""
 
@@ -175,7 +175,7 @@ class CheckpointManager:
         """The checkpoint of `step`. If that is in flight, asking for its `path` waits."""
         save = self._in_flight()
         if save is not None and save.step == step and save.path is not None:
-            return Checkpoint(step, cast("Path", save.path), save.metrics)
+            return checkpoint_at(step, save.path, save.metrics)
         return self._kept.get(step)
 
     def has(self, step: int) -> bool:
@@ -377,6 +377,7 @@ class CheckpointManager:
         self._worker.close()  # If Ctrl-C has ended the wait for a save, the next job finds what that completes.
         self._loop_thread = self._latest_save = None
         self._memory = Memory()
+        self._store.close()
         if self._ranks_of_worker is not self._ranks:
             self._ranks_of_worker.leave()
 
@@ -395,7 +396,7 @@ class CheckpointManager:
             items, settings = self.registry.items_to_save, self.registry.settings.to_save()
             draft = self._store.stage(step, items, settings, save.metrics, writer, self._skipped[step])
             if self._taken is not taken_before and self.has(step):
-                self._store.discard(draft.folder)
+                self._store.discard(draft.place)
                 return None
             if kept_before is not None:
                 self._replaced.append(kept_before)
@@ -408,11 +409,11 @@ class CheckpointManager:
         except BaseException:
             if draft is not None and self._worker.is_idle:
                 save.is_in_flight = False
-                self._store.discard(draft.folder)
+                self._store.discard(draft.place)
                 # Ctrl-C may come when the checkpoint is complete. If the script goes on, that one must count.
                 completed = self._store.completed_despite_error(draft)
                 if completed is not None and step not in self._kept:
-                    self._add(Checkpoint(step, completed, save.metrics))
+                    self._add(checkpoint_at(step, completed, save.metrics))
             raise
         return save
 
@@ -430,9 +431,9 @@ class CheckpointManager:
             if self._worker.in_background:  # The other ranks must not load a checkpoint while rank 0 slims it.
                 self._worker.submit(partial(self._ranks_of_worker.exchange, "pruning", bool), note_end)
 
-    def _land(self, save: _Save, commit: Future[Path]) -> None:
+    def _land(self, save: _Save, commit: Future[Place]) -> None:
         try:
-            checkpoint = Checkpoint(save.step, commit.result(), save.metrics)
+            checkpoint = checkpoint_at(save.step, commit.result(), save.metrics)
             self._replaced = [each for each in self._replaced if each not in save.replaced]
             for old in save.replaced:
                 is_gone = old.location == checkpoint.location or not self._store.exists(old)
@@ -459,7 +460,7 @@ class CheckpointManager:
         if save is not None and save.step == step:
             save.metrics = FrozenDict({**metrics, **save.metrics})
         elif checkpoint is not None and not metrics.keys() <= checkpoint.metrics.keys():
-            with_all = Checkpoint(step, checkpoint.location, FrozenDict({**metrics, **checkpoint.metrics}))
+            with_all = checkpoint_at(step, checkpoint.place, FrozenDict({**metrics, **checkpoint.metrics}))
             self._kept = {**self._kept, step: with_all}
 
     def _in_flight(self) -> _Save | None:

@@ -11,8 +11,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+from ...common.anchor import Anchor, Following, Place, anchor_of
 from ...common.checksums import GrowingChecksum, checksum_of_file
 from ...common.errors import report
 from ...common.files import rename, replace_durably, sync_file, sync_tree
@@ -64,17 +65,26 @@ class Checkpoint(_Fields):
         return self.location
 
     @path.setter
-    def path(self, path: "Path | Future[Path]") -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        vars(self)["path"] = path  # Only the constructor gets here, since the fields are frozen.
+    def path(self, path: "Path | Place | Future[Place]") -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        # Only the constructor gets here, since the fields are frozen.
+        vars(self)["path"] = Place(path) if isinstance(path, Path) else path
+
+    @property
+    def place(self) -> Place:
+        """Internal. Where it is, also after its run's folder has been moved."""
+        place: Path | Place | Future[Place] = vars(self)["path"]  # The pickle of an earlier release has a `Path`.
+        place = place.result() if isinstance(place, Future) else place
+        return Place(place) if isinstance(place, Path) else place
 
     @property
     def location(self) -> Path:
         """Internal. Its `path`, without fetching anything. So listing, comparing and printing it download nothing."""
-        path: Path | Future[Path] = vars(self)["path"]
-        return path.result() if isinstance(path, Future) else path
+        return self.place.path
 
     def __eq__(self, other: object) -> bool:
-        return self.__reduce__() == other.__reduce__() if isinstance(other, Checkpoint) else NotImplemented
+        if not isinstance(other, Checkpoint):
+            return NotImplemented
+        return self.step == other.step and self.__reduce__() == other.__reduce__()
 
     def __hash__(self) -> int:
         return hash(self.step)
@@ -86,6 +96,11 @@ class Checkpoint(_Fields):
         return Checkpoint, (self.step, self.location, self.metrics)
 
 
+def checkpoint_at(step: int, place: Place | Future[Place], metrics: Mapping[str, float]) -> Checkpoint:
+    """The checkpoint that is at `place`, or will be."""
+    return Checkpoint(step, cast("Path", place), metrics)
+
+
 def described_by(manifest: Manifest, path: Path) -> Checkpoint:
     """The checkpoint at `path`, whose manifest this is."""
     return Checkpoint(manifest.step, path, FrozenDict(manifest.metrics))
@@ -95,31 +110,51 @@ def described_by(manifest: Manifest, path: Path) -> Checkpoint:
 class Draft:
     """A checkpoint whose state has been taken, but which is not on the disk yet, or not safely."""
 
-    folder: Path
+    place: Place
+    staged_in: Path
+    """Where it was when its state was taken."""
     manifest: Manifest
     """Without the sizes and the checksums."""
     writer: DiskWriter
     own_parts: list[Path]
     """What this rank has saved as its part of a `PerRank` item."""
-    path: Path | None = None
-    """The name that rank 0 is giving it."""
+    named: Place | None = None
+    """Where rank 0 is putting it."""
+
+    def now_at(self, staged: Path) -> Path:
+        """Where the file is that was `staged` there."""
+        return self.place.path / staged.relative_to(self.staged_in)
 
 
 class CheckpointStore:
     """Writes and deletes one run's checkpoints. It gives a folder a checkpoint's name only when that is complete.
 
     `journal_position` gets the run's events into its journal, and returns the journal's length.
+
+    The run folder may be moved at any moment. Whatever that has cut into is done again in the new place.
     """
+
+    _folder = Following()
+    _journal = Following()
 
     def __init__(self, run_dir: Path, run_id: str, journal_position: Callable[[], int], ranks: Ranks) -> None:
         self._ranks = ranks
+        self._anchor = anchor_of(run_dir)
+        if not ranks.is_main:  # Rank 0 holds the folder with its lock.
+            self._anchor = Anchor(run_dir)
+            self._anchor.hold()
         self._folder = run_dir / CHECKPOINT_FOLDER
         self._run_id = run_id
         self._journal = run_dir / JOURNAL_NAME
         self._journal_position = journal_position
         self._media_synced = 0
         self._journal_checksum = GrowingChecksum(self._journal)
-        self._latest: Path | None = None
+        self._latest: Place | None = None
+
+    def close(self) -> None:
+        """At the end of the run, stop following its folder."""
+        if not self._ranks.is_main:
+            self._anchor.release()
 
     def stage(
         self,
@@ -141,38 +176,68 @@ class CheckpointStore:
         alone = [name for name in items if name not in together and (ranks.is_main or name in per_rank)]
         alone.sort(key=lambda name: is_generator(items[name]))  # Last, since saving another item may draw from them.
         of_all_ranks = sorted({*together, *per_rank} - {GENERATORS})
-        folder = self._folder / ranks.from_main(f"saving {of_all_ranks} at step {step}", lambda: label)
+        topic = f"saving step {step}"
+
+        def choose_folder() -> tuple[Path, str]:
+            self._anchor.check()
+            return self._anchor.path, label
+
+        run_dir, label = ranks.from_main(f"saving {of_all_ranks} at step {step}", choose_folder)
+        if not ranks.is_main:
+            self._anchor.move_to(run_dir)
+        place, folder = self._place_of(label), run_dir / CHECKPOINT_FOLDER / label
         stored: dict[str, StoredItem] = {}
+        has_moved = False
 
         def write(names: list[str]) -> Mapping[str, Any]:
-            folder.mkdir(parents=True, exist_ok=True)
-            with writing_through(writer):
-                for name in names:
-                    stored[name] = save_item(name, items[name], folder, ranks)
+            nonlocal has_moved
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                with writing_through(writer):
+                    for name in names:
+                        stored[name] = save_item(name, items[name], folder, ranks)
+            except Exception:
+                has_moved = self._anchor.path != run_dir
+                # Inside a collective, the other ranks would wait for this one.
+                if not has_moved or (ranks.size > 1 and names is not alone):
+                    raise
             return settings if names is alone else {}
 
+        def conclude() -> tuple[int, bool]:
+            return self._journal_position() if ranks.is_main else 0, has_moved or self._anchor.path != run_dir
+
         try:
+            writer.clear()
             of_all: dict[str, Any] = {}
             # One by one, since each may hold collectives, which a rank that has just failed would never enter.
             for names in [[], *([name] for name in together), alone]:
-                for share in ranks.exchange(f"saving step {step}", functools.partial(write, names)):
+                for share in ranks.exchange(topic, functools.partial(write, names)):
                     of_all.update(share)
-            manifest = Manifest(
-                run_id=self._run_id,
-                step=step,
-                skipped_from=skipped.start if skipped else None,
-                items={name: stored[name] for name in items if name in stored},
-                settings=of_all or None,
-                metrics=dict(metrics),
-                journal_position=ranks.from_main(f"saving step {step}", self._journal_position),
-                time=time.time(),
-            )
-            return Draft(folder, manifest, writer, [part_of_rank(folder / name, ranks) for name in per_rank])
+            positions, moves = zip(*ranks.exchange(topic, conclude), strict=True)
         except BaseException:
-            self.discard(folder)
+            self.discard(place)
             raise
+        if any(moves):
+            self.discard(place)
+            if ranks.is_main:  # An item may have made the old path anew.
+                shutil.rmtree(folder, ignore_errors=True)
+                with suppress(OSError):
+                    folder.parent.rmdir()
+                    run_dir.rmdir()
+            return self.stage(step, items, settings, metrics, writer, skipped)
+        manifest = Manifest(
+            run_id=self._run_id,
+            step=step,
+            skipped_from=skipped.start if skipped else None,
+            items={name: stored[name] for name in items if name in stored},
+            settings=of_all or None,
+            metrics=dict(metrics),
+            journal_position=positions[0],
+            time=time.time(),
+        )
+        return Draft(place, folder, manifest, writer, [part_of_rank(folder / name, ranks) for name in per_rank])
 
-    def commit(self, draft: Draft, ranks: Ranks, replaced: Iterable[Checkpoint]) -> Path:
+    def commit(self, draft: Draft, ranks: Ranks, replaced: Iterable[Checkpoint]) -> Place:
         """Write the rest of `draft`, sync it, and give it its name. It counts once all ranks are done, and not before.
 
         Then the checkpoints that it has `replaced` are deleted.
@@ -180,33 +245,33 @@ class CheckpointStore:
         It talks only through `ranks`, so any thread may call it. A failure discards the draft, and is raised on all.
         """
 
-        def write() -> dict[Path, str]:
-            written = draft.writer.finish()
+        def write() -> dict[str, str]:
+            written = draft.writer.finish(draft.now_at)
             for path in () if ranks.is_main else {*written, *draft.own_parts}:
-                sync_tree(path)  # Rank 0 syncs all files, but cannot reach the cache of another machine.
-            return written
+                sync_tree(draft.now_at(path))  # Rank 0 syncs all files, but cannot reach the cache of another machine.
+            return {name_in_manifest(file, draft.staged_in): checksum for file, checksum in written.items()}
 
         try:
-            shares = ranks.exchange(f"writing step {draft.manifest.step}", write)
-            checksums = {file: checksum for share in shares for file, checksum in share.items()}
-            checksums |= _checksums_of_the_rest(draft.folder, checksums, ranks)
+            shares = ranks.exchange(f"writing step {draft.manifest.step}", lambda: self._anchor.repeat_if_moved(write))
+            checksums = {name: checksum for share in shares for name, checksum in share.items()}
+            checksums |= _checksums_of_the_rest(draft.place, checksums, ranks)
             complete = functools.partial(self._complete, draft, checksums, replaced)
-            return ranks.from_main(f"completing step {draft.manifest.step}", complete)
+            return self._place_of(ranks.from_main(f"completing step {draft.manifest.step}", complete))
         except BaseException:
-            self.discard(draft.folder)
+            self.discard(draft.place)
             raise
 
-    def discard(self, draft_folder: Path) -> None:
+    def discard(self, draft: Place) -> None:
         """Remove a draft, unless it was committed."""
         if self._ranks.is_main:
-            shutil.rmtree(draft_folder, ignore_errors=True)
+            shutil.rmtree(draft.path, ignore_errors=True)
 
-    def completed_despite_error(self, draft: Draft) -> Path | None:
+    def completed_despite_error(self, draft: Draft) -> Place | None:
         """After a commit has raised: the checkpoint's folder, if that had got its name and is safely on the disk."""
-        if draft.path is not None and draft.path.exists():
+        if draft.named is not None and draft.named.path.exists():
             with suppress(OSError):
                 self._sync_names()
-                return draft.path
+                return draft.named
         return None
 
     def clear_leftovers(self, *, of_saves: bool = True) -> None:
@@ -217,11 +282,11 @@ class CheckpointStore:
 
     def relative_path(self, checkpoint: Checkpoint) -> str:
         """Its path inside the run folder, as events give it."""
-        return checkpoint.location.relative_to(self._folder.parent).as_posix()
+        return f"{CHECKPOINT_FOLDER}/{checkpoint.place.relative.name}"
 
     def exists(self, checkpoint: Checkpoint) -> bool:
         """Whether its folder is still there. Somebody may have removed it by hand."""
-        return checkpoint.location.exists()
+        return self._anchor.repeat_if_moved(lambda: checkpoint.location.exists())
 
     def missing(self, checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
         """Those of `checkpoints` that do not exist. It lists the folder once, however many there are."""
@@ -230,7 +295,7 @@ class CheckpointStore:
                 names = {entry.name for entry in entries if entry.is_dir()}
         except OSError:
             names = set[str]()
-        return [each for each in checkpoints if each.location.name not in names and not self.exists(each)]
+        return [each for each in checkpoints if each.place.relative.name not in names and not self.exists(each)]
 
     @staticmethod
     def is_claimed(checkpoint: Checkpoint) -> bool:
@@ -239,14 +304,31 @@ class CheckpointStore:
 
     def delete(self, checkpoint: Checkpoint) -> None:
         """Remove a checkpoint. Raises `OSError`, or `CheckpointError` if its folder may now be the user's."""
-        self._own_manifest(checkpoint)
+        self._anchor.repeat_if_moved(lambda: self._own_manifest(checkpoint))
         # Renamed first, so that a crash cannot leave half a checkpoint under a checkpoint's name.
-        doomed = self._folder / f".deleting-{checkpoint.step:08}-{uuid.uuid4().hex[:8]}"
-        shutil.rmtree(rename(checkpoint.location, doomed))
+        doomed = self._place_of(f".deleting-{checkpoint.step:08}-{uuid.uuid4().hex[:8]}")
+        self._rename(checkpoint.place, doomed)
+        self._anchor.repeat_if_moved(lambda: doomed.path.exists() and shutil.rmtree(doomed.path))
 
     def slim(self, checkpoint: Checkpoint, names: Collection[str], shrinks: Mapping[str, Shrink]) -> tuple[str, ...]:
         """Leave only the items `names`. Returns those that it has, or none if it is still whole."""
-        return _slim(checkpoint.location, self._own_manifest(checkpoint), names, shrinks)
+        return self._anchor.repeat_if_moved(
+            lambda: _slim(checkpoint.location, self._own_manifest(checkpoint), names, shrinks)
+        )
+
+    def _place_of(self, name: str) -> Place:
+        return Place(Path(CHECKPOINT_FOLDER, name), self._anchor)
+
+    def _rename(self, source: Place, target: Place) -> None:
+        is_done = False
+
+        def attempt() -> None:
+            nonlocal is_done
+            if not is_done:
+                rename(source.path, target.path)
+                is_done = True
+
+        self._anchor.repeat_if_moved(attempt)
 
     def _own_manifest(self, checkpoint: Checkpoint) -> Manifest:
         """Raises `CheckpointError` unless the checkpoint is still the one that this run saved."""
@@ -262,7 +344,7 @@ class CheckpointStore:
         if self._latest is None:
             return None
         try:
-            size, disk = size_of(self._latest), shutil.disk_usage(self._latest)
+            size, disk = size_of(self._latest.path), shutil.disk_usage(self._latest.path)
         except OSError:
             return None
         # Some network and FUSE file systems give zeros, which mean that they do not know.
@@ -276,18 +358,26 @@ class CheckpointStore:
             "make room, or keep fewer"
         )
 
-    def _complete(self, draft: Draft, checksums: Mapping[Path, str], replaced: Iterable[Checkpoint]) -> Path:
-        folder, manifest = draft.folder, draft.manifest
-        self._sync_media(manifest.journal_position)
-        sync_file(self._journal)
-        manifest.journal_checksum = self._journal_checksum.up_to(manifest.journal_position)
-        manifest.checksums = {name_in_manifest(file, folder): checksums[file] for file in sorted(checksums)}
-        for item in manifest.items.values():
-            item.bytes = size_of(folder / item.path)
-        (folder / MANIFEST_NAME).write_bytes(manifest.to_bytes())
-        sync_tree(folder)
-        draft.path = self._free_path(manifest.step)
-        rename(folder, draft.path)
+    def _complete(self, draft: Draft, checksums: Mapping[str, str], replaced: Iterable[Checkpoint]) -> str:
+        """Returns the checkpoint's name."""
+        manifest = draft.manifest
+
+        def seal() -> Place:
+            folder = draft.place.path
+            self._sync_media(self._media_synced, manifest.journal_position)
+            sync_file(self._journal)
+            manifest.journal_checksum = self._journal_checksum.up_to(manifest.journal_position)
+            manifest.checksums = {name: checksums[name] for name in sorted(checksums, key=path_of)}
+            for item in manifest.items.values():
+                item.bytes = size_of(folder / item.path)
+            (folder / MANIFEST_NAME).write_bytes(manifest.to_bytes())
+            sync_tree(folder)
+            return self._place_of(self._free_path(manifest.step).name)
+
+        draft.named = self._anchor.repeat_if_moved(seal)
+        self._media_synced = manifest.journal_position
+        self._anchor.check()  # Writing may have taken long. If another job has the folder by now, the draft is gone.
+        self._rename(draft.place, draft.named)
         self._sync_names()
         for checkpoint in filter(self.exists, replaced):
             try:
@@ -295,24 +385,23 @@ class CheckpointStore:
             except (OSError, CheckpointError) as error:
                 report(f"cannot delete the checkpoint {checkpoint.location} ({error}); it is left alone")
             if checkpoint.step == manifest.step and not self.exists(checkpoint):  # Its name is free now.
-                draft.path = rename(draft.path, checkpoint.location)
+                self._rename(draft.named, checkpoint.place)
+                draft.named = checkpoint.place
                 self._sync_names()
-        self._latest = draft.path
-        return draft.path
+        self._latest = draft.named
+        return draft.named.relative.name
 
     def _sync_names(self) -> None:
-        sync_file(self._folder)
-        sync_file(self._folder.parent)
+        self._anchor.repeat_if_moved(lambda: (sync_file(self._folder), sync_file(self._folder.parent)))
 
-    def _sync_media(self, end: int) -> None:
+    def _sync_media(self, start: int, end: int) -> None:
         """What was logged before a checkpoint will not be logged again, so it has to survive a power cut too."""
         run_dir = self._journal.parent
         if (run_dir / MEDIA_FOLDER).exists():
-            files = {run_dir / event.path for event in media_in(self._journal, self._media_synced, end)}
+            files = {run_dir / event.path for event in media_in(self._journal, start, end)}
             for path in [*files, *{file.parent for file in files}, run_dir / MEDIA_FOLDER] if files else ():
                 with suppress(FileNotFoundError):
                     sync_file(path)
-        self._media_synced = end
 
     def _free_path(self, step: int) -> Path:
         """The step's own name, unless the user has something there."""
@@ -321,15 +410,20 @@ class CheckpointStore:
         return next(path for path in paths if not (path.exists() or path.is_symlink()))
 
 
-def _checksums_of_the_rest(folder: Path, known: Collection[Path], ranks: Ranks) -> dict[Path, str]:
+def _checksums_of_the_rest(draft: Place, known: Collection[str], ranks: Ranks) -> dict[str, str]:
     """Those of the files that a `Saver` wrote. They have to be read again, so the ranks share the work."""
-    topic = "computing checksums"
-    files = ranks.from_main(topic, lambda: [file for file in files_in(folder) if file not in known])
-    if not files:
-        return {}
-    own = files[ranks.rank :: ranks.size]
-    shares = ranks.exchange(topic, lambda: {file: checksum_of_file(file) for file in own})
-    return {file: checksum for share in shares for file, checksum in share.items()}
+
+    def unknown() -> list[str]:
+        folder = draft.path
+        return [name for file in files_in(folder) if (name := name_in_manifest(file, folder)) not in known]
+
+    def own_share() -> dict[str, str]:
+        return {name: checksum_of_file(draft.path / path_of(name)) for name in names[ranks.rank :: ranks.size]}
+
+    topic, repeat = "computing checksums", draft.anchor.repeat_if_moved
+    names = ranks.from_main(topic, lambda: repeat(unknown))
+    shares = ranks.exchange(topic, lambda: repeat(own_share)) if names else []
+    return {name: checksum for share in shares for name, checksum in share.items()}
 
 
 def list_checkpoints(run_dir: Path, run_id: str) -> tuple[list[tuple[Checkpoint, Manifest]], list[CheckpointError]]:

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import mmap
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
@@ -30,8 +30,15 @@ class DiskWriter:
             yield writer
         self._checksums[path] = writer.checksum
 
-    def finish(self) -> dict[Path, str]:
-        """See that each file is written, and return their checksums. It syncs nothing."""
+    def clear(self) -> None:
+        """Forget all files, to begin again."""
+        self._checksums.clear()
+
+    def finish(self, now_at: Callable[[Path], Path]) -> dict[Path, str]:
+        """See that each file is written, and return their checksums. It syncs nothing, and may be repeated.
+
+        The folder may have been moved. `now_at` says where to, for the path with which a file was created.
+        """
         return self._checksums
 
 
@@ -42,7 +49,6 @@ class SnapshotWriter(DiskWriter):
         super().__init__()
         self._memory = memory
         self._spans: dict[Path, range] = {}
-        memory.clear()
 
     @contextmanager
     def create(self, path: Path) -> Generator[Any]:
@@ -52,12 +58,18 @@ class SnapshotWriter(DiskWriter):
             yield _FileInMemory(self._memory)
         self._spans[path] = range(start, self._memory.used)
 
-    def finish(self) -> dict[Path, str]:
+    def clear(self) -> None:
+        self._spans.clear()
+        self._memory.clear()
+
+    def finish(self, now_at: Callable[[Path], Path]) -> dict[Path, str]:
+        checksums: dict[Path, str] = {}
         for path, span in self._spans.items():
-            with super().create(path) as file:
+            with super().create(now_at(path)) as file:
                 for part in self._memory.parts(span):
                     file.write(part)
-        return super().finish()
+            checksums[path] = file.checksum
+        return checksums
 
 
 class Memory:

@@ -10,7 +10,6 @@ import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from resultbus.trackers import MediaLogged, MemoryTracker, MLflowTracker, TensorBoardTracker, make_tracker
-from resultbus.trackers import media as files
 from resultbus.training import start
 from support import quiet_run, readers, run_python, wait_for
 from support.browser import opened
@@ -250,7 +249,7 @@ def test_on_a_full_disk_they_are_held_and_written_in_order(monkeypatch, reports)
     run, _ = quiet_run(dir="run", monitor=None)
     with run:
         with monkeypatch.context() as patch:
-            patch.setattr(files, "write_content", full)
+            patch.setattr("resultbus.trackers.file_tracker.write_content", full)
             run.log_text("sample", "held")
             run.log_metrics({"loss": 1})
             assert (run.flush(), readers.from_journal("run").series) == (False, {})

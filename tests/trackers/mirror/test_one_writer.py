@@ -110,7 +110,7 @@ def test_a_frozen_job_that_wakes_up_commits_nothing_and_says_why(s3, reports):
                     assert run.flush()
                     os.kill(os.getpid(), signal.SIGSTOP)
                 time.sleep(0.02)
-        assert (run.stop.reason, run.stop.resumable, run.flush()) == ("superseded", False, False)
+            assert (run.stop.reason, run.stop.resumable, run.flush()) == ("superseded", False, False)
     """
     with subprocess.Popen(python_command(script), stderr=subprocess.PIPE, text=True) as frozen:
         try:
@@ -120,8 +120,9 @@ def test_a_frozen_job_that_wakes_up_commits_nothing_and_says_why(s3, reports):
         finally:
             frozen.send_signal(signal.SIGCONT)
         errors = frozen.communicate(timeout=100)[1]
-    assert frozen.returncode == 0, errors
-    assert errors.count("\n") == errors.count(f"another job has taken over {s3.url}") == 1
+    assert frozen.returncode == 1
+    assert f"DataLossError: another job has taken over the run in {s3.url}" in errors
+    assert errors.count(f"another job has taken over {s3.url}") == 1
     assert s3.head() == head
     assert keys <= s3.all_keys()
     (stop,) = (event for event in read_journal("first") if type(event) is RunStopped)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from operator import itemgetter
 
+from ....common.anchor import Place
 from ....common.durations import format_duration
 from ....common.plain import param_text
 from ....common.process import short_path
@@ -33,6 +34,7 @@ class Report:
 
     def __init__(self, started: RunStarted) -> None:
         self._started = started
+        self._folder = started.dir and Place(started.dir)
         self._state = RunState()
         self._state.note(started)
         self._unprinted: dict[str, MetricsLogged] = {}
@@ -147,7 +149,7 @@ class Report:
         monitor = state.standing
         if monitor and monitor.best_value is not None:
             rows.append(("Best", f"{monitor.metric} {_number(monitor.best_value)} at step {monitor.best_step}"))
-        folder = self._started.dir
+        folder = self._folder and self._folder.path
         if state.checkpoints and folder:
             if ended.best_checkpoint:
                 rows.append(("Best checkpoint", short_path(folder / ended.best_checkpoint)))
@@ -175,7 +177,7 @@ class Report:
         return [f"{_steps(steps)} with only {', '.join(items)}" for items, steps in by_items.items()]
 
     def _media_cells(self, event: MediaLogged) -> list[str]:
-        folder = self._started.dir
+        folder = self._folder and self._folder.path
         return [f"{event.kind} {event.key}", *([] if folder is None else [short_path(folder / event.path)])]
 
     def _mirror_cells(self) -> list[str]:

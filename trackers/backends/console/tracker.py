@@ -114,6 +114,9 @@ class ConsoleTracker(ResultTracker):
             self._print_unprinted()
         return True
 
+    def losses(self) -> list[str]:
+        return []  # It only shows the run.
+
     def release(self) -> None:
         self._close_bar()
         self._print_unprinted()

@@ -24,7 +24,7 @@ from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from ....common.errors import ConfigError, unknown
-from ....common.files import require_writable
+from ....common.files import rename, require_writable
 from ....common.locks import Lock
 from ....common.process import command
 from ...journal.sweep import levels_in_multirun
@@ -224,7 +224,7 @@ def _create_whole(path: Path) -> None:
         leftover.unlink()
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     open_client(sqlite_uri(partial))._tracking_client.store.engine.dispose()
-    partial.replace(path.resolve())
+    rename(partial, path.resolve(), replace=True)
 
 
 def _configure_nothing(*args: object, **kwargs: object) -> None:

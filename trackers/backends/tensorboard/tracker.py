@@ -65,11 +65,16 @@ class TensorBoardTracker(FileTracker):
         self._port = port
         self._server: _TensorBoardServer | None = None
         self._records = Records()
-        self.log_dir = self._given_dir = None if log_dir is None else Path(log_dir).absolute()
+        self._given_dir = None if log_dir is None else Path(log_dir).absolute()
         if self.log_dir is not None:
             require_writable(self.log_dir, "log_dir")
         self._earlier_jobs: EarlierJobs | None = None
         self._sifter = Sifter()
+
+    @property
+    def log_dir(self) -> Path | None:
+        """The folder of the latest run's files."""
+        return self._given_dir if self._file is None else self._file.path.parent
 
     @property
     def url(self) -> str | None:
@@ -113,12 +118,12 @@ class TensorBoardTracker(FileTracker):
     def _file_for(self, run: RunStarted) -> AppendFile:
         self._records.params = {}
         self._earlier_jobs = None
-        self.log_dir = self._given_dir or output_folder(run) / "tensorboard"
+        log_dir = self._given_dir or output_folder(run) / "tensorboard"
         name = f"events.out.tfevents.{run.time:017.6f}.{os.getpid()}.{run.id}"
-        file = AppendFile(self.log_dir / name)
+        file = AppendFile(log_dir / name)
         file.append(self._records.header(run.time))
         if run.dir is not None:
-            self._earlier_jobs = EarlierJobs(self.log_dir, run, run.dir / JOURNAL_NAME, self._records)
+            self._earlier_jobs = EarlierJobs(log_dir, run, run.dir / JOURNAL_NAME, self._records)
             with suppress(OSError):  # Appending reports it.
                 for record in self._earlier_jobs.catch_up(self.thinning):
                     file.append(record)
