@@ -245,13 +245,15 @@ def read_from(
     folder = path.absolute().parent
     with _opened(path, position, end) as (lines, position):
         unknown_kinds: set[str] = set()
+        decode_metrics = _metrics_decoder()  # Nearly every line is one of those.
         for line, after in lines:
-            if line.startswith(unwanted) or (needed and needed not in line and line.startswith(_METRICS_START)):
+            is_unwanted = unwanted and line.startswith(unwanted)
+            if is_unwanted or (needed and needed not in line and line.startswith(_METRICS_START)):
                 position = after
                 continue
             event = None
             try:
-                event = None if line.isspace() else _decode(line, folder)
+                event = decode_metrics(line) if line.startswith(_METRICS_START) else _unless_blank(line, folder)
             except _UnknownKindError as error:
                 if str(error) not in unknown_kinds:
                     unknown_kinds.add(str(error))
@@ -300,6 +302,10 @@ def _opened(path: Path, position: int, end: int = sys.maxsize) -> Generator[tupl
         check_header(header, path)
         position = file.seek(position if b"\0" in header else max(position, file.tell()))
         yield lines_in(file, end), position
+
+
+def _unless_blank(line: bytes, folder: Path) -> Event | None:
+    return None if line.isspace() else _decode(line, folder)
 
 
 def _if_readable(line: bytes, position: int) -> list[tuple[Event, int]]:
