@@ -11,6 +11,7 @@ from ..common.errors import ConfigError, JournalError, located, report
 from ..common.process import command, short_path
 from ..common.settings.checks import as_list
 from ..common.settings.classes import ARGTYPES, CLASSPATH, classpath_of
+from ..common.settings.masked import MaskedSettingError
 from ..listeners.series import Point
 from ..trackers.base import ResultTracker
 from ..trackers.delivery.sync import saved_feeds
@@ -18,7 +19,7 @@ from ..trackers.delivery.tracker import RemoteTracker
 from ..trackers.delivery.trust import is_plain_store, require_plain_stores
 from ..trackers.delivery.worker import Delivery
 from ..trackers.events import Event, LoopEnded, MonitorUpdated, RunEnded, RunStarted, Status, StepEnded
-from ..trackers.factory import make_trackers, tracker_resolver
+from ..trackers.factory import make_tracker, tracker_resolver
 from ..trackers.journal.folder import FolderInUseError, RunFolder
 from ..trackers.journal.format import JOURNAL_NAME, read_from
 from ..trackers.journal.void import valid_events
@@ -128,7 +129,9 @@ class ReopenedRun(ResultTracker):
                     raise ConfigError(f"names {name}, which is neither a part of resultbus nor of the run. {advice}")
             entries = [(entry, tracker_resolver.recipe(entry)) for entry in as_list(config.get("trackers", []))]
             remote = [recipe for _, recipe in entries if issubclass(recipe.cls, RemoteTracker)]
-            trackers = make_trackers([entry for entry, recipe in entries if not issubclass(recipe.cls, RemoteTracker)])
+            trackers = _able_to_log_in(
+                [entry for entry, recipe in entries if not issubclass(recipe.cls, RemoteTracker)]
+            )
         self._backends = MultiTracker([each for each in trackers if each is not own_journal(trackers, self.dir)])
         if any(recipe.settings.get("offline") for recipe in remote):
             report(f"this run is logged offline. Deliver it with: {command('resultbus', 'sync', short_path(self.dir))}")
@@ -146,6 +149,18 @@ class ReopenedRun(ResultTracker):
         """The run's own end, whatever has happened to this script."""
         ended = super()._describe_end("killed", None)
         return replace(self._state.ended, time=ended.time, views=ended.views) if self._state.ended else ended
+
+
+def _able_to_log_in(entries: list[Any]) -> list[ResultTracker]:
+    """The trackers of `entries`, but for those that need a secret, which the stored config does not have."""
+    trackers: list[ResultTracker] = []
+    for index, entry in enumerate(entries):
+        try:
+            with located(index):
+                trackers.append(make_tracker(entry))
+        except MaskedSettingError as error:
+            report(f"the tracker with the secret setting {error.place[-1]!r} gets nothing that is logged now")
+    return trackers
 
 
 def _foreign_in(value: Any, folder: Path, *, is_entry: bool) -> Iterator[object]:

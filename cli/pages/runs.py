@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...common.errors import JournalError
+from ...common.secrets import redact
 from ...listeners.logs.runs import Entrant, differing_params, standings
 from ...policies.offline.tracks import Track
 from ...trackers.events import MediaLogged, facts_of
@@ -296,7 +297,7 @@ def _read_figure(event: MediaLogged, caption: str, colour: str) -> _Figure:
     elif event.kind == "image":
         shown.png_base64 = base64.b64encode(event.read()).decode()
     elif event.kind == "text":
-        text = event.read().decode(errors="replace")
+        text = redact(event.read().decode(errors="replace"))  # An earlier release has masked less.
         shown.text = text[:_MOST_CHARACTERS]
         if len(text) > _MOST_CHARACTERS:
             shown.note = f"The rest is in {event.path}."
@@ -308,5 +309,5 @@ def _read_figure(event: MediaLogged, caption: str, colour: str) -> _Figure:
     else:
         table = Table.model_validate_json(event.read())
         rows, shown.note = table.shown(_MOST_ROWS)
-        shown.table = PageTable(table.columns, [row for row in rows if row])
+        shown.table = PageTable(table.columns, [list(map(redact, row)) for row in rows if row])
     return shown

@@ -208,3 +208,11 @@ def test_a_stored_mlflow_uri_takes_its_password_from_the_variable_of_the_same_se
         make_tracker(entry)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://me:PLANTED@127.0.0.1:1")
     assert make_tracker(entry).tracking_uri == "http://me:PLANTED@127.0.0.1:1"
+
+
+def test_reopen_leaves_out_a_tracker_whose_secret_is_not_stored(reports):
+    start({"dir": "run", "trackers": [{"type": Service, "login": "abc"}, "csv"]}).end_run()
+    with reopen("run", trust=True) as run:
+        run.log_metrics({"later": 1})
+    assert "later" in Path("run/metrics.csv").read_text("utf-8")
+    assert reports() == ["resultbus: the tracker with the secret setting 'login' gets nothing that is logged now"]

@@ -95,7 +95,7 @@ class RunCallback(pl.Callback):
         of_the_job = filter(is_of_the_job, to_params(_hparams_of(trainer), None))
         self._driver.log_settings(partial(_settings_of, trainer, tuned), [*_FREE, *of_the_job])
         self._driver.ask_for(trainer.max_steps if trainer.max_steps > 0 else None, *_LENGTH)
-        if not (trainer.ckpt_path or self._steps.step):
+        if not (trainer.ckpt_path or self._steps.step or trainer.strategy.restore_checkpoint_after_setup):
             self._driver.require_fresh_start(_HOW_TO_RESUME)
         if not self._driver.can_train():
             trainer.should_stop = True  # From on_train_start it would be too late for the first batch.

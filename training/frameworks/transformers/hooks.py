@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ....common.errors import ConfigError
+from ....common.secrets import is_secret
 from ....listeners.loggers.patching import intercept, intercept_method
 from ....trackers.events import RunEnded
 from ...checkpoints.wrappers import without_wrappers
@@ -153,6 +154,8 @@ class Saves:
         if not control.should_save and not (args.push_to_hub and trainer is None):
             self._redirect(trainer, args, state)
         self._undo.callback(intercept_method(state, "save_to_json", partial(_save_state, state)))
+        if trainer is not None:
+            self._undo.callback(intercept_method(trainer, "_save", partial(_save_without_tokens, args)))
         if trainer is not None and _holds_whole_model(trainer):
             self._undo.callback(intercept_method(trainer, "_save", partial(_save_model, trainer)))
             self._set(self, "_whole_model", without_wrappers(trainer.model))
@@ -209,6 +212,16 @@ class Saves:
             trainer.args.output_dir = str(self._staging)
         if folder.is_relative_to(self._uploads):
             _remove_after([job for job in _pending_uploads(trainer) if job not in earlier], folder.parent)
+
+
+def _save_without_tokens(args: Any, save: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """The Trainer pickles its arguments into each checkpoint, `hub_token` too, and never loads them again."""
+    secrets = {name: value for name, value in vars(args).items() if is_secret(name, value)}
+    vars(args).update(dict.fromkeys(secrets))
+    try:
+        save(*call, **kwargs)
+    finally:
+        vars(args).update(secrets)
 
 
 def _save_model(trainer: Any, save: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
