@@ -36,13 +36,13 @@ def restore(
     Only tensors, arrays and plain data are loaded. With `trust`, any object is, which may run any code.
     """
     check_items(items, trust)
-    return read_checkpoints(source, which, 1, lambda chosen: load_into(chosen[0], items, trust=trust))
+    return read_checkpoints(source, which, lambda chosen: load_into(chosen[0], items, trust=trust))
 
 
 def read_checkpoints(
-    source: str | os.PathLike[str], which: object, count: int, read: Callable[[Sequence[Path]], T]
+    source: str | os.PathLike[str], which: object, read: Callable[[Sequence[Path]], T], count: int = 1
 ) -> T:
-    """`read` the checkpoint that :func:`restore` would load, and the next best, up to `count` in all.
+    """`read` the checkpoint that :func:`restore` would load, and the next best, `count` in all.
 
     If the run's job deletes or slims one of them meanwhile, they are chosen and read again.
     """
@@ -51,20 +51,21 @@ def read_checkpoints(
         return read_beside_a_job(folder, partial(_choose, folder, which, count), read)
 
 
-def choose_checkpoints(source: str | os.PathLike[str], which: object, count: int = 1) -> list[Path]:
-    """The folder of the checkpoint that :func:`restore` would load, and then the next best, up to `count` in all."""
-    return read_checkpoints(source, which, count, list)
-
-
 def _choose(folder: LocalFolder, which: object, count: int) -> list[Path]:
     if (folder.path / MANIFEST_NAME).is_file():
         step = Manifest.read(folder.path).step
         step_of(which, [step], step, "")  # Raises if `which` asks for another step.
-        return [folder.path]
-    lineage = lineage_in(folder.path)
-    paths = [_path_of(which, folder, lineage)]
-    if count > 1:
-        paths += [path for path in lineage.ranking() if path != paths[0]]
+        paths = [""]
+    else:
+        lineage = lineage_in(folder.path)
+        paths = [_path_of(which, folder, lineage)]
+        if count > 1:
+            paths += [path for path in lineage.ranking() if path != paths[0]]
+    if len(paths) < count:
+        advice = f"to keep that many, use `keep: [{{type: best, keep: {count}}}, last]`"
+        raise CheckpointError(
+            f"cannot average {count} checkpoints: {folder.name} has {len(paths)} with a score; {advice}"
+        )
     return [folder.path / path for path in paths[:count]]
 
 

@@ -13,7 +13,6 @@ from ..common.manifest import (
     CheckpointError,
     Manifest,
     NewerCheckpointError,
-    manifest_bytes,
     named_checkpoints,
 )
 from ..listeners.logs.folders import has_journal
@@ -30,6 +29,7 @@ from ..trackers.mirror import (
     url_of,
     with_urls,
 )
+from .checkpoints.rereading import read_beside_a_job
 
 Verdict = Literal["damaged", "intact", "partly unchecked"]
 
@@ -75,21 +75,19 @@ def _verify_run(folder: LocalFolder) -> Iterator[Finding]:
         yield Finding(path, "partly unchecked", f"{CHECKPOINT_FOLDER}/{path.name} has not reached {folder.name}")
     for path in sorted({*on_disk, *announced} - awaited):
         finding = _verify_beside_a_job(folder, path)
-        # A job that is training may have deleted it meanwhile.
-        if finding.verdict != "damaged" or path.exists() or _is_still_announced(journal, path):
+        if finding.verdict != "damaged" or path.exists() or _is_missed(folder, path):
             yield finding
 
 
 def _verify_beside_a_job(folder: LocalFolder, path: Path) -> Finding:
-    """Look again at a checkpoint that seems damaged, if a job that is training may have slimmed or replaced it."""
-    before = manifest_bytes(path)
-    finding = _verify_checkpoint(folder, path)
-    if finding.verdict == "damaged":
-        folder.refresh()
-        if _is_slim(path) or manifest_bytes(path) != before:
-            finding = _verify_checkpoint(folder, path)
-    folder.evict(path)  # So the disk needs room for only one.
-    return finding
+    try:
+        return read_beside_a_job(folder, lambda: [path], lambda _: _verify_checkpoint(folder, path))
+    except NewerCheckpointError:
+        raise
+    except CheckpointError as error:
+        return Finding(path, "damaged", str(error))
+    finally:
+        folder.evict(path)  # So the disk needs room for only one.
 
 
 def _verify_journal(journal: Path, checkpoints: list[Path]) -> tuple[RunState, Finding]:
@@ -129,18 +127,14 @@ def _first_without_its_past(checkpoints: list[Path], journal: Path, state: RunSt
 
 
 def _verify_checkpoint(folder: LocalFolder, path: Path) -> Finding:
+    """Raises `CheckpointError` if it is damaged."""
     if not path.exists():
-        return Finding(path, "damaged", f"{path} is gone, though the run has not deleted it")
-    try:
-        if folder.is_remote:  # A run's own folder is only read, so there nothing is fetched.
-            fetch_items(path)
-        manifest = Manifest.read(path)
-        here = items_here(path, manifest)
-        unchecked = manifest.verify(path, here)
-    except NewerCheckpointError:
-        raise
-    except CheckpointError as error:
-        return Finding(path, "damaged", str(error))
+        raise CheckpointError(f"{path} is gone, though the run has not deleted it")
+    if folder.is_remote:  # A run's own folder is only read, so there nothing is fetched.
+        fetch_items(path)
+    manifest = Manifest.read(path)
+    here = items_here(path, manifest)
+    unchecked = manifest.verify(path, here)
     if manifest.items.keys() - here:
         absent = [item.path for name, item in manifest.registered.items() if name not in here]
         problem = f"{path} has its {', '.join(absent) or 'random generators'} only in {url_of(path)}; verify that too"
@@ -152,11 +146,9 @@ def _verify_checkpoint(folder: LocalFolder, path: Path) -> Finding:
     return Finding(path, "intact")
 
 
-def _is_slim(checkpoint: Path) -> bool:
-    with suppress(CheckpointError):
-        return Manifest.read(checkpoint).is_slim
-    return False
-
-
-def _is_still_announced(journal: Path, checkpoint: Path) -> bool:
-    return any(Path(path).name == checkpoint.name for path in RunState.read(journal).checkpoints.values())
+def _is_missed(folder: LocalFolder, checkpoint: Path) -> bool:
+    """Whether the run still counts on one that is gone. A job announces a deletion only after it has happened."""
+    if not folder.is_remote and folder.is_in_use():
+        return False
+    announced = RunState.read(folder.path / JOURNAL_NAME).checkpoints.values()
+    return any(Path(path).name == checkpoint.name for path in announced)

@@ -3,8 +3,10 @@
 import pytest
 
 from resultbus.common.manifest import Manifest
-from resultbus.training import CheckpointError, restore, start
+from resultbus.training import CheckpointError, export_weights, restore, start
 from resultbus.training.checkpoints.lineage import Lineage
+from resultbus.training.checkpoints.store import CheckpointStore
+from resultbus.training.verifying import verify
 from support import LOSS, change_a_byte
 
 
@@ -82,3 +84,30 @@ def test_damage_is_still_an_error(job):
     change_a_byte("run/checkpoints/step-00000002/model.pkl")
     with pytest.raises(CheckpointError, match="is damaged"):
         restore("run", model={})
+
+
+@pytest.mark.parametrize("moment", [(Lineage, "find"), (Manifest, "verify")], ids=["choosing", "reading"])
+def test_weights_averages_the_best_that_there_are_now(overtake, moment):
+    from safetensors.numpy import load_file
+
+    overtake(*moment, 1)
+    used = export_weights("run", "mean.safetensors", average=2)
+    assert ([each.step for each in used], load_file("mean.safetensors")["w"]) == ([3, 2], 2.5)
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_verify_finds_no_damage_in_what_the_job_has_pruned(overtake, steps):
+    overtake(Manifest, "verify", steps)
+    assert {finding.verdict for finding in verify("run")} == {"intact"}
+
+
+def test_verify_finds_no_damage_between_a_deletion_and_its_event(job, monkeypatch):
+    delete, findings = CheckpointStore.delete, []
+
+    def delete_and_verify(*args):
+        delete(*args)
+        findings.extend(verify("run"))
+
+    monkeypatch.setattr(CheckpointStore, "delete", delete_and_verify)
+    job()
+    assert {finding.verdict for finding in findings} == {"intact"}

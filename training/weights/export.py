@@ -5,7 +5,7 @@ import pickle
 import struct
 import tempfile
 import zipfile
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,11 +15,11 @@ from ...common.files import rename, sync_tree
 from ...common.manifest import MODEL, CheckpointError, Manifest
 from ...common.settings.checks import Name, PathSetting, PositiveCount, checked
 from ...common.terminal import showing_progress, showing_reading
-from ...trackers.mirror import PathOrUrl, fetch_items, naming_urls
+from ...trackers.mirror import PathOrUrl, fetch_items
 from ..checkpoints.store import Checkpoint, described_by
 from ..checkpoints.wrappers import OUTSIDE_ADAPTERS
 from ..outputs import MARK_WITHIN_BYTES, Output
-from ..restoring import choose_checkpoints
+from ..restoring import read_checkpoints
 
 if TYPE_CHECKING:
     from .sources import Weights
@@ -60,11 +60,12 @@ def export_weights(
     place = Output(path, "weights", overwrite)
     if not place.target.is_dir():  # Before anything is downloaded. Whether it takes a folder shows only then.
         place.require_replaceable()
-    with naming_urls():
-        return _export(_chosen(source, which, average), item, place)
+    if average > 1 and which != "best":
+        raise ConfigError(f"takes the best checkpoints, so it cannot go with {which!r}", "average")
+    return read_checkpoints(source, which, lambda paths: _export(paths, item, place), average)
 
 
-def _export(paths: list[Path], item: str, output: Output) -> list[Checkpoint]:
+def _export(paths: Sequence[Path], item: str, output: Output) -> list[Checkpoint]:
     from .sources import item_in, weights_in
     from .tensors import moved_to_disk
 
@@ -87,16 +88,6 @@ def _export(paths: list[Path], item: str, output: Output) -> list[Checkpoint]:
                     models[path].tensors[name] = moved_to_disk(models[path].tensors[name], Path(scratch, "waiting"))
         _write(models, Path(scratch, "output"), output)
     return [described_by(manifest, path) for path, manifest in manifests.items()]
-
-
-def _chosen(source: Path | str, which: object, average: int) -> list[Path]:
-    if average > 1 and which != "best":
-        raise ConfigError(f"takes the best checkpoints, so it cannot go with {which!r}", "average")
-    paths = choose_checkpoints(source, which, average)
-    if len(paths) < average:
-        advice = f"to keep that many, use `keep: [{{type: best, keep: {average}}}, last]`"
-        raise CheckpointError(f"cannot average {average} checkpoints: {source} has {len(paths)} with a score; {advice}")
-    return paths
 
 
 def _write(models: "dict[Path, Weights]", partial: Path, output: Output) -> None:
