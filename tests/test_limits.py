@@ -12,6 +12,7 @@ from resultbus.common import limits, manifest
 from resultbus.common.limits import LONGEST_KEY, LONGEST_LINE, MOST_VALUES
 from resultbus.listeners import LogError, read_log
 from resultbus.trackers import InvalidValueError, JournalError, JournalTracker, MemoryTracker, ParamsLogged
+from resultbus.trackers.exits import DataLossError
 from resultbus.trackers.journal import format as journal_format
 from resultbus.trackers.journal import lines
 from resultbus.training import CheckpointError, start
@@ -217,7 +218,7 @@ def test_an_event_is_written_just_if_it_can_be_read(monkeypatch, reports):
     size = len(journal_format.encode(event))
     for module in (journal_format, lines):
         monkeypatch.setattr(module, "LONGEST_EVENT", size)
-    with JournalTracker("log.jsonl") as tracker:
+    with pytest.raises(DataLossError, match="the limit is"), JournalTracker("log.jsonl") as tracker:
         tracker.emit(event)
         tracker.emit(ParamsLogged({"ab": event.params["a"]}, time=event.time))
         assert not tracker.flush()
