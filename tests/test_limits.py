@@ -218,10 +218,12 @@ def test_an_event_is_written_just_if_it_can_be_read(monkeypatch, reports):
     size = len(journal_format.encode(event))
     for module in (journal_format, lines):
         monkeypatch.setattr(module, "LONGEST_EVENT", size)
-    with pytest.raises(DataLossError, match="the limit is"), JournalTracker("log.jsonl") as tracker:
-        tracker.emit(event)
-        tracker.emit(ParamsLogged({"ab": event.params["a"]}, time=event.time))
-        assert not tracker.flush()
+    tracker = JournalTracker("log.jsonl")
+    tracker.start_run()
+    tracker.emit(event)
+    tracker.emit(ParamsLogged({"ab": event.params["a"]}, time=event.time))
+    with pytest.raises(DataLossError, match="the limit is"):
+        tracker.end_run()
     assert "the limit is" in reports()[0]
     assert [each for each in read_log("log.jsonl") if type(each) is ParamsLogged] == [event]
     monkeypatch.setattr(lines, "LONGEST_EVENT", size - 1)
