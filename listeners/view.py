@@ -23,7 +23,7 @@ from ..trackers.events import (
 from ..trackers.values import to_step
 from .counting import CountingRule
 from .loggers.tracker import AttachedTracker
-from .selection import MetricSelection, MissingMetric
+from .selection import MetricSelection, MissingMetric, MissingMetricError
 from .series import Fold, Point, Series, as_point
 
 S = TypeVar("S")
@@ -48,6 +48,8 @@ class MetricView:
         self._lock = tracker.bus.lock
         self._attached = tracker if isinstance(tracker, AttachedTracker) else None
         self._values_checked = self._lag = self._mismatches = 0
+        self._previous_question: tuple[int | None, int | None] = (None, None)
+        """Its step, and that of the latest value then."""
         self._record = _Record(tracker, selection, keeps_worst)
         with self._lock:
             self._record.listen(tracker.past_events())
@@ -130,10 +132,11 @@ class MetricView:
         """Call this before answering about `step`, or about the latest step with None.
 
         While the metric has not been logged, it raises `MissingMetricError` if it was in another spelling, or if the
-        selection's `expect_within` has passed. It warns of a key that differs by its prefix or by a typo.
+        selection's `expect_within` has passed. It warns of a key that differs by its prefix or by a typo. On a
+        foreign logger, it first hears a value that is on its way, and raises if that cannot be known yet.
         """
         if self._attached is not None:
-            self._warn_if_deaf(self._attached, step)
+            self._catch_up(self._attached, step)
         missing = self._record.missing
         if missing is not None:
             with self._lock:
@@ -150,6 +153,8 @@ class MetricView:
         if asked is None:
             last = self.last
             return None if last is None else last.step
+        if self._attached is not None:
+            self._refuse_late_value(asked)
         self._check_step_axis(asked)
         return asked
 
@@ -201,13 +206,21 @@ class MetricView:
                 view._record = first
                 first.is_shared = True
 
-    def _warn_if_deaf(self, attached: AttachedTracker, step: int | None) -> None:
-        if cause := attached.attachment.why_deaf():
-            attached.warn_once("deaf", cause)
-        elif attached.attachment.is_orphaned and step is not None:
-            last = self.last
-            if last is None or step != last.step:
-                attached.warn_once("deaf", "this policy's logger no longer exists; build the policy on the new one")
+    def _catch_up(self, attached: AttachedTracker, step: int | None) -> None:
+        attached.attachment.catch_up(self.selection.key)
+        if attached.attachment.is_orphaned and step is not None and step != self._record.latest_step:
+            raise MissingMetricError("this policy's logger no longer exists; build the policy on the new one")
+
+    def _refuse_late_value(self, step: int) -> None:
+        """Raise if the previous question came before its value, and the caller has gone on without asking again."""
+        asked, logged_then = self._previous_question
+        logged_at = self._record.latest_step
+        self._previous_question = step, logged_at
+        if asked is not None and logged_at is not None and logged_at != logged_then and logged_at <= asked < step:
+            raise StepError(
+                f"the monitored metric {self.selection.key!r} of step {logged_at} came after the question about step "
+                f"{asked}, so the best is missed; log it first, with the same step that you ask about"
+            )
 
     def _check_step_axis(self, step: int) -> None:
         logged_at = self._record.latest_step

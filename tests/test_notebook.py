@@ -49,7 +49,7 @@ def test_a_run_survives_typos_and_cells_that_are_run_again():
     assert "since the run has stopped at step 4 (early_stopping)" in after
 
 
-def test_a_policy_that_was_left_on_an_earlier_writer_warns_and_a_new_one_starts_anew():
+def test_a_policy_that_was_left_on_an_earlier_writer_raises_and_a_new_one_starts_anew():
     writer = "from tensorboardX import SummaryWriter\nwriter = SummaryWriter('tb')\nimport gc\n_ = gc.collect()"
     policy = "should_stop = EarlyStopping(writer, 'loss', mode='min', patience=2)\nshould_stop"
     train = "for step in range(9):\n    writer.add_scalar('loss', step, step)\n    if should_stop(step): break\nstep"
@@ -58,7 +58,7 @@ def test_a_policy_that_was_left_on_an_earlier_writer_warns_and_a_new_one_starts_
     )
     assert shown.startswith("EarlyStopping(metric_selection='loss', patience=2")
     assert (first, anew) == ("2", "2")
-    assert "this policy's logger no longer exists" in stale
+    assert stale == "MissingMetricError"
 
 
 def test_what_a_failed_step_logged_stops_nothing_and_a_break_is_no_failure():

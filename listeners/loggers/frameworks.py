@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from ...trackers.values import join_key
-from .tracker import Logged, describe_logger
+from .hooks import require_given_to_lightning_loggers
+from .tracker import AttachedTracker, Logged, LoggerKind, add_kind, describe_logger, listen_to_methods
 
 
 def _log(_: object, values: Mapping[str, Any], step: Any = None, *rest: Any, **options: Any) -> Logged:
@@ -18,11 +19,14 @@ def _of_lightning(_: object, metrics: Mapping[str, Any], step: Any = None, *rest
     return metrics, step
 
 
+def _connect_lightning(tracker: AttachedTracker, logger: object) -> None:
+    listen_to_methods(tracker, logger, {"log_metrics": _of_lightning})
+    tracker.attachment.catch_up = require_given_to_lightning_loggers
+
+
 # The loggers of lightning.pytorch and pytorch_lightning derive from these.
 for _package in ("lightning.fabric", "lightning_fabric"):
-    describe_logger(
-        f"{_package}.loggers.logger.Logger", {"log_metrics": _of_lightning}, label="a Lightning or Fabric logger"
-    )
+    add_kind(f"{_package}.loggers.logger.Logger", LoggerKind("a Lightning or Fabric logger", _connect_lightning))
 
 
 def _of_pykeen(_: object, metrics: Mapping[str, Any], step: Any = None, prefix: str | None = None) -> Logged:

@@ -9,6 +9,7 @@ from typing import Any
 from ...common.errors import InvalidValueError
 from ...trackers.values import to_step
 from ..printed_line import Count, WantedKeys, as_pattern, captured, named_numbers, read_line
+from ..selection import MissingMetricError
 from .tracker import AttachedTracker, Logged, LoggerKind, add_kind
 
 _ANY_FORM: Any = object()
@@ -28,14 +29,16 @@ def _connect(tracker: AttachedTracker, logger: logging.Logger, pattern: Any = _A
     def read(source: logging.Logger, record: logging.LogRecord) -> Logged | None:
         return _read(record, in_message(record)) if record.name != "resultbus" and _reaches(source, logger) else None
 
-    def why_deaf() -> str | None:
-        if logger.isEnabledFor(logging.INFO) or tracker.has_started:
-            return None
-        return f"the logger {logger.name!r} drops INFO records, so nothing is heard; call its setLevel(logging.INFO)"
+    def require_heard(key: str) -> None:
+        if not (logger.isEnabledFor(logging.INFO) or tracker.has_started):
+            raise MissingMetricError(
+                f"the logger {logger.name!r} drops INFO records, so {key!r} is not heard; "
+                "call its setLevel(logging.INFO)"
+            )
 
     # Not a handler: adding one would silence the handler of last resort, and make basicConfig do nothing.
     tracker.attachment.listen(logging.Logger, "callHandlers", read)
-    tracker.attachment.why_deaf = why_deaf
+    tracker.attachment.catch_up = require_heard
 
 
 def _reaches(source: logging.Logger | None, target: logging.Logger) -> bool:

@@ -61,8 +61,8 @@ class Attachment:
     def __init__(self, tracker: AttachedTracker, name: str) -> None:
         self.is_orphaned = False
         """Whether the logger no longer exists."""
-        self.why_deaf: Callable[[], str | None] = lambda: None
-        """Says why values are not being heard, if so. A policy that is asked passes it on as a warning."""
+        self.catch_up: Callable[[str], None] = lambda key: None
+        """Called before a policy answers. It publishes a value of `key` that is on its way, or raises if it cannot."""
         self.is_current: Callable[[], bool] = lambda: True
         """Whether attaching the logger now means this tracker. The mlflow module has one per MLflow run."""
         self._tracker = tracker
@@ -107,9 +107,9 @@ class Attachment:
                     logged = read(*args, **kwargs)
                     if isinstance(logged, list):
                         for metrics, step in logged:
-                            self._publish(metrics, step)
+                            self.publish(metrics, step)
                     elif logged:
-                        self._publish(*logged)
+                        self.publish(*logged)
                 except Exception as error:
                     self._report_unread(error)
             finally:
@@ -118,7 +118,8 @@ class Attachment:
 
         self.on_detach(intercept(owner, name, interceptor, only=only))
 
-    def _publish(self, metrics: Mapping[str, Any], step: Any) -> None:
+    def publish(self, metrics: Mapping[str, Any], step: Any) -> None:
+        """Put values that the logger has got on the tracker's bus."""
         if not self._tracker.is_owned_here:  # The logger has stored the values, and no policy is asked in a fork.
             return
         calls.step_was_omitted = step is None

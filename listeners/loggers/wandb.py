@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any, NamedTuple, cast
 
+from ...common.errors import StepError
 from ...common.plain import Walker
 from ...trackers.values import join_key, to_step
 from .tracker import AttachedTracker, Logged, LoggerKind, add_kind, listen_to_methods
@@ -94,11 +95,14 @@ class _Rows:
         self._axes_in_row = set()
         return self._at_their_steps(row)
 
-    def why_deaf(self) -> str | None:
-        for key, dotted, _ in self._waiting:
-            if key in self._tracker.thinning.monitored:
-                return f"{key!r} waits for its step metric {self._axes.of(dotted)!r}; log that before asking a policy"
-        return _DEFINED_EARLIER if self._was_defined_earlier and self._has_counted else None
+    def require_step(self, key: str) -> None:
+        """Raise if a value of `key` has no step yet."""
+        for each in self._waiting:
+            if each.key == key:
+                axis = self._axes.of(each.dotted)
+                raise StepError(f"{key!r} waits for its step metric {axis!r}; log that before asking a policy")
+        if self._was_defined_earlier and self._has_counted:
+            self._tracker.warn_once("defined earlier", _DEFINED_EARLIER)
 
     def _at_their_steps(self, values: list[_Value]) -> list[Logged]:
         by_step: dict[int | None, dict[str, Any]] = {}
@@ -157,7 +161,7 @@ def _connect(tracker: AttachedTracker, run: Any) -> None:
     # The definitions themselves are in wandb's own process, which has no call that gives them back.
     features = getattr(getattr(run, "_telemetry_obj", None), "feature", None)
     rows = _Rows(tracker, was_defined_earlier=bool(getattr(features, "metric", False)))
-    tracker.attachment.why_deaf = rows.why_deaf
+    tracker.attachment.catch_up = rows.require_step
     # `wandb.log` and the like were bound before anybody could attach. They are heard in the methods that they call.
     methods = {"log": rows.log, "_log": rows.log, "_define_metric": rows.define_metric, "_finish": rows.end_row}
     listen_to_methods(tracker, run, {name: read for name, read in methods.items() if hasattr(run, name)})

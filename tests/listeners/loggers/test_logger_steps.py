@@ -3,7 +3,7 @@
 import pytest
 
 from resultbus.listeners import ResultListenerAdapter, attach
-from resultbus.trackers import ResultbusWarning
+from resultbus.trackers import ResultbusWarning, StepError
 from support import heard_on, quiet_run, readers
 from support.logs import series
 
@@ -82,9 +82,9 @@ def test_a_wandb_step_metric_that_cannot_be_followed_is_warned_of(wandb):
         loss.is_best()
 
 
-def test_asking_before_a_wandb_row_has_its_step_is_warned_of(wandb):
+def test_asking_before_a_wandb_row_has_its_step_is_refused(wandb):
     loss = ResultListenerAdapter(wandb.run, "loss", mode="min")
     wandb.define_metric("loss", step_metric="epoch")
     wandb.log({"loss": 1}, commit=False)
-    with pytest.warns(ResultbusWarning, match="'loss' waits for its step metric 'epoch'"):
+    with pytest.raises(StepError, match="'loss' waits for its step metric 'epoch'"):
         loss.is_best()

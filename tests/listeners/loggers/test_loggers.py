@@ -13,9 +13,9 @@ from pykeen.trackers import PythonResultTracker
 from sklearn.linear_model import LinearRegression
 from torch.utils import tensorboard
 
-from resultbus.listeners import MetricSelection, ResultListenerAdapter, attach
+from resultbus.listeners import MetricSelection, MissingMetricError, ResultListenerAdapter, attach
 from resultbus.policies import EarlyStopping
-from resultbus.trackers import ConfigError, MLflowTracker, ResultbusWarning
+from resultbus.trackers import ConfigError, MLflowTracker
 from support import INF, heard_on, readers, run_python
 
 pytestmark = pytest.mark.heavy
@@ -84,8 +84,8 @@ def test_a_policy_that_is_left_on_an_earlier_mlflow_run_says_so(fluent_mlflow):
     for value in (1, 2):
         with fluent_mlflow.start_run():
             fluent_mlflow.log_metric("loss", value, value)
-    with pytest.warns(ResultbusWarning, match="but the values now go to"):
-        assert should_stop() is None
+    with pytest.raises(MissingMetricError, match="but the values now go to"):
+        should_stop()
 
 
 def test_one_client_can_be_attached_once_per_run(fluent_mlflow):
@@ -199,5 +199,5 @@ def test_a_logger_that_drops_info_records_is_not_silently_deaf():
     logger = logging.getLogger("never configured")
     should_stop = EarlyStopping(logger, "loss", mode="min", patience=1)
     logger.info("loss=1")
-    with pytest.warns(ResultbusWarning, match="drops INFO records"):
+    with pytest.raises(MissingMetricError, match="drops INFO records"):
         should_stop(1)
