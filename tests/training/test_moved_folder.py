@@ -224,3 +224,14 @@ def test_mlflow_is_fed_from_the_new_place(sqlite_uri):
         run.log_text("sample", "text")
     assert readers.from_mlflow(sqlite_uri, run.trackers[0].run_id).series == points([1])
     assert not Path("a").exists()
+
+
+@pytest.mark.heavy
+def test_a_job_that_was_taken_over_leaves_mlflow_to_its_successor(sqlite_uri):
+    run, _ = quiet_run(dir="run", monitor=None, trackers=[{"type": "mlflow", "tracking_uri": sqlite_uri}])
+    assert run.flush()
+    Path("run/.lock").unlink()
+    Path("run/.lock").touch()
+    with pytest.raises(DataLossError, match="taken over"):
+        run.end_run()
+    assert readers.client(sqlite_uri).get_run(run.trackers[0].run_id).info.status == "RUNNING"

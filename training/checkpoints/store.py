@@ -286,7 +286,7 @@ class CheckpointStore:
 
     def exists(self, checkpoint: Checkpoint) -> bool:
         """Whether its folder is still there. Somebody may have removed it by hand."""
-        return self._anchor.repeat_if_moved(lambda: checkpoint.location.exists())
+        return checkpoint.location.exists() or self._anchor.repeat_if_moved(lambda: checkpoint.location.exists())
 
     def missing(self, checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
         """Those of `checkpoints` that do not exist. It lists the folder once, however many there are."""
