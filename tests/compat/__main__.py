@@ -57,6 +57,10 @@ def ray():
     return pytest(environments.with_ray(), selections.RAY, inside=inside)
 
 
+def stacks():
+    return pytest(environments.with_stacks(), selections.STACKS)
+
+
 PARTS = {
     "newest": newest,
     "pythons": pythons,
@@ -66,6 +70,7 @@ PARTS = {
     "file-store": file_store,
     "postgres": postgres,
     "ray": ray,
+    "stacks": stacks,
 }
 
 parser = argparse.ArgumentParser(description=__doc__, usage=f"make compat ARGS='[{'] ['.join(PARTS)}] [OPTIONS]'")

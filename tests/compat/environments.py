@@ -50,6 +50,14 @@ def with_ray():
     return _with_project("ray", "tensorboard", [TORCH, "ray[train,tune]>=2.55"])
 
 
+def with_stacks():
+    """What `make test` installs, at the locked versions, and the libraries that people put on top of the frameworks."""
+    stacks = ["trl==1.21.*", "sentence-transformers==6.3.*", "deepspeed==0.20.*"]
+    python = _environment("stacks", ["pip>=25.1"])  # An older one reads no dependency groups.
+    _pip(python, "--constraint", LOCK, "--editable", ".[all]", "--group", "dev", *stacks)
+    return python
+
+
 def postgres_driver():
     """A folder for PYTHONPATH, which lets this environment's MLflow speak to PostgreSQL."""
     folder = ROOT / ".compat/driver"

@@ -22,6 +22,7 @@ MLFLOW = [
 """Without test_workspaces.py, since only recent clients and servers have workspaces."""
 POSTGRES = [*MLFLOW, "compat/on_postgres.py"]
 RAY = ["compat/on_ray.py"]
+STACKS = ["compat/on_*stacks*.py"]
 
 
 def files(patterns):
