@@ -4,13 +4,15 @@ import importlib
 import os
 import signal
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from resultbus.listeners import MissingMetricError
 from resultbus.trackers import ResultbusError, ResultbusWarning, StepError
+from resultbus.trackers.journal.state import RunState
 from resultbus.training import restore, start
 
 
@@ -107,6 +109,36 @@ def fit(framework, script, *, times=1, dies_afterwards=False):
     except ResultbusError as refusal:
         return str(refusal)
     return list(script.weights_after)
+
+
+def own_best(framework, script):
+    """A job with no stopper of the run's. Returns the epochs trained, the best epoch, and the framework's own best."""
+    subject = subject_of(framework)
+    monitor = {"metric": subject.score_key, "mode": "min"}
+    with start({"dir": "run", "resume": True, "trackers": [], "monitor": monitor}) as run:
+        model = subject.train(run, subject.build("plain", 0), script)
+    after = {epoch: _frozen(weights) for epoch, weights in script.weights_after.items()}
+    return after, run.best.step / subject.steps_per_epoch, _frozen(subject.own_best(model))
+
+
+def score_of_best(framework, folder):
+    """Evaluates the best checkpoint in a new model."""
+    subject = subject_of(framework)
+    model = subject.build("plain", seed=1)
+    restore(folder, model=model)
+    return subject.evaluate(model)
+
+
+def sweep(framework, scripts):
+    """Catches each trial's exception. Returns each run's status and stop, as its journal has them right then."""
+    subject, found = subject_of(framework), []
+    for number, script in enumerate(scripts):
+        config = {"dir": f"run{number}", "trackers": [], "monitor": {"metric": subject.score_key, "mode": "min"}}
+        with _our_warnings(script) as said, suppress(script.raises[1] if script.raises else ()):
+            subject.train_in_one_line(config, subject.build("plain", 0), script)
+        state = RunState.read(Path(f"run{number}/journal.jsonl"))
+        found.append((state.status, state.stop and state.stop.reason, said))
+    return found
 
 
 def load_best(framework, shape, folder):

@@ -23,6 +23,15 @@ SHAPES = {
 }
 """The shapes of model that can be trained in each framework. They stand here so that listing them imports none."""
 
+MEETS = {
+    "averaging": ("keras",),
+    "one_line": ("keras",),
+    "own_best": ("keras", "lightgbm", "xgboost"),
+    "own_stopper": ("keras", "lightgbm", "xgboost"),
+    "plateau": ("keras",),
+}
+"""The frameworks whose subject has each of the optional hooks, or heeds each of the optional fields of `Script`."""
+
 
 @dataclass
 class Script:
@@ -36,6 +45,14 @@ class Script:
     """The epoch from which on the loss that is trained on is NaN."""
     has_weights: bool = False
     """Whether the model has been given weights to train on from, which the framework must not initialise again."""
+    raises: tuple | None = None
+    """An epoch, and the exception that the user's code raises in it."""
+    own_stopper: int | None = None
+    """The patience of the framework's own early stopping on the score, which is set to hand back its best."""
+    plateau: bool = False
+    """Whether the framework's own scheduler halves the rate after two evaluations without a better score."""
+    averaging: bool = False
+    """Whether averaged weights are evaluated in place of the trained ones, in the framework's own way."""
     weights_after: dict = field(default_factory=dict)
 
     def is_nan(self, epoch):
@@ -45,6 +62,8 @@ class Script:
         """A subject calls this after the last update of each epoch, before the epoch is evaluated."""
         if epoch == self.killed_in:
             os.kill(os.getpid(), signal.SIGKILL)
+        if self.raises and epoch == self.raises[0]:
+            raise self.raises[1]
         self.weights_after[epoch] = weights
 
 
@@ -74,6 +93,18 @@ class Subject(ABC):
         It uses dropout and an optimizer with a state, if the framework has them, and registers the generators that the
         framework does not save itself. It seeds all of them first, so that the seed of `build` matters no more.
         """
+
+    def evaluate(self, model):
+        """For ``averaging``: the last of the `loss_keys`, computed anew from the weights of `model` as they are."""
+        raise NotImplementedError
+
+    def own_best(self, model):
+        """For ``own_best``: the `weights` that the framework takes for the best, after its own early stopping."""
+        raise NotImplementedError
+
+    def train_in_one_line(self, config, model, script):
+        """For ``one_line``: like `train`, under the callback that starts and ends the run of `config` by itself."""
+        raise NotImplementedError
 
 
 def torch_weights(model):

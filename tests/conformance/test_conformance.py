@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from conformance import jobs
-from conformance.subject import BOOSTERS, SHAPES, WRAPPED, Script
+from conformance.subject import BOOSTERS, MEETS, SHAPES, WRAPPED, Script
 from resultbus.trackers import CheckpointDeleted
 from resultbus.trackers.journal.state import RunState
 from resultbus.training import export_weights, reopen, restore
@@ -25,6 +25,7 @@ pytestmark = pytest.mark.heavy
 CASES = [(framework, shape) for framework, shapes in SHAPES.items() for shape in shapes]
 each_model = pytest.mark.parametrize(("framework", "shape"), CASES)
 each_framework = pytest.mark.parametrize("framework", SHAPES)
+EACH_EPOCH = {"save": {"type": "every", "frequency": 1}, "keep": ["best", "last"]}
 
 
 @pytest.fixture(scope="module")
@@ -127,8 +128,7 @@ def test_fine_tuning_from_a_checkpoint_takes_its_weights_and_keeps_the_new_setti
 def test_a_nan_stops_the_run_and_keeps_the_good_checkpoints(in_new_process, train, framework, shape):
     _, loss_keys = in_new_process(jobs.keys_of, framework)
     for number, key in enumerate(loss_keys):
-        checkpoints = {"save": {"type": "every", "frequency": 1}, "keep": ["best", "last"]}
-        config = {"dir": f"run{number}", "monitor": key, "stop": "divergence", "checkpoints": checkpoints}
+        config = {"dir": f"run{number}", "monitor": key, "stop": "divergence", "checkpoints": EACH_EPOCH}
         outcome = train(framework, shape, Script(nan_from=4), **config)
         if outcome.error is None:
             assert (outcome.stop[1], outcome.warnings) == ("divergence", []), key
@@ -168,8 +168,65 @@ def test_a_stopped_run_trains_no_further_when_it_is_requeued(train, framework):
 @each_framework
 def test_training_again_after_the_stop_is_refused_and_leaves_the_weights_alone(train, framework):
     outcome = train(framework, "plain", Script(), again=True)
-    assert outcome.final == outcome.before == outcome.restored[7]
+    assert outcome.final == outcome.before == outcome.restored[4 if framework == "lightgbm" else 7]
     assert "second fit" in outcome.error
+
+
+def each_with(feature):
+    return pytest.mark.parametrize("framework", MEETS[feature])
+
+
+@each_with("averaging")
+def test_the_best_checkpoint_has_the_averaged_weights_that_were_scored(in_new_process, train, framework):
+    key = in_new_process(jobs.keys_of, framework)[1][-1]
+    outcome = train(framework, "plain", Script(averaging=True), monitor=key)
+    assert outcome.restored_best != outcome.after[outcome.best[0]]
+    assert in_new_process(jobs.score_of_best, framework, Path("run").absolute()) == pytest.approx(outcome.best[1])
+
+
+@pytest.mark.parametrize(
+    ("feature", "framework"), [(one, name) for one in ("averaging", "plateau") for name in MEETS[one]]
+)
+def test_a_resume_equals_an_unbroken_run_with_averaging_and_on_a_plateau(unbroken, train, feature, framework):
+    expected = train(framework, "plain", Script(**{feature: True}), dir="unbroken")
+    assert expected.restored != unbroken(framework, "plain").outcome.restored
+    with pytest.raises(KilledError):  # One evaluation after the best.
+        train(framework, "plain", Script(killed_in=6, **{feature: True}))
+    resumed = train(framework, "plain", Script(**{feature: True}), seed=1)
+    assert resumed.after == {epoch: expected.after[epoch] for epoch in (6, 7)}
+    assert (resumed.restored, resumed.final) == (expected.restored, expected.final)
+
+
+@each_with("own_stopper")
+def test_the_frameworks_own_stopper_keeps_its_count_and_its_stop(train, framework):
+    job = functools.partial(train, framework, "plain", stop=[], checkpoints=EACH_EPOCH)
+    expected = job(Script(own_stopper=2), dir="unbroken")
+    assert list(expected.after) == [1, 2, 3, 4, 5, 6]
+    with pytest.raises(KilledError):
+        job(Script(own_stopper=2, killed_in=6))
+    resumed = job(Script(own_stopper=2), seed=1)
+    assert (resumed.after, resumed.final, resumed.warnings) == ({6: expected.after[6]}, expected.final, [])
+    again = job(Script(own_stopper=2), seed=1)
+    assert (again.restored, again.final, loops_in_run()) == (expected.restored, expected.final, 2)
+
+
+@each_with("own_best")
+def test_the_frameworks_own_best_is_the_runs(in_new_process, framework):
+    after, best, theirs = in_new_process(jobs.own_best, framework, Script(own_stopper=2))
+    assert (best, theirs) == (4, after[4])
+
+
+@each_with("one_line")
+def test_a_crash_and_a_pruning_leave_the_true_status_at_once(in_new_process, framework):
+    from optuna import TrialPruned
+
+    scripts = [Script(THREE, raises=(2, error)) for error in (MemoryError, TrialPruned, KeyboardInterrupt)]
+    assert in_new_process(jobs.sweep, framework, [*scripts, Script(THREE)]) == [
+        ("failed", None, []),
+        ("finished", "pruned", []),
+        ("killed", None, []),
+        ("finished", None, []),
+    ]
 
 
 def state_of_run():

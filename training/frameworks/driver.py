@@ -5,19 +5,21 @@ import signal
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ...common.errors import ConfigError, FailureReporter, StepError
 from ...common.manifest import CheckpointError, Manifest
 from ...listeners.loggers.patching import intercept
 from ...listeners.selection import log_numbers, warn_of_absence
-from ...policies.base import CatchesSignals
+from ...policies.base import CatchesSignals, with_named_members
 from ...trackers.events import RunEnded
 from ...trackers.values import to_params
 from ..checkpoints.items import FrameworkSaver
 from ..checkpoints.writing import is_taking_snapshot, save_with_torch
 from ..loop import Loop, Phase
 from ..run import Run
+from .internals import wrap_method
 
 _TRAINED = "trained"
 # The earlier fits of this process in each run folder. A loop over folds may start the run anew for each.
@@ -73,6 +75,17 @@ class LoopDriver:
         """In a resumed run, the folder that the framework saved last, or a file in it. Otherwise None."""
         checkpoint = self._registry.started_from
         return checkpoint.path / self._name / file_name if checkpoint and self._registry.is_own else None
+
+    def latest_folder(self) -> Path | None:
+        """Internal. The folder that the framework has saved at the run's `step`, in this job or an earlier one."""
+        self._loop.checkpoints.wait()
+        checkpoint = self._loop.checkpoints.of_step(self.step)
+        return checkpoint.path / self._name if checkpoint else None
+
+    @property
+    def stops_early(self) -> bool:
+        """Internal. Whether a stopper of the config counts patience, so that the script expects the best model."""
+        return any("patience_left" in dir(each) for each in with_named_members(self._policies.stoppers))
 
     def register(
         self,
@@ -331,6 +344,11 @@ class LoopDriver:
         if not self.is_pausing:
             _fits[self.run.dir.resolve()] = [_TRAINED]
 
+    def skip_fit(self, how_to_resume: str, steps_done: int) -> None:
+        """Internal. Train nothing, since the framework's own stopper has ended this fit in an earlier job."""
+        self.ask_for(self.step)
+        self.begin(steps_done, how_to_resume, is_finished=True)
+
     def abandon(self) -> None:
         """End the loop after an exception. The step under way is neither decided on nor saved."""
         self._is_fit_new = False
@@ -348,7 +366,8 @@ class LoopDriver:
         """Until the run ends, count the time in a method of `owner` as evaluation, for a framework with no such hook.
 
         By default that is ``validate`` during training and ``test`` after it. `stage_of` can name the stage for the
-        object whose method is called, or give None for one that is not this run's.
+        object whose method is called, or give None for one that is not this run's. Prefer an `owner` that is one
+        object: a class or a module is patched for the whole process.
         """
 
         def interceptor(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -359,7 +378,8 @@ class LoopDriver:
 
         if self._timekeeper.timers:
             undo = ExitStack()
-            undo.callback(intercept(owner, method, interceptor))
+            patch = intercept if isinstance(owner, type | ModuleType) else wrap_method
+            undo.callback(patch(owner, method, interceptor))
             undo.enter_context(self.run.bus.subscribe(lambda _: undo.close(), RunEnded))
 
     def warn_of_rival(self, setting: str) -> None:

@@ -1,17 +1,18 @@
 """The callback for LightGBM. A step is a boosting round, counted from 1."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...common.errors import ConfigError
 from ...common.manifest import CheckpointError
+from ...common.text import matches
 from ...common.versions import check_version
-from ...listeners.loggers.patching import intercept
-from ...trackers.events import LoopEnded
 from .driver import LoopDriver
 from .finding import import_framework
+from .fits import FITS_FILE, Fit
+from .internals import require_internals, variables_of_caller
 
 lightgbm = import_framework("lightgbm")
 
@@ -21,22 +22,28 @@ _FREE = """
     num_iterations early_stopping* verbos* metric* first_metric_only snapshot_freq output_* save_*
     *thread* n_jobs device* gpu_* num_gpu force_*_wise histogram_pool_size machine* num_machines *_port time_out
 """
+_Stopper = lightgbm.early_stopping(1).__class__
+_Stop = lightgbm.callback.EarlyStopException
 
 
 class RunCallback:
     """Logs each round's scores as ``<data set>/<metric>``, saves the booster, and stops training."""
 
-    # After LightGBM's callbacks that print and record, and before its own early stopping.
+    # After LightGBM's callbacks that print and record, and before its own early stopping, which this one calls.
     order = 25
 
     def __init__(self, driver: LoopDriver) -> None:
         check_version("lightgbm", lightgbm.__version__)
+        needs = {
+            lightgbm.train: "callbacks_after_iter",
+            lightgbm.LGBMModel: "_Booster",
+            _Stopper: "_init enabled stopping_rounds first_metric_only best_score best_iter best_score_list",
+        }
+        require_internals("lightgbm", needs)
         self._driver = driver
         self._booster: Any = None
         self._rounds_without_trees = 0
-        self._following = ExitStack()
-        driver.run.bus.subscribe(lambda _: self._following.close(), LoopEnded)
-        driver.time_calls(lightgbm.Booster, "eval_valid")
+        self._best_scores: dict[str, float] = {}
 
     @staticmethod
     def load_weights(model: Any, folder: Path) -> None:
@@ -61,55 +68,150 @@ class RunCallback:
     def __call__(self, env: Any) -> None:
         if env.iteration == env.begin_iteration:
             self._begin(env)
+        theirs = None
+        try:
+            for stopper in self._stoppers:  # One that has been resumed would start afresh at `begin_iteration`.
+                stopper(
+                    lightgbm.callback.CallbackEnv(**vars(env) | {"begin_iteration": -1}) if self._fit.states else env
+                )
+        except _Stop as stop:  # It raises that at the last round too.
+            theirs = stop
+            self._has_ended = any(
+                env.iteration - stop.best_iteration >= each.stopping_rounds for each in self._stoppers
+            )
+        is_last = theirs is not None or env.iteration + 1 == env.end_iteration
+        has_stopped = self._end_round(env, is_last=is_last)
+        if has_stopped or theirs is not None or (is_last and self._driver.stops_early):
+            raise self._stop_at_the_best(env, theirs)
+
+    def _end_round(self, env: Any, *, is_last: bool) -> bool:
         step = env.iteration + 1 + self._rounds_without_trees
-        self._driver.log({f"{data}/{metric}": value for data, metric, value, *_ in env.evaluation_result_list}, step)
-        self._driver.check_evaluation()
-        is_last = env.iteration + 1 == env.end_iteration
+        if self._driver.run.loop_step != step:
+            scores = {f"{data}/{metric}": value for data, metric, value, *_ in env.evaluation_result_list}
+            self._driver.log(scores, step)
+            self._driver.check_evaluation()
+            if (best := self._driver.run.best) and best.step == step:
+                self._best_scores = scores
         has_stopped = self._driver.decide(step, final=is_last)
         if has_stopped or is_last:
             self._driver.end()
-        if has_stopped:
-            raise lightgbm.callback.EarlyStopException(env.iteration, env.evaluation_result_list)
+            self._fit.end()
+        return has_stopped
+
+    def _call_other(self, callback: Callable[[Any], None], env: Any) -> None:
+        """If it stops, LightGBM calls no further callback and cuts the model back. So the round is saved first."""
+        try:
+            callback(env)
+        except _Stop:
+            self._end_round(env, is_last=True)
+            raise
+
+    def _stop_at_the_best(self, env: Any, theirs: Any) -> Exception:
+        """Raising it has LightGBM cut the model back to the run's best, and name that as its own."""
+        run, trees = self._driver.run, env.model.current_iteration()
+        best, checkpoint = run.best, run.best_checkpoint
+        whole = _Stop(-1, env.evaluation_result_list)
+        if best is None or (theirs is None and not self._driver.stops_early):
+            return theirs or whole
+        if not self._only_adds_trees:
+            if checkpoint is None:
+                return whole
+            self.load_weights(env.model, checkpoint.path / "lightgbm")
+        rounds = best.step if best.step <= env.begin_iteration else best.step - self._rounds_without_trees
+        known = self._best_scores or (checkpoint.metrics if checkpoint else {})
+        scores = [
+            _with_value(result, known[key])
+            for result in env.evaluation_result_list
+            if (key := f"{result[0]}/{result[1]}") in known
+        ]
+        return _Stop(min(rounds, trees) - 1, scores)
 
     def _begin(self, env: Any) -> None:
         """LightGBM calls a callback either before each round or after it. So this is after the first."""
+        driver, trees = self._driver, env.begin_iteration
         if not isinstance(env.model, lightgbm.Booster):
             raise ConfigError("lightgbm.cv trains several models at once; the callback works with train() and fit()")
-        if self.resume_path is not None and not env.begin_iteration:
+        if self.resume_path is not None and not trees:
             raise ConfigError(f"the run starts from a checkpoint, but LightGBM starts afresh; pass {_HOW_TO_RESUME}")
+        driver.abandon()  # LightGBM tells nobody if the last fit raised.
+        self._take_over(variables_of_caller(lightgbm.train)["callbacks_after_iter"])
         self._booster = None  # The trees of `from_checkpoint` have come through `init_model`.
-        self._driver.register(self._save, self._load)
+        driver.register(lambda folder: self._hold()(folder), self._load, training_only=[FITS_FILE])
         self._booster = env.model
-        if env.begin_iteration and self._driver.step == self._driver.run.resumed_step:
-            # A round that finds no split adds no tree, and LightGBM counts on from the trees in the file.
-            self._rounds_without_trees = max(self._driver.step - env.begin_iteration, 0)
+        self._only_adds_trees = "dart" not in [env.params.get(name) for name in ("boosting", "boosting_type", "boost")]
+        # LightGBM counts on from the trees that it is given. A round that finds no split adds none, and a second phase
+        # goes on from a model that was cut back to the best.
+        goes_on = driver.step == driver.run.resumed_step or (driver.run.best and driver.run.best.step == trees)
+        self._rounds_without_trees = max(driver.step - trees, 0) if trees and goes_on else 0
         settings = {"lightgbm": {**env.params, "num_iterations": env.end_iteration}}
+        theirs = None
         try:
-            self._driver.log_settings(lambda: settings, [f"lightgbm/{name}" for name in _FREE.split()])
-            self._driver.ask_for(self._driver.step + 1)
-            self._driver.begin(env.begin_iteration + self._rounds_without_trees, _HOW_TO_RESUME)
+            driver.log_settings(lambda: settings, [f"lightgbm/{name}" for name in _FREE.split()])
+            theirs = self._find_fit(env)
+            if self._fit.has_ended:
+                driver.skip_fit(_HOW_TO_RESUME, trees + self._rounds_without_trees)
+            else:
+                driver.ask_for(driver.step + 1)
+                driver.begin(trees + self._rounds_without_trees, _HOW_TO_RESUME)
         finally:
-            if not self._driver.is_training and env.model.current_iteration() > env.begin_iteration:
+            if not driver.is_training and env.model.current_iteration() > trees:
                 env.model.rollback_one_iter()
-        if not self._driver.is_training:
-            raise lightgbm.callback.EarlyStopException(env.begin_iteration - 1, [])
-        self._following.callback(intercept(lightgbm.callback._EarlyStoppingCallback, "__call__", self._with_rival))
+        if not driver.is_training:
+            raise self._stop_at_the_best(env, theirs)
+        driver.time_calls(env.model, "eval_valid")
 
-    def _with_rival(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Save the last round before LightGBM's own early stopping cuts the model back to its best."""
-        is_ours = args[1].model is self._booster
-        if is_ours:
-            self._driver.warn_of_rival("LightGBM's early_stopping")
-        try:
-            function(*args, **kwargs)
-        except lightgbm.callback.EarlyStopException:
-            if is_ours:
-                self._driver.end()
-            raise
+    def _take_over(self, callbacks: list[Any]) -> None:
+        """Change the list that LightGBM is going through. Its stoppers stand after this callback, so they can go."""
+        self._stoppers = [each for each in callbacks if isinstance(each, _Stopper)]
+        callbacks[:] = [
+            each if each is self else partial(self._call_other, each)
+            for each in callbacks
+            if each not in self._stoppers
+        ]
 
-    def _save(self, folder: Path) -> None:
-        self._booster.save_model(folder / _FILE, num_iteration=-1)
+    def _find_fit(self, env: Any) -> Exception | None:
+        """Give LightGBM's stoppers back what they had counted. Returns their best, as they would raise it."""
+        params = {name: value for name, value in env.params.items() if not matches(name, _FREE.split())}
+        of_stoppers = [(each.stopping_rounds, each.first_metric_only) for each in self._stoppers]
+        keys = [result[:2] for result in env.evaluation_result_list]
+        self._fit = Fit(self._driver, self._driver.run, [params, of_stoppers, keys])
+        self._has_ended = False
+        theirs = None
+        for stopper, state in zip(self._stoppers, self._fit.states, strict=False):
+            stopper._init(env)
+            if stopper.enabled:
+                stopper.best_score, stopper.best_iter = state["best"], state["rounds"]
+                stopper.best_score_list = [
+                    list(map(_with_value, env.evaluation_result_list, values)) for values in state["scores"]
+                ]
+                first = stopper.best_iter.index(min(stopper.best_iter))
+                theirs = _Stop(stopper.best_iter[first], stopper.best_score_list[first])
+        return theirs
+
+    def _hold(self) -> Callable[[Path], None]:
+        """A save of the booster as it is now."""
+        booster, fit, has_ended = self._booster, self._fit, self._has_ended
+        states = [
+            {
+                "best": [*each.best_score],
+                "rounds": [*each.best_iter],
+                "scores": [[result[2] for result in results] for results in each.best_score_list],
+            }
+            for each in self._stoppers
+        ]
+
+        def save(folder: Path) -> None:
+            (folder / _FILE).write_bytes(booster.model_to_string(-1).encode())
+            fit.save(folder, states, has_ended=has_ended)
+
+        return save
 
     def _load(self, folder: Path) -> None:
         if self._booster is not None:
             self.load_weights(self._booster, folder)
+
+
+def _with_value(result: Any, value: float) -> Any:
+    """An evaluation's result with another value. It is a named tuple from LightGBM 4.7 on."""
+    fields = (result[0], result[1], value, result[3])
+    return fields if type(result) is tuple else type(result)(*fields)

@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Callable
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...common.errors import ConfigError
 from ...common.versions import check_version
-from ...listeners.loggers.patching import intercept, intercept_method
-from ...trackers.events import RunEnded
-from .driver import LoopDriver
+from .driver import LoopDriver, second_fit
 from .finding import import_framework
+from .fits import FITS_FILE, Fit
+from .internals import require_internals, variables_of_caller, wrap_method
 
 xgboost = import_framework("xgboost")
 
@@ -19,6 +19,7 @@ _FILE = "model.ubj"
 _HOW_TO_RESUME = "xgb_model=callback.resume_path"
 # These stand in the config a second time, under the names that the estimators have for them.
 _OTHER_NAMES = ("xgboost/eta", "xgboost/alpha", "xgboost/lambda", "xgboost/min_split_loss")
+_BEST = ("best_iteration", "best_score")
 
 
 class RunCallback(xgboost.callback.TrainingCallback):
@@ -26,13 +27,15 @@ class RunCallback(xgboost.callback.TrainingCallback):
 
     def __init__(self, driver: LoopDriver) -> None:
         check_version("xgboost", xgboost.__version__)
+        needs = {
+            xgboost.callback.CallbackContainer: "callbacks history before_training after_iteration after_training",
+            xgboost.callback.EarlyStopping: "rounds data metric_name current_rounds best_scores stopping_history",
+        }
+        require_internals("xgboost", needs)
         self._driver = driver
         self._booster: Any = None
         """The one that is being trained, and afterwards the one that the user was given."""
         self._is_first_round = False
-        self._following = ExitStack()
-        driver.run.bus.subscribe(lambda _: self._following.close(), RunEnded)
-        driver.time_calls(xgboost.Booster, "eval_set")
 
     @staticmethod
     def load_weights(model: Any, folder: Path) -> None:
@@ -45,60 +48,104 @@ class RunCallback(xgboost.callback.TrainingCallback):
         return self._driver.resume_path(_FILE)
 
     def before_training(self, model: Any) -> Any:
+        if not vars(self):
+            raise ConfigError("the callback was pickled, and has left its run behind; fit in the run's own process")
         if not isinstance(model, xgboost.Booster):
             raise ConfigError("xgboost.cv trains several models at once; the callback works with train() and fit()")
+        container = variables_of_caller(xgboost.callback.CallbackContainer.before_training)["self"]
+        wrap_method(container, "after_iteration", partial(self._after_round, container.history))
+        wrap_method(container, "after_training", self._after_all_callbacks)
+        self._stoppers = [each for each in container.callbacks if isinstance(each, xgboost.callback.EarlyStopping)]
+        self._driver.abandon()  # XGBoost tells nobody if the last fit raised.
         self._booster = model
         self._driver.register(
-            lambda to: _save(self._booster, to / _FILE), lambda at: self.load_weights(self._booster, at)
+            lambda folder: self._hold()(folder),
+            lambda folder: self.load_weights(self._booster, folder),
+            training_only=[FITS_FILE],
         )
-        self._following.close()
-        container = xgboost.callback.CallbackContainer
-        self._following.callback(intercept(container, "after_training", self._after_all_callbacks))
-        self._driver.log_settings(lambda: _settings_of(model), _OTHER_NAMES)
+        settings, self._only_adds_trees = _read_config(model)
+        self._driver.log_settings(lambda: settings, _OTHER_NAMES)
+        of_stoppers = [(each.rounds, each.data, each.metric_name) for each in self._stoppers]
+        self._fit = Fit(self._driver, self._driver.run, [settings, of_stoppers])
         self._is_first_round = True
         return model
 
     def before_iteration(self, model: Any, epoch: int, evals_log: object) -> bool:
         if self._is_first_round:  # Only now is it known that there is a round to train.
             self._is_first_round = False
-            self._driver.ask_for(self._driver.step + 1)
-            self._driver.begin(model.num_boosted_rounds(), _HOW_TO_RESUME)
+            self._resume_stoppers()
+            if self._fit.has_ended:
+                self._driver.skip_fit(_HOW_TO_RESUME, model.num_boosted_rounds())
+            else:
+                self._driver.ask_for(self._driver.step + 1)
+                self._driver.begin(model.num_boosted_rounds(), _HOW_TO_RESUME)
         return not self._driver.is_training
 
-    def after_iteration(self, model: Any, epoch: int, evals_log: dict[str, dict[str, list[float]]]) -> bool:
-        if model.attr("best_iteration") is not None:
-            self._driver.warn_of_rival("XGBoost's early_stopping_rounds")
-        # `epoch` starts again at 0 when a model is trained on.
-        step = model.num_boosted_rounds()
-        scores = {data: {name: values[-1] for name, values in log.items()} for data, log in evals_log.items()}
+    def _after_round(self, history: Any, evaluate: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+        """XGBoost skips the callbacks after one that stops. So this stands in for `after_iteration`, after them all."""
+        with self._driver.run.stage("validate"):
+            is_last = bool(evaluate(*args, **kwargs))
+        step = self._booster.num_boosted_rounds()  # XGBoost's `epoch` starts again at 0 when a model is trained on.
+        scores = {data: {name: values[-1] for name, values in log.items()} for data, log in history.items()}
         self._driver.log(scores, step)
         self._driver.check_evaluation()
-        return self._driver.decide(step)
-
-    def after_training(self, model: Any) -> Any:
-        if self._is_first_round and not model.num_boosted_rounds():
-            self._driver.require_fresh_start(_HOW_TO_RESUME)
-        # XGBoost skips the callbacks after one that stops, and its own may have cut the model back since.
-        self._driver.end(save=model.num_boosted_rounds() == self._driver.step)
-        return model
+        return self._driver.decide(step, final=is_last) or is_last
 
     def _after_all_callbacks(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Follow the booster on its way to the user, so that `run.restore` loads into the one that they hold.
+        """End the loop, and follow the booster to the user, so that `run.restore` loads into the one that they hold.
 
         Any callback may put another in its place, as ``EarlyStopping(save_best=True)`` does. XGBoost 2 then copies it.
         """
-        booster = function(*args, **kwargs)
-        if self in args[0].callbacks:
-            self._following.close()
-            self._booster = booster
-            if not hasattr(booster, "reset"):  # What XGBoost 3 calls in place of `copy`.
-                self._following.callback(intercept_method(booster, "copy", self._follow_copy))
+        if self._is_first_round:
+            if not self._booster.num_boosted_rounds():
+                self._driver.require_fresh_start(_HOW_TO_RESUME)
+            self._resume_stoppers()
+        self._driver.end()
+        self._fit.end()
+        self._name_the_best()
+        booster = self._booster = function(*args, **kwargs)
+        if not hasattr(booster, "reset"):  # What XGBoost 3 calls in place of `copy`.
+            self._stop_following = wrap_method(booster, "copy", self._follow_copy)
         return booster
 
     def _follow_copy(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._following.close()
+        self._stop_following()
         self._booster = function(*args, **kwargs)
         return self._booster
+
+    def _name_the_best(self) -> None:
+        """Have `best_iteration`, up to which an estimator predicts, be the run's best."""
+        run = self._driver.run
+        is_asked_for = self._stoppers or self._driver.stops_early or self._booster.attr("best_iteration")
+        if not is_asked_for or run.best is None or run.best.step > self._booster.num_boosted_rounds():
+            return
+        if not self._only_adds_trees:
+            if run.best_checkpoint is None:
+                return
+            self.load_weights(self._booster, run.best_checkpoint.path / "xgboost")
+        self._booster.set_attr(best_iteration=str(run.best.step - 1), best_score=str(run.best.value))
+
+    def _resume_stoppers(self) -> None:
+        for stopper, state in zip(self._stoppers, self._fit.states, strict=False):
+            stopper.current_rounds, stopper.best_scores = state["count"], state["best"]
+            stopper.stopping_history = _last_values(state["best"])
+            self._booster.set_attr(**state["notes"])
+
+    def _hold(self) -> Callable[[Path], None]:
+        """A save of the booster as it is now."""
+        booster, fit = self._booster, self._fit
+        notes = {name: booster.attr(name) for name in _BEST} if self._stoppers else {}
+        states = [
+            {"count": each.current_rounds, "best": _last_values(each.best_scores), "notes": notes}
+            for each in self._stoppers
+        ]
+        has_ended = any(each.current_rounds >= each.rounds for each in self._stoppers)
+
+        def save(folder: Path) -> None:
+            (folder / _FILE).write_bytes(_to_bytes(booster))
+            fit.save(folder, states, has_ended=has_ended)
+
+        return save
 
     def __getstate__(self) -> dict[str, object]:
         """A scikit-learn estimator is pickled with its callbacks. The run stays behind."""
@@ -107,19 +154,34 @@ class RunCallback(xgboost.callback.TrainingCallback):
     def __deepcopy__(self, memo: object) -> "RunCallback":
         return self
 
+    def __sklearn_clone__(self) -> "RunCallback":
+        """Refuse a later fold here: `cross_val_score` and the searches turn an error of `fit` into a score of NaN."""
+        if vars(self).get("_booster") is not None:
+            raise second_fit(self._driver.run.dir, "has another clone of this estimator as its model")
+        return self
 
-def _settings_of(booster: Any) -> dict[str, Any]:
+
+def _read_config(booster: Any) -> tuple[dict[str, Any], bool]:
+    """Its settings, and whether a round leaves the earlier trees as they are. Dart and the linear booster do not."""
     learner = json.loads(booster.save_config())["learner"]
     of_booster = learner["gradient_booster"]
     of_trees = of_booster.get("gbtree", of_booster).get("tree_train_param", {})
-    return {"xgboost": {name: learner["learner_train_param"][name] for name in ("booster", "objective")} | of_trees}
+    settings = {name: learner["learner_train_param"][name] for name in ("booster", "objective")}
+    of_dart = of_booster.get("dart_train_param", {})
+    drops_trees = any(float(of_dart.get(name, 0)) for name in ("rate_drop", "one_drop"))
+    is_plain = settings["booster"] == "gbtree" and of_booster["gbtree_train_param"]["process_type"] == "default"
+    return {"xgboost": settings | of_trees}, is_plain and not drops_trees
 
 
-def _save(booster: Any, path: Path) -> None:
-    # XGBoost's own early stopping notes its best round in the model, one round late, and predict() would stop there.
-    notes = {name: booster.attr(name) for name in ("best_iteration", "best_score")}
+def _last_values(scores: dict[str, dict[str, list[float]]]) -> dict[str, Any]:
+    return {data: {name: values[-1:] for name, values in log.items()} for data, log in scores.items()}
+
+
+def _to_bytes(booster: Any) -> bytearray:
+    # XGBoost's own early stopping notes its best round in the model, and predict() would stop there.
+    notes = {name: booster.attr(name) for name in _BEST}
     booster.set_attr(**dict.fromkeys(notes))
     try:
-        booster.save_model(path)
+        return booster.save_raw("ubj")
     finally:
         booster.set_attr(**notes)

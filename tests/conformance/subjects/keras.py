@@ -3,6 +3,7 @@ import numpy as np
 import torch._dynamo  # Imported once for all jobs.
 
 from conformance.subject import Subject
+from resultbus.callbacks import KerasCallback
 
 INPUTS = np.linspace(-1, 1, 16, dtype="float32").reshape(8, 2)
 TARGETS = INPUTS[:, ::-1] * 0.5
@@ -44,7 +45,26 @@ class Keras(Subject):
     def weights(self, model):
         return [weights.copy() for weights in model.get_weights()]
 
+    def evaluate(self, model):
+        return float(keras.losses.huber(TARGETS, model.predict(INPUTS, verbose=0)).mean())
+
+    def own_best(self, model):
+        return self.weights(model)
+
     def train(self, run, model, script):
+        fit = self._compile(model, script)
+        run.register(torch=torch)  # On this backend, a dropout layer without a seed draws from torch's generator.
+        callback = run.callback("keras")
+        if callback.resume_path:
+            model.optimizer.build(model.trainable_variables)
+            model.load_weights(callback.resume_path)
+        fit(callback, run.resumed_step)
+        return model
+
+    def train_in_one_line(self, config, model, script):
+        self._compile(model, script)(KerasCallback(config), 0)
+
+    def _compile(self, model, script):
         factor = [1.0]
 
         class Scripted(keras.callbacks.Callback):
@@ -60,23 +80,25 @@ class Keras(Subject):
                 script.epoch_trained(epoch + 1, SUBJECT.weights(model))
                 logs["val_score"] = script.scores[epoch]
 
-        model.compile(keras.optimizers.Adam(script.learning_rate), lambda a, b: keras.losses.huber(a, b) * factor[0])
-        run.register(torch=torch)  # On this backend, a dropout layer without a seed draws from torch's generator.
-        callback = run.callback("keras")
-        if callback.resume_path:
-            model.optimizer.build(model.trainable_variables)
-            model.load_weights(callback.resume_path)
-        model.fit(
+        optimizer = keras.optimizers.Adam(script.learning_rate, use_ema=script.averaging, ema_momentum=0.5)
+        model.compile(optimizer, lambda a, b: keras.losses.huber(a, b) * factor[0])
+        theirs = [keras.callbacks.SwapEMAWeights()] if script.averaging else []
+        if script.plateau:
+            theirs.append(keras.callbacks.ReduceLROnPlateau("val_score", factor=0.5, patience=2, mode="min"))
+        if patience := script.own_stopper:
+            theirs.append(
+                keras.callbacks.EarlyStopping("val_score", 0, patience, mode="min", restore_best_weights=True)
+            )
+        return lambda callback, epochs_done: model.fit(
             INPUTS,
             TARGETS,
             batch_size=4,
             shuffle=False,  # Keras's order depends on the number of epochs since `fit` was called.
             epochs=len(script.scores),
-            initial_epoch=run.resumed_step,
+            initial_epoch=epochs_done,
             validation_data=(INPUTS, TARGETS),
-            callbacks=[Scripted(), callback],
+            callbacks=[Scripted(), callback, *theirs],
         )
-        return model
 
 
 SUBJECT = Keras()

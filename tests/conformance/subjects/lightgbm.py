@@ -27,6 +27,9 @@ class LightGBM(Subject):
         leaves = re.findall(r"^leaf_value=(.*)$", booster_of(model).model_to_string(-1), re.MULTILINE)
         return [np.array(line.split(), dtype="float64") for line in leaves]
 
+    def own_best(self, model):
+        return self.weights(model)[: model.best_iteration]
+
     def train(self, run, model, script):
         callback, epoch, booster = run.callback("lightgbm"), [run.resumed_step], []
         trains = run.stop is None and (script.has_weights or run.resumed_step < 7)
@@ -49,6 +52,8 @@ class LightGBM(Subject):
             return model
         trees = callback.resume_path or (booster_of(model) if script.has_weights else None)
         settings = {"learning_rate": script.learning_rate, **QUIET}
+        if script.own_stopper:
+            settings |= {"early_stopping_round": script.own_stopper, "first_metric_only": True, "metric": "None"}
         common = {"init_model": trees, "callbacks": [before_round, callback]}
         if isinstance(model, lightgbm.LGBMRegressor):
             model = lightgbm.LGBMRegressor(n_estimators=rounds, **settings)

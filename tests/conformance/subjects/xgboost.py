@@ -29,6 +29,9 @@ class XGBoost(Subject):
             return []
         return [np.array(tree["split_conditions"], dtype="float32") for tree in trees]
 
+    def own_best(self, model):
+        return self.weights(model[: model.best_iteration + 1])
+
     def train(self, run, model, script):
         callback, epoch = run.callback("xgboost"), [run.resumed_step + 1]
 
@@ -71,6 +74,7 @@ class XGBoost(Subject):
             custom_metric=lambda *_: ("score", score()),
             callbacks=[Scripted(), callback],
             xgb_model=trees,
+            early_stopping_rounds=script.own_stopper,
         )
 
 

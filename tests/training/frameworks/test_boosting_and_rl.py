@@ -8,7 +8,7 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from resultbus.trackers import ConfigError, ResultbusWarning
+from resultbus.trackers import ConfigError
 from resultbus.training import start
 from support import readers
 
@@ -34,15 +34,15 @@ def test_lightgbm_stops_where_its_own_early_stopping_does_and_restores_the_same_
     theirs = boost(lightgbm.early_stopping(5))
     with new_run("valid_0/l2", "min", stop={"type": "early_stopping", "patience": 5}) as run:
         ours = boost(run.callback("lightgbm"))
-    assert (run.best.step, run.stop.step) == (theirs.best_iteration, ours.num_trees())
-    run.restore("best")
+    assert (run.best.step, run.stop.step) == (theirs.best_iteration, theirs.best_iteration + 5)
+    assert (ours.best_iteration, ours.best_score) == (theirs.best_iteration, theirs.best_score)
     assert np.array_equal(ours.predict(INPUTS), theirs.predict(INPUTS))
     assert readers.from_journal("run").params["lightgbm/n_jobs"] == "1"
 
 
-def test_lightgbms_own_early_stopping_is_warned_of_and_its_last_round_is_saved():
+def test_lightgbms_own_early_stopping_has_its_last_round_saved():
     run = new_run("valid_0/l2", "min", stop={"type": "early_stopping", "patience": 50})
-    with run, pytest.warns(ResultbusWarning, match="LightGBM's early_stopping can end training"):
+    with run:
         booster = boost(run.callback("lightgbm"), lightgbm.early_stopping(5))
     assert [each.step for each in run.checkpoints] == [booster.best_iteration, booster.best_iteration + 5]
 

@@ -362,9 +362,8 @@ def test_pykeens_own_stopper_putting_its_best_weights_back_does_not_reach_our_ch
     assert (run.restore("last").step, frameworks.numbers(model)) == (2, weights_at[2])
 
 
-def test_xgboosts_own_early_stopping_gets_a_warning_and_leaves_no_stale_best_round_in_a_checkpoint():
-    with pytest.warns(ResultbusWarning, match="early_stopping_rounds"):
-        run, trained = fit("xgboost", early_stopping_rounds=9)
+def test_xgboosts_own_early_stopping_leaves_no_stale_best_round_in_a_checkpoint():
+    run, trained = fit("xgboost", early_stopping_rounds=9)
     run.restore("best")
     assert (trained.trainer.num_boosted_rounds(), trained.trainer.attr("best_iteration")) == (4, None)
 
@@ -458,6 +457,6 @@ def test_restoring_reaches_the_booster_that_xgboosts_own_save_best_hands_back():
     with start({"trackers": [], "monitor": {"metric": "train/rmse", "mode": "max"}}) as run:
         callbacks = [run.callback("xgboost"), xgboost.callback.EarlyStopping(9, save_best=True)]
         booster = xgboost.train({"nthread": 1}, data, 4, evals=[(data, "train")], callbacks=callbacks)
-        assert booster.num_boosted_rounds() == 4
-        run.restore("best")
-    assert booster.num_boosted_rounds() == 1
+        assert booster.num_boosted_rounds() == run.best.step == 1
+        run.restore("last")
+    assert booster.num_boosted_rounds() == 4
