@@ -18,6 +18,9 @@ _WRAPPER_ATTRIBUTES = frozenset(
 
 OUTSIDE_ADAPTERS = "outside_adapters.safetensors"
 """The file beside a PEFT model's adapters for the other weights that training has changed."""
+PEFT_PREFIX = "base_model.model."
+"""The keys of a PeftModel start with this. Those of a model with `add_adapter` do so only in the files."""
+_UPDATES_OF_AN_AVERAGE = "n_averaged"  # All that torch's AveragedModel has beside its `module`.
 
 
 def without_wrappers(model: Any) -> Any:
@@ -64,9 +67,10 @@ def with_keys_of(model: object, state: Any) -> Any:
     if not all(isinstance(key, str) for key in saved) or all(_bare(key) == key for key in [*saved, *submodules]):
         return saved
     new_keys = _pair(saved, module.state_dict())
+    kept = [key for key in saved if key in new_keys or key != _UPDATES_OF_AN_AVERAGE]
     if all(old == new for old, new in new_keys.items()):
         return saved
-    renamed: Any = OrderedDict((new_keys.get(key, key), value) for key, value in saved.items())
+    renamed: Any = OrderedDict((new_keys.get(key, key), saved[key]) for key in kept)
     # torch keeps each submodule's format version there. Without it, some layers take their weights for very old ones.
     versions = {_bare(name): version for name, version in getattr(saved, "_metadata", {}).items()}
     renamed._metadata = OrderedDict((name, versions[_bare(name)]) for name in submodules if _bare(name) in versions)
@@ -80,7 +84,12 @@ def without_wrapper_keys(model: Any, state: Mapping[str, Any]) -> dict[str, Any]
 
 
 def plain_keys(keys: Collection[str]) -> dict[str, str]:
-    """For each of a saved model's `keys`, what it would be without wrappers. A layer called ``module`` stays."""
+    """For each of a saved model's `keys`, what it would be without wrappers. A layer called ``module`` stays.
+
+    An `AveragedModel` counts as a wrapper, and its own key is left out.
+    """
+    if [key for key in keys if not key.startswith("module.")] == [_UPDATES_OF_AN_AVERAGE] and len(keys) > 1:
+        keys = [key for key in keys if key != _UPDATES_OF_AN_AVERAGE]
     parts = {key: [part for part in key.split(".") if part not in _WRAPPER_ATTRIBUTES - {"module"}] for key in keys}
     while parts and all(len(path) > 1 and path[0] == "module" for path in parts.values()):
         parts = {key: path[1:] for key, path in parts.items()}

@@ -10,14 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...common.errors import ConfigError, in_words, needs_extra, warn
+from ...common.errors import ConfigError, in_words, needs_extra
 from ...common.files import rename, sync_tree
 from ...common.manifest import MODEL, CheckpointError, Manifest
 from ...common.settings.checks import Name, PathSetting, PositiveCount, checked
 from ...common.terminal import showing_progress, showing_reading
 from ...trackers.mirror import PathOrUrl, fetch_items
 from ..checkpoints.store import Checkpoint, described_by
-from ..checkpoints.wrappers import OUTSIDE_ADAPTERS
 from ..outputs import MARK_WITHIN_BYTES, Output
 from ..restoring import read_checkpoints
 
@@ -104,9 +103,8 @@ def _write(models: "dict[Path, Weights]", partial: Path, output: Output) -> None
         output.require_replaceable()
     if not as_folder and len(best.tensors) > 1:
         raise ConfigError(f"the weights are in {', '.join(best.tensors)}, so they need a folder", "output")
-    if OUTSIDE_ADAPTERS in best.tensors:
-        advice = "load it with load_state_dict(strict=False)"
-        warn(f"training has also changed what is in {OUTSIDE_ADAPTERS}, which from_pretrained leaves out; {advice}")
+    if as_folder:
+        _require_same_pickles(models)
     try:
         for name in best.tensors:
             with showing_progress(f"Reading {name}", "read"), _reading(path):
@@ -143,7 +141,15 @@ def _put_in_order(file: Path, entries: list[str]) -> None:
 
 
 def _takes_a_folder(model: "Weights", output: Output) -> bool:
-    return bool(model.other_files) and output.path.suffix != _SUFFIX
+    return (bool(model.other_files) or len(model.tensors) > 1) and output.path.suffix != _SUFFIX
+
+
+def _require_same_pickles(models: "dict[Path, Weights]") -> None:
+    """Such a file, as of a head that a model saves by itself, is copied as it is. So it cannot be part of a mean."""
+    best, *others = models.values()
+    for name, content in best.other_files.items():
+        if name.endswith(_SUFFIXES_OF_PICKLES) and any(other.other_files.get(name) != content for other in others):
+            raise CheckpointError(f"cannot average {name}, which is no safetensors file; export one checkpoint")
 
 
 def _require_no_links(item: Path) -> None:

@@ -7,17 +7,23 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ...common.manifest import MODEL, CheckpointError, Manifest, StoredItem, files_in
-from ..checkpoints.wrappers import OUTSIDE_ADAPTERS, plain_keys
+from ..checkpoints.wrappers import OUTSIDE_ADAPTERS, PEFT_PREFIX, plain_keys
 from ..frameworks.finding import FRAMEWORKS
-from .tensors import Tensors, in_keras_file, in_pickle, in_safetensors, in_shards, in_torch_archive
+from .tensors import Tensors, has_arrays, in_keras_file, in_pickle, in_safetensors, in_shards, in_torch_archive
 
 MODEL_FILE = "model.safetensors"
-_HUB_CONFIGS = ("config.json", "adapter_config.json")
-# Weights, which are written anew, and what only the Trainer, FSDP and DeepSpeed need.
-_NOT_COPIED = (
-    *("*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "trainer_state.json"),
-    *("optimizer_[0-9]*", "pytorch_model_fsdp*", "global_step*", "latest", "zero_to_fp32.py"),
-)
+_ADAPTER_FILE = "adapter_model.safetensors"
+# The files of torch that a model's loader also takes as safetensors, under these names.
+_CONVERTED = {"pytorch_model.bin": MODEL_FILE, "adapter_model.bin": _ADAPTER_FILE}
+_INDEX = ".index.json"
+# Those of transformers, PEFT, sentence-transformers and diffusers.
+_CONFIGS = ("config.json", "adapter_config.json", "modules.json", "model_index.json")
+# What only the Trainer, accelerate, FSDP and DeepSpeed need, at the top of the folder.
+_TRAINING_ONLY = """
+    optimizer*.pt optimizer*.bin optimizer_[0-9]* scheduler*.pt scheduler*.bin scaler.pt rng_state*.pth random_states_*
+    training_args.bin trainer_state.json pytorch_model_fsdp* global_step* latest zero_to_*.py
+"""
+_REFERENCE_ADAPTER = "ref"  # TRL's frozen copy of the adapter that training began with.
 
 
 @dataclass(frozen=True)
@@ -48,17 +54,14 @@ def weights_in(item: StoredItem, checkpoint: Path) -> Weights:
         tensors = in_torch_archive(path) if item.format == "torch" else in_pickle(path)
         texts = {name: text.encode() for name, text in (item.pretrained or {}).items() if name == Path(name).name}
         weights = Weights({MODEL_FILE: {key or path.stem: tensor for key, tensor in tensors.items()}}, texts)
-    if not any(weights.tensors.values()):
+    if not any(map(has_arrays, weights.tensors.values())):
         raise CheckpointError(f"{path} holds no tensors that can be read")
-    return Weights({name: _unwrapped(tensors) for name, tensors in weights.tensors.items()}, weights.other_files)
+    return _for_inference(weights)
 
 
 def _in_directory(folder: Path) -> Weights:
-    if tensors := _as_hugging_face_saves(folder):
-        names = [file.relative_to(folder) for file in sorted(files_in(folder))]
-        others = [name for name in names if not any(fnmatchcase(p, each) for p in name.parts for each in _NOT_COPIED)]
-        has_config = any(name.name in _HUB_CONFIGS for name in others)
-        return Weights(tensors, {name.as_posix(): (folder / name).read_bytes() for name in others if has_config})
+    if (weights := _as_hugging_face_saves(folder)).tensors:
+        return weights
     for shards in (folder, folder / "model.ckpt"):  # Those of `sharded`, and those of Lightning.
         if (shards / ".metadata").exists():
             return Weights({MODEL_FILE: in_shards(shards)})
@@ -75,26 +78,56 @@ def _in_directory(folder: Path) -> Weights:
     raise CheckpointError(f"{folder} holds no tensors that can be read; copy what you need of it ({names})")
 
 
-def _as_hugging_face_saves(folder: Path) -> dict[str, Tensors]:
-    """The model's file with all its shards in one, and the file of each adapter."""
-    found = {MODEL_FILE: _first_of(folder, MODEL_FILE, "pytorch_model.bin")}
-    for inner in [folder, *sorted(path for path in folder.iterdir() if path.is_dir())]:
-        name = (inner / "adapter_model.safetensors").relative_to(folder).as_posix()
-        found[name] = _first_of(inner, "adapter_model.safetensors", "adapter_model.bin")
-    found[OUTSIDE_ADAPTERS] = _first_of(folder, OUTSIDE_ADAPTERS)
-    return {name: tensors for name, tensors in found.items() if tensors}
+def _as_hugging_face_saves(folder: Path) -> Weights:
+    """Each file of weights, at any depth and with all its shards in one. Beside a config, also all other files."""
+    paths = sorted(file.relative_to(folder) for file in files_in(folder))
+    paths = [path for path in paths if not any(fnmatchcase(path.parts[0], each) for each in _TRAINING_ONLY.split())]
+    has_config = any(path.name in _CONFIGS for path in paths)
+    shards = {path: _shards_of(folder, path) for path in paths if path.name.endswith(_INDEX)}
+    in_an_index = {shard for of_index in shards.values() for shard in of_index}
+    weights = Weights({})
+    for path in paths:
+        name = path.name.removesuffix(_INDEX)
+        is_safetensors = name.endswith(".safetensors")
+        if path in in_an_index:
+            continue
+        if name in (*_CONVERTED, *_CONVERTED.values()) or (is_safetensors and has_config):
+            target = path.with_name(_CONVERTED.get(name, name)).as_posix()
+            read = in_safetensors if is_safetensors else in_torch_archive
+            if is_safetensors or target not in weights.tensors:  # A loader prefers those too.
+                parts = (read(folder / part) for part in shards.get(path, [path]))
+                weights.tensors[target] = {key: tensor for part in parts for key, tensor in part.items()}
+        elif has_config:
+            weights.other_files[path.as_posix()] = (folder / path).read_bytes()
+    return weights
 
 
-def _first_of(folder: Path, *names: str) -> Tensors:
-    for name in names:
-        read = in_safetensors if name.endswith(".safetensors") else in_torch_archive
-        if (folder / name).is_file():
-            return read(folder / name)
-        index = folder / f"{name}.index.json"
-        if index.is_file():
-            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            return {key: tensor for shard in shards for key, tensor in read(index.with_name(shard)).items()}
-    return {}
+def _shards_of(folder: Path, index: Path) -> list[Path]:
+    return sorted(map(index.with_name, set(json.loads((folder / index).read_bytes())["weight_map"].values())))
+
+
+def _for_inference(weights: Weights) -> Weights:
+    """`weights` without wrappers' keys and TRL's reference, and with all that was trained in each adapter's file."""
+    tensors = {name: _unwrapped(each) for name, each in weights.tensors.items()}
+    # PEFT's loader puts any key of that file into the model. Of a prompt encoder it wants only the output.
+    outside = {
+        key if key.startswith("base_model.") else PEFT_PREFIX + key: tensor
+        for key, tensor in tensors.pop(OUTSIDE_ADAPTERS, {}).items()
+        if not key.startswith("prompt_encoder.")
+    }
+    has_reference = {_ADAPTER_FILE, f"{_REFERENCE_ADAPTER}/{_ADAPTER_FILE}"} <= tensors.keys()
+
+    def is_wanted(name: str) -> bool:
+        return not (has_reference and name.startswith(f"{_REFERENCE_ADAPTER}/"))
+
+    return Weights(
+        {
+            name: outside | each if name.endswith(_ADAPTER_FILE) else each
+            for name, each in tensors.items()
+            if is_wanted(name)
+        },
+        {name: content for name, content in weights.other_files.items() if is_wanted(name)},
+    )
 
 
 def _unwrapped(tensors: Tensors) -> Tensors:

@@ -94,6 +94,10 @@ class _InMemory:
         return self.array
 
 
+class _Number(_InMemory):
+    """One of Python's, as an array without axes."""
+
+
 def in_safetensors(path: Path) -> Tensors:
     """By the file's header. The library would map the whole file, and knows fewer types without torch."""
     with path.open("rb") as file:
@@ -115,12 +119,17 @@ def in_pickle(path: Path) -> Tensors:
 
 def in_torch_archive(file: Path | bytes, part: str | None = None) -> Tensors:
     """Those in a file of `torch.save`, or in one `part` of the dict that it holds."""
+    state, spans = _read_archive(file)
+    return _tensors_in(state if part is None else _entries_of(state)[part], file, spans)
+
+
+def _read_archive(file: Path | bytes) -> tuple[Any, dict[str, range]]:
+    """Its inert content, and where each of its parts lies."""
     with _opened(file) as opened, zipfile.ZipFile(opened) as archive:
         # Not through `archive.open`, which would refuse the files of a background save for their lack of a CRC.
         spans = {info.filename.partition("/")[2]: _span_of(info, opened) for info in archive.infolist()}
         opened.seek(spans["data.pkl"].start)
-        state = load_inert(opened)
-    return _tensors_in(state if part is None else _entries_of(state)[part], file, spans)
+        return load_inert(opened), spans
 
 
 def in_shards(folder: Path) -> Tensors:
@@ -131,12 +140,17 @@ def in_shards(folder: Path) -> Tensors:
     for index, place in metadata["storage_data"].items():
         parts[index.state["fqn"]].append((index.state.get("offset"), place.state))
 
+    def read(place: Any, root: tuple[str, ...] = ()) -> Tensors:
+        with (folder / Path(place["relative_path"]).name).open("rb") as file:
+            file.seek(place["offset"])
+            content = file.read(place["length"])
+        state, spans = _read_archive(content)
+        return _tensors_in(state, content, spans, root)
+
     def whole(key: str, shape: tuple[int, ...]) -> Any:
         array: Any = None
         for offsets, place in parts[key]:
-            with (folder / Path(place["relative_path"]).name).open("rb") as file:
-                file.seek(place["offset"])
-                (tensor,) = in_torch_archive(file.read(place["length"])).values()
+            (tensor,) = read(place).values()
             part = tensor()
             array = np.zeros(shape, part.dtype) if array is None else array
             array[tuple(slice(at, at + length) for at, length in zip(offsets.args[0], part.shape, strict=True))] = part
@@ -144,13 +158,13 @@ def in_shards(folder: Path) -> Tensors:
 
     stored: dict[str, Any] = metadata["state_dict_metadata"]
     prefix = "state_dict." if any(key.startswith("state_dict.") for key in stored) else "model."
-    own = {key: of for key, of in stored.items() if key.startswith(prefix)}
-    _warn_of_others([key for key, of in own.items() if _name_of(of) != "TensorStorageMetadata"])
-    return {
-        key.removeprefix(prefix): partial(whole, key, of.state["size"].args[0])
-        for key, of in own.items()
-        if _name_of(of) == "TensorStorageMetadata"
-    }
+    tensors: Tensors = {}
+    for key in filter(lambda key: key.startswith(prefix), stored):
+        if _name_of(stored[key]) == "TensorStorageMetadata":
+            tensors[key.removeprefix(prefix)] = partial(whole, key, stored[key].state["size"].args[0])
+        else:
+            tensors |= read(parts[key][0][1], (key.removeprefix(prefix),))
+    return tensors
 
 
 def in_keras_file(path: Path) -> Tensors:
@@ -171,20 +185,31 @@ def in_keras_file(path: Path) -> Tensors:
     return {name: partial(read, name) for name in datasets if not name.startswith("optimizer/")}
 
 
-def _tensors_in(state: Any, file: Path | bytes, spans: dict[str, range]) -> Tensors:
+def has_arrays(tensors: Tensors) -> bool:
+    """Whether there is more than plain numbers."""
+    return any(not isinstance(tensor, _Number) for tensor in tensors.values())
+
+
+def _tensors_in(state: Any, file: Path | bytes, spans: dict[str, range], root: tuple[str, ...] = ()) -> Tensors:
+    """Raises `CheckpointError` for anything else that may bear on the model's outputs."""
     tensors: Tensors = {}
-    others: list[str] = []
-    for path, value in _leaves(state, ()):
+    texts: list[str] = []
+    for path, value in _leaves(state, root):
         key = ".".join(path)
         tensor = _torch_tensor(value, file, spans) or _numpy_array(value)
         if tensor is not None:
             tensors[key] = tensor
+        elif isinstance(value, int | float) and np.asarray(value).dtype.kind != "O":
+            tensors[key] = _Number(np.asarray(value))
         elif _name_of(value).startswith("_rebuild"):
             raise CheckpointError(f"{key} is sparse, quantized or of another kind that safetensors cannot hold")
+        elif isinstance(value, str) and "_extra_state" not in key:  # A module would be given its extra state.
+            texts.append(key)
         elif value is not None:
-            others.append(key)
-    if tensors:
-        _warn_of_others(others)
+            problem = f"{key} is a {_name_of(value) or type(value).__name__}, which safetensors cannot hold"
+            raise CheckpointError(f"{problem}; load the item with restore(folder, ...), and save what you need of it")
+    if texts and has_arrays(tensors):
+        warn(f"these texts are no weights, and are left out: {first_few(texts)}")
     return tensors
 
 
@@ -221,6 +246,9 @@ def _numpy_array(value: Any) -> _InMemory | None:
             _, shape, dtype, is_fortran, data = value.state if function == "_reconstruct" else value.args[2]
             order = "F" if is_fortran else "C"
             axes = []
+        case "scalar":
+            dtype, data = value.args
+            shape, order, axes = (), "C", []
         case _:
             return None
     kind = _name_of(dtype.args[0]) or dtype.args[0]
@@ -247,11 +275,6 @@ def _opened(file: Path | bytes) -> BinaryIO:
     return io.BytesIO(file) if isinstance(file, bytes) else file.open("rb")
 
 
-def _warn_of_others(keys: list[str]) -> None:
-    if keys:
-        warn(f"left out, as no tensors: {first_few(keys)}")
-
-
 def averaged(models: Mapping[Path, Tensors]) -> dict[str, Any]:
     """The arrays of the mean of `models`, which are given by their checkpoint, the best first.
 
@@ -276,7 +299,7 @@ def moved_to_disk(tensors: Tensors, file: Path) -> Tensors:
     moved = dict(tensors)
     with file.open("ab") as opened:
         for key, tensor in tensors.items():
-            if isinstance(tensor, _InMemory):
+            if type(tensor) is _InMemory:
                 start = opened.tell()
                 array = tensor.array
                 opened.write(array.tobytes())

@@ -117,14 +117,18 @@ class Bomb:
 
 @pytest.mark.parametrize("weights", [torch.ones(2), np.ones(2, "float32")], ids=["torch", "pickle"])
 def test_no_pickled_code_is_run_and_neither_is_torch_imported(weights):
-    run_of(model={"weights": weights, "extra": Bomb()})
+    run_of(model={"weights": weights, "name": "tiny"}, other={"weights": weights, "extra": Bomb()})
     said = run_python("""
         import sys
-        from resultbus.training import export_weights
+        from resultbus.training import CheckpointError, export_weights
         export_weights("run", "out.safetensors", average=2)
+        try:
+            export_weights("run", "out.safetensors", item="other")
+        except CheckpointError as error:
+            print(error, file=sys.stderr)
         assert "torch" not in sys.modules
     """).stderr
-    assert "left out, as no tensors: extra" in said
+    assert ("are left out: name" in said, "extra is a mkdir, which safetensors cannot hold" in said) == (True, True)
     assert (values_in(), Path("went off").exists()) == ({"weights": {1}}, False)
 
 
