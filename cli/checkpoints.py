@@ -144,7 +144,9 @@ def weights(
         Path, typer.Option("--output", "-o", help="The file or folder to write.", metavar="PATH", show_default=False)
     ],
     which: Annotated[str, typer.Option(help="The checkpoint.", metavar="best|last|STEP")] = "best",
-    item: Annotated[str, typer.Option(help="The name under which it was registered.", metavar="NAME")] = MODEL,
+    item: Annotated[
+        str | None, typer.Option(help="The name under which it was registered.", metavar="NAME", show_default=MODEL)
+    ] = None,
     average: Annotated[int, options.positive_option("Write the mean of the best N checkpoints.")] = 1,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -161,7 +163,7 @@ def weights(
             raise ConfigError(error.problem, f"--{error.place[0]}") from None
         raise
     steps = ", ".join(str(checkpoint.step) for checkpoint in used)
-    what = f"{item} of step" if average == 1 else f"the mean {item} of steps"
+    what = f"{item or MODEL} of step" if average == 1 else f"the mean {item or MODEL} of steps"
     say(f"Wrote {output}: {what} {steps}")
     folder = Path(run).expanduser()
     if which == "best" and has_journal(folder):

@@ -16,6 +16,7 @@ from ..policies.base import listeners_of
 from ..policies.decide import PolicySet
 from ..trackers.base import ResultTracker
 from ..trackers.events import FrozenDict, MetricsLogged, ValuesRecounted
+from .checkpoints.averages import AveragesCheck
 
 
 @dataclass
@@ -53,6 +54,8 @@ class StepValues:
         self._saving_keys = {listener.selection.key for listener in by_value}
         self._evaluation_keys = set(filter(is_evaluation, self._saving_keys & self._single_keys))
         self._updates = _UpdateWatch(items)
+        self._scored_keys = {key for key in self._saving_keys if not key.lower().startswith("train")}
+        self._averages = AveragesCheck(items, self._rules.named_items if self._rules else ())
         self._fresh: dict[str, _Logged] = {}
         self._step = -1
         self._of_step: dict[str, list[float]] = {}
@@ -160,7 +163,7 @@ class StepValues:
                     "to run.average and end the step once, or give the monitor `reduce: mean` or `reduce: last`. "
                     "Log a baseline with step=0, and a test score under a key of its own"
                 )
-            else:
+            elif not (values and key in self._scored_keys and (problem := self._averages.find_problem())):
                 continue
             self.take_back([key], step)
             self.take_back_lost_bests()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...common.errors import ConfigError, in_words, needs_extra
 from ...common.files import rename, sync_tree
-from ...common.manifest import MODEL, CheckpointError, Manifest
+from ...common.manifest import CheckpointError, Manifest
 from ...common.settings.checks import Name, PathSetting, PositiveCount, checked
 from ...common.terminal import showing_progress, showing_reading
 from ...trackers.mirror import PathOrUrl, fetch_items
@@ -38,13 +38,14 @@ def export_weights(
     output: PathSetting,
     *,
     which: Any = "best",
-    item: Name = MODEL,
+    item: Name | None = None,
     average: PositiveCount = 1,
     overwrite: bool = False,
 ) -> list[Checkpoint]:
     """Write the tensors of one `item` of a checkpoint to `output`, and return the checkpoints that they are from.
 
     `source` and `which` are those of `restore`. With `average`, it writes the mean of that many best checkpoints.
+    The `item` is ``model`` by default. It has to be named if another one is an average of that, such as ``ema``.
     `output` becomes a safetensors file. For a Hugging Face model it becomes a folder that `from_pretrained` opens,
     unless it ends in ``.safetensors``. It is whole or not there. No pickled code is run. Raises `CheckpointError`.
 
@@ -64,7 +65,7 @@ def export_weights(
     return read_checkpoints(source, which, lambda paths: _export(paths, item, place), average)
 
 
-def _export(paths: Sequence[Path], item: str, output: Output) -> list[Checkpoint]:
+def _export(paths: Sequence[Path], item: str | None, output: Output) -> list[Checkpoint]:
     from .sources import item_in, weights_in
     from .tensors import moved_to_disk
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from ...common.errors import ConfigError
 from ...common.manifest import MODEL, CheckpointError, Manifest, StoredItem, files_in
+from ..checkpoints.averages import average_among
 from ..checkpoints.wrappers import OUTSIDE_ADAPTERS, PEFT_PREFIX, plain_keys
 from ..frameworks.finding import FRAMEWORKS
 from .tensors import Tensors, has_arrays, in_keras_file, in_pickle, in_safetensors, in_shards, in_torch_archive
@@ -34,8 +36,14 @@ class Weights:
     other_files: dict[str, bytes] = field(default_factory=dict[str, bytes])
 
 
-def item_in(manifest: Manifest, name: str, checkpoint: Path) -> str:
+def item_in(manifest: Manifest, name: str | None, checkpoint: Path) -> str:
     """The item that `name` means. A checkpoint of the first release does not say which one is a framework's."""
+    if name is None:
+        average = average_among([own for own, item in manifest.items.items() if item.format == "torch"])
+        if average and MODEL in manifest.items:
+            problem = f"{checkpoint} has both {MODEL!r} and its average {average!r}"
+            raise ConfigError(f"{problem}; name the one that was scored", "item")
+        name = MODEL
     of_framework = (own for own in manifest.items if own in FRAMEWORKS and name == MODEL)
     own = manifest.item_called(name) or next(of_framework, None)
     if own is None:

@@ -52,13 +52,13 @@ def assert_same(found, expected):
         ([], 2, "model of step 2"),
         (["--which", "last"], 5, "model of step 5"),
         (["--which", "4"], 4, "model of step 4"),
-        (["--item", "ema"], -2, "ema of step 2"),
+        (["--item", "critic"], -2, "critic of step 2"),
         (["--average", "2"], 3, "the mean model of steps 2, 4"),
     ],
 )
 def test_it_writes_the_one_that_is_asked_for_and_changes_nothing(options, value, said):
-    model, ema = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
-    run_of(lambda step: (filling(model)(step), filling(ema)(-step)), model=model, ema=ema)
+    model, critic = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    run_of(lambda step: (filling(model)(step), filling(critic)(-step)), model=model, critic=critic)
     before = contents("run")
     assert (
         resultbus("weights", "run", "-o", "new/out.safetensors", *options).out == f"Wrote new/out.safetensors: {said}\n"
