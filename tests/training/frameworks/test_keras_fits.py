@@ -127,5 +127,5 @@ def test_an_error_that_a_callback_catches_ends_nothing():
 
 def test_a_release_without_what_the_callback_relies_on_is_refused_when_that_is_built(monkeypatch):
     monkeypatch.setattr(keras.Model, "fit", lambda self, callbacks: None)
-    with start(CONFIG) as run, pytest.raises(ConfigError, match="keras has no epoch_iterator"):
+    with start({"trackers": []}) as run, pytest.raises(ConfigError, match="keras has no epoch_iterator"):
         run.callback("keras")
