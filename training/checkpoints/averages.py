@@ -78,7 +78,7 @@ def _has_unsaved_average(items: list[Any]) -> bool:
     torch: Any = sys.modules.get("torch")
     if torch is None or any(isinstance(item, Saver) for item in items):  # A `Saver` does not show what it holds.
         return False
-    models = {type(without_wrappers(item)) for item in items if isinstance(item, torch.nn.Module)}
+    models: set[type] = {type(without_wrappers(item)) for item in items if isinstance(item, torch.nn.Module)}
     base = torch.optim.swa_utils.AveragedModel
 
     def find() -> list[Any]:

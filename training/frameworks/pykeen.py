@@ -1,6 +1,5 @@
 """The callback for PyKEEN. A step is an epoch, counted from 1."""
 
-import inspect
 import math
 import shutil
 from collections.abc import Callable, Mapping
@@ -11,24 +10,27 @@ from pathlib import Path
 from typing import Any
 
 from ...common.versions import check_version
-from ...listeners.loggers.patching import answering, intercept, intercept_method
-from ...trackers.events import SYSTEM_PREFIX, LoopEnded, MetricsLogged, RunEnded
-from ..checkpoints.wrappers import with_keys_of, without_wrappers
+from ...listeners.loggers.patching import answering
+from ...trackers.events import SYSTEM_PREFIX, MetricsLogged, RunEnded
+from ..checkpoints.wrappers import uncompiled, with_keys_of, without_wrappers
+from ..checkpoints.writing import create_file
 from .driver import LoopDriver
 from .finding import import_framework
+from .fits import FITS_FILE, Fit
+from .internals import require_internals, variables_of_caller, wrap_method
 
 callbacks = import_framework("pykeen.training.callbacks")
-evaluation = import_framework("pykeen.evaluation")
 stoppers = import_framework("pykeen.stoppers")
 trackers = import_framework("pykeen.trackers")
 training = import_framework("pykeen.training")
 torch = import_framework("torch")
 
 _FILE = "checkpoint.pt"
-_COPY = "pykeen-resume.pt"
+_STOPPERS_BEST = "early_stopper.pt"
 _TRAINING_ONLY = ("optimizer_state_dict", "lr_scheduler_state_dict")
 _LENGTH = "pykeen/num_epochs"
 _FREE = (_LENGTH, "*/foreach", "*/fused", "*/capturable")
+_HOW_TO_GO_ON = "continue_training=True to the train() of the same training loop"
 _ALWAYS_THERE = (
     callbacks.TrackerTrainingCallback,
     callbacks.OptimizerTrainingCallback,
@@ -37,21 +39,27 @@ _ALWAYS_THERE = (
 
 
 class RunCallback(callbacks.TrainingCallback):
-    """Hears PyKEEN's result tracker, saves the training loop's state, and stops it."""
+    """Hears PyKEEN's result tracker, saves and resumes the training loop's state, and stops it."""
+
+    resume_path = None
+    """The callback resumes the loop by itself."""
 
     def __init__(self, driver: LoopDriver) -> None:
         check_version("pykeen", version("pykeen"))
+        needs = {
+            training.TrainingLoop: "_epoch _should_stop _save_state _load_state",
+            training.TrainingLoop.train: "num_epochs batch_size label_smoothing continue_training stopper",
+            training.TrainingLoop._train_epoch: "callbacks only_size_probing",
+            stoppers.EarlyStopper: "_write_from_summary_dict",
+        }
+        require_internals("pykeen", needs)
         self._training_loop: Any = None
         self._driver = driver
         self._logs_the_loss = False
-        self._their_stopper: Any = None
-        self._skipping = ExitStack()
-        driver.run.bus.subscribe(lambda _: self._skipping.close(), RunEnded)
-        self._arguments: dict[str, Any] = {}
-        undo = ExitStack()
-        undo.callback(intercept(training.TrainingLoop, "train", self._note_call))
-        undo.enter_context(driver.run.bus.subscribe(lambda _: undo.close(), RunEnded))
-        driver.time_calls(evaluation.Evaluator, "evaluate")
+        self._keys_of_epoch: set[str] = set()
+        self._until_first_epoch = ExitStack()
+        driver.run.bus.subscribe(lambda _: self._until_first_epoch.close(), RunEnded)
+        driver.run.bus.subscribe(lambda new: self._keys_of_epoch.update(new.metrics), MetricsLogged)
 
     @staticmethod
     def load_weights(model: Any, folder: Path) -> None:
@@ -59,35 +67,44 @@ class RunCallback(callbacks.TrainingCallback):
         state = torch.load(folder / _FILE, map_location="cpu", weights_only=False)
         model.load_state_dict(with_keys_of(model, state["model_state_dict"]))
 
-    @property
-    def resume_path(self) -> Path | None:
-        """The file for PyKEEN to resume from in a resumed run, or None. It is a copy, since PyKEEN overwrites it."""
-        saved = self._driver.resume_path(_FILE)
-        return None if saved is None else Path(shutil.copy(saved, self._driver.run.dir / _COPY))
-
     def register_training_loop(self, training_loop: Any) -> None:
+        """PyKEEN is about to initialise the model and build the optimizer anew, so most has to wait for the epoch."""
         self._training_loop = loop = training_loop
-        self._driver.log_settings(partial(_settings_of, loop, self._arguments), _FREE)
+        driver, arguments = self._driver, variables_of_caller(training.TrainingLoop.train)
+        epochs, stopper = arguments["num_epochs"], arguments["stopper"]
+        self._until_first_epoch.close()
+        driver.log_settings(partial(_settings_of, loop, arguments), _FREE)
         # Without a tracker PyKEEN logs no loss, and its evaluation callbacks fail.
         self._logs_the_loss = loop.result_tracker is None
         loop.result_tracker = loop.result_tracker or trackers.ResultTracker()
-        self._driver.run.attach(loop.result_tracker)
-        has_weights = self._driver.register(self._save, partial(self.load_weights, loop.model), shrink=_shrink)
-        epochs = self._arguments.get("num_epochs")
-        self._driver.ask_for(epochs, _LENGTH)
-        self._driver.apply_new_settings(loop._epoch)
-        if epochs is not None and loop._epoch >= epochs:
-            self._driver.end()
-            return
-        if not self._driver.begin(loop._epoch, "callback.resume_path as checkpoint_directory and checkpoint_name"):
-            self._skip_training(loop)
-            return
-        # The user's callbacks run before PyKEEN logs the loss and evaluates, so the decisions wait for all of them.
-        undo = ExitStack()
-        undo.callback(intercept(callbacks.MultiTrainingCallback, "post_epoch", self._after_all_callbacks))
-        if has_weights:  # PyKEEN is about to initialise the model.
-            undo.callback(self._keep_weights())
-        undo.enter_context(self._driver.run.bus.subscribe(lambda _: undo.close(), LoopEnded))
+        driver.run.attach(loop.result_tracker)
+        self._stopper: Any = stopper if isinstance(stopper, stoppers.EarlyStopper) else None
+        self._fit = Fit(driver, loop.model, self._stopper and [stopper.metric, stopper.patience], epochs)
+        has_weights = driver.register(
+            self._save,
+            partial(self.load_weights, loop.model),
+            training_only=[FITS_FILE, _STOPPERS_BEST],
+            shrink=_shrink,
+        )
+        driver.ask_for(epochs, _LENGTH)
+        self._resumes_from = (
+            driver.resume_path(_FILE) if loop._epoch != driver.step == driver.run.resumed_step else None
+        )
+        if self._resumes_from:
+            loop._epoch = driver.step
+        if arguments["continue_training"]:  # It insists on an optimizer that has a state.
+            self._resume()
+        if self._fit.has_ended:
+            driver.skip_fit(_HOW_TO_GO_ON, loop._epoch)
+        elif loop._epoch >= epochs:
+            driver.end()
+        else:
+            driver.begin(loop._epoch, _HOW_TO_GO_ON)
+        model = uncompiled(loop.model)
+        if has_weights or not driver.is_training:
+            self._until_first_epoch.callback(wrap_method(model, "reset_parameters_", answering(model)))
+        self._until_first_epoch.callback(wrap_method(loop, "_train_epoch", self._first_epoch))
+        driver.time_calls(model, "predict")  # The evaluator of the final test is shown to no callback.
 
     def on_batch(self, epoch: int, *args: object, **kwargs: object) -> None:
         self._driver.enter(epoch)
@@ -97,91 +114,100 @@ class RunCallback(callbacks.TrainingCallback):
             self._driver.log({"loss": epoch_loss}, epoch)
 
     def post_train(self, *args: object, **kwargs: object) -> None:
-        self._skipping.close()
-        self._driver.end()
+        self._until_first_epoch.close()
+        self._resume()  # If no epoch was left.
+        self._end()
 
-    def _note_call(self, train: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """PyKEEN tells a callback none of its arguments, and has loaded the optimizer before it calls one."""
-        call = inspect.signature(train).bind(*args, **kwargs)
-        call.apply_defaults()
-        self._arguments = call.arguments
-        loop = args[0]
-        self._driver.note_optimizers(loop.optimizer, loop.lr_scheduler)
-        saved = self._driver.resume_path(_FILE)
-        if saved is not None and call.arguments.get("checkpoint_name") == _COPY:
-            # PyKEEN refuses a checkpoint unless the optimizer has the very rate that it was saved with.
-            state = torch.load(saved, map_location="cpu", weights_only=False, mmap=True)
-            loop.optimizer.load_state_dict(state["optimizer_state_dict"])
-        return train(*args, **kwargs)
+    def _first_epoch(self, train_epoch: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if kwargs["only_size_probing"]:
+            return train_epoch(*args, **kwargs)
+        self._until_first_epoch.close()
+        self._resume()
+        holder = kwargs["callbacks"]
+        if not self._driver.is_training:
+            return self._skip_epoch(holder)
+        for other in holder.callbacks:
+            if hasattr(other, "evaluator") or getattr(other, "stopper", self) is self._stopper:
+                self._driver.time_calls(other, "post_epoch")
+        if self._stopper is not None:
+            self._join_stopper()
+        self._keys_of_epoch.clear()
+        # With only the callbacks that PyKEEN adds, no evaluation can ever come.
+        may_evaluate = any(other is not self and type(other) not in _ALWAYS_THERE for other in holder.callbacks)
+        # The user's callbacks run before PyKEEN logs the loss and evaluates, so the decisions wait for all of them.
+        holder.register_callback(_AfterEpoch(partial(self._decide, may_evaluate=may_evaluate)))
+        return train_epoch(*args, **kwargs)
 
-    def _skip_training(self, loop: Any) -> None:
-        """PyKEEN looks at `_should_stop` only after an epoch. So that one trains nothing, and is then taken back."""
-        epoch = loop._epoch
-        losses = list(loop.losses_per_epochs)
-
-        def take_back(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if self not in args[0].callbacks:
-                function(*args, **kwargs)
-                return
-            loop._epoch = epoch
-            loop.losses_per_epochs = losses
-            self._skipping.close()
-
-        loop._should_stop = True
-        self._skipping.callback(self._keep_weights())
-        self._skipping.callback(intercept_method(loop, "_train_epoch", answering(math.nan)))
-        self._skipping.callback(intercept(callbacks.MultiTrainingCallback, "post_epoch", take_back))
-
-    def _after_all_callbacks(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        everyone = args[0].callbacks
+    def _resume(self) -> None:
         loop = self._training_loop
-        if self not in everyone:
-            function(*args, **kwargs)
-            return
-        their_stoppers = (getattr(other, "stopper", None) for other in everyone)
-        self._their_stopper = next((s for s in their_stoppers if isinstance(s, stoppers.EarlyStopper)), None)
-        with ExitStack() as watching:
-            if self._their_stopper is not None:
-                self._driver.warn_of_rival("PyKEEN's stopper")
-                watching.callback(intercept_method(loop.model, "load_state_dict", self._before_other_weights))
-            keys: set[str] = set()
-            watching.enter_context(self._driver.run.bus.subscribe(lambda new: keys.update(new.metrics), MetricsLogged))
-            function(*args, **kwargs)
-        # An evaluation logs more than the loss. With only the callbacks that PyKEEN adds, none can ever come.
-        is_evaluated = any(key != "loss" and not key.startswith(SYSTEM_PREFIX) for key in keys)
-        if is_evaluated or all(other is self or type(other) in _ALWAYS_THERE for other in everyone):
+        saved, self._resumes_from = self._resumes_from, None
+        self._driver.note_optimizers(loop.optimizer, loop.lr_scheduler)
+        if saved is not None:
+            # PyKEEN refuses a checkpoint unless the optimizer has the very rate that it was saved with.
+            loop.optimizer.load_state_dict(
+                torch.load(saved, map_location="cpu", weights_only=False)["optimizer_state_dict"]
+            )
+            loop._load_state(saved)
+            self._driver.apply_new_settings(loop._epoch)
+
+    def _join_stopper(self) -> None:
+        self._driver.warn_of_rival("PyKEEN's stopper")
+        # This epoch's weights are saved before the stopper replaces them with its best.
+        self._stopper.stopped_callbacks = [*self._stopper.stopped_callbacks, _AfterEpoch(self._driver.end).post_epoch]
+        if self._fit.folder and self._fit.states:
+            self._stopper._write_from_summary_dict(**self._fit.states[0])
+            if (self._fit.folder / _STOPPERS_BEST).exists():
+                shutil.copyfile(self._fit.folder / _STOPPERS_BEST, self._stopper.best_model_path)
+
+    def _skip_epoch(self, holder: Any) -> float:
+        """PyKEEN looks at `_should_stop` only after an epoch. So that one trains nothing, and is then taken back."""
+        loop, fit = self._training_loop, self._fit
+        as_it_was = {"_epoch": loop._epoch, "losses_per_epochs": list(loop.losses_per_epochs)}
+        holder.callbacks = [_AfterEpoch(partial(loop.__dict__.update, as_it_was))]
+        loop._should_stop = True
+        if fit.folder and fit.has_ended and fit.is_latest:
+            loop.model.load_state_dict(torch.load(fit.folder / _STOPPERS_BEST, "cpu", weights_only=True))
+            self._hand_back_best()
+        return math.nan
+
+    def _decide(self, *, may_evaluate: bool) -> None:
+        loop = self._training_loop
+        keys, self._keys_of_epoch = self._keys_of_epoch, set()
+        if not may_evaluate or any(key != "loss" and not key.startswith(SYSTEM_PREFIX) for key in keys):
             self._driver.check_evaluation()
         if self._driver.decide(loop._epoch) or loop._should_stop:
             loop._should_stop = True
-            self._driver.end()  # After a stop, PyKEEN does not call post_train.
+            self._end()  # After a stop, PyKEEN does not call post_train.
         self._driver.leave()
+        if self._stopper is not None and self._stopper.stopped:
+            self._hand_back_best()
 
-    def _before_other_weights(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Save this epoch's weights before PyKEEN's stopper replaces them with its own best."""
+    def _hand_back_best(self) -> None:
+        """PyKEEN's stopper has put its best weights in the model. It passes over small gains, which the run counts."""
+        best = self._driver.run.best_checkpoint
+        if best is not None and self._driver.monitored_keys - {"loss"}:
+            self.load_weights(self._training_loop.model, best.path / "pykeen")
+
+    def _end(self) -> None:
         self._driver.end()
-        return function(*args, **kwargs)
-
-    def _keep_weights(self) -> Callable[[], None]:
-        """Keep PyKEEN from initialising the model, until the returned function is called."""
-        model = self._training_loop.model
-        # A compiled model only passes the call on, so the method is looked for on the object that it is bound to.
-        return intercept_method(
-            getattr(model.reset_parameters_, "__self__", model), "reset_parameters_", answering(model)
-        )
+        self._fit.end()
 
     def _save(self, folder: Path) -> None:
-        path = folder / _FILE
+        stopper = self._stopper
+        with create_file(folder / _FILE) as file:
+            self._training_loop._save_state(path=file, stopper=stopper)
+        states = [] if stopper is None else [stopper.get_summary_dict()]
+        self._fit.save(folder, states, has_ended=stopper is not None and stopper.stopped)
+        if stopper is not None and stopper.best_model_path.exists():
+            shutil.copyfile(stopper.best_model_path, folder / _STOPPERS_BEST)
 
-        def take_snapshot(save: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if args[1:] == (path,):
-                self._driver.save_with_torch(*args, **kwargs)
-            else:
-                save(*args, **kwargs)
 
-        with ExitStack() as undo:
-            if self._driver.is_taking_snapshot:
-                undo.callback(intercept(torch, "save", take_snapshot))
-            self._training_loop._save_state(path=path, stopper=self._their_stopper)
+class _AfterEpoch(callbacks.TrainingCallback):
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action = action
+
+    def post_epoch(self, *args: object, **kwargs: object) -> None:
+        self._action()
 
 
 def _settings_of(loop: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -299,7 +299,7 @@ def moved_to_disk(tensors: Tensors, file: Path) -> Tensors:
     moved = dict(tensors)
     with file.open("ab") as opened:
         for key, tensor in tensors.items():
-            if type(tensor) is _InMemory:
+            if isinstance(tensor, _InMemory) and not isinstance(tensor, _Number):
                 start = opened.tell()
                 array = tensor.array
                 opened.write(array.tobytes())

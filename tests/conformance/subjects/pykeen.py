@@ -1,8 +1,13 @@
+from pathlib import Path
+from types import SimpleNamespace
+from uuid import uuid4
+
 import pykeen.evaluation  # noqa: F401 - imported once for all jobs
 import torch
 import torch._dynamo
 from pykeen.datasets import Nations
 from pykeen.models import DistMult, ERModel
+from pykeen.stoppers import EarlyStopper
 from pykeen.trackers import ResultTracker
 from pykeen.training import SLCWATrainingLoop
 from pykeen.training.callbacks import TrainingCallback
@@ -40,6 +45,9 @@ class PyKEEN(Subject):
     def weights(self, model):
         return torch_weights(model)
 
+    def own_best(self, model):
+        return torch_weights(model)
+
     def train(self, run, model, script):
         class Scripted(TrainingCallback):
             def post_epoch(self, epoch, epoch_loss, **_):
@@ -55,10 +63,15 @@ class PyKEEN(Subject):
         loop = SLCWATrainingLoop(
             model=model, triples_factory=TRIPLES, optimizer=optimizer, result_tracker=ResultTracker()
         )
-        callback = run.callback("pykeen")
-        path = callback.resume_path
-        resuming = {"checkpoint_directory": path.parent, "checkpoint_name": path.name} if path else {}
-        loop.train(TRIPLES, len(script.scores), callbacks=[callback, Scripted()], **resuming)
+        stopper = None
+        if script.own_stopper:
+            scores = SimpleNamespace(get_metric=lambda _: script.scores[loop._epoch - 1])
+            evaluator = SimpleNamespace(evaluate=lambda **_: scores, batch_size=None, slice_size=None)
+            settings = {"frequency": 1, "patience": script.own_stopper, "larger_is_better": False}
+            stopper = EarlyStopper(
+                model, evaluator, TRIPLES, TRIPLES, best_model_path=Path(f"{uuid4()}.pt"), **settings
+            )
+        loop.train(TRIPLES, len(script.scores), callbacks=[run.callback("pykeen"), Scripted()], stopper=stopper)
         return model
 
 
