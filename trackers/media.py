@@ -34,7 +34,7 @@ from ..common.oversize import to_limited
 from ..common.permissions import create_as_private_as
 from ..common.plain import to_plain, to_text
 from .events import MediaKind, MediaLogged
-from .values import describe, long_key
+from .values import ONE_PART, describe, is_one_part, long_key
 
 MEDIA_FOLDER = "media"
 MEDIA_PATH = re.compile(rf"{MEDIA_FOLDER}/[a-z]+/[\w-][\w.-]{{0,200}}", re.ASCII)
@@ -297,7 +297,9 @@ def _on_the_host(value: Any) -> Any:
         return value
     if type(value) in (list, tuple):
         return [_on_the_host(item) for item in value]
-    tensor = value.detach().cpu()
+    if is_one_part(value):
+        raise InvalidValueError(f"this is {ONE_PART}")
+    tensor = (value.to_local() if hasattr(value, "to_local") else value).detach().cpu()
     tensor = tensor.to_dense() if tensor.is_sparse else tensor
     # NumPy lacks most of the small types.
     return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()

@@ -20,6 +20,7 @@ from .events import FrozenDict
 
 # Every backend stores a step as a signed 64-bit integer.
 STEP_LIMIT = 2**63
+ONE_PART = "only this rank's part of a DTensor; call its full_tensor() on all ranks, and log that"
 _MOST_LISTED = 20
 _SHOWN_OF_A_KEY = 100
 
@@ -66,7 +67,8 @@ def to_metrics(
         try:
             number = value if type(value) is float else float(_scalar(value))
         except Exception:  # Array libraries raise errors of their own.
-            refused[key] = f"{key!r} is {describe(value)}, not a number or a one-element tensor{_better_call(value)}"
+            wanted = f"not a number or a one-element tensor{_better_call(value)}"
+            refused[key] = f"{key!r} is {ONE_PART if is_one_part(value) else f'{describe(value)}, {wanted}'}"
             continue
         if not key:
             refused[key] = f"the value {number} has an empty key"
@@ -134,6 +136,13 @@ def is_on_accelerator(value: Any) -> bool:
     if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
         return not (value.is_cpu or value.is_meta or value.is_complex()) and value.numel() == 1
     return hasattr(value, "block_until_ready") and value.size == 1
+
+
+def is_one_part(value: Any) -> bool:
+    """Whether `value` is a DTensor of which other ranks hold other parts. Joining them would be a collective."""
+    if not isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+        return False
+    return any(not each.is_replicate() and value.device_mesh.size(at) > 1 for at, each in enumerate(value.placements))
 
 
 def describe(value: Any) -> str:
@@ -255,7 +264,7 @@ def _scalar(value: Any) -> float | Real | Decimal:
     if isinstance(value, float | int):  # Also NumPy's float64. The abstract classes below are slow to ask.
         return value
     shape = getattr(value, "shape", None)
-    if shape is not None and math.prod(shape) == 1:
+    if shape is not None and math.prod(shape) == 1 and not is_one_part(value):
         value = value.item() if hasattr(value, "item") else value.numpy().item()
     if isinstance(value, float | Real | Decimal):
         return value

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common import process
-from ..common.errors import FailureReporter
+from ..common.errors import FailureReporter, report
 from ..common.plain import to_text
 from ..common.secrets import redact_command
 from ..trackers.base import ResultTracker
@@ -152,10 +152,18 @@ class SystemSampler:
         import psutil  # Imported late, to keep `import resultbus.training` quick.
 
         report_failure = FailureReporter("system_metrics")
+        has_missed_gpus = False
         psutil.cpu_percent()  # Each call gives the use since the one before.
         while not self._stopped.wait(self._seconds):
+            gpus: dict[str, float] = {}
             try:
-                self._log(_of_the_machine(self._folder) | _of_the_gpus())
+                gpus = _of_the_gpus()
+            except (OSError, subprocess.SubprocessError) as error:
+                if not has_missed_gpus:
+                    report(f"system_metrics has no GPU figures, and keeps trying: {error}")
+                has_missed_gpus = True
+            try:
+                self._log(_of_the_machine(self._folder) | gpus)
             except Exception as error:
                 report_failure(error)
 
@@ -184,18 +192,28 @@ def _of_the_machine(folder: Path) -> dict[str, float]:
 
 
 def _of_the_gpus() -> dict[str, float]:
-    """NVIDIA's program comes with its driver, and asking it neither needs a package nor touches CUDA."""
+    """NVIDIA's program comes with its driver, and asking it neither needs a package nor touches CUDA.
+
+    It lists all of the machine's GPUs. Those that this job can use are numbered as CUDA numbers them.
+    """
     program = shutil.which("nvidia-smi")
-    if program is None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if program is None or visible in ("", "-1"):
         return {}
-    words = [program, f"--query-gpu=index,{','.join(_OF_A_GPU)}", "--format=csv,noheader,nounits"]
-    try:
-        table = subprocess.run(words, capture_output=True, text=True, timeout=_NVIDIA_SECONDS, check=True).stdout
-    except (OSError, subprocess.SubprocessError):  # An image may have the program, and its machine no GPU.
-        return {}
+    words = [program, f"--query-gpu=index,{','.join(_OF_A_GPU)},uuid", "--format=csv,noheader,nounits"]
+    done = subprocess.run(words, capture_output=True, errors="replace", timeout=_NVIDIA_SECONDS, check=False)
+    if done.returncode:
+        raise OSError(f"nvidia-smi ended with status {done.returncode}: {(done.stdout + done.stderr).strip()}")
+    rows = [[cell.strip() for cell in line.split(",")] for line in done.stdout.splitlines() if "," in line]
+    names = [row[0] for row in rows] if visible is None else [name.strip() for name in visible.split(",")]
     values: dict[str, float] = {}
-    for index, *cells in (line.split(",") for line in table.splitlines()):
-        for name, cell in zip(_OF_A_GPU.values(), cells, strict=False):
+    for number, name in enumerate(names):
+        row = next((row for row in rows if row[0] == name or (name[:4] == "GPU-" and row[-1].startswith(name))), None)
+        if row is None:  # CUDA, too, ignores the rest of the list.
+            break
+        for key, cell in zip(_OF_A_GPU.values(), row[1:], strict=False):
             with suppress(ValueError):  # What a GPU does not measure is "[N/A]".
-                values[f"gpu_{int(index)}_{name}"] = float(cell) * (_MEBIBYTE / 1e6 if "megabytes" in name else 1)
+                values[f"gpu_{number}_{key}"] = float(cell) * (_MEBIBYTE / 1e6 if "megabytes" in key else 1)
+    if visible and not values:
+        raise OSError(f"nvidia-smi has no figures for CUDA_VISIBLE_DEVICES={visible}")
     return values

@@ -1,12 +1,15 @@
 """The processes that train one run together, and the one way in which they talk."""
 
 import importlib
+import ipaddress
 import itertools
 import os
 import pickle
 import re
+import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -27,6 +30,7 @@ _TIMEOUT_ON_LEAVING = timedelta(seconds=5)
 # A rank that has waited so long marks that in the store, from which the others can tell who has not come.
 _MARK_AFTER = timedelta(seconds=1)
 _REPORT_AFTER = timedelta(seconds=30)
+_POLL_SECONDS = 0.02
 
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 # How torch, srun, Open MPI and MPICH say how many processes they have started.
@@ -60,6 +64,13 @@ class Ranks:
         """Run `task` on rank 0, and give its result or its failure to all."""
         results: list[Any] = self.exchange(topic, task if self.is_main else lambda: None)
         return results[0]
+
+    def ask_with_main(self, ask: Callable[[], bool], timeout: float | None) -> bool:
+        """Whether `ask` says yes here, and within `timeout` seconds in the same call on rank 0.
+
+        Any rank may make the call alone: rank 0 waits for nobody, and the others soon give up if it does not begin.
+        """
+        return ask()
 
     def require_all_joined(self) -> None:
         """Raise if this process has by now joined a group of which its run knows nothing. Call it before training."""
@@ -99,8 +110,16 @@ class _TorchRanks(Ranks):
         name = f"resultbus/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_run_numbers)}"
         self._store = store  # On rank 0 this may be the server that the others still talk to.
         self._own_store: Any = distributed.PrefixStore(name, store)
-        self._group: Any = distributed.ProcessGroupGloo(self._own_store, rank, size, _TIMEOUT)
+        try:
+            self._group: Any = self._connect(distributed.ProcessGroupGloo)
+        except RuntimeError as error:
+            raise RankError(
+                f"rank {rank} cannot reach the other ranks through gloo ({in_words(error)}). If all are running, set "
+                "GLOO_SOCKET_IFNAME to the network interface that connects the machines, as in GLOO_SOCKET_IFNAME=eth0"
+            ) from error
         self._rounds = 0
+        self._questions = 0
+        """The calls of `ask_with_main` since the last round."""
         self._reported_waits: set[tuple[str, str]] = set()
 
     def exchange(self, topic: str, task: Callable[[], T]) -> list[T]:
@@ -121,6 +140,26 @@ class _TorchRanks(Ranks):
                 )
         return [result for _, _, result in answers]
 
+    def ask_with_main(self, ask: Callable[[], bool], timeout: float | None) -> bool:
+        if self._group is None:
+            return ask()
+        self._questions += 1
+        asked, answered = (f"{stage}/{self._rounds}/{self._questions}" for stage in ("asked", "answered"))
+        began, answer = time.monotonic(), False
+        if self.is_main:
+            self._tell(asked, "")
+            try:
+                answer = ask()
+            finally:
+                self._tell(answered, str(answer))
+            return answer
+        deadline = began + (_TIMEOUT.total_seconds() if timeout is None else timeout)
+        return (
+            ask()
+            and self._hear(asked, min(deadline, began + _REPORT_AFTER.total_seconds())) is not None
+            and self._hear(answered, deadline) == b"True"
+        )
+
     def for_another_thread(self) -> Ranks:
         return _TorchRanks(self._store, self.rank, self.size)
 
@@ -130,6 +169,36 @@ class _TorchRanks(Ranks):
             with suppress(RankError):
                 self._gather("training", pickle.dumps(("training", failure, None)), _TIMEOUT_ON_LEAVING)
         self._group = None
+
+    def _connect(self, gloo: Any) -> Any:
+        """Gloo listens on the address of the host's name. That is often loopback, which no other machine reaches."""
+        server = getattr(self._store, "_underlying_non_prefix_store", self._store)
+        own = _address_towards(getattr(server, "host", None) or os.environ.get("MASTER_ADDR", ""))
+        self._own_store.set(f"address/{self.rank}", own)
+        if "GLOO_SOCKET_IFNAME" not in os.environ and not _is_on_network(_address_towards(socket.gethostname())):
+            keys = [f"address/{rank}" for rank in range(self.size)]
+            self._own_store.wait(keys, _TIMEOUT)
+            addresses = [address.decode() for address in self._own_store.multi_get(keys)]
+            # On the store's machine, `own` may be loopback too. So it is the route to another machine that counts.
+            other = next((address for address in addresses if address != own and _is_on_network(address)), None)
+            if other or (_is_on_network(own) and len(set(addresses)) > 1):
+                options = gloo._Options()
+                options._devices = [gloo.create_device(hostname=_address_towards(other) if other else own)]
+                options._timeout = _TIMEOUT
+                return gloo(self._own_store, self.rank, self.size, options)
+        return gloo(self._own_store, self.rank, self.size, _TIMEOUT)
+
+    def _tell(self, key: str, value: str) -> None:
+        with suppress(RuntimeError):  # The store may be gone.
+            self._own_store.set(key, value)
+
+    def _hear(self, key: str, deadline: float) -> bytes | None:
+        """What is told under `key` by then. The store's own wait would hold up the other threads that use it."""
+        with suppress(RuntimeError):
+            while not (is_told := self._own_store.check([key])) and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+            return self._own_store.get(key) if is_told else None
+        return None
 
     def _gather(self, topic: str, data: bytes, timeout: timedelta) -> list[bytes]:
         heads = self._gather_equal(topic, len(data).to_bytes(_LENGTH_BYTES, "little") + data, _MESSAGE_BYTES, timeout)
@@ -148,6 +217,7 @@ class _TorchRanks(Ranks):
         options = torch.distributed.distributed_c10d.AllgatherOptions()
         options.timeout = timeout
         self._rounds += 1
+        self._questions = 0
         try:
             work = self._group.allgather([parts], [sent], options)
             if timeout == _TIMEOUT and not _ends_within(work, _MARK_AFTER):
@@ -182,6 +252,20 @@ class _TorchRanks(Ranks):
                 "It waits on, since a rank may just be busy. But all ranks must make the same calls of the run: "
                 "one that stands under `if rank == 0` hangs the job"
             )
+
+
+def _address_towards(host: str) -> str:
+    """This machine's address on the route to `host`, or "" if there is none. No packet is sent."""
+    with suppress(OSError, UnicodeError):
+        for family, kind, _, _, target in socket.getaddrinfo(host or None, 1, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(target)
+                return probe.getsockname()[0]
+    return ""
+
+
+def _is_on_network(address: str) -> bool:
+    return bool(address) and not ipaddress.ip_address(address).is_loopback
 
 
 def _ends_within(work: Any, time: timedelta) -> bool:

@@ -318,15 +318,21 @@ class Run(ResultTracker, Generic[ParamsT]):
     def flush(self, timeout: float | None = None) -> bool:
         """Wait up to `timeout` seconds, and say whether every backend and the mirror have everything so far.
 
-        Without a `timeout`, the backends get 30 seconds, and the mirror gets as long as it makes progress.
+        Without a `timeout`, the backends get 30 seconds, and the mirror gets as long as it makes progress. The other
+        ranks wait for rank 0's call, so none runs ahead into a collective that would time out.
         """
         time_left = countdown(timeout)
         self._folder.anchor.check()
-        is_stored = super().flush() if timeout is None else super().flush(timeout)
-        if not self.is_owned_here:
-            return False
-        are_copied = [copy.wait(time_left()) for copy in self._folder.copies]
-        return is_stored and all(are_copied) and self._folder.anchor.eviction is None
+        flush_backends = super().flush
+
+        def flush_here() -> bool:
+            is_stored = flush_backends() if timeout is None else flush_backends(timeout)
+            if not self.is_owned_here:
+                return False
+            are_copied = [copy.wait(time_left()) for copy in self._folder.copies]
+            return is_stored and all(are_copied) and self._folder.anchor.eviction is None
+
+        return self._ranks.ask_with_main(flush_here, timeout) if self.is_owned_here else flush_here()
 
     def end_training(self) -> None:
         """Internal. Have what is logged from now on change no decision, until a loop begins. It saves nothing."""

@@ -105,6 +105,7 @@ def test_system_metrics_are_logged_at_the_runs_step_and_decide_nothing(capsys, m
     Path("nvidia-smi").write_text("#!/bin/sh\necho '0, 87, 1000, 250.5'; echo '1, 0, 0, [N/A]'")
     Path("nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     stop = {"type": "max_steps", "steps": 3}
     run, _ = quiet_run(system_metrics=0.01, trackers=["memory", "console"], stop=stop)
     with run:

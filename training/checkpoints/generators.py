@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, cast
 
-from .items import GeneratorState, set_torch_state, torch_state
+from .items import GeneratorState, devices_that_start_late, set_torch_state, torch_state
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,8 @@ def _states() -> dict[str, Any]:
         states["numpy"] = _without_arrays(numpy_random.get_state(legacy=False))
     if torch is not None:
         state = torch_state(torch)
-        states["torch"] = [bytes(each.tolist()) for each in [state["cpu"], *state["cuda"]]]
+        states["torch"] = [bytes(each.tolist()) for each in [state.pop("cpu"), *state.pop("cuda")]]
+        states["torch_devices"] = {kind: [bytes(each.tolist()) for each in state[kind]] for kind in state}
     return states
 
 
@@ -132,8 +133,13 @@ def _set_states(states: dict[str, Any]) -> None:
     if numpy_random is not None and "numpy" in states:
         numpy_random.set_state(states["numpy"])
     if torch is not None and "torch" in states:
-        cpu, *cuda = (torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in states["torch"])
-        set_torch_state(torch, {"cpu": cpu, "cuda": cuda})
+        cpu, *cuda = _as_tensors(torch, states["torch"])
+        others = {kind: _as_tensors(torch, each) for kind, each in states.get("torch_devices", {}).items()}
+        set_torch_state(torch, {"cpu": cpu, "cuda": cuda, **others})
+
+
+def _as_tensors(torch: Any, states: list[bytes]) -> list[Any]:
+    return [torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in states]
 
 
 def _without_arrays(state: Any) -> Any:
@@ -156,5 +162,8 @@ def _seed_anew(step: int) -> None:
     if numpy_random is not None:
         numpy_random.seed(seed_after(numpy_random.random()))
     if torch is not None:
-        for generator in [torch.default_generator, *torch.cuda.default_generators]:
-            generator.manual_seed(seed_after(generator.initial_seed()))
+        started = [each for device in devices_that_start_late(torch).values() for each in device.default_generators]
+        seeds = [seed_after(generator.initial_seed()) for generator in started]
+        torch.manual_seed(seed_after(torch.initial_seed()))  # Also for MPS, and for the devices that start later.
+        for generator, seed in zip(started, seeds, strict=True):
+            generator.manual_seed(seed)

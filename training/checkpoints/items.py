@@ -1,11 +1,13 @@
 """Writing the things that a run registered into a checkpoint folder, and loading them again."""
 
+import importlib
 import io
 import pickle
 import random
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any, Protocol, cast
 
 from ...common.errors import ConfigError
 from ...common.manifest import CheckpointError, StoredItem
+from ...trackers.values import is_one_part
 from ..ranks import Ranks
 from . import unpickling
 from .plain import plain_state
@@ -54,18 +57,29 @@ def _is_pythons(candidate: object) -> bool:
 
 
 def torch_state(torch: Any) -> dict[str, Any]:
-    """That of torch's global generators."""
-    # Asking for CUDA's state would start CUDA in a job that does not use it.
-    return {"cpu": torch.get_rng_state(), "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []}
+    """That of torch's global generators: the CPU's, and a list for each kind of accelerator."""
+    state: dict[str, Any] = {"cpu": torch.get_rng_state()}
+    for kind, device in devices_that_start_late(torch).items():
+        # Asking for its state would start it in a job that does not use it.
+        state[kind] = device.get_rng_state_all() if device.is_initialized() else []
+    state["mps"] = [torch.mps.get_rng_state()] if torch.backends.mps.is_available() else []
+    return state
 
 
 def set_torch_state(torch: Any, state: dict[str, Any]) -> None:
-    """The reverse of :func:`torch_state`."""
+    """The reverse of :func:`torch_state`. This job may have fewer devices."""
     torch.set_rng_state(state["cpu"])
-    of_devices = state["cuda"][: torch.cuda.device_count()]  # The next job may have fewer.
-    if of_devices:
-        torch.cuda.init()  # If CUDA started later, it would apply the script's seed after these.
-        torch.cuda.set_rng_state_all(of_devices)
+    for kind, device in devices_that_start_late(torch).items():
+        if state.get(kind) and device.device_count():
+            device.init()  # If it started later, it would apply the script's seed after these.
+            device.set_rng_state_all(state[kind][: device.device_count()])
+    if state.get("mps") and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(state["mps"][0])
+
+
+def devices_that_start_late(torch: Any) -> dict[str, Any]:
+    """Torch's modules for the accelerators that have no generator until their first use. An older torch lacks XPU."""
+    return {kind: getattr(torch, kind) for kind in ("cuda", "xpu") if hasattr(torch, kind)}
 
 
 _PROTOCOL_WITHOUT_COPIES = 5  # Earlier ones copy each NumPy array, and keep all the copies until the end.
@@ -161,16 +175,21 @@ def save_item(name: str, item: Item, checkpoint: Path, ranks: Ranks) -> StoredIt
         training_only = list(item.training_only) if isinstance(item, FrameworkSaver) else None
         return StoredItem(format="directory", path=name, bytes=0, training_only=training_only)
     state = item.state_dict()
-    sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    if ranks.size > 1 and sharded is not None and _contains(state, sharded) and name != _name_of_rank(ranks):
-        raise ConfigError(f"{name!r} is sharded, so rank 0 has only a part of it; register it with sharded()")
+    if name != _name_of_rank(ranks) and any(map(is_one_part, _leaves(state))):
+        raise sharded_error(name, ranks)
     torch = sys.modules.get("torch")
-    if torch is not None and _contains(state, torch.Tensor):
+    if torch is not None and any(isinstance(leaf, torch.Tensor) for leaf in _leaves(state)):
         save_with_torch(state, checkpoint / f"{name}.pt")
         return StoredItem(format="torch", path=f"{name}.pt", bytes=0, pretrained=pretrained_files(item))
     with create_file(checkpoint / f"{name}.pkl") as file:
         pickle.dump(state, file, _PROTOCOL_WITHOUT_COPIES)
     return StoredItem(format="pickle", path=f"{name}.pkl", bytes=0)
+
+
+def sharded_error(name: str, ranks: Ranks) -> ConfigError:
+    """The error for an item of which this rank holds only a part."""
+    on_all = "" if ranks.size > 1 else "start the run on all ranks, without `distributed: false`, and "
+    return ConfigError(f"{name!r} is sharded, so rank 0 has only a part of it; {on_all}register it with sharded()")
 
 
 def part_of_rank(folder: Path, ranks: Ranks) -> Path:
@@ -209,16 +228,40 @@ def load_item(item: Item, stored: StoredItem, checkpoint: Path, ranks: Ranks, *,
     with unpickling.allowing("anything" if trust else "weights" if isinstance(item, FrameworkSaver) else "data"):
         if isinstance(item, Saver):
             item.load(path)
-            return
-        if stored.format == "torch":
-            # Through the CPU, so that an accelerator never has to hold two copies. load_state_dict moves each tensor.
-            state = with_keys_of(item, unpickling.load_torch(path, map_location="cpu", is_checked=True))
+        elif stored.format == "torch":
+            _load_tensors(item, path, ranks)
         elif stored.format == "pickle":
             with path.open("rb") as file:
-                state = unpickling.load(file, is_checked=True)
+                item.load_state_dict(unpickling.load(file, is_checked=True))
         else:
             raise CheckpointError(f"{path} was saved by a Saver, so it needs one to load it")
-        item.load_state_dict(state)
+
+
+def _load_tensors(item: Stateful, path: Path, ranks: Ranks) -> None:
+    """Load through the CPU, so that an accelerator never has to hold two copies.
+
+    Most items copy each tensor into its place. One that the item keeps instead goes back to its kind of device.
+    """
+    torch: Any = importlib.import_module("torch")
+    devices: dict[int, Any] = {}
+
+    def on_the_cpu(storage: Any, location: str) -> Any:
+        saved = torch.device(location)
+        count = 0 if saved.type == "cpu" else getattr(getattr(torch, saved.type, None), "device_count", int)()
+        if count:  # Each rank has a device of its own, whichever rank has saved.
+            devices[storage._cdata] = saved if ranks.size == 1 and (saved.index or 0) < count else saved.type
+        return storage
+
+    state = with_keys_of(item, unpickling.load_torch(path, map_location=on_the_cpu, is_checked=True))
+    follows_parameters = isinstance(item, torch.nn.Module | torch.optim.Optimizer)
+    leaves = () if follows_parameters or not devices else _leaves(state)
+    tensors = [weakref.ref(leaf) for leaf in leaves if type(leaf) in (torch.Tensor, torch.nn.Parameter)]
+    item.load_state_dict(state)
+    del state
+    for reference in tensors:
+        kept: Any = reference()
+        if kept is not None and kept.layout == torch.strided and kept.untyped_storage()._cdata in devices:
+            kept.data = kept.data.to(devices[kept.untyped_storage()._cdata])
 
 
 def _stored_part(part: Path) -> StoredItem:
@@ -252,10 +295,12 @@ def _name_of_rank(ranks: Ranks) -> str:
     return f"rank-{ranks.rank:06}"
 
 
-def _contains(state: object, kind: type) -> bool:
+def _leaves(state: object) -> Iterator[object]:
     if isinstance(state, Mapping):
         state = list(cast("Mapping[object, object]", state).values())
-    if isinstance(state, list | tuple):
-        # A generator's state has hundreds of numbers, which are not worth a call each.
-        return any(_contains(part, kind) for part in cast("list[object]", state) if type(part) is not int)
-    return isinstance(state, kind)
+    if not isinstance(state, list | tuple):
+        yield state
+        return
+    for part in cast("list[object]", state):
+        if type(part) is not int:  # A generator's state has hundreds of numbers, which are not worth a call each.
+            yield from _leaves(part)

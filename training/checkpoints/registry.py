@@ -15,7 +15,7 @@ from .generators import GlobalGenerators
 from .items import FrameworkSaver, GeneratorState, Item, PerRank, Saver, Shrink, as_item, is_generator, of_this_rank
 from .loader import Loader
 from .settings import BuiltSettings
-from .sharding import require_whole_on_each_rank
+from .sharding import require_whole
 from .store import Checkpoint
 
 
@@ -80,9 +80,9 @@ class Registry:
     def register(self, given: Mapping[str, object]) -> None:
         """Add items, and load them if the job starts from a checkpoint. If one is refused, none is added."""
         items = {name: as_item(name, item) for name, item in given.items()}
+        for name, item in items.items():
+            require_whole(name, item, self.ranks)
         if self.ranks.size > 1:
-            for name, item in items.items():
-                require_whole_on_each_rank(name, item)
             # Each rank draws its own numbers.
             items |= {name: PerRank(item) for name, item in items.items() if isinstance(item, GeneratorState)}
         for name in items:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...common.errors import ConfigError
 from ...common.manifest import CheckpointError
-from .items import Saver, as_item
+from ...trackers.values import is_one_part
+from ..ranks import Ranks
+from .items import Saver, as_item, sharded_error
 from .writing import create_file
 
 
@@ -22,11 +23,12 @@ def sharded(model: Any, *optimizers: Any) -> Saver:
     """
     as_item("model", model)
     state = _ShardedState(model, optimizers)
-    return _ShardedSaver(state.save, state.load, all_ranks=True, optimizers=optimizers)
+    return _ShardedSaver(state.save, state.load, all_ranks=True, model=model, optimizers=optimizers)
 
 
 @dataclass(frozen=True)
 class _ShardedSaver(Saver):
+    model: Any = None
     optimizers: Sequence[Any] = ()
 
 
@@ -141,8 +143,13 @@ def _parameters(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def require_whole_on_each_rank(name: str, item: Any) -> None:
-    """Refuse a model under FSDP's older wrapper as a plain item. Its `state_dict` would wait for the other ranks."""
+def require_whole(name: str, item: Any, ranks: Ranks) -> None:
+    """Refuse a sharded model unless all of its ranks will save it. Its `state_dict` might wait for the others."""
+    torch: Any = sys.modules.get("torch")
+    model: Any = item.model if isinstance(item, _ShardedSaver) and ranks.size == 1 else item
+    if torch is None or not isinstance(model, torch.nn.Module):
+        return
     wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
-    if wrapper is not None and isinstance(item, sys.modules["torch"].nn.Module) and wrapper.fsdp_modules(item):
-        raise ConfigError(f"{name!r} is sharded, so all ranks must save it; register it with sharded()")
+    is_wrapped = wrapper is not None and wrapper.fsdp_modules(model) and torch.distributed.get_world_size() > 1
+    if is_wrapped or any(map(is_one_part, model.parameters())):
+        raise sharded_error(name, ranks)

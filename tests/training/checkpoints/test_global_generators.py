@@ -254,7 +254,7 @@ def test_those_of_numpy_and_torch_are_saved_too_as_plain_data_and_only_if_import
 
     assert job(script, 3) + job(script, 6) == job(script, 6, "unbroken")
     shutil.copy(Path("run/checkpoints/step-00000006", FILE), ".")
-    assert list(pickle.loads(Path(FILE).read_bytes())["states"]) == ["random", "numpy", "torch"]
+    assert list(pickle.loads(Path(FILE).read_bytes())["states"]) == ["random", "numpy", "torch", "torch_devices"]
     assert b"numpy." not in Path(FILE).read_bytes()
     run_python("""
         import sys

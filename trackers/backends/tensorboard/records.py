@@ -13,6 +13,7 @@ from ....common.append_file import Content
 from ....common.errors import JournalError, needs_extra, report
 from ....common.plain import param_text
 from ...events import (
+    SYSTEM_PREFIX,
     CheckpointDeleted,
     CheckpointSaved,
     Event,
@@ -26,9 +27,15 @@ from ...events import (
 from ...media import Histogram, Table
 
 _FLOAT32_RANGE = (1.4e-45, 3.4028235e38)
+_OF_A_SAMPLE = re.compile(rf"{SYSTEM_PREFIX}(cpu|system|process|disk|gpu_\d+)_\w+_(percentage|megabytes|watts)")
 _MOST_ROWS = 1000
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
+
+
+def is_system_sample(event: Event) -> bool:
+    """Whether `event` is one of `system_metrics`. A script may have keys of its own under the same prefix."""
+    return type(event) is MetricsLogged and _OF_A_SAMPLE.fullmatch(next(iter(event.metrics), "")) is not None
 
 
 class Records:
@@ -47,6 +54,8 @@ class Records:
         """All of the run's params so far."""
         self.newest_checkpoint = 0
         """The step at which the notes about checkpoints are charted."""
+        self.run_began = 0.0
+        """When the run's first job started."""
         self._checkpoint_notes: list[str] = []
         self._reported_range = False
         self._kinds: dict[str, str] = {}
@@ -79,6 +88,10 @@ class Records:
             case _:
                 return b""
 
+    def step_of(self, event: MetricsLogged | MediaLogged | RunStopped) -> int:
+        """TensorBoard keeps one point for each step. So a sample of the system is charted at its millisecond."""
+        return max(int((event.time - self.run_began) * 1000), 1) if is_system_sample(event) else event.step
+
     def header(self, time: float) -> bytes:
         return self._framed(self._tb.events.Event(wall_time=time, file_version="brain.Event:2"))
 
@@ -109,7 +122,7 @@ class Records:
     def _scalars(self, event: MetricsLogged) -> bytes:
         message, entries = self._scalars_message(*event.metrics)
         message.wall_time = event.time
-        message.step = event.step
+        message.step = self.step_of(event)
         for entry, value in zip(entries, event.metrics.values(), strict=True):
             entry.simple_value = value
         return self._framed(message)

@@ -32,7 +32,7 @@ from ...journal.state import RunState
 from ...journal.void import Voided, valid_events
 from ...thinning import Thinner, Thinning
 from ...values import STEP_LIMIT
-from .records import Records
+from .records import Records, is_system_sample
 
 OWN_NAME = re.compile(r"events\.out\.tfevents\.[\d.]+\.(?P<run>[0-9a-f]{32})(?P<params>\.params)?")
 """The name of an event file that we have written."""
@@ -51,6 +51,7 @@ class EarlierJobs:
         self._run = run
         self._journal = journal
         self._records = records
+        records.run_began = next((event.time for event, _ in skim(journal)), run.time)
         self._steps_ahead: set[int] = set()
         """The steps of the points that the files have and the journal has lost."""
 
@@ -91,9 +92,9 @@ class EarlierJobs:
             if isinstance(event, CheckpointSaved | CheckpointDeleted):
                 record = self._records.encode(event)
                 step = self._records.newest_checkpoint
-            elif isinstance(event, MetricsLogged | MediaLogged | RunStopped) and event.step >= first:
-                record = b"" if is_too_much else self._records.encode(event)
-                step = event.step
+            elif isinstance(event, MetricsLogged | MediaLogged | RunStopped):
+                step = self._records.step_of(event)
+                record = b"" if is_too_much or step < first else self._records.encode(event)
             else:
                 continue
             if step >= first:
@@ -195,4 +196,4 @@ class _History:
             # A test score after the loop is void too. But it is a result, and the next job may not log it again.
             is_outside = isinstance(event, MetricsLogged | MediaLogged) and event.loop_step is None
             is_result = is_outside and (self._has_loop or was_restored)
-            yield event, is_void and not is_result
+            yield event, is_void and not is_result and not is_system_sample(event)
