@@ -44,7 +44,22 @@ class Plain(torch.nn.Module):
 
 
 def weights(model):
-    return [tensor.flatten().tolist() for tensor in model.state_dict().values()]
+    whole = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.state_dict().values())
+    return [tensor.flatten().tolist() for tensor in whole]
+
+
+def allow_fsdp_on_the_cpu():
+    """FSDP2 runs on the CPU, but accelerate turns it on only for accelerators. This changes the whole process."""
+    from accelerate.state import AcceleratorState, DistributedType
+
+    initialise = AcceleratorState.__init__
+
+    def with_fsdp(state, *arguments, fsdp_plugin=None, **options):
+        initialise(state, *arguments, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin := fsdp_plugin or vars(state).get("fsdp_plugin"):  # Each new instance resets the type.
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = with_fsdp
 
 
 def run_with(monitor="eval_loss", **config):

@@ -18,13 +18,12 @@ from typing import Any
 
 from ....common.errors import ConfigError
 from ....common.plain import param_text, to_plain
-from ....common.versions import check_version
-from ....listeners.loggers.patching import intercept, intercept_method
-from ....trackers.events import LoopEnded, RunEnded
+from ....trackers.events import LoopEnded
 from ...checkpoints.wrappers import without_wrappers
 from ..driver import LoopDriver
-from . import torch, transformers
-from .hooks import TRAINING_ONLY, Saves, TrainerHooks, without_batches
+from ..internals import wrap_method
+from . import hooks, torch, transformers
+from .companions import Companions
 from .weights import changed_by_training, load_weights
 
 _TRAINING_KEYS = frozenset({"loss", "grad_norm", "learning_rate"})
@@ -47,13 +46,18 @@ _FREE = """
 """
 
 
-class RunCallback(transformers.TrainerCallback):
+class RunCallback(hooks.WrappingCallback):
     """Logs what the Trainer logs, has it save into the run's checkpoints, and stops it."""
 
     def __init__(self, driver: LoopDriver) -> None:
-        check_version("transformers", transformers.__version__)
+        super().__init__()
         self._driver = driver
-        self._saves = Saves(driver.run.dir, driver.run.is_main)
+        self._monitor = driver._policies.monitor  # pyright: ignore[reportPrivateUsage]
+        self._trainer: Any = None
+        """The one whose `train` is under way."""
+        self._companions = Companions()
+        self._is_registered = False
+        self._saves = hooks.Saves(driver.run.dir, driver.run.is_main)
         self._losses = _BatchLosses()
         self._weights: _WeightCheck | None = None
         self._offset = self._offset_of_checkpoint()
@@ -65,8 +69,6 @@ class RunCallback(transformers.TrainerCallback):
         self._has_begun = False
         self._is_idle = False
         self._during_training = ExitStack()
-        self._hooks = TrainerHooks(driver, self, self._after_train)
-        driver.run.bus.subscribe(lambda _: self._during_training.close(), RunEnded)
         driver.run.bus.subscribe(lambda _: self._saves.close(), LoopEnded)
 
     @property
@@ -81,6 +83,10 @@ class RunCallback(transformers.TrainerCallback):
         load_weights(model, Path(folder))
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        super().on_init_end(args, state, control)
+        self._check_arguments(args)
+
+    def _check_arguments(self, args: Any) -> None:
         self._driver.require_same_ranks(args.world_size)
         if not self._driver.saves_checkpoints:
             return
@@ -93,30 +99,38 @@ class RunCallback(transformers.TrainerCallback):
             self._driver.run.warn_once("save_strategy", message)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
-        self.on_init_end(args, state, control)  # Not called for a callback that was added later.
-        if "EarlyStoppingCallback" in (state.stateful_callbacks or {}):
+        trainer = self._trainer
+        if trainer is None:
+            raise RuntimeError(self._BYPASSED)
+        if _early_stoppers(trainer):
             self._driver.warn_of_rival("EarlyStoppingCallback")
         if args.eval_strategy == "no":
             advice = 'set eval_strategy="epoch" or "steps" in the TrainingArguments'
-            self._driver.expect_no_evaluation("eval", advice, is_sure=_is_unextended(self._hooks.trainer))
+            self._driver.expect_no_evaluation("eval", advice, is_sure=_is_unextended(self._trainer))
         if self._has_begun:  # Twice in one `train`: memory ran out, and it goes on from the weights that it has.
             self._offset = self._driver.step - state.global_step
-        self._has_begun = self._hooks.trainer is not None
+        self._has_begun = True
         self._driver.log_settings(partial(_settings_of, args, model), _free_settings(args, model))
         self._driver.ask_for(state.max_steps + self._offset, *_LENGTH)
         self._driver.note_optimizers(kwargs.get("optimizer"), kwargs.get("lr_scheduler"))
         self._driver.apply_new_settings(self._step(state))
-        self._saves.clear_leftovers(self._hooks.trainer)
-        self._register(model)
+        self._saves.clear_leftovers(self._trainer)
+        if not self._is_registered:  # A subclass may have a loop of its own.
+            self._register(trainer)
+        if state.global_step and (folder := self._driver.resume_path()):
+            hooks.resume_unlogged_loss(trainer, folder)
         how = "resume_from_checkpoint=callback.resume_path to train()"
         # Resumed at max_steps inside an epoch, the Trainer does one more step.
         is_finished = state.global_step >= state.max_steps
+        if _resume_early_stoppers(trainer):
+            self._driver.ask_for(self._step(state))  # However long this training is set to be.
+            is_finished = True
         self._is_idle = not self._driver.begin(self._step(state), how, is_finished=is_finished)
         control.should_training_stop = self._is_idle
         self._losses = _BatchLosses()
         self._weights = _WeightCheck(model, args, self._driver.monitored_keys)
         self._awaited_logs = self._logs_to_await(args)
-        self._follow(args)
+        self._follow(trainer)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not self._awaited_logs:  # Only now have all evaluation sets, and all other callbacks, had their turn.
@@ -137,9 +151,9 @@ class RunCallback(transformers.TrainerCallback):
         self._awaits_epoch_end = False
         if self._is_idle:
             control.should_log = control.should_evaluate = control.should_save = False
-        elif self._driver.is_pausing and not self._saves.is_asked_for and not float(state.epoch).is_integer():
+        elif self._driver.is_pausing and self._saves.folder is None and not float(state.epoch).is_integer():
             # The Trainer takes a stop for the end of the epoch. That would cost a paused run its time and its patience.
-            control.should_evaluate = False
+            control.should_log = control.should_evaluate = False
             self._driver.end(save=False)
         if not control.should_evaluate:
             self._decide(args, state, control)
@@ -166,7 +180,9 @@ class RunCallback(transformers.TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         try:
-            if self._saves.is_asked_for:
+            if self._saves.folder is not None:
+                self._companions.save(self._trainer, self._saves.folder)
+                hooks.save_unlogged_loss(self._trainer, self._saves.folder)
                 self._driver.run.checkpoint(self._step(state), force=True)
         finally:
             self._saves.close()
@@ -174,6 +190,10 @@ class RunCallback(transformers.TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._during_training.close()
         self._driver.end(save=False)
+        self._driver.latest_folder()  # Waits for a background save.
+        if self._monitor and (best := self._driver.run.best_checkpoint):
+            state.best_model_checkpoint = str(best.path / "transformers")
+            state.best_metric, state.best_global_step = best.metrics.get(self._monitor.key), best.step
 
     def _step(self, state: Any) -> int:
         return state.global_step + self._offset
@@ -191,35 +211,102 @@ class RunCallback(transformers.TrainerCallback):
             logs.add("training")
         return logs
 
-    def _register(self, model: Any) -> None:
+    def wrappers(self) -> dict[str, Callable[..., Any]]:
+        evaluate, predict = partial(self._score, "validate"), partial(self._score, "test")
+        return {"train": self._train, "evaluate": evaluate, "predict": predict}
+
+    def _score(self, stage: Any, trainer: Any, score: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        run = self._driver.run
+        if not self._is_registered and run.resumed_from is not None and self.resume_path is None:
+            self._register(trainer)  # A baseline is to be that of `from_checkpoint`.
+        with run.stage(stage):
+            return score(*args, **kwargs)
+
+    def _train(self, trainer: Any, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        run = self._driver.run
+        if trainer.hp_search_backend is not None and kwargs.get("trial") is not None:
+            raise ConfigError(
+                "hyperparameter_search trains many models, but a run is one training; "
+                "search without the callback, or write the objective yourself and call start() in it for each trial"
+            )
+        self._check_arguments(trainer.args)
+        self._require_same_best(trainer)
+        if run.stop is not None and self._driver.step > run.resumed_step and not self._driver.can_train():
+            # Even getting ready would change the weights, by loading a checkpoint or by calling `model_init`.
+            summary = {"train_runtime": 0.0, "train_loss": math.nan}
+            return transformers.trainer_utils.TrainOutput(trainer.state.global_step, math.nan, summary)
+        with ExitStack() as undo:
+            self._trainer = trainer
+            undo.callback(self._after_train)
+            undo.enter_context(hooks.resuming_exactly(trainer))
+            undo.callback(wrap_method(trainer, "_inner_training_loop", self._prepare))
+            for name in ("create_scheduler", "_load_optimizer_and_scheduler"):  # DeepSpeed loads between the two.
+                undo.callback(wrap_method(trainer, name, self._note_optimizer))
+            return train(*args, **kwargs)
+
+    def _require_same_best(self, trainer: Any) -> None:
+        """`metric_for_best_model` must be the monitor, unless a scheduler or a stopper has another use for it."""
+        args, monitor = trainer.args, self._monitor
+        schedules_by_it = args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy") or trainer.lr_scheduler
+        if not (monitor and args.metric_for_best_model) or schedules_by_it or _early_stoppers(trainer):
+            return
+        theirs = "eval_" + args.metric_for_best_model.removeprefix("eval_"), "max" if args.greater_is_better else "min"
+        if self._driver.saves_checkpoints and theirs != (monitor.key, monitor.mode):
+            raise ConfigError(
+                f"the Trainer takes the {theirs[1]} of {theirs[0]!r} for the best, but the run the {monitor.mode} of "
+                f"{monitor.key!r}; remove metric_for_best_model, or make it and greater_is_better agree"
+            )
+
+    def _prepare(self, loop: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Here `model_init` has made the model, and nothing has yet wrapped it, sharded it or copied its weights."""
+        trainer = self._trainer
+        self._register(trainer)
+        if folder := self._driver.resume_path():
+            self._companions.resume(trainer, folder)
+        if trainer.is_deepspeed_enabled and self._driver.saves_checkpoints:
+            zero = trainer.accelerator.state.deepspeed_plugin.deepspeed_config["zero_optimization"]
+            zero.setdefault("stage3_gather_16bit_weights_on_model_save", True)  # Or else it saves only shards.
+        return loop(*call, **kwargs)
+
+    def _note_optimizer(self, method: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._driver.note_optimizers(self._trainer.optimizer, self._trainer.lr_scheduler)
+        result = method(*call, **kwargs)
+        self._driver.note_optimizers(self._trainer.optimizer, self._trainer.lr_scheduler)
+        return result
+
+    def _register(self, trainer: Any) -> None:
+        """Make the Trainer's save part of each checkpoint. That loads `from_checkpoint`, until training has begun."""
+        model, starting = trainer.model, [trainer]
+
         def load(folder: Path) -> None:
             # Like from_pretrained, another run's checkpoint may give just the base of a model with a new head.
             is_foreign = not folder.resolve().is_relative_to(self._driver.run.dir.resolve())
-            load_weights(model, folder, partly=is_foreign and hasattr(without_wrappers(model), "from_pretrained"))
+            for each in self._companions.models_to_start(*starting) if starting else [model]:
+                load_weights(each, folder, partly=is_foreign and hasattr(without_wrappers(each), "from_pretrained"))
 
-        self._driver.register(self._saves.collect, load, training_only=TRAINING_ONLY)
+        self._driver.register(self._saves.collect, load, training_only=hooks.TRAINING_ONLY)
+        starting.clear()
+        self._is_registered = True
 
-    def _after_train(self, trainer: Any) -> None:
+    def _after_train(self) -> None:
         """Tidy up, also after an exception, of which the Trainer tells its callbacks nothing."""
+        trainer, self._trainer = self._trainer, None
         self._has_begun = self._is_idle = False
         self._during_training.close()
         self._saves.close()
         self._saves.clear_leftovers(trainer)
         self._driver.abandon()
 
-    def _follow(self, args: Any) -> None:
+    def _follow(self, trainer: Any) -> None:
         """Until training ends, hook into what the Trainer tells no callback of."""
         undo = self._during_training
-        trainer = self._hooks.trainer
         undo.close()
-        undo.callback(intercept(transformers.trainer_callback.CallbackHandler, "call_event", self._after_all_callbacks))
-        if trainer is None:
-            return
-        undo.callback(intercept_method(trainer, "_evaluate", self._evaluate))
+        undo.callback(wrap_method(trainer.callback_handler, "call_event", self._after_all_callbacks))
+        undo.callback(wrap_method(trainer, "_evaluate", self._evaluate))
         if self._is_idle:
-            undo.enter_context(without_batches(trainer))
-        elif args.logging_nan_inf_filter and not transformers.utils.is_torch_xla_available():
-            undo.callback(intercept_method(trainer, "training_step", self._losses.intercept))
+            undo.enter_context(hooks.without_batches(trainer))
+        elif trainer.args.logging_nan_inf_filter and not transformers.utils.is_torch_xla_available():
+            undo.callback(wrap_method(trainer, "training_step", self._losses.intercept))
 
     def _evaluate(self, evaluate: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Decide after the last of several evaluation sets. Each one looks like a whole evaluation to a callback."""
@@ -228,16 +315,14 @@ class RunCallback(transformers.TrainerCallback):
             metrics = evaluate(*call, **kwargs)
         finally:
             self._is_evaluating = False
-        trainer = self._hooks.trainer
+        trainer = self._trainer
         self._decide(trainer.args, trainer.state, trainer.control)
         return metrics
 
     def _after_all_callbacks(self, function: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A callback that comes after this one may ask for an evaluation, or end training, which needs a save."""
         control = function(*call, **kwargs)
-        handler, event, args, state, *_ = call
-        if self not in handler.callbacks:
-            return control
+        event, args, state, *_ = call
         if event in ("on_step_end", "on_epoch_end") and (control.should_log or control.should_evaluate):
             self._look_at_weights()  # All ranks are here, which they need not be in on_log.
         is_last_hook = event in ("on_epoch_end", "on_evaluate", "on_log") and not control.should_evaluate
@@ -273,8 +358,25 @@ class RunCallback(transformers.TrainerCallback):
         elif self._weights.has_diverged:
             problem = f"the weights are not finite at step {self._driver.step}, so they are neither saved nor ranked"
             self._driver.run.warn_once("diverged", f"{problem}; `stop: divergence` ends such a run at once")
-        if is_due and not self._saves.is_asked_for:
-            self._saves.ask(self._hooks.trainer, args, state, control)
+        if is_due and self._saves.folder is None:
+            self._saves.ask(self._trainer, args, state, control)
+
+
+def _early_stoppers(trainer: Any) -> list[Any]:
+    return [each for each in trainer.callback_handler.callbacks if isinstance(each, transformers.EarlyStoppingCallback)]
+
+
+def _resume_early_stoppers(trainer: Any) -> bool:
+    """Give each its count, which the Trainer saves but by default does not load. Returns whether one has run out."""
+    stoppers = _early_stoppers(trainer) if trainer.state.global_step else []
+    for stopper in stoppers:
+        name = stopper.__class__.__name__
+        saved: Any = trainer.state.stateful_callbacks.setdefault(name, stopper.state())
+        namesakes = [each for each in stoppers if each.__class__.__name__ == name]
+        # For several of one class, each save adds their states to a list.
+        own = saved if "attributes" in saved else saved[namesakes.index(stopper) - len(namesakes)]
+        stopper.early_stopping_patience_counter = own["attributes"]["early_stopping_patience_counter"]
+    return any(each.early_stopping_patience_counter >= max(each.early_stopping_patience, 1) for each in stoppers)
 
 
 def _settings_of(args: Any, model: Any) -> dict[str, Any]:
@@ -386,7 +488,7 @@ def _changing(model: Any) -> Iterator[tuple[str, Any]]:
     is_lazy = torch.nn.parameter.is_lazy
     for name, tensor in changed_by_training(model).items():
         if tensor.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64) and not is_lazy(tensor):
-            part = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
+            part = (tensor.to_local() if hasattr(tensor, "to_local") else getattr(tensor, "ds_tensor", tensor)).detach()
             if type(part) is torch.Tensor and part.layout is torch.strided and part.numel() and not part.is_meta:
                 yield name, part
 
@@ -401,7 +503,5 @@ def _are_finite(tensors: list[Any]) -> bool:
 
 def _is_unextended(trainer: Any) -> bool:
     """Whether the Trainer and all its callbacks are the library's or ours, so that nothing else can evaluate."""
-    if trainer is None:
-        return False
     parts = [trainer, *trainer.callback_handler.callbacks]
     return all(type(part).__module__.startswith(("transformers.", "resultbus.")) for part in parts)

@@ -2,98 +2,134 @@
 
 import json
 import logging
-import math
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Generator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from ....common.errors import ConfigError
+from ....common.manifest import CheckpointError
 from ....common.secrets import is_secret
-from ....listeners.loggers.patching import intercept, intercept_method
-from ....trackers.events import RunEnded
+from ....common.versions import check_version
 from ...checkpoints.wrappers import without_wrappers
-from ..driver import LoopDriver
 from ..finding import import_framework
+from ..internals import require_internals, variables_of_caller, wrap_method
 from . import torch, transformers
+from .companions import COMPANIONS_FILE
+from .shards import is_sharded
 from .weights import load_weights, save_what_adapters_omit
 
-TRAINING_ONLY = ("optimizer.pt", "optimizer.bin", "optimizer_[0-9]*", "scheduler.pt", "scaler.pt", "rng_state*.pth")
-"""What the Trainer saves only so as to resume. DeepSpeed's folder is not among it, since it may hold the weights."""
+_LOSS_FILE = "unlogged_loss.json"
+TRAINING_ONLY = (
+    *("optimizer.pt", "optimizer.bin", "optimizer_[0-9]*", "scheduler.pt", "scaler.pt", "rng_state*.pth"),
+    *(COMPANIONS_FILE, _LOSS_FILE),
+)
+"""What is saved only so as to resume. DeepSpeed's folder is not among it, since it may hold the weights."""
+
+_Trainer = transformers.Trainer
+_INTERNALS = {
+    _Trainer: """
+        _inner_training_loop _load_from_checkpoint _load_optimizer_and_scheduler _load_rng_state _evaluate _save
+        _push_from_checkpoint _maybe_log_save_evaluate _globalstep_last_logged _total_loss_scalar get_batch_samples
+    """,
+    transformers.trainer_callback.CallbackHandler: "call_event",
+}
+# For each Trainer, the ids of the callbacks that have wrapped it. It keeps those alive.
+_wrapped_by: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
 
 
-class TrainerHooks:
-    """Surrounds the methods of each Trainer that has `callback`, until the run ends."""
+class WrappingCallback(transformers.TrainerCallback):
+    """Wraps methods of each Trainer that it is given to. No other Trainer changes, nor does the class.
 
-    def __init__(self, driver: LoopDriver, callback: object, after_train: Callable[[Any], None]) -> None:
-        self.trainer: Any = None
-        """The Trainer whose `train` is under way. It stays None for a subclass that trains without that method."""
-        self._driver = driver
-        self._callback = callback
-        self._after_train = after_train
-        undo = ExitStack()
-        undo.callback(intercept(transformers.Trainer, "train", self._train))
-        undo.callback(intercept(transformers.Trainer, "hyperparameter_search", self._search))
-        driver.run.bus.subscribe(lambda _: undo.close(), RunEnded)
-        driver.time_calls(transformers.Trainer, "evaluate", lambda trainer: self._stage(trainer, "validate"))
-        driver.time_calls(transformers.Trainer, "predict", lambda trainer: self._stage(trainer, "test"))
+    The Trainer has loaded its checkpoint before it tells a callback of a training, and it tells none of an exception.
+    """
 
-    def _is_ours(self, trainer: Any) -> bool:
-        return self._callback in trainer.callback_handler.callbacks
+    _BYPASSED = "give the callback to Trainer(callbacks=...) or trainer.add_callback(), and then call trainer.train()"
+    wraps_trainers = True
+    """Internal. False if another callback calls its :meth:`wrappers`."""
 
-    def _stage(self, trainer: Any, stage: str) -> str | None:
-        return stage if self._is_ours(trainer) else None
+    def __init__(self) -> None:
+        check_version("transformers", transformers.__version__)
+        require_internals("transformers", _INTERNALS)
+        require_internals("transformers", {_Trainer._maybe_log_save_evaluate: "tr_loss"})
 
-    def _search(self, search: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._is_ours(call[0]):
-            raise ConfigError(
-                "hyperparameter_search trains many models, but a run is one training; "
-                "search without the callback, or write the objective yourself and call start() in it for each trial"
-            )
-        return search(*call, **kwargs)
+    @property
+    def __class__(self) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """`Trainer.add_callback` calls no hook. All that it does with a callback is to ask for its class."""
+        self._wrap_caller(_Trainer.add_callback)
+        return type(self)
 
-    def _train(self, train: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        trainer = call[0]
-        run = self._driver.run
-        if not self._is_ours(trainer):
-            return train(*call, **kwargs)
-        if run.stop is not None and self._driver.step > run.resumed_step and not self._driver.can_train():
-            # Even getting ready would change the weights, by loading a checkpoint or by calling `model_init`.
-            summary = {"train_runtime": 0.0, "train_loss": math.nan}
-            return transformers.trainer_utils.TrainOutput(trainer.state.global_step, math.nan, summary)
-        with ExitStack() as undo:
-            undo.callback(self._after_train, trainer)
-            undo.callback(setattr, self, "trainer", None)
-            self.trainer = trainer
-            undo.callback(intercept(transformers.Trainer, "_load_from_checkpoint", _load_to_resume, only=trainer))
-            undo.callback(intercept_method(trainer, "_load_optimizer_and_scheduler", self._note_optimizer))
-            if not hasattr(transformers.trainer, "safe_globals") and hasattr(torch.serialization, "safe_globals"):
-                undo.callback(intercept(transformers.Trainer, "_load_rng_state", _allow_numpy, only=trainer))
-            return train(*call, **kwargs)
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._wrap_caller(_Trainer.__init__)
 
-    def _note_optimizer(self, load: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._driver.note_optimizers(self.trainer.optimizer, self.trainer.lr_scheduler)
-        return load(*call, **kwargs)
+    def wrappers(self) -> dict[str, Callable[..., Any]]:
+        """Internal. By a method's name, what is called in its place: with the Trainer, the method and the arguments."""
+        raise NotImplementedError
+
+    def _wrap_caller(self, method: Any) -> None:
+        """Wrap the Trainer whose `method` is under way, once."""
+        trainer = variables_of_caller(method).get("self")
+        if trainer is not None and self.wraps_trainers and id(self) not in _wrapped_by.setdefault(trainer, set()):
+            _wrapped_by[trainer].add(id(self))
+            for name, wrapper in self.wrappers().items():
+                wrap_method(trainer, name, partial(self._unless_removed, trainer, wrapper))
+
+    def _unless_removed(self, trainer: Any, wrapper: Any, method: Any, call: Any, kwargs: dict[str, Any]) -> Any:
+        is_ours = self in trainer.callback_handler.callbacks
+        return wrapper(trainer, method, *call, **kwargs) if is_ours else method(*call, **kwargs)
+
+
+@contextmanager
+def resuming_exactly(trainer: Any) -> Generator[None]:
+    """Inside, `trainer` loads a checkpoint's weights only if they fit, and NumPy's generator in any release."""
+    with ExitStack() as undo:
+        undo.callback(wrap_method(trainer, "_load_from_checkpoint", partial(_load_to_resume, trainer)))
+        if not hasattr(transformers.trainer, "safe_globals") and hasattr(torch.serialization, "safe_globals"):
+            undo.callback(wrap_method(trainer, "_load_rng_state", _allow_numpy))
+        yield
+
+
+def save_unlogged_loss(trainer: Any, folder: Path) -> None:
+    """Keep the sum of the losses since the last log, which the Trainer forgets. All ranks must call it."""
+    total = variables_of_caller(_Trainer._maybe_log_save_evaluate).get("tr_loss")
+    if total is not None and trainer._globalstep_last_logged < trainer.state.global_step:
+        saved = {"since": trainer._globalstep_last_logged, "sum": trainer.accelerator.reduce(total, "mean").item()}
+        if trainer.is_world_process_zero():
+            (folder / _LOSS_FILE).write_text(json.dumps(saved), "utf-8")
+
+
+def resume_unlogged_loss(trainer: Any, folder: Path) -> None:
+    """Have the next `loss` be the mean since the last log. That of only a few batches could become the best."""
+    total = variables_of_caller(_Trainer._inner_training_loop).get("tr_loss", getattr(trainer, "_tr_loss", None))
+    if total is not None and (folder / _LOSS_FILE).exists():  # Which of the two it is depends on the release.
+        saved = json.loads((folder / _LOSS_FILE).read_bytes())
+        total.fill_(saved["sum"])
+        trainer._globalstep_last_logged = saved["since"]
+        trainer._total_loss_scalar -= saved["sum"]  # `train_loss` is about the steps of this job.
 
 
 def _holds_whole_model(trainer: Any) -> bool:
     """Whether each process has all the weights. FSDP, DeepSpeed and the like split them, and do their own loading."""
     settings = ("is_fsdp_enabled", "is_fsdp_xla_enabled", "is_deepspeed_enabled", "is_tp_enabled")
     is_split = any(getattr(trainer, name, False) for name in settings) or transformers.utils.is_sagemaker_mp_enabled()
-    return not is_split and not any(hasattr(parameter, "to_local") for parameter in trainer.model.parameters())
+    return not is_split and not any(map(is_sharded, trainer.model.parameters()))
 
 
-def _load_to_resume(load: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _load_to_resume(trainer: Any, load: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Load the weights in the Trainer's place. It would pass over renamed keys, and knows only some adapters."""
-    if len(call) == 2 and not kwargs and _holds_whole_model(call[0]):
-        # A subclass may save without the frozen weights.
-        load_weights(call[0].model, Path(call[1]), partly=True, resuming=True)
-    else:
+    if len(call) != 1 or kwargs or not _holds_whole_model(trainer):
         load(*call, **kwargs)
+    elif trainer.__class__._load_from_checkpoint is _Trainer._load_from_checkpoint:
+        # A subclass may save without the frozen weights.
+        load_weights(trainer.model, Path(call[0]), partly=True, resuming=True)
+    else:
+        load(*call)
+        with suppress(CheckpointError):  # The subclass may have a format of its own, or rely on the Trainer's loading.
+            load_weights(trainer.model, Path(call[0]))
 
 
 def _allow_numpy(load: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -111,7 +147,7 @@ def without_batches(trainer: Any) -> Generator[None]:
     `should_training_stop` is not enough: the Trainer looks at that only after its first step.
     """
     logger = logging.getLogger("transformers.trainer")
-    undo = intercept_method(trainer, "get_batch_samples", _no_batches)
+    undo = wrap_method(trainer, "get_batch_samples", _no_batches)
     logger.addFilter(_is_not_about_empty_data)
     try:
         yield
@@ -132,45 +168,41 @@ class Saves:
     """A callback cannot save; it can only ask the Trainer to, after the step's logging and evaluation.
 
     For that save the Trainer's `output_dir` points into the run folder, where its rotation finds nothing of the user's
-    to delete. `trainer` is None if a subclass trains without `Trainer.train`.
+    to delete.
     """
 
     def __init__(self, run_dir: Path, is_main: bool) -> None:
         self._staging = run_dir / ".transformers"
         self._uploads = run_dir / ".transformers-uploads"
         self._is_main = is_main
-        self._asked_for: Path | None = None
+        self.folder: Path | None = None
+        """Where the Trainer puts the save that has been asked for. None between saves."""
         self._whole_model: Any = None
         self._output_dir = ""
         self._undo = ExitStack()
 
-    @property
-    def is_asked_for(self) -> bool:
-        return self._asked_for is not None
-
     def ask(self, trainer: Any, args: Any, state: Any, control: Any) -> None:
         """Have the Trainer save this step. :meth:`close` undoes all that this changes."""
         # If the Trainer is about to save anyway, the folder is its own and is copied.
-        if not control.should_save and not (args.push_to_hub and trainer is None):
+        if not control.should_save:
             self._redirect(trainer, args, state)
-        self._undo.callback(intercept_method(state, "save_to_json", partial(_save_state, state)))
-        if trainer is not None:
-            self._undo.callback(intercept_method(trainer, "_save", partial(_save_without_tokens, args)))
-        if trainer is not None and _holds_whole_model(trainer):
-            self._undo.callback(intercept_method(trainer, "_save", partial(_save_model, trainer)))
+        self._undo.callback(wrap_method(state, "save_to_json", partial(_save_state, state)))
+        self._undo.callback(wrap_method(trainer, "_save", partial(_save_without_tokens, args)))
+        if _holds_whole_model(trainer):
+            self._undo.callback(wrap_method(trainer, "_save", partial(_save_model, trainer)))
             self._set(self, "_whole_model", without_wrappers(trainer.model))
-        self._set(self, "_asked_for", Path(args.output_dir, f"checkpoint-{state.global_step}"))
+        self._set(self, "folder", Path(args.output_dir, f"checkpoint-{state.global_step}"))
         control.should_save = True
 
     def collect(self, folder: Path) -> None:
         """Put what the Trainer has just saved into `folder`."""
-        if self._asked_for is None:
+        if self.folder is None:
             raise RuntimeError("only the Trainer can save its state; use a schedule, or run.request_stop()")
-        if self._asked_for.parent == self._staging:
+        if self.folder.parent == self._staging:
             folder.rmdir()
-            self._asked_for.rename(folder)
+            self.folder.rename(folder)
         else:
-            shutil.copytree(self._asked_for, folder, dirs_exist_ok=True)
+            shutil.copytree(self.folder, folder, dirs_exist_ok=True)
         if self._whole_model is not None:
             save_what_adapters_omit(self._whole_model, folder)
 
@@ -195,7 +227,7 @@ class Saves:
         self._output_dir = args.output_dir
         self._set(args, "output_dir", str(self._staging))
         if args.push_to_hub and self._is_main:
-            self._undo.callback(intercept_method(trainer, "_push_from_checkpoint", partial(self._push, trainer)))
+            self._undo.callback(wrap_method(trainer, "_push_from_checkpoint", partial(self._push, trainer)))
 
     def _push(self, trainer: Any, push: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Upload from the real `output_dir`. It goes on in the background, where it may outlast the checkpoint."""

@@ -1,33 +1,24 @@
 """The callback for the Hugging Face Trainer that starts and ends a run by itself."""
 
-import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from ....listeners.loggers.patching import intercept
+from ....trackers.journal.format import JOURNAL_NAME
 from ...config.layers import Overrides
 from ...run import Run
 from ..own_run import Config, OwnRun
-from . import transformers
+from .hooks import WrappingCallback
 
 
-class TrainerCallback(transformers.TrainerCallback):
+class TrainerCallback(WrappingCallback):
     """Makes each `train` a run of `config`, which is whatever `start` takes. With ``resume: true`` it resumes too."""
 
     def __init__(self, config: Config = None, overrides: Overrides | None = None) -> None:
+        super().__init__()
         self._own = OwnRun(config, overrides)
         self._inner: Any = None
         self._is_training = False
-        # The Trainer has loaded its checkpoint before it tells a callback anything, and it tells none of an exception.
-        own = weakref.ref(self)
-
-        def around_train(train: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            callback = own()
-            if callback is None or callback._is_training or callback not in call[0].callback_handler.callbacks:
-                return train(*call, **kwargs)
-            return callback._train(*call, **kwargs)
-
-        weakref.finalize(self, intercept(transformers.Trainer, "train", around_train))
 
     @property
     def run(self) -> Run[Any] | None:
@@ -36,7 +27,7 @@ class TrainerCallback(transformers.TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not self._is_training:
-            raise RuntimeError('this Trainer trains without Trainer.train(); use run.callback("transformers") for it')
+            raise RuntimeError(self._BYPASSED)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
         if self._inner is None:
@@ -44,16 +35,31 @@ class TrainerCallback(transformers.TrainerCallback):
 
     on_predict = on_evaluate
 
-    def _train(self, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def wrappers(self) -> dict[str, Callable[..., Any]]:
+        return {"train": self._train} | {name: partial(self._score, name) for name in ("evaluate", "predict")}
+
+    def _score(self, name: str, trainer: Any, score: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Start a new run before its first evaluation, so that this is one of the weights of `from_checkpoint`."""
+        if self._inner is None and not (self._own.folder() / JOURNAL_NAME).is_file():
+            self._add_callback_of(self._own.open(), trainer)
+        if self._inner in trainer.callback_handler.callbacks:
+            score = partial(self._inner.wrappers()[name], trainer, score)
+        return score(*args, **kwargs)
+
+    def _train(self, trainer: Any, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._own.open() as run:
-            callbacks = trainer.callback_handler.callbacks
-            callbacks[:] = [callback for callback in callbacks if callback is not self._inner]
-            self._inner = run.callback("transformers")
+            self._add_callback_of(run, trainer)
+            if path := self._inner.resume_path:
+                args, kwargs = ((path, *args[1:]), kwargs) if args else ((), kwargs | {"resume_from_checkpoint": path})
             self._is_training = True
-            callbacks.insert(callbacks.index(self), self._inner)
             try:
-                # From the top, so that it passes the hooks that the run's callback has just put in.
-                path = self._inner.resume_path or resume_from_checkpoint
-                return transformers.Trainer.train(trainer, path, *args, **kwargs)
+                return self._inner.wrappers()["train"](trainer, train, *args, **kwargs)
             finally:
                 self._is_training = False
+
+    def _add_callback_of(self, run: Run[Any], trainer: Any) -> None:
+        callbacks = trainer.callback_handler.callbacks
+        callbacks[:] = [callback for callback in callbacks if callback is not self._inner]
+        self._inner = run.callback("transformers")
+        self._inner.wraps_trainers = False
+        callbacks.insert(callbacks.index(self), self._inner)

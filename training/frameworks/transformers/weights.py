@@ -7,8 +7,9 @@ import copy
 import importlib
 import json
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from ....common.manifest import CheckpointError
 from ...checkpoints.wrappers import OUTSIDE_ADAPTERS, uncompiled, with_keys_of, without_wrapper_keys, without_wrappers
 from ..finding import import_framework
 from . import safetensors, torch, transformers
+from .shards import taking_whole_tensors
 
 _MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -36,10 +38,41 @@ def load_weights(model: Any, folder: Path, *, partly: bool = False, resuming: bo
     """
     if not isinstance(model, torch.nn.Module):
         raise CheckpointError(f"{folder} holds the weights of a torch module, which a {type(model).__name__} is not")
-    model = without_wrappers(model)
-    if _saved_adapters(folder):
-        _load_adapters(model, folder, partly=partly)
+    parts = _parts_of(without_wrappers(model), folder)
+    loads = [(part, load) for part, path in parts for load in _loads(part, path, partly=partly, resuming=resuming)]
+    for part, load in loads:
+        with taking_whole_tensors(part):
+            load()
+
+
+def _parts_of(model: Any, folder: Path) -> Iterator[tuple[Any, Path]]:
+    """The model with its folder. Of sentence-transformers, each module with weights, since each saves itself."""
+    if hasattr(model, "sub_modules") and (folder / "router_config.json").is_file():
+        routes = json.loads((folder / "router_config.json").read_bytes())["structure"]
+        paths = {f"sub_modules.{route}.{at}": path for route in routes for at, path in enumerate(routes[route])}
+        modules = {
+            f"sub_modules.{route}.{at}": each for route, of in model.sub_modules.items() for at, each in enumerate(of)
+        }
+    elif isinstance(model, torch.nn.Sequential) and (folder / "modules.json").is_file():
+        paths = {entry["name"]: entry["path"] for entry in json.loads((folder / "modules.json").read_bytes())}
+        modules = dict(model.named_children())
+    else:
+        yield model, folder
         return
+    if paths.keys() != modules.keys() or not all((folder / Path(path).name).is_dir() for path in paths.values()):
+        raise CheckpointError(
+            f"{folder} holds other modules than the model; build the model as it was when it was saved"
+        )
+    for name, module in modules.items():
+        path = folder / Path(paths[name]).name
+        if module.state_dict() or _find_file(path, _MODEL_FILES):
+            yield from _parts_of(without_wrappers(getattr(module, "auto_model", module)), path)
+
+
+def _loads(model: Any, folder: Path, *, partly: bool, resuming: bool) -> list[Callable[[], object]]:
+    """Raise unless `folder` fits `model`. Returns the calls that load it."""
+    if _saved_adapters(folder):
+        return _loads_of_adapters(model, folder, partly=partly, resuming=resuming)
     if (file := _find_file(folder, _MODEL_FILES)) is None:
         advice = "FSDP's and DeepSpeed's shards have to be merged first, with their own tools"
         raise CheckpointError(f"{folder} holds no file with the model's weights; {advice}")
@@ -57,22 +90,21 @@ def load_weights(model: Any, folder: Path, *, partly: bool = False, resuming: bo
         both = [key for key in keys if key in saved]
         if len(both) > 1 and not _is_same(saved[both[0]], saved[both[-1]]):
             raise CheckpointError(f"{both[0]} and {both[-1]} differ in {folder}, but the model ties them; untie them")
-    model.load_state_dict(saved, strict=False)
+    return [partial(model.load_state_dict, saved, strict=False)]
 
 
 def save_what_adapters_omit(model: Any, folder: Path) -> None:
     """If `folder` holds adapters, add what else training changes, such as a head that was unfrozen by hand."""
-    if not _saved_adapters(folder):
-        return
-    names = set(getattr(model, "peft_config", ()))
-    omitted = {
-        key: tensor.detach().to("cpu", copy=True).contiguous()
-        for key, tensor in changed_by_training(model).items()
-        # An adapter's name is part of its keys. But of a prompt encoder, PEFT saves only the output.
-        if names.isdisjoint(key.split(".")) or key.startswith("prompt_encoder.")
-    }
-    if omitted:
-        safetensors.save_file(omitted, folder / OUTSIDE_ADAPTERS)
+    for part, path in _parts_of(model, folder):
+        names = set(getattr(part, "peft_config", ()))
+        omitted = {
+            key: tensor.detach().to("cpu", copy=True).contiguous()
+            for key, tensor in (changed_by_training(part) if _saved_adapters(path) else {}).items()
+            # An adapter's name is part of its keys. But of a prompt encoder, PEFT saves only the output.
+            if names.isdisjoint(key.split(".")) or key.startswith("prompt_encoder.")
+        }
+        if omitted:
+            safetensors.save_file(omitted, path / OUTSIDE_ADAPTERS)
 
 
 def changed_by_training(model: Any) -> dict[str, Any]:
@@ -122,7 +154,9 @@ def _require_fit(folder: Path, saved: _Tensors, own: _Tensors, needed: Collectio
 
 def _shape(tensor: Any) -> list[int] | None:
     """None for what takes any shape: a lazy layer's weight, or a module's extra state."""
-    return list(tensor.shape) if torch.is_tensor(tensor) and not torch.nn.parameter.is_lazy(tensor) else None
+    if not torch.is_tensor(tensor) or torch.nn.parameter.is_lazy(tensor):
+        return None
+    return list(getattr(tensor, "ds_shape", tensor.shape))  # ZeRO-3 leaves an empty tensor in its place.
 
 
 def _needed_keys(model: Any, own: _Tensors, saved: _Tensors) -> list[str]:
@@ -219,7 +253,7 @@ def _blank_copy(module: Any, copies: dict[int, Any]) -> Any:
             if isinstance(part, torch.nn.Module):
                 copies[id(part)] = _blank_copy(uncompiled(part), copies)
             elif isinstance(part, torch.nn.Parameter):
-                copies[id(part)] = torch.nn.Parameter(torch.empty_like(part, device="cpu"), requires_grad=False)
+                copies[id(part)] = torch.nn.Parameter(torch.empty(_shape(part), dtype=part.dtype), requires_grad=False)
             else:
                 copies[id(part)] = part.to("cpu", copy=True)
         return copies.get(id(part))
@@ -238,26 +272,24 @@ def _saved_adapters(folder: Path) -> dict[str, Path]:
     return {name: file for name, path in folders.items() if (file := _find_file(path, _ADAPTER_FILES))}
 
 
-def _load_adapters(model: Any, folder: Path, *, partly: bool) -> None:
-    """Load the adapters in `folder` into those of `model`. Which are active or trainable does not change."""
+def _loads_of_adapters(model: Any, folder: Path, *, partly: bool, resuming: bool) -> list[Callable[[], object]]:
+    """Like :func:`_loads`, for the adapters in `folder`. Which are active or trainable does not change."""
     if not _has_adapters(model):
         advice = "add them with get_peft_model or add_adapter first, as for training"
         raise CheckpointError(f"{folder} holds PEFT adapters, but the model has none; {advice}")
     peft = import_framework("peft")
-    own = model.state_dict()
-    adapters: dict[str, _Tensors] = {}
-    for name, file in _files_for(model, folder, partly=partly).items():
+    own = model.state_dict(keep_vars=True)
+    loads: list[Callable[[], object]] = []
+    for name, file in _files_for(model, folder, partly=partly, resuming=resuming).items():
         saved = _with_prefix_of(model, _read_tensors(file))
         # With "auto", PEFT would ask the Hub about the base model. Embeddings that it did save are among `own`.
-        current = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+        current = peft.get_peft_model_state_dict(model, dict(own), adapter_name=name, save_embedding_layers=False)
         _require_fit(folder, saved, own | current, current, partly=partly)
         _require_same_scale(file.with_name("adapter_config.json"), model.peft_config[name], partly=partly)
-        adapters[name] = current | saved
+        loads.append(partial(peft.set_peft_model_state_dict, model, current | saved, adapter_name=name))
     omitted = _read_omitted(model, folder)
     _require_fit(folder, omitted, own, (), partly=partly)
-    for name, tensors in adapters.items():
-        peft.set_peft_model_state_dict(model, tensors, adapter_name=name)
-    model.load_state_dict(omitted, strict=False)
+    return [*loads, partial(model.load_state_dict, omitted, strict=False)]
 
 
 def _require_same_scale(config_file: Path, own: Any, *, partly: bool) -> None:
@@ -271,9 +303,13 @@ def _require_same_scale(config_file: Path, own: Any, *, partly: bool) -> None:
         warn(f"{problem}, so the same weights give other outputs")
 
 
-def _files_for(model: Any, folder: Path, *, partly: bool) -> dict[str, Path]:
+def _files_for(model: Any, folder: Path, *, partly: bool, resuming: bool) -> dict[str, Path]:
     """The file for each of the model's adapters that has one."""
     files = _saved_adapters(folder)
+    if len(files) > 1 and "ref" in files and "ref" not in model.peft_config:  # TRL's frozen reference.
+        if resuming:
+            raise CheckpointError(f"{folder} was trained against a reference adapter; build the model as it was then")
+        del files["ref"]
     active = _active_adapters(model)
     if len(files) == 1 and ("default" in files or not files.keys() <= model.peft_config.keys()):
         # A single adapter may go by any name. After `add_adapter`, the Trainer does not even save the name.
