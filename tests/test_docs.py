@@ -25,7 +25,7 @@ from support.logs import write
 pytestmark = pytest.mark.heavy
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RUN_APART = ("README", "evaluators", "frameworks", "lightning", "tutorial", "recipes")
+RUN_APART = ("README", "evaluators", "frameworks", "lightning", "tutorial", "recipes", "trainer")
 
 
 def blocks(language):

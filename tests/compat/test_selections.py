@@ -5,7 +5,7 @@ import pytest
 from compat import selections
 
 
-@pytest.mark.parametrize("name", ["FRAMEWORKS", "MLFLOW", "POSTGRES", "RAY"])
+@pytest.mark.parametrize("name", ["FRAMEWORKS", "MLFLOW", "POSTGRES", "RAY", "STACKS"])
 def test_each_pattern_matches_files(name):
     assert selections.files(getattr(selections, name))
 

@@ -25,10 +25,10 @@ SHAPES = {
 
 MEETS = {
     "averaging": ("keras",),
-    "one_line": ("keras",),
-    "own_best": ("keras", "lightgbm", "xgboost"),
-    "own_stopper": ("keras", "lightgbm", "xgboost"),
-    "plateau": ("keras",),
+    "one_line": ("keras", "transformers"),
+    "own_best": ("keras", "lightgbm", "transformers", "xgboost"),
+    "own_stopper": ("keras", "lightgbm", "transformers", "xgboost"),
+    "plateau": ("keras", "transformers"),
 }
 """The frameworks whose subject has each of the optional hooks, or heeds each of the optional fields of `Script`."""
 

@@ -248,12 +248,13 @@ class Saves:
 
 def _save_without_tokens(args: Any, save: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """The Trainer pickles its arguments into each checkpoint, `hub_token` too, and never loads them again."""
-    secrets = {name: value for name, value in vars(args).items() if is_secret(name, value)}
-    vars(args).update(dict.fromkeys(secrets))
+    settings: dict[str, Any] = args.__dict__
+    secrets = {name: value for name, value in settings.items() if is_secret(name, value)}
+    settings.update(dict.fromkeys(secrets))
     try:
         save(*call, **kwargs)
     finally:
-        vars(args).update(secrets)
+        settings.update(secrets)
 
 
 def _save_model(trainer: Any, save: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -42,7 +42,7 @@ class TrainerCallback(WrappingCallback):
         """Start a new run before its first evaluation, so that this is one of the weights of `from_checkpoint`."""
         if self._inner is None and not (self._own.folder() / JOURNAL_NAME).is_file():
             self._add_callback_of(self._own.open(), trainer)
-        if self._inner in trainer.callback_handler.callbacks:
+        if self._inner is not None and self._inner in trainer.callback_handler.callbacks:
             score = partial(self._inner.wrappers()[name], trainer, score)
         return score(*args, **kwargs)
 

@@ -12,9 +12,9 @@ from conformance.subjects.transformers import TrainerSubject
 TEXTS = [{"text": f"{letter} a {letter}"} for letter in LETTERS]
 
 
-def llama():
+def llama(dropout=0.0):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=len(WORDS), attention_dropout=0.1, **sizes))
+    return LlamaForCausalLM(LlamaConfig(vocab_size=len(WORDS), attention_dropout=dropout, **sizes))
 
 
 class SftSubject(TrainerSubject):
@@ -22,7 +22,7 @@ class SftSubject(TrainerSubject):
 
     def build(self, shape, seed):
         torch.manual_seed(0 if shape == "peft" else seed)
-        model = llama()
+        model = llama(dropout=0.1)
         torch.manual_seed(seed)
         lora = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False)
         return peft.get_peft_model(model, lora) if shape == "peft" else model
