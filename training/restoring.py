@@ -114,7 +114,8 @@ def _path_of(which: object, folder: LocalFolder, lineage: Lineage) -> str:
     unreadable = {step: path for step, path in announced.items() if _is_unreadable(folder.path / path)}
     paths = unreadable | dict(lineage.resumed.checkpoints)
     if not paths:
-        raise CheckpointError(f"cannot restore {which!r}: {folder.path} has no checkpoint")
+        why = ", since `resultbus clean` has deleted them" if lineage.state.is_cleaned else ""
+        raise CheckpointError(f"cannot restore {which!r}: {folder.path} has no checkpoint{why}")
     best = _best_path(folder, lineage) if which == "best" else None
     best_step = next((step for step, path in paths.items() if path == best), None)
     why_no_best = f"{folder.path / best} is gone" if best else "the run has ranked no checkpoint"

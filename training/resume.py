@@ -34,7 +34,7 @@ _WHAT_TO_DO = "Put the whole journal back, or start another run with `from_check
 class Origin:
     """What every rank needs: the run's folder and id, and the loader of the checkpoint that the job starts from.
 
-    `is_own` says whether that checkpoint is this run's, and not the config's `from_checkpoint`.
+    `is_own` says whether the run goes on from that checkpoint, as it does not from the config's `from_checkpoint`.
     """
 
     dir: Path
@@ -64,7 +64,8 @@ def find_origin(
         precedent.admit(own, config.may_change)
     if state.started is not None:
         if state.is_cleaned and not _has_last_checkpoint(folder.path, state):
-            return replace(origin, cleaned_step=state.last_saved_step), _lineage_at_the_end(folder, state)
+            lineage = _lineage_at_the_end(folder, state)
+            return replace(origin, loader=_loader_of_best(lineage), cleaned_step=state.last_saved_step), lineage
         only = None if config.from_checkpoint else config.resume_items
         lineage = _lineage_to_resume(folder.path, state, only)
         if lineage.checkpoints:
@@ -149,6 +150,15 @@ def _lineage_at_the_end(folder: RunFolder, state: RunState) -> Lineage:
     lineage = Lineage.find(folder.path, state, only=())
     end = RunResumed(state.last_saved_step, folder.journal.stat().st_size, time.time(), lineage.resumed.checkpoints)
     return replace(lineage, resumed=end)
+
+
+def _loader_of_best(lineage: Lineage) -> Loader | None:
+    """It stands in for the last checkpoint of a cleaned run, since a script may well export its model at the end."""
+    run_dir, best = lineage.journal.parent, lineage.best_path()
+    if best is None or not (run_dir / best).exists():
+        report(f"the checkpoints of {run_dir} were cleaned away, so this job's model stays untrained")
+        return None
+    return Loader(run_dir / best, trust=True, expects_slim=True)
 
 
 def _require_same_source(own: ExperimentDescribed, config: RunConfig, lineage: Lineage) -> None:

@@ -129,7 +129,7 @@ class Visit:
 def spare_results(tracker: ResultTracker) -> None:
     """In a run whose last checkpoint was cleaned away, keep a script's closing scores from replacing the real ones.
 
-    Until the script restores a checkpoint, its model has weights that were never trained.
+    Until the script restores a checkpoint, its model has the best weights, or untrained ones.
     """
     results, hold_back = set(tracker.last_steps), tracker.hold_back
     reported: set[str] = set()

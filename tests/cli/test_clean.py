@@ -128,7 +128,7 @@ def test_only_the_runs_that_are_named_compete():
 
 @pytest.mark.parametrize("flags", ["-r", "-al", "-rs"])
 @pytest.mark.parametrize("name", ["0", "9"])
-def test_a_copy_shares_the_place_of_its_original(flags, name):
+def test_a_copy_shares_the_place_of_its_original(flags, name, reports):
     for loss in (1, 2, 3):
         train([loss, 9])
     copy(flags, "runs/1", f"runs/{name}")
@@ -137,6 +137,7 @@ def test_a_copy_shares_the_place_of_its_original(flags, name):
     assert restore("runs/1", model=Model()).step == restore(f"runs/{name}", model=Model()).step == 1
     for run in ("1", "2", "3", name)[: 3 if flags == "-rs" else 4]:  # No job takes a lock through a link.
         assert train([0, 0], dir=f"runs/{run}", resume=True)[0].resumed_step == 2
+    assert ["runs/3 were cleaned away" in message for message in reports()] == [True]
 
 
 # The next job
@@ -206,15 +207,15 @@ def test_a_complete_run_stays_complete(ends, config, flags, is_own, reports):
     assert steps_in("runs/a") == ([2] if flags == ["--best-only"] else [])
     (step, _), trained = job(dir="untouched", resume=True, is_own=is_own, **config)
     for _ in range(2):
-        assert job(resume=True, is_own=is_own, **config) == ((step, 0), trained)
+        assert job(resume=True, is_own=is_own, **config) == ((step, 2 if steps_in("runs/a") else 0), trained)
         assert row() == before
-    assert all("its earlier loss stays" in message for message in reports())
+    assert all("its earlier loss stays" in message or "stays untrained" in message for message in reports())
 
 
 @LOOPS
 @pytest.mark.parametrize("where", ["delete", "write", "rmtree"])
 @pytest.mark.parametrize("calls", [1, 4, 5])
-def test_a_cleaning_that_is_killed_leaves_a_complete_run_complete(where, calls, is_own):
+def test_a_cleaning_that_is_killed_leaves_a_complete_run_complete(where, calls, is_own, reports):
     train([1], dir="runs/better")
     job(is_own=is_own)
     before = row()
@@ -235,6 +236,7 @@ def test_a_cleaning_that_is_killed_leaves_a_complete_run_complete(where, calls, 
     clean("runs", "--keep", 1)
     assert list(Path("runs/a/checkpoints").iterdir()) == []
     assert (job(resume=True, is_own=is_own), row()) == (((6, 0), []), before)
+    assert all("stays untrained" in message for message in reports())
 
 
 @pytest.mark.parametrize(("room_after", "left"), [(2, []), (9, [6])])
@@ -254,6 +256,7 @@ def test_on_a_full_disk_the_last_checkpoint_goes_only_once_the_journal_says_so(r
     assert "No space left" in reports()[0]
     assert steps_in("runs/a") == left
     assert job(resume=True)[1] == []
+    assert ["stays untrained" in message for message in reports()] == [True] * (not left)
 
 
 @pytest.mark.heavy
@@ -340,7 +343,7 @@ def test_a_copy_beside_the_sweep_keeps_what_it_links_to(how):
 
 
 @pytest.mark.parametrize("target", ["runs/copy", "backup"])
-def test_a_file_with_hard_links_is_freed_with_the_last_of_them(target):
+def test_a_file_with_hard_links_is_freed_with_the_last_of_them(target, reports):
     train([1])
     train([2])
     size = resultbus("clean", "runs", "--keep", 1, "--dry-run").out.splitlines()[-1].split(", ")[1]
@@ -349,6 +352,7 @@ def test_a_file_with_hard_links_is_freed_with_the_last_of_them(target):
     assert survivors() == {"1"}
     assert sum(type(event) is CheckpointDeleted for event in read_journal("runs/2")) == 1
     assert train([0], dir=target, resume=True)[0].resumed_step == 1
+    assert ["stays untrained" in message for message in reports()] == [True] * (target != "backup")
 
 
 # What others need

@@ -498,7 +498,7 @@ def test_a_finished_run_stays_finished_after_a_cleaning_and_cannot_train_on(clea
         assert (run.resumed_step, run.best, row(), values_of("loss")) == (3, (2, 1), before, [3, 1, 2])
     with pytest.raises(ResultbusError, match="cleaned away"):
         job([3, 1, 2, 0], is_own=is_own)
-    assert len(reports()) == is_own  # Such a loop has logged a loss by then.
+    assert sum("loss stays" in message for message in reports()) == is_own  # Such a loop has logged a loss by then.
     assert row() == before
 
 
@@ -515,15 +515,16 @@ def test_a_model_that_could_not_be_loaded_replaces_no_test_score(clean, reports)
     clean()
     script()
     assert values_of("test/score") == [2]
-    assert "its earlier test/score stays" in reports()[0]
+    assert "its earlier test/score stays" in reports()[-1]
 
 
-def test_a_cleaned_run_saves_no_untrained_weights(clean):
+def test_a_cleaned_run_saves_no_untrained_weights(clean, reports):
     job([3, 1, 2])
     clean()
     with quiet_run(**RUN)[0] as run:
         assert (list(run.steps(3)), run.checkpoint(3, force=True)) == ([], None)
     assert not Path("runs/a/checkpoints/step-00000003").exists()
+    assert len(reports()) == (not any(Path("runs/a/checkpoints").iterdir()))
 
 
 def test_a_loop_of_ones_own_that_an_exit_has_left_goes_on_after_a_cleaning(clean):

@@ -25,7 +25,7 @@ class Registry:
     `is_own` says whether the loader's checkpoint is this run's, and not the config's `from_checkpoint`. Only then are
     the global generators loaded. Raises `CheckpointError` if the job would skip steps of which nothing was saved.
 
-    A run that is complete, and whose last checkpoint was deleted, has no loader and stays at its `cleaned_step`.
+    A run that is complete, and whose last checkpoint was deleted, stays at its `cleaned_step`. It loads its best.
     `trusts` says whether a checkpoint that the script restores may hold more than data.
     """
 
