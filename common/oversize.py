@@ -39,7 +39,7 @@ def note_for(value: Any) -> str:
 
 def to_limited(value: Any, stand_in: Callable[[Any], Any] = note_for) -> Any:
     """Like `to_plain`, but :func:`within_limit`. An array that is too large is never turned into lists."""
-    return within_limit(to_plain(value), stand_in)
+    return within_limit(to_plain(value, spares=is_bulk), stand_in)
 
 
 def within_limit(plain: Any, stand_in: Callable[[Any], Any] = note_for, room: int = MOST_VALUES) -> Any:

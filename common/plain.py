@@ -35,12 +35,13 @@ _MOST_BITS = 14_000
 PartsOf = Callable[[Any], Collection[Any] | None]
 
 
-def to_plain(value: Any, *, is_redacted: bool = True) -> Any:
+def to_plain(value: Any, *, is_redacted: bool = True, spares: Callable[[Any], bool] | None = None) -> Any:
     """`value` as JSON-like data. What has no such form becomes its text, which `is_redacted` as by :func:`to_text`.
 
-    Where the data would never end, a note such as ``<contains itself>`` stands in for the rest.
+    Where the data would never end, a note such as ``<contains itself>`` stands in for the rest. The parts that it
+    `spares` stay as they are.
     """
-    return _Plain(to_text if is_redacted else _as_text).convert(value)
+    return _Plain(to_text if is_redacted else _as_text, spares).convert(value)
 
 
 def to_text(value: object) -> str:
@@ -213,12 +214,13 @@ def recorded_config(value: object, *, typed: bool = True) -> dict[str, Any] | No
 
 
 class _Plain(Walker):
-    def __init__(self, text_of: Callable[[object], str]) -> None:
+    def __init__(self, text_of: Callable[[object], str], spares: Callable[[Any], bool] | None) -> None:
         super().__init__()
         self._text_of = text_of
+        self._spares = spares
 
     def convert(self, value: Any) -> Any:
-        if type(value) is float:
+        if type(value) is float or (self._spares is not None and self._spares(value)):
             return value
         given = value
         if isinstance(value, Enum):

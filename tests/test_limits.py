@@ -8,10 +8,10 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from resultbus.common import limits, manifest
+from resultbus.common import limits, manifest, oversize
 from resultbus.common.limits import LONGEST_KEY, LONGEST_LINE, MOST_VALUES
 from resultbus.listeners import LogError, read_log
-from resultbus.trackers import InvalidValueError, JournalError, JournalTracker, MemoryTracker, ParamsLogged
+from resultbus.trackers import ConfigError, InvalidValueError, JournalError, JournalTracker, MemoryTracker, ParamsLogged
 from resultbus.trackers.exits import DataLossError
 from resultbus.trackers.journal import format as journal_format
 from resultbus.trackers.journal import lines
@@ -57,6 +57,7 @@ TOO_MUCH = {
     "a table of text": ("table", lambda: [{"a": "x" * 1_000_000}] * 1000, "characters or more"),
     "a row of text": ("table", lambda: [dict.fromkeys(range(1000), "é" * 1_000_000)], "characters or more"),
     "a wide table": ("table", lambda: [dict.fromkeys(range(100_000))] * 100_000, "10,000,000,000 cells"),
+    "an array in a cell": ("table", lambda: [{"a": np.zeros(30_000_000, "f4")}], "a cell is over"),
     "a text in a cell": ("table", lambda: [{"a": "x" * 20_000_000}], "a cell is over"),
 }
 
@@ -77,6 +78,47 @@ def test_media_over_a_limit_are_refused_and_the_run_goes_on(capped, name):
     assert "the limit" in message
     assert series("run") == {"loss": [(1, 0.5)]}
     assert not Path("run/media").exists()
+
+
+def job_with_embeddings(way, first):
+    params = {"embeddings": np.zeros(30_000_000, "f4"), "lr": 0.1}
+    params["embeddings"][0] = first
+    try:
+        run, _ = quiet_run(dir="run", resume=True, params=params if way == "config" else {})
+        with run:
+            run.log_params(params)
+            for _ in run.steps(run.resumed_step + 1):
+                run.log_metrics({"loss": 1})
+    except ConfigError as error:
+        return str(error)
+    return run.resumed_step
+
+
+@pytest.mark.parametrize("way", ["config", "log_params"])
+def test_a_large_param_becomes_a_note_which_still_tells_a_change(capped, way):
+    assert [capped(job_with_embeddings, way, 1) for _ in range(2)] == [0, 1]
+    assert "embeddings has changed" in capped(job_with_embeddings, way, 2)
+    assert JOURNAL.stat().st_size + Path("run/config.yaml").stat().st_size < 50_000
+
+
+def test_a_note_is_never_used_as_a_param():
+    start({"dir": "run", "trackers": [], "params": {"embeddings": np.zeros(MOST_VALUES + 1)}}).end_run()
+    with pytest.raises(ConfigError, match=r"params\.embeddings: was too large"):
+        start("run/config.yaml", overrides=["dir=again"])
+
+
+def test_a_param_that_was_stored_whole_equals_its_note(monkeypatch):
+    def job():
+        run, _ = quiet_run(dir="run", resume=True, params={"weights": [0.5] * 5000})
+        with run:
+            for _ in run.steps(run.resumed_step + 1):
+                run.log_metrics({"loss": 1})
+        return run.resumed_step
+
+    job()
+    monkeypatch.setattr(oversize.within_limit, "__defaults__", (oversize.note_for, 100))
+    assert job() == 1
+    assert "too large" in JOURNAL.read_text()
 
 
 def histogram_of_many():

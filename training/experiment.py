@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import ConfigError
+from ..common.oversize import ADDRESS, NOT_FINITE, NOTE, comparable
 from ..common.plain import to_plain, to_text
 from ..common.secrets import HIDDEN, may_stand_for, without_secrets
 from ..common.settings.checks import as_list
@@ -24,7 +25,6 @@ from .config.models import RunConfig
 
 _MOST_LISTED = 10
 _NOT_SET = "not set"
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 # Scripts log all their arguments, and facts about the job among them. This matches the last part of such a key, in
 # lower case and with letters alone.
 _OF_THE_JOB = re.compile(
@@ -249,7 +249,9 @@ def _may_be_same(then: str, now: str) -> bool:
 
 
 def _in_words(key: str, then: str, now: str) -> str:
-    """Long values are shown from a little before where they differ."""
+    """Long values are shown from a little before where they differ. Of the longest there is only a checksum."""
+    if NOTE.search(then) and NOTE.search(now):
+        return f"{key} has changed"
     if then.count(HIDDEN) != now.count(HIDDEN) and _NOT_SET not in (then, now):
         return f"{key} has changed"  # What is masked in the one may be in clear in the other.
     same = len(os.path.commonprefix([then, now]))  # noqa: RUF071 - they are no paths
@@ -276,15 +278,19 @@ def _text_in(params: Mapping[str, Any], key: str) -> str:
 
 def _text(value: Any) -> str:
     """The same for values that are equal, also after the way through a journal or into another process."""
+    return _spelt_out(comparable(value))
+
+
+def _spelt_out(value: Any) -> str:
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_text, value))}]"  # pyright: ignore[reportUnknownArgumentType]
+        return f"[{', '.join(map(_spelt_out, value))}]"  # pyright: ignore[reportUnknownArgumentType]
     if isinstance(value, dict):
-        return f"{{{', '.join(sorted(f'{key}: {_text(item)}' for key, item in value.items()))}}}"  # pyright: ignore
+        return f"{{{', '.join(sorted(f'{key}: {_spelt_out(item)}' for key, item in value.items()))}}}"  # pyright: ignore
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return repr(int(value))
-    if value in ("NaN", "Infinity", "-Infinity"):
+    if value in NOT_FINITE:
         return repr(float(value))
-    return _ADDRESS.sub("", repr(value))
+    return ADDRESS.sub("", repr(value))
 
 
 def _absolute(path: str | Path) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, cast
 
 from ..errors import ConfigError
+from ..oversize import NOTE
 from ..plain import Walker, fields_of, recorded_config
 from ..secrets import HIDDEN, is_masked, is_secret, remember
 
@@ -37,12 +38,16 @@ def note_secrets(settings: object, secret_names: Collection[str] = ()) -> None:
 
 
 def refuse_masked(settings: object, secret_names: Collection[str] = ()) -> None:
-    """Raise `ConfigError` if one of the `settings` comes from a stored config that has a mask in its place."""
+    """Raise `ConfigError` if one of the `settings` comes from a stored config that has a stand-in for it."""
     for place, text in texts_in(settings):
         is_hidden = text == HIDDEN and place and place[0] in secret_names
         if is_hidden or MASKED_SETTING in text or is_masked(name_of(place), text):
             advice = "give the real value in an override, a RESULTBUS_ variable or the file"
             raise MaskedSettingError(f"is masked, since a stored config has no secrets; {advice}", *place)
+        if NOTE.fullmatch(text):
+            raise ConfigError(
+                "was too large for the stored config, which has a note in its place; give it again", *place
+            )
 
 
 class _TextFinder(Walker):

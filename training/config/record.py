@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from ...common.errors import ConfigError
 from ...common.files import replace_durably
+from ...common.oversize import is_bulk, to_limited, within_limit
 from ...common.plain import Walker, as_mapping, fields_of, recorded_config, to_plain, to_text
 from ...common.secrets import HIDDEN, is_masked, without_secrets
 from ...common.settings.capture import ConfigTracker
@@ -41,7 +42,7 @@ def as_record(config: RunConfig, params: object, policies: PolicySet) -> dict[st
     given = settings.pop("params")
     described = _Described().convert(settings)
     described["trackers"] = _without_secret_settings(described["trackers"])
-    return _masked(to_plain(described, is_redacted=False) | {"params": _repeatable(given, params)})
+    return _masked(to_plain(described, is_redacted=False) | {"params": within_limit(_repeatable(given, params))})
 
 
 def as_params(record: Mapping[str, Any], monitor: MetricSelection | None) -> dict[str, Any]:
@@ -136,11 +137,11 @@ def _repeatable(given: dict[Any, Any], params: Any) -> dict[Any, Any]:
     """
     if isinstance(params, dict):
         return _Storable().convert(given)
-    shown = to_plain(params)
+    shown = to_limited(params)
 
     def validates_alike(candidate: object) -> bool:
         try:
-            return to_plain(validated(params.__class__, _Storable(hides_secrets=False).convert(candidate))) == shown
+            return to_limited(validated(params.__class__, _Storable(hides_secrets=False).convert(candidate))) == shown
         except ConfigError:
             return False
 
@@ -152,7 +153,7 @@ def _repeatable(given: dict[Any, Any], params: Any) -> dict[Any, Any]:
 
 
 class _Storable(Walker):
-    """Like `to_plain`, but not yet redacted, and with the keys and dates that YAML can hold.
+    """Like `to_plain`, but not yet redacted, and with the keys and dates that YAML can hold. It spares bulk data.
 
     It leaves out each `SecretStr` if it `hides_secrets`, and each value that is one of the `secret_texts`.
     """
@@ -163,6 +164,8 @@ class _Storable(Walker):
         self._secret_texts = secret_texts
 
     def convert(self, value: Any) -> Any:
+        if is_bulk(value):
+            return value
         container = value
         value = as_mapping(value, self)
         if isinstance(value, Mapping):
