@@ -16,7 +16,7 @@ from ..listeners.series import Point
 from ..trackers.base import ResultTracker
 from ..trackers.delivery.sync import saved_feeds
 from ..trackers.delivery.tracker import RemoteTracker
-from ..trackers.delivery.trust import is_plain_store, require_plain_stores
+from ..trackers.delivery.trust import is_plain_store
 from ..trackers.delivery.worker import Delivery
 from ..trackers.events import Event, LoopEnded, MonitorUpdated, RunEnded, RunStarted, Status, StepEnded
 from ..trackers.factory import make_tracker, tracker_resolver
@@ -57,12 +57,11 @@ class ReopenedRun(ResultTracker):
         journal = folder / JOURNAL_NAME
         if not journal.is_file():
             raise JournalError(f"there is no run in {folder}")
-        self.dir = folder
         self._backends = MultiTracker([])
         self._deliveries: list[Delivery] = []
         with ExitStack() as self._held:
             try:
-                run_folder = self._held.enter_context(RunFolder.open(folder))
+                self._folder = self._held.enter_context(RunFolder.open(folder))
             except FolderInUseError:
                 advice = "log through that, or wait for its end"
                 raise ConfigError(f"a job has the run in {folder} open; {advice}") from None
@@ -70,18 +69,25 @@ class ReopenedRun(ResultTracker):
             if (record := MirrorRecord.read(folder)) is not None:  # As a job does, so that none goes on meanwhile.
                 self._mirror = JobMirror(record.url, record.lease, folder, resume=True)
                 self._held.callback(self._mirror.abandon)
-            self._state = state = run_folder.state
+                self._folder.copies = [self._mirror]
+            self._state = state = self._folder.state
             if state.started is None:
                 raise JournalError(f"there is no run in {folder}")
             self._start = RunStarted(state.started.id, state.name, state.started.tags, folder)
-            self._journal = run_folder.append_to_journal(self._start)
+            self._journal = self._folder.append_to_journal(self._start)
+            self._folder.anchor.guards.append(self._journal.guard)
             self._open_backends(trust=trust)
             self.start_run()
             for event in valid_events(read_from(journal, 0, (StepEnded, MonitorUpdated)), state.voids_in(journal)):
                 self.count_on_from(event)
             if self._mirror is not None:
-                self._mirror.follow(self, id)
+                self._mirror.follow(self, id, trust=trust)
             self._held = self._held.pop_all()
+
+    @property
+    def dir(self) -> Path:
+        """The run folder."""
+        return self._folder.path
 
     @property
     def best(self) -> Point | None:
@@ -116,6 +122,9 @@ class ReopenedRun(ResultTracker):
             rest = command("resultbus", "sync", short_path(self.dir))
             report(f"not all that was added to {self.dir} has been delivered yet. Deliver the rest with: {rest}")
 
+    def losses(self) -> list[str]:
+        return self._folder.losses() + self._journal.losses()
+
     def views(self) -> list[tuple[str, str]]:
         return self._backends.views()
 
@@ -136,9 +145,7 @@ class ReopenedRun(ResultTracker):
         if any(recipe.settings.get("offline") for recipe in remote):
             report(f"this run is logged offline. Deliver it with: {command('resultbus', 'sync', short_path(self.dir))}")
         elif remote:
-            if not trust:
-                require_plain_stores(self.dir)
-            self._deliveries = [Delivery(feed) for feed in saved_feeds(self.dir)]
+            self._deliveries = [Delivery(feed) for feed in saved_feeds(self.dir, trust=trust)]
 
     def _describe_start(self, name: str | None) -> RunStarted:
         if self.has_started:

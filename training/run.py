@@ -287,8 +287,11 @@ class Run(ResultTracker, Generic[ParamsT]):
         """End the loop after the current step, which is saved. Safe in a signal handler and from any thread."""
         self._loop.verdicts.request_stop(to_text(reason) or "requested")
 
-    def restore(self, which: Which | Checkpoint | os.PathLike[str] = "best") -> Checkpoint:
-        """Load a checkpoint into the registered items, also after the run has ended. Raises `CheckpointError`."""
+    def restore(self, which: Which | Checkpoint | os.PathLike[str] = "best", *, trust: bool = False) -> Checkpoint:
+        """Load a checkpoint into the registered items, also after the run has ended. Raises `CheckpointError`.
+
+        Of another run's checkpoint only data is loaded, unless `trust` is set here or in the config.
+        """
         loop = self._loop
         loop.raise_postponed()
         self._checkpoints.finish_saving()
@@ -308,7 +311,7 @@ class Run(ResultTracker, Generic[ParamsT]):
             checkpoint = checkpoint or self._checkpoints.choose(which)
             if loop.phase is not Phase.RUNNING:
                 loop.means.close(None)  # They describe the weights that are about to go.
-            loop.registry.restore(checkpoint)
+            loop.registry.restore(checkpoint, trust=trust is True)
         if self._run_is_open:
             self.emit(CheckpointRestored(checkpoint.step))
         own = self._checkpoints.of_step(checkpoint.step)

@@ -171,7 +171,7 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
         if ranks.is_main:
             describe_job(run)
         if own.mirror is not None:
-            own.mirror.follow(run, timekeeper.expect_upload)
+            own.mirror.follow(run, timekeeper.expect_upload, trust=True)
 
     ranks.exchange("going on with the run", begin)
     checkpoints.share()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, TypedDict
 
 from ...common.errors import ResultbusError, report
+from ...common.losses import report_loss
 from ...trackers.events import Event
 from ..printed_line import as_pattern
 
@@ -121,10 +122,11 @@ class Request:
         if self.progress is not None and total:
             self.progress(min(done / total, 1.0))
 
-    def report_once(self, topic: object, message: str) -> None:
+    def report_once(self, topic: object, message: str, *, is_loss: bool = False) -> None:
+        """What `is_loss` is damage that has cost the log values. A command that copies the log then fails."""
         if topic not in self._reported:
             self._reported.add(topic)
-            report(message)
+            (report_loss if is_loss else report)(message)
 
 
 class Reader(ABC):

@@ -311,7 +311,7 @@ class _EventFile:
 
     def _report_damage(self, start: int, outcome: str) -> None:
         problem = f"{self.file.path} is damaged at byte {self.file.position + start} (wrong checksum); {outcome}"
-        self._request.report_once((self.file.path, outcome), problem)
+        self._request.report_once((self.file.path, outcome), problem, is_loss=True)
 
 
 class _Shapes:

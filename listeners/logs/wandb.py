@@ -71,7 +71,7 @@ class WandbReader(Reader):
             if len(data) < length and fits:
                 return
             if not fits or checksum != zlib.crc32(data, zlib.crc32(bytes([kind]))):
-                self._request.report_once("damage", f"{self._file.path}: a damaged part is left out")
+                self._request.report_once("damage", f"{self._file.path}: a damaged part is left out", is_loss=True)
                 file.seek(left - _CHUNK.size - len(data), 1)
                 chunks = []
                 continue

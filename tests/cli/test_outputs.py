@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from resultbus.trackers import ConfigError
 from resultbus.training import Saver, export_weights, start
-from support import LOSS, change_a_byte, contents
+from support import LOSS, change_a_byte, contents, train
 from support.cli import resultbus
 from support.logs import losses_csv, series
 
@@ -130,3 +130,11 @@ def test_sync_exits_1_if_a_logged_file_cannot_be_copied(s3, reports):
     change_a_byte(next(Path("mirrored/media").rglob("sample*")))
     assert "lacks a part of the run" in resultbus("sync", "mirrored", status=1).err
     assert "has changed" in reports()[0]
+
+
+def test_export_exits_1_if_a_line_of_the_journal_is_damaged(reports):
+    train([3, 2, 1], dir="damaged")
+    journal = Path("damaged/journal.jsonl")
+    journal.write_text(journal.read_text().replace('{"loss":2.0}', '{"loss":2.0'))
+    assert "lacks a part" in resultbus("export", "damaged", "--to", "csv", "-o", "out.csv", status=1).err
+    assert "skipped a damaged line" in reports()[0]

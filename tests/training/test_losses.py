@@ -20,7 +20,8 @@ from resultbus.trackers import (
     RunEnded,
     file_tracker,
 )
-from support import log_points, points, quiet_run, readers, run_python
+from resultbus.training import reopen
+from support import log_points, points, quiet_run, readers, run_python, train
 
 FILL_THE_DISK = """
 import atexit, multiprocessing, resource, sys, resultbus
@@ -205,3 +206,22 @@ def test_mlflow_alone_loses_a_run_only_with_its_own_journal(sqlite_uri, reports)
     with pytest.raises(DataLossError, match=r"lacks a part of the run.*was deleted.*resultbus sync"):
         tracker.end_run()
     assert all("logged offline" in message for message in reports())
+
+
+def test_a_reopened_run_raises_for_what_its_journal_lacks(fill, reports):
+    train([1], dir="run")
+    run = reopen("run")
+    fill("journal.jsonl")
+    run.log_metrics({"test/loss": 1})
+    with pytest.raises(DataLossError, match="No space left"):
+        run.end_run()
+    assert "No space left" in reports()[0]
+
+
+def test_a_reopened_run_follows_its_folder():
+    train([1], dir="run")
+    with reopen("run") as run:
+        Path("run").rename("moved")
+        run.log_metrics({"test/loss": 2}, 1)
+        assert run.dir == Path("moved").absolute()
+    assert readers.from_journal("moved").series["test/loss"] == [(1, 2)]

@@ -16,11 +16,23 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from resultbus.listeners import MetricSelection
 from resultbus.policies import Stop
 from resultbus.trackers import ConfigError, ConsoleTracker, CSVTracker, MultiTracker
-from resultbus.training import CheckpointError, PerRank, Saver, follow_checkpoints, reopen, restore, sharded, start
+from resultbus.training import (
+    CheckpointError,
+    PerRank,
+    Saver,
+    export_weights,
+    follow_checkpoints,
+    reopen,
+    restore,
+    sharded,
+    start,
+)
 from resultbus.training.checkpoints import unpickling
 from support import contents, train
+from support.cli import resultbus
 from support.payloads import Call, has_run, payload
 
 CHECKPOINT = Path("theirs/checkpoints/step-00000001")
@@ -51,6 +63,12 @@ def by_from_checkpoint(trust, **items):
 
 
 def by_run_restore(trust, **items):
+    with start({"dir": f"mine-{trust}", "trackers": []}) as run:
+        run.register(**items)
+        run.restore(CHECKPOINT, trust=trust)
+
+
+def by_run_restore_and_config(trust, **items):
     with start({"dir": f"mine-{trust}", "trackers": [], "trust": trust}) as run:
         run.register(**items)
         run.restore(CHECKPOINT)
@@ -67,7 +85,9 @@ def importable(tmp_path, monkeypatch):
     sys.modules.pop("theirs_code", None)
 
 
-@pytest.mark.parametrize("load", [by_restore, by_following, by_from_checkpoint, by_run_restore])
+@pytest.mark.parametrize(
+    "load", [by_restore, by_following, by_from_checkpoint, by_run_restore, by_run_restore_and_config]
+)
 @pytest.mark.parametrize("wrap", [lambda item: item, PerRank], ids=["plain", "per rank"])
 def test_more_than_data_is_refused_by_name_with_nothing_loaded_and_trust_loads_it(load, wrap):
     their_run({"trust": True}, model={"w": 1}, extra=wrap({"object": payload()}))
@@ -298,7 +318,7 @@ def test_reopen_needs_no_trust_for_our_trackers_that_were_given_as_objects():
 
 
 @pytest.mark.parametrize("uri", ["theirs://store", "sqlite:///a.db?plugin=theirs", "postgresql+theirs://localhost/a"])
-def test_reopen_opens_no_store_that_loads_a_plugin(uri):
+def test_neither_reopen_nor_sync_opens_a_store_that_loads_a_plugin(uri):
     train([1], dir="theirs")
     Path("theirs/config.yaml").write_text("trackers: [mlflow]")
     Path("theirs/delivery").mkdir()
@@ -307,4 +327,18 @@ def test_reopen_opens_no_store_that_loads_a_plugin(uri):
     before = contents("theirs/delivery")
     with pytest.raises(ConfigError, match="set MLFLOW_TRACKING_URI to it"):
         reopen("theirs")
+    assert "set MLFLOW_TRACKING_URI to it" in resultbus("sync", "theirs", status=2).err
     assert contents("theirs/delivery") == before
+
+
+def test_the_monitor_in_a_journal_imports_nothing(importable):
+    train([2, 1, 3], dir="theirs", checkpoints={"keep": [{"type": "best", "keep": 2}, "last"]})
+    journal = Path("theirs/journal.jsonl")
+    events = [json.loads(line) for line in journal.read_text().splitlines()]
+    (record,) = [event for event in events if event.get("event") == "experiment"]
+    record["monitor"] = MetricSelection("loss", mode="min").config | {"metric": "theirs_code"}
+    record["monitor"]["argtypes"] = {"metric": "import"}
+    journal.write_text("".join(json.dumps(event, separators=(",", ":")) + "\n" for event in events))
+    with pytest.raises(CheckpointError, match="has 1 with a score"):
+        export_weights("theirs", "out.safetensors", average=2)
+    assert not has_run()

@@ -2,17 +2,21 @@
 
 from pathlib import Path
 
-from ...common.errors import JournalError, needs_extra
+from ...common.errors import ConfigError, JournalError, needs_extra
 from ..journal.format import find_journal, media_in, read_journal
 from ..mirror import LocalFolder
 from .feed import CURSOR_FOLDER, Cursor, Feed
+from .trust import is_plain_store
 
 
-def saved_feeds(run: Path) -> list[Feed]:
-    """A feed for each remote backend of a run folder, at the position where its delivery stopped."""
+def saved_feeds(run: Path, *, trust: bool = False) -> list[Feed]:
+    """A feed for each remote backend of a run folder, at the position where its delivery stopped.
+
+    Without `trust`, a store that would load a plugin raises `ConfigError`.
+    """
     journal = find_journal(run.resolve())
     next(read_journal(journal), None)  # One that this version cannot read is bad input, and no outage.
-    return [_feed(journal, path) for path in sorted((journal.parent / CURSOR_FOLDER).glob("*.json"))]
+    return [_feed(journal, path, trust=trust) for path in sorted((journal.parent / CURSOR_FOLDER).glob("*.json"))]
 
 
 def feeds_of(folder: LocalFolder) -> list[Feed]:
@@ -30,11 +34,16 @@ def feeds_of(folder: LocalFolder) -> list[Feed]:
     return feeds
 
 
-def _feed(journal: Path, path: Path) -> Feed:
+def _feed(journal: Path, path: Path, *, trust: bool) -> Feed:
     cursor = Cursor.load(path)
     # A run folder never chooses what is imported, so this is no lookup by name.
     if cursor.backend != "mlflow":
         raise JournalError(f"{path} is for the backend {cursor.backend!r}, which this version cannot deliver to")
+    if not trust and not is_plain_store(uri := cursor.settings.get("tracking_uri")):
+        raise ConfigError(
+            f"{path} names the store {uri!r}, and opening that could run any code. "
+            "If you trust whoever made the run, set MLFLOW_TRACKING_URI to it"
+        )
     with needs_extra("mlflow"):
         from ..backends.mlflow.destination import MLflowDestination
     try:

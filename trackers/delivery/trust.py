@@ -2,11 +2,8 @@
 
 import os
 import re
-from pathlib import Path
 
-from ...common.errors import ConfigError
 from ...common.secrets import redact
-from .feed import CURSOR_FOLDER, Cursor
 
 # Any other scheme or driver is a plugin's. Of a database's options, some name a plugin, a library or a file.
 _OPTION = r"(timeout|connect_timeout|sslmode|charset)=[\w.-]+"
@@ -19,14 +16,3 @@ _PLAIN_URI = re.compile(
 def is_plain_store(uri: object) -> bool:
     """Whether opening a stored `uri` loads nothing that the run has chosen. The user's own variable may name any."""
     return not uri or bool(_PLAIN_URI.fullmatch(str(uri))) or uri == redact(os.environ.get("MLFLOW_TRACKING_URI", ""))
-
-
-def require_plain_stores(run: Path) -> None:
-    """Raise `ConfigError` if delivering the `run` would load what one of its cursors names."""
-    for path in sorted((run / CURSOR_FOLDER).glob("*.json")):
-        uri = Cursor.load(path).settings.get("tracking_uri")
-        if not is_plain_store(uri):
-            raise ConfigError(
-                f"{path} names the store {uri!r}, and opening that could run any code. "
-                "If you trust whoever made the run, set MLFLOW_TRACKING_URI to it"
-            )

@@ -16,9 +16,10 @@ from pydantic import TypeAdapter
 from pydantic_core import SchemaSerializer, SchemaValidator, core_schema, from_json, to_json
 
 from ...common.append_file import is_zeroed
-from ...common.errors import JournalError, NewerJournalError, report
+from ...common.errors import JournalError, NewerJournalError
 from ...common.files import read_first_line
 from ...common.limits import LONGEST_EVENT
+from ...common.losses import report_loss
 from ...common.plain import to_text
 from .. import events
 from ..events import Event, FrozenDict, MediaLogged, MetricsLogged, frozen
@@ -257,11 +258,11 @@ def read_from(
             except _UnknownKindError as error:
                 if str(error) not in unknown_kinds:
                     unknown_kinds.add(str(error))
-                    report(f"skipped the events of kind {error} in {path}, which this version does not know")
+                    report_loss(f"skipped the events of kind {error} in {path}, which this version does not know")
             except _DAMAGE:
                 if not line.endswith(b"\n"):
                     return
-                report(f"skipped a damaged line at byte {position} of {path}")
+                report_loss(f"skipped a damaged line at byte {position} of {path}")
             position = after
             yield event, position
 

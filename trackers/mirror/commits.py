@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ...common.anchor import Following
 from ...common.checksums import checksum_of_bytes
 from ...common.errors import JournalError, report
 from ..delivery.feed import CURSOR_FOLDER
@@ -27,6 +28,8 @@ class Committer:
     """Writes the heads of `lease`, for any thread. Until it `is_following` the `folder`, they only renew the lease."""
 
     busy_until = 0.0
+    journal = Following()
+    _folder = Following()
 
     def __init__(self, bucket: Bucket, lease: Lease, folder: Path) -> None:
         self.journal = folder / JOURNAL_NAME

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ...common.anchor import Following
 from ...common.checksums import checksum_of_bytes, checksum_of_file
 from ...common.losses import report_loss
 from ...common.manifest import MANIFEST_NAME, CheckpointError, Manifest, name_in_manifest, path_of
@@ -74,6 +75,9 @@ class _OvertakenError(Exception):
 class Uploader:
     """Does the rounds, in one thread. A round that has begun is finished, or a slow link would never get anywhere."""
 
+    journal = Following()
+    _folder = Following()
+
     def __init__(self, bucket: Bucket, committer: Committer, folder: Path) -> None:
         self.journal = committer.journal
         self.delivered = 0
@@ -87,7 +91,7 @@ class Uploader:
         self.gives_way = False
         """Set it to have the upload that is under way cancelled for a newer checkpoint's. That clears it again."""
         self.follows_links_out = False
-        """Only the run's own job sets it. A folder may come from anybody, and must not make `sync` send other files."""
+        """A folder may come from anybody, and must not make `sync` send other files."""
         self._bucket = bucket
         self._committer = committer
         self._folder = folder
@@ -258,6 +262,8 @@ class Uploader:
 
 class _KeptInJournal:
     """Follows the journal of a run `folder`. Each line is read once, and so is each manifest."""
+
+    _folder = Following()
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

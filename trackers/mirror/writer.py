@@ -72,8 +72,12 @@ class JobMirror:
             return None
         return f"While this job gave no sign of life, {successor} has taken over the run in {self._url}."
 
-    def follow(self, run: ResultTracker, expect_upload: Callable[[float], object]) -> None:
-        """Begin to copy the folder. `run` is told how far that is, and `expect_upload` how long a checkpoint takes."""
+    def follow(self, run: ResultTracker, expect_upload: Callable[[float], object], *, trust: bool) -> None:
+        """Begin to copy the folder. `run` is told how far that is, and `expect_upload` how long a checkpoint takes.
+
+        Only with `trust` is a file copied to which a link leads out of a checkpoint.
+        """
+        self._mirror.uploader.follows_links_out = trust
         self._mirror.follow()
         for kind in (StepEnded, CheckpointSaved):  # In the loop's own time, so that no log call pays for it.
             run.bus.subscribe(lambda _: self._announce(run, expect_upload), kind)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ...common.errors import ConfigError, report
 from ...common.manifest import CheckpointError, Manifest
+from ...common.settings.classes import Recipe
 from ...common.terminal import showing_reading
 from ...listeners.adapter import ResultListenerAdapter
 from ...listeners.selection import MetricSelection
@@ -123,7 +124,8 @@ class Lineage:
         if self.state.monitor is None:
             return {}
         try:
-            monitor = MetricSelection.of(self.state.monitor.settings)
+            # Not `of`: it takes a config too, which can name code, and this journal may be anybody's.
+            monitor = Recipe(MetricSelection, dict(self.state.monitor.settings)).build()
         except ConfigError:  # A later version may rank in a way that this one does not know.
             return {}
         tracker = UnrecordedTracker()

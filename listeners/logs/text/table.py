@@ -173,7 +173,7 @@ class OwnTableParser(Parser):
             if "\0" not in row.text and row.text.count("\n") > 1 and row.text.endswith("\n"):
                 raise LogError(f"line {number + 1}: a quote is never closed")
             self._request.report_once(
-                "torn", f"{self._path}: line {number + 1} is cut short or zeroed, and is left out"
+                "torn", f"{self._path}: line {number + 1} is cut short or zeroed, and is left out", is_loss=True
             )
             return
         cells = ROW_PATTERN.fullmatch(row.text)

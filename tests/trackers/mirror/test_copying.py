@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from resultbus.listeners import read_log
-from resultbus.trackers import CheckpointSaved, MirrorUpdated
+from resultbus.trackers import CheckpointSaved, DataLossError, MirrorUpdated
 from resultbus.trackers.mirror import commits, push, writer
 from resultbus.trackers.mirror.layout import read_blob
 from resultbus.training import Saver, restore, start
@@ -234,12 +234,13 @@ def test_sync_finishes_what_the_end_of_the_run_gave_up_on(s3, monkeypatch, repor
     monkeypatch.setattr(writer, "GIVE_UP_SECONDS", 0.3)
     monkeypatch.setattr(writer, "_SECOND_CHANCE_SECONDS", 0.3)
     run, model = quiet_run(dir="run", mirror=s3.url)
-    with run:
-        assert "is left to the job that is running" in resultbus("sync", "run").out
-        s3.go_down()
-        step(run, model, 1, 1)
+    assert "is left to the job that is running" in resultbus("sync", "run").out
+    s3.go_down()
+    step(run, model, 1, 1)
+    with pytest.raises(DataLossError, match="It has no checkpoint"):
+        run.end_run()
     assert not run.flush()
-    assert f"resultbus sync {run.dir}" in reports()[-1]
+    assert all("is paused" in message for message in reports())
     assert "cannot use" in resultbus("sync", "run", status=1).err
     s3.come_back()
     assert f"{s3.url} is up to date" in resultbus("sync", "run").out

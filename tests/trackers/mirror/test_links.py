@@ -50,3 +50,9 @@ def test_sync_refuses_a_link_out_of_the_checkpoint_and_one_without_an_end(s3, ta
     shutil.copy("private", saved / "link")
     resultbus("sync", "run")
     assert fetched_texts(s3.url)["link"] == "private"
+
+
+def test_the_job_itself_copies_what_a_link_out_of_its_checkpoint_leads_to(s3):
+    Path("vocabulary").write_text("words")
+    saved_with(linking(vocabulary=Path("vocabulary").absolute()), mirror=s3.url)
+    assert fetched_texts(s3.url)["vocabulary"] == "words"

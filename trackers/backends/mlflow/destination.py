@@ -15,6 +15,7 @@ from mlflow.exceptions import MlflowException
 from requests import HTTPError
 
 from ....common.errors import ConfigError, JournalError, ResultbusError, in_words, report
+from ....common.losses import report_loss
 from ....common.manifest import MANIFEST_NAME, CheckpointError, Manifest, files_in
 from ....common.secrets import HIDDEN, may_stand_for, redact, without_secrets
 from ....common.settings.masked import MASKED_SETTING
@@ -213,7 +214,7 @@ class MLflowDestination(Destination):
                 upload_media(artifacts, event)
         except JournalError as error:
             self.rejected += 1
-            report(f"{error}, so it is not uploaded to {self}")
+            report_loss(f"{error}, so it is not uploaded to {self}")
 
     @contextmanager
     def _uploading(self, what: str, size: int) -> Generator[None]:
@@ -235,7 +236,7 @@ class MLflowDestination(Destination):
         self.busy_until = time.monotonic()
         if topic not in self._reported:
             self._reported.add(topic)
-            report(f"{self} refused {what} ({cause}). It is skipped there, and kept in {self.folder}")
+            report_loss(f"{self} refused {what} ({cause}). It is skipped there, and kept in {self.folder}")
 
     def _set_running(self, start_milliseconds: int) -> None:
         """A job that stood still can deliver its start after a later job has ended the run. That end then holds."""
@@ -251,12 +252,12 @@ class MLflowDestination(Destination):
     def _upload(self, checkpoint: Path) -> None:
         # The path comes from a journal, which `sync` may have been handed by somebody else.
         if not checkpoint.is_dir() or not Path(os.path.normpath(checkpoint)).is_relative_to(self.folder):
-            report(f"{checkpoint} is not in the run folder, so it is not uploaded to {self}")
+            report_loss(f"{checkpoint} is not in the run folder, so it is not uploaded to {self}")
             return
         try:
             fetch_items(checkpoint, progress=self._note_activity)
         except CheckpointError as error:
-            report(f"{error}, so it is not uploaded to {self}")
+            report_loss(f"{error}, so it is not uploaded to {self}")
             return
         size = sum(path.stat().st_size for path in checkpoint.rglob("*") if path.is_file())
         with self._uploading(f"the checkpoint {checkpoint.name}", size):
