@@ -29,6 +29,7 @@ from ..events import (
     RunStarted,
     RunStopped,
 )
+from ..exits import end_at_exit, forget_at_exit
 from ..journal.sifter import Sifter
 from ..media import Histogram, Table, slug, write_content
 
@@ -36,6 +37,10 @@ from ..media import Histogram, Table, slug, write_content
 _STEP_KEY = "resultbus/step"
 # wandb makes a file's path of a key.
 _PLAIN_KEY = re.compile(r"\w[\w. -]{0,60}(/\w[\w. -]{0,60}){0,5}", re.ASCII)
+
+# Starting wandb takes seconds, and makes a folder. So after a run's end, it is started once for all values that follow,
+# and finished by `flush`, the next run or the end of the process.
+_open_after_end: "set[WandbTracker]" = set()
 
 
 class WandbTracker(ResultTracker):
@@ -80,22 +85,41 @@ class WandbTracker(ResultTracker):
     def write(self, event: Event) -> None:
         with own_write():
             if type(event) is RunStarted:
+                if self in _open_after_end:  # First, so that two threads never wait for each other's tracker.
+                    self._finish()
+                for tracker in list(_open_after_end):
+                    tracker._finish()
                 self._sifter = Sifter.after(event)
                 self._exit_code = 0
             # Only at the start, or for a value after the end: a login that failed is not tried again at each step.
             if self._run_started is not None and (type(event) is RunStarted or self._is_late(event)):
                 self._open(self._run_started)
+                if type(event) is not RunStarted:
+                    _open_after_end.add(self)
+                    end_at_exit(self._finish)
             if self._wandb_run is not None and type(event) is not RunStarted:
                 for counted in self._sifter.sift(event):
                     self._store(self._wandb_run, counted)
 
     def release(self) -> None:
-        wandb_run, self._wandb_run = self._wandb_run, None
-        if wandb_run is not None:
-            wandb_run.finish(exit_code=self._exit_code)
+        if self not in _open_after_end:
+            self._finish()
+
+    def wait_until_stored(self, timeout: float) -> bool:
+        if self in _open_after_end:
+            self._finish()
+        return True
 
     def views(self) -> list[tuple[str, str]]:
         return [("W&B", self._view)] if self._view else []
+
+    def _finish(self, _error: BaseException | None = None) -> None:
+        with self.bus.lock, own_write():
+            _open_after_end.discard(self)
+            forget_at_exit(self._finish)
+            wandb_run, self._wandb_run = self._wandb_run, None
+            if wandb_run is not None and self.is_owned_here:
+                wandb_run.finish(exit_code=self._exit_code)
 
     def _is_late(self, event: Event) -> bool:
         return (
@@ -107,11 +131,13 @@ class WandbTracker(ResultTracker):
         folder.mkdir(parents=True, exist_ok=True)
         self._view = None
         offline = (self._options["mode"] or self._wandb.setup().settings.mode) in ("offline", "dryrun")
+        # An offline folder replaces the run's history on the server, unless it is marked or synced as a continuation.
+        stores_resume = hasattr(importlib.import_module("wandb.proto.wandb_internal_pb2").RunRecord(), "resume")
         is_visit = self._sifter.is_visited  # Without tags, wandb keeps those that the run has.
         self._wandb_run = wandb_run = self._wandb.init(
             **self._options,
             id=run.id,
-            resume=None if offline else "allow",
+            resume="allow" if stores_resume or not offline else None,
             reinit="create_new",
             name=(self._sifter.name if is_visit else run.name) or output_folder(run).name,
             tags=None if is_visit else self._tags_of(run),
@@ -121,7 +147,9 @@ class WandbTracker(ResultTracker):
         )
         wandb_run.define_metric(_STEP_KEY, hidden=True)
         wandb_run.define_metric("*", step_metric=_STEP_KEY)
-        self._view = command("wandb", "sync", short_path(Path(wandb_run.dir).parent)) if offline else wandb_run.url
+        each_job = short_path(Path(wandb_run.dir).parents[1] / "offline-run-")
+        sync = command("wandb", "sync", *([] if stores_resume else ["--append"]), each_job)
+        self._view = f"{sync}*-{run.id}*" if offline else wandb_run.url
 
     def _tags_of(self, run: RunStarted) -> list[str]:
         return [*self._tags, *(f"{key}={text}"[:64] for key, text in run.tags.items())]

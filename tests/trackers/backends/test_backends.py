@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from resultbus.policies import EarlyStopping
-from resultbus.trackers import InvalidValueError, MetricsLogged, make_tracker, tracker_resolver
+from resultbus.trackers import InvalidValueError, MetricsLogged, WandbTracker, make_tracker, tracker_resolver
 from support import INF, NAN, readers, train
 
 pytestmark = pytest.mark.heavy
@@ -139,6 +139,8 @@ def test_a_value_logged_after_the_end_joins_that_run(backend):
     with tracker:
         tracker.log_metrics({"loss": 1})
     tracker.log_metrics({"test": 2})
+    if isinstance(tracker, WandbTracker):  # It stays open for more of them.
+        tracker.flush()
     assert read().series == {"loss": [(1, 1.0)], "test": [(1, 2.0)]}
 
 
@@ -149,6 +151,8 @@ def test_ending_releases_threads_and_files(backend, tmp_path):
         tracker.log_metrics({"loss": 1})
     tracker.end_run()
     tracker.log_metrics({"late": 1})
+    if isinstance(tracker, WandbTracker):
+        tracker.flush()
     assert set(threading.enumerate()) <= threads
     # MLflow keeps its own pool of connections to a database for the life of the process.
     open_files = {link.resolve() for link in Path("/dev/fd").iterdir()}

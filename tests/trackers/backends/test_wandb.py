@@ -1,10 +1,14 @@
 """The wandb backend, offline. test_backends.py has what it shares with the others."""
 
+import subprocess
+from pathlib import Path
+
 import pytest
 import wandb
 
 from resultbus.listeners import attach
 from resultbus.trackers import WandbTracker
+from resultbus.training import start
 from support import heard_on, readers, run_python, train
 
 pytestmark = pytest.mark.heavy
@@ -43,3 +47,31 @@ def test_a_script_that_closes_nothing_loses_nothing(ending, code):
     assert "resultbus:" not in run_python(script, code).stderr
     assert readers.from_wandb("wb").series == {"loss": [(step, step) for step in range(1, 11)]}
     assert [record.exit.exit_code for record in readers.wandb_records("wb") if record.HasField("exit")] == [code]
+
+
+def test_offline_jobs_continue_one_run_and_the_summarys_command_names_them_all():
+    for steps in (1, 2):
+        with start({"dir": "my run", "resume": True, "trackers": ["wandb"]}) as run:
+            run.register(state={})
+            list(run.steps(steps))
+    started = [record.run for record in readers.wandb_records(run.dir) if record.HasField("run")]
+    assert len({each.run_id for each in started}) == 1
+    words = subprocess.getoutput(f"printf '%s\\n' {dict(run.views())['W&B']}").splitlines()
+    assert "--append" in words or all(each.resume for each in started)
+    assert words[-2:] == sorted(map(str, Path("my run/wandb").glob("offline-run-*")))
+
+
+@pytest.mark.parametrize("ending", ["", "tracker.flush(); os._exit(0)"])
+def test_the_values_after_the_end_share_one_start_of_wandb(ending):
+    run_python(f"""
+        import os
+        from resultbus.trackers import WandbTracker
+
+        with WandbTracker(dir="wb") as tracker:
+            tracker.log_metrics({{"loss": 1}})
+        for score in (1, 2, 3):
+            tracker.log_metrics({{"test": score}})
+        {ending}
+    """)
+    assert len(list(Path("wb").rglob("*.wandb"))) == 2
+    assert readers.from_wandb("wb").series["test"] == [(1, 1), (2, 2), (3, 3)]
