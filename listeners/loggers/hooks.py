@@ -105,6 +105,14 @@ def _of_keras(call: _Locals, _: str) -> Logged | None:
     return (call["logs"], call["epoch"]) if autolog and autolog.log_every_epoch else None
 
 
+def _of_keras_batch(call: _Locals, _: str) -> Logged | None:
+    autolog = _named("MlflowCallback", call["self"].callbacks)
+    if autolog is None or autolog.log_every_n_steps is None:
+        return None
+    step = int(autolog.model.optimizer.iterations.numpy())
+    return None if step % autolog.log_every_n_steps else (call["logs"], step)
+
+
 def _of_transformers(call: _Locals, _: str) -> Logged | None:
     state = call["state"]
     if call["event"] != "on_log" or not state.is_world_process_zero:
@@ -134,6 +142,7 @@ def _of_trees(data: str, metric: str) -> str:
 _AUTOLOG_READERS: dict[tuple[str, str], Callable[[_Locals, str], Logged | None]] = {
     **dict.fromkeys(_LIGHTNING_LOOPS, _of_lightning),
     ("keras.src.callbacks.callback_list", "on_epoch_end"): _of_keras,
+    ("keras.src.callbacks.callback_list", "_on_train_batch_end"): _of_keras_batch,
     ("transformers.trainer_callback", "call_event"): _of_transformers,
     ("xgboost.callback", "after_iteration"): _of_xgboost,
     ("lightgbm.engine", "train"): _of_lightgbm,

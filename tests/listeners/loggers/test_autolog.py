@@ -160,16 +160,20 @@ def test_a_lightning_logger_answers_after_the_validation(hook):
     assert (asker.bests, asker.last) == ([2 * epoch + 1 for epoch in BESTS], 2 * LAST + 1)
 
 
-def test_keras(autolog, fluent_mlflow):
+@pytest.mark.parametrize("by_batch", [False, True])
+def test_keras(autolog, fluent_mlflow, by_batch):
     import keras
 
-    asker = autolog("keras", "score")
+    def ask(index, logs):
+        logs["score"] = CURVE[index]
+        model.stop_training = asker(index + by_batch)
+
+    asker = autolog("keras", "score", log_every_epoch=not by_batch, log_every_n_steps=1 if by_batch else None)
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
-    score = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(score=CURVE[epoch]))
-    ask = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: setattr(model, "stop_training", asker(epoch)))
-    model.fit(X, X, epochs=10, callbacks=[score, ask], verbose=0)
-    assert_as_for_direct_calls(asker)
+    callback = keras.callbacks.LambdaCallback(**{"on_train_batch_end" if by_batch else "on_epoch_end": ask})
+    model.fit(X, X, epochs=1 if by_batch else 10, batch_size=1, callbacks=[callback], verbose=0)
+    assert (asker.bests, asker.last) == ([step + by_batch for step in BESTS], LAST + by_batch)
     assert stored(fluent_mlflow, "score") == asker.points
 
 
