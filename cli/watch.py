@@ -318,6 +318,11 @@ class _StopAction:
         if signal_name:
             with located("--signal"):
                 self._signal = read_signal(signal_name)
+                if self._signal != signal.SIGTERM and not hasattr(os, "killpg"):
+                    raise ConfigError(
+                        f"Windows cannot send {self._signal.name} to a job, only end it at once with TERM; "
+                        "to let it save first, use --stop-file"
+                    )
         self._grace = options.seconds_in(grace, "--grace", may_be_zero=True)
         self._stop_file = stop_file
         self.writes_file = stop_file is not None

@@ -59,6 +59,14 @@ def test_the_chosen_signal_comes_first_and_the_job_gets_time_to_save():
     assert Path("saved").exists()
 
 
+def test_a_signal_that_windows_cannot_send_is_refused_before_the_job_starts(monkeypatch):
+    monkeypatch.delattr("os.killpg")
+    refused = resultbus("watch", "log.csv", *POLICY, "--signal", "INT", *job([1, 2, 3]), status=2)
+    assert refused.err.startswith("resultbus: --signal: Windows cannot send SIGINT")
+    assert not Path("log.csv").exists()
+    assert "stop at step 3" in resultbus("watch", "log.csv", *POLICY, "--signal", "TERM", *job([1, 2, 3])).out
+
+
 def test_after_the_grace_time_it_kills_all_that_it_started_and_nothing_else():
     stubborn = (
         "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
