@@ -1,6 +1,5 @@
 """Images, texts, histograms, tables and files: making a file's content of each, and keeping that beside a journal."""
 
-import errno
 import importlib
 import io
 import json
@@ -10,14 +9,12 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, cast
 
 from pydantic import BaseModel, ConfigDict
 
-from ..common.append_file import AppendFile
 from ..common.checksums import checksum_of_bytes, checksum_of_file
 from ..common.errors import InvalidValueError, needs_extra
 from ..common.files import replacing
@@ -194,20 +191,6 @@ def write_content(event: MediaLogged, target: Path) -> None:
             shutil.copyfile(source, copy)
 
 
-def append_with_content(file: AppendFile, data: bytes, event: MediaLogged) -> None:
-    """Put the content of `event` beside `file`, and only then append the `data` that names it."""
-    store = partial(_store, event, file.path.parent)
-    try:
-        store()
-    except OSError as error:
-        # A large file may never fit, and must not hold up all that comes after it.
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not isinstance(event.content_or_file(), bytes):
-            raise
-        file.append_after(store, data)
-    else:
-        file.append(data)
-
-
 def import_extra(module: str) -> Any:
     """A module of the extra `media`."""
     if found := sys.modules.get(module):
@@ -228,15 +211,6 @@ class _FileBytes(bytes):
 def _path_for(kind: MediaKind, key: str, step: int, checksum: str, suffix: str) -> str:
     """Where a content goes. Another content gets another name, so no file is ever changed."""
     return f"{MEDIA_FOLDER}/{kind}s/{slug(key.removesuffix(suffix))}-{step:08}-{checksum[:16]}{suffix}"
-
-
-def _store(event: MediaLogged, folder: Path) -> None:
-    target = folder / event.path
-    if target.exists():  # A step that is trained again may give the same content, of which a crash has left a part.
-        if event.is_in(folder):
-            return
-        target.unlink()
-    write_content(event, target)
 
 
 def _is_of_torch(value: Any) -> bool:
