@@ -119,6 +119,6 @@ def test_the_recipe_for_a_plateau():
     assert names["run"].stop.step == 9
 
 
-@pytest.mark.parametrize("config", blocks("recipes.md", "yaml")[1:], ids=["spot", "slurm"])
+@pytest.mark.parametrize("config", blocks("recipes.md", "yaml")[-2:], ids=["spot", "slurm"])
 def test_a_recipes_config_is_valid(config, s3):
     assert resultbus("check", write("run.yaml", config.replace("s3://my-bucket", s3.url))).out

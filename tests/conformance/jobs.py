@@ -134,7 +134,8 @@ def sweep(framework, scripts):
     subject, found = subject_of(framework), []
     for number, script in enumerate(scripts):
         config = {"dir": f"run{number}", "trackers": [], "monitor": {"metric": subject.score_key, "mode": "min"}}
-        with _our_warnings(script) as said, suppress(script.raises[1] if script.raises else ()):
+        # Lightning turns a KeyboardInterrupt into an exit.
+        with _our_warnings(script) as said, suppress((script.raises[1], SystemExit) if script.raises else ()):
             subject.train_in_one_line(config, subject.build("plain", 0), script)
         state = RunState.read(Path(f"run{number}/journal.jsonl"))
         found.append((state.status, state.stop and state.stop.reason, said))

@@ -24,11 +24,11 @@ SHAPES = {
 """The shapes of model that can be trained in each framework. They stand here so that listing them imports none."""
 
 MEETS = {
-    "averaging": ("keras",),
-    "one_line": ("keras", "transformers"),
-    "own_best": ("keras", "lightgbm", "transformers", "xgboost"),
-    "own_stopper": ("keras", "lightgbm", "transformers", "xgboost"),
-    "plateau": ("keras", "transformers"),
+    "averaging": ("keras", "lightning"),
+    "one_line": ("keras", "lightning", "transformers"),
+    "own_best": ("keras", "lightgbm", "lightning", "transformers", "xgboost"),
+    "own_stopper": ("keras", "lightgbm", "lightning", "transformers", "xgboost"),
+    "plateau": ("keras", "lightning", "transformers"),
 }
 """The frameworks whose subject has each of the optional hooks, or heeds each of the optional fields of `Script`."""
 

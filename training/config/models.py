@@ -37,6 +37,10 @@ from .params import validated
 _FOLDER_NAME = "<name>"
 # In YAML, a heading with nothing under it is null.
 _OR_EMPTY = BeforeValidator(lambda value: {} if value is None else as_settings(value))
+_OR_NAMES = BeforeValidator(
+    lambda value: dict.fromkeys(value, "true") if isinstance(value, list) else value,  # pyright: ignore
+    json_schema_input_type=dict[str, Any] | list[str] | None,
+)
 
 
 def _read_mirror_url(value: object) -> str:
@@ -106,8 +110,8 @@ class RunConfig(PolicyConfig):
     name: Name | None = Field(
         default=None, description="Shown by the console and MLflow, which falls back to the folder's name"
     )
-    tags: Annotated[dict[Name, Text], _OR_EMPTY] = Field(
-        default={}, description="Text by name, for MLflow and the journal"
+    tags: Annotated[dict[Name, Text], _OR_EMPTY, _OR_NAMES] = Field(
+        default={}, description='Text by name, for MLflow and the journal. Each name in a list gets the text "true"'
     )
     trackers: Entries = Field(default=["console"], description="The backends. The journal is always written")
     distributed: bool = Field(default=True, description="Look for other ranks")

@@ -8,9 +8,11 @@ import peft
 import torch
 import torch._dynamo
 import torchmetrics
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
 from lightning.pytorch.strategies import DDPStrategy
 
 from conformance.subject import Subject, in_ddp, torch_weights
+from resultbus.callbacks import LightningCallback
 
 INPUTS = torch.linspace(-1, 1, 32).reshape(8, 4)
 
@@ -61,13 +63,28 @@ class Module(lightning.LightningModule):
 
     def configure_optimizers(self):
         trained = [weights for weights in self.parameters() if weights.requires_grad]
-        return torch.optim.Adam(trained, self.script.learning_rate)
+        optimizer = torch.optim.Adam(trained, self.script.learning_rate)
+        if not self.script.plateau:
+            return optimizer
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=1)
+        return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "val_score"}
 
 
 class WithArguments(Module):
     def __init__(self, width, data_folder):
         super().__init__(width)
         self.save_hyperparameters()
+
+
+def averaging():
+    """Lightning's own callback. Before 2.5.5 it had none, and scripts swapped the weights themselves."""
+    if hasattr(lightning.pytorch.callbacks, "WeightAveraging"):
+        return lightning.pytorch.callbacks.WeightAveraging()
+
+    def negate(_, module):
+        module.net[0].bias.data.neg_()
+
+    return LambdaCallback(on_validation_start=negate, on_validation_end=negate)
 
 
 class Lightning(Subject):
@@ -89,26 +106,41 @@ class Lightning(Subject):
     def weights(self, model):
         return torch_weights(model)
 
+    def evaluate(self, model):
+        return model.eval().loss(INPUTS).item()
+
+    def own_best(self, model):
+        return torch_weights(Module.load_from_checkpoint(model.trainer.checkpoint_callback.best_model_path))
+
     def train(self, run, model, script):
+        run.register(torch=torch)
+        callback = run.callback("lightning")
+        self._fit(callback, model, script, callback.resume_path)
+        return model
+
+    def train_in_one_line(self, config, model, script):
+        self._fit(LightningCallback(config), model, script, None)
+
+    def _fit(self, callback, model, script, ckpt_path):
         # A Trainer takes no wrapped module. It wraps one itself, here in the process group that `in_ddp` has made.
         is_ddp = isinstance(model, torch.nn.parallel.DistributedDataParallel)
         module = model.module if is_ddp else model
         module.script = script
         torch.manual_seed(0)
-        run.register(torch=torch)
-        callback = run.callback("lightning")
+        theirs = [averaging()] if script.averaging else []
+        if script.own_stopper:
+            theirs.append(EarlyStopping("val_score", patience=script.own_stopper))
         trainer = lightning.Trainer(
             max_epochs=len(script.scores),
             accumulate_grad_batches=2,
             accelerator="cpu",
             strategy=DDPStrategy() if is_ddp else "auto",
-            callbacks=[callback],
+            callbacks=[callback, *theirs],
             logger=False,
             enable_checkpointing=False,
         )
         train, val = (torch.utils.data.DataLoader(INPUTS, 4, shuffle=shuffles) for shuffles in (True, False))
-        trainer.fit(module, train, val, ckpt_path=callback.resume_path)
-        return model
+        trainer.fit(module, train, val, ckpt_path=ckpt_path)
 
 
 SUBJECT = Lightning()

@@ -7,8 +7,23 @@ from ..finding import import_framework
 # A Trainer takes only the callbacks of its own package.
 _USES_OLD_NAME = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
 pl = import_framework("pytorch_lightning" if _USES_OLD_NAME else "lightning.pytorch")
-FABRIC = "lightning_fabric" if _USES_OLD_NAME else "lightning.fabric"
 torch = import_framework("torch")
+
+_connectors = pl.trainer.connectors
+# All that the callbacks wrap or read, and that is not public.
+INTERNALS = {
+    pl.Trainer: "_checkpoint_connector _logger_connector _signal_connector",
+    _connectors.callback_connector._CallbackConnector: "_validate_callbacks_list",
+    _connectors.checkpoint_connector._CheckpointConnector: (
+        "_parse_ckpt_path _hpc_resume_path _restore_modules_and_callbacks restore_training_state dump_checkpoint"
+    ),
+    _connectors.signal_connector._SignalConnector: "received_sigterm teardown",
+    _connectors.logger_connector.result._ResultMetric: "is_tensor meta value cumulated_batch_size",
+    pl.loops._FitLoop: "on_run_end epoch_progress _restarting _data_fetcher _combined_loader_states_to_load",
+    pl.loops._TrainingEpochLoop: "on_run_start on_advance_end val_loop batch_progress _results _should_check_val_epoch",
+    pl.loops.progress._Progress: "increment_completed",
+    pl.callbacks.StochasticWeightAveraging: "_average_model _initialized _scheduler_state",
+}
 
 
 def class_named(instance: object, name: str) -> type | None:

@@ -1,36 +1,28 @@
 """The callback through which a Lightning Trainer drives a run."""
 
 import math
+import os
 import signal
-from collections.abc import Callable, Collection, Generator, Mapping
-from contextlib import ExitStack, contextmanager
+import sys
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 from ....common.errors import ConfigError
-from ....common.versions import check_version
-from ....listeners.loggers.patching import intercept, intercept_method
-from ....trackers.events import RunEnded
+from ....listeners.loggers.patching import Interceptor, answering
 from ....trackers.values import to_params
 from ...experiment import is_of_the_job
 from ..driver import LoopDriver
+from ..internals import wrap_method
 from . import class_named, pl, torch
-from .checkpoints import (
-    FILE_NAME,
-    GENERATORS_PATTERN,
-    CkptPath,
-    load_generators,
-    load_with_trainer,
-    load_without_trainer,
-    note_slurm_job,
-    save_generators,
-    shrink_file,
-    start_from,
-    write_file,
-)
+from .averaging import averager, copy_of_weights, final_average, fingerprint, resume_swa
+from .checkpoints import FILE_NAME, load_with_trainer, load_without_trainer, shrink_file, start_from, write_file
+from .ckpt_path import SLURM_JOB_KEY, EarlyCallback
 from .logger import RunLogger
+from .resuming import EPOCH_FILES, EpochState
 
 _STEPS_KEY = "resultbus_steps"
 _HOW_TO_RESUME = "ckpt_path=callback.resume_path to fit()"
@@ -40,22 +32,34 @@ _FREE = (*_LENGTH, "trainer/num_*", "trainer/strategy", "*/foreach", "*/fused", 
 _tuned: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
-class RunCallback(pl.Callback):
-    """Logs what `self.log` is given, saves with `trainer.save_checkpoint`, and stops `fit`."""
+class RunCallback(EarlyCallback):
+    """Logs what `self.log` is given, saves as Lightning does, and stops `fit`."""
 
     follows_any_launcher = False
     """Internal. True if the run was started in the process that trains, whoever launched that."""
 
     def __init__(self, driver: LoopDriver) -> None:
-        check_version("lightning", pl.__version__)
+        super().__init__()
         self._driver = driver
         self._values = _Values(driver)
         self._steps = _StepCounter(None)
-        self._trainers: WeakSet[Any] = WeakSet()
         self._has_validated = False
+        self._has_batch_validated = False
+        self._has_batch = False
+        """Whether a batch was trained in this turn of Lightning's loop. The first turn after a resume may have none."""
+        self._has_trained = False
+        self._trained_weights: list[float] | None = None
+        """Their fingerprint, from the start of a validation until its first batch."""
+        self._averaged: dict[int, dict[str, Any]] = {}
+        """For the latest step, if it has any: the weights that stand in for those of the module."""
         self._following = ExitStack()
         self._stage = ExitStack()
-        self._meet_trainers_early()
+        self._sanity_check = ExitStack()
+
+    @property
+    def run(self) -> Any:
+        """The run."""
+        return self._driver.run
 
     @property
     def resume_path(self) -> Path | None:
@@ -70,15 +74,19 @@ class RunCallback(pl.Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stand_aside_in_trial(trainer, self):
             return
-        self._meet(trainer)
+        self.meet(trainer)
+        self._stand_beside_logger(trainer)
         if stage != "fit":
             return
-        if (trainer.min_epochs or trainer.min_steps) and self._driver.has_stoppers:
+        # No validation can end the first epoch if there is none inside it, so many projects' `min_epochs: 1` is kept.
+        free_epochs = int(trainer.val_check_interval == 1 and isinstance(trainer.val_check_interval, float))
+        if ((trainer.min_epochs or 0) > free_epochs or trainer.min_steps) and self._driver.has_stoppers:
             raise ConfigError("the Trainer's min_epochs and min_steps overrule a stop; use the stopper's min_steps")
         if trainer.early_stopping_callbacks:
             self._driver.warn_of_rival("Lightning's EarlyStopping")
         if self._steps.trainer is not trainer:
             self._steps = _StepCounter(trainer)
+        self._epoch, self._has_trained = EpochState(trainer), False
         self._register(trainer, pl_module)
         for other in trainer.callbacks:
             if class_named(other, "LearningRateFinder"):
@@ -93,17 +101,17 @@ class RunCallback(pl.Callback):
             schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
             self._driver.note_optimizers(*trainer.optimizers, *schedulers)
         of_the_job = filter(is_of_the_job, to_params(_hparams_of(trainer), None))
-        self._driver.log_settings(partial(_settings_of, trainer, tuned), [*_FREE, *of_the_job])
+        of_hydra = {} if self.run.params else _config_of_hydra(trainer)
+        free = [*_FREE, *of_the_job, *of_hydra]
+        self._driver.log_settings(lambda: _settings_of(trainer, tuned) | of_hydra, free)
         self._driver.ask_for(trainer.max_steps if trainer.max_steps > 0 else None, *_LENGTH)
-        if not (trainer.ckpt_path or self._steps.step or trainer.strategy.restore_checkpoint_after_setup):
-            self._driver.require_fresh_start(_HOW_TO_RESUME)
-        if not self._driver.can_train():
-            trainer.should_stop = True  # From on_train_start it would be too late for the first batch.
+        self._follow(trainer._checkpoint_connector, "restore_training_state", after=partial(self._after_load, trainer))
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._steps.trainer is trainer:
             self._steps.save(checkpoint)
-        note_slurm_job(checkpoint)
+        if job := os.environ.get("SLURM_JOB_ID"):  # A job keeps its id when it is requeued.
+            checkpoint[SLURM_JOB_KEY] = job
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":
@@ -111,22 +119,36 @@ class RunCallback(pl.Callback):
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         self._take_signals_back(trainer)
+        for method in ("log_image", "log_text", "log_histogram", "log_table"):
+            self._sanity_check.callback(wrap_method(self.run, method, answering(None)))
 
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
+        self._sanity_check.close()
         self._driver.forget_means()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._take_signals_back(trainer)
         self._values.pass_over(trainer)  # Whatever the sanity check or an earlier fit left there.
-        self._has_validated = False
+        self._has_validated, self._has_trained = False, True
         self._driver.apply_new_settings(self._steps.step)
+        is_resuming = self._is_resuming(trainer)
         if not self._driver.begin(self._steps.step, _HOW_TO_RESUME):
-            trainer.should_stop = True  # The time ran out, or a signal came, since `on_fit_start`.
-        saved = self._driver.resume_path()
-        if saved and self._steps.step == self._driver.run.resumed_step:
-            load_generators(trainer, saved)
-        _begin_epoch_as_if_unbroken(trainer.fit_loop)
-        self._follow_training(trainer, pl_module)
+            _stop(trainer)  # The time ran out, or a signal came, since the checkpoint was loaded.
+        if is_resuming and self.resume_path:
+            self._epoch.resume(self.resume_path.parent)
+            resume_swa(trainer)
+        self._follow_training(trainer)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._epoch.load_metrics()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: object) -> None:
+        self._has_batch = True
+
+    def on_validation_batch_start(self, trainer: Any, pl_module: Any, *_: object, **__: object) -> None:
+        trained, self._trained_weights = self._trained_weights, None
+        if trained is not None and trained != fingerprint(pl_module):
+            self._averaged = {self._steps.step: copy_of_weights(pl_module)}
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._stage.enter_context(self._driver.run.stage("validate"))
@@ -143,96 +165,94 @@ class RunCallback(pl.Callback):
         self._stage.close()
         self._values.log(trainer, self._step_of(trainer))
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._following.close()
-
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        self._following.close()
         self._driver.end()  # With nothing left to train, Lightning calls none of the hooks of training.
+        averages = averager(trainer, "WeightAveraging") or averager(trainer, "StochasticWeightAveraging")
+        if averages and not self._has_trained and self._is_resuming(trainer) and self.resume_path:
+            load_with_trainer(trainer, pl_module, self.resume_path)  # As the job that trained has left the module.
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._following.close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._stage.close()
-        self._following.close()
+        if isinstance(exception, SystemExit) and class_named(exception, "SIGTERMException"):
+            exception.code = 128 + signal.SIGTERM  # Lightning gives none, which stands for success.
+        for stack in (self._sanity_check, self._stage, self._following):
+            stack.close()
         self._driver.abandon()
 
-    def _meet_trainers_early(self) -> None:
-        """Until the run ends, see a Trainer before it launches processes or picks a checkpoint, as no hook does."""
-
-        def meet_first(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if self in args[0].callbacks:
-                self._meet(args[0])
-            return function(*args, **kwargs)
-
-        undo = ExitStack()
-        for method in ("fit", "validate", "test", "predict"):
-            undo.callback(intercept(pl.Trainer, method, meet_first))
-        undo.enter_context(self._driver.run.bus.subscribe(lambda _: undo.close(), RunEnded))
-
-    def _meet(self, trainer: Any) -> None:
-        with _offering_the_other_callback():
+    def meet(self, trainer: Any) -> None:
+        """Internal. Raises `ConfigError` for a Trainer whose processes the run is not in."""
+        try:
             self._driver.require_same_ranks(trainer.world_size)
             if class_named(trainer.strategy.launcher, "_MultiProcessingLauncher") and not self.follows_any_launcher:
                 raise ConfigError(
                     "this strategy trains in a new process, to which the run cannot follow; "
                     'use strategy="ddp", and launch the script with torchrun'
                 )
+        except ConfigError as error:
+            other = "resultbus.callbacks.LightningCallback, which starts the run by itself under any launcher"
+            raise ConfigError(f"{error.problem}. Or use {other}") from None
+        super().meet(trainer)
+
+    def _stand_beside_logger(self, trainer: Any) -> None:
         for logger in trainer.loggers:
-            if isinstance(logger, RunLogger) and logger.experiment is self._driver.run:
+            if isinstance(logger, RunLogger) and logger.experiment is self.run:
                 logger.stand_beside_callback(trainer)
-        if trainer not in self._trainers:
-            self._trainers.add(trainer)
-            CkptPath(self._driver, trainer, self)
 
     def _register(self, trainer: Any, pl_module: Any) -> None:
         """Make the Trainer's state part of each checkpoint, and start from the weights of `from_checkpoint`."""
 
         def save(folder: Path) -> None:
-            write_file(trainer, folder / FILE_NAME, self._driver)
-            save_generators(trainer, folder)
+            write_file(trainer, folder / FILE_NAME, self._driver, self._averaged.get(self._steps.step))
+            self._epoch.save(folder)
 
         def load(folder: Path) -> None:
             if is_registered:
                 load_with_trainer(trainer, pl_module, folder / FILE_NAME)
             else:
-                finish = start_from(trainer, folder / FILE_NAME)
-                self._follow(trainer._checkpoint_connector, "_restore_modules_and_callbacks", before=finish)
+                self._following.callback(start_from(trainer, folder / FILE_NAME))
 
         is_registered = False
-        self._driver.register(save, load, all_ranks=True, training_only=[GENERATORS_PATTERN], shrink=shrink_file)
+        self._driver.register(save, load, all_ranks=True, training_only=[EPOCH_FILES], shrink=shrink_file)
         is_registered = True
 
-    def _follow_training(self, trainer: Any, pl_module: Any) -> None:
+    def _is_resuming(self, trainer: Any) -> bool:
+        """Whether this fit has loaded the checkpoint from which the run resumes."""
+        return bool(trainer.ckpt_path and self.resume_path and self._steps.step == self.run.resumed_step)
+
+    def _after_load(self, trainer: Any) -> None:
+        """A sharding strategy loads only after `on_fit_start`. In `on_train_start` it is too late to train nothing."""
+        if self._has_trained:  # A tuner has loaded what it had put aside.
+            return
+        if not (trainer.ckpt_path or self._steps.step):
+            self._driver.require_fresh_start(_HOW_TO_RESUME)
+        stoppers = trainer.early_stopping_callbacks if self._is_resuming(trainer) else ()
+        if not self._driver.can_train() or any(_has_stopped(each, trainer) for each in stoppers):
+            _stop(trainer)
+
+    def _follow_training(self, trainer: Any) -> None:
         """Decide at moments for which a callback has no hook.
 
         Its hooks come before the module's, and perhaps before other callbacks'. Those may still log, or swap averaged
-        weights in or out. An epoch ends only after its last hook, with the step of a ReduceLROnPlateau.
+        weights in or out. A batch or an epoch ends only after its last hook, with the step of a ReduceLROnPlateau.
         """
         fit_loop = trainer.fit_loop
         epoch_loop = fit_loop.epoch_loop
         self._following.enter_context(self._steps.watch_optimizers())
-        self._follow(pl_module, "on_train_batch_end", after=partial(self._after_batch, trainer))
-        self._follow(
-            epoch_loop.val_loop,
-            "run",
-            before=self._steps.count_before_validation,
-            after=partial(self._after_validation, trainer),
-        )
+        self._wrap(epoch_loop, "on_run_start", self._epoch.start_epoch)
+        self._wrap(epoch_loop, "on_advance_end", partial(self._end_batch, trainer))
+        self._follow(epoch_loop.val_loop, "run", before=partial(self._before_validation, trainer))
         self._follow(fit_loop.epoch_progress, "increment_completed", before=partial(self._after_epoch, trainer))
-        self._follow(fit_loop, "on_run_end", before=self._driver.end)
+        self._follow(fit_loop, "on_run_end", before=partial(self._after_training, trainer))
 
-        def without_the_stop(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            """A stop makes Lightning validate out of turn, which would cost a paused run its time and its patience."""
-            should_stop = trainer.should_stop
-            if self._driver.is_pausing:
-                trainer.should_stop = False
-            try:
-                return function(*args, **kwargs)
-            finally:
-                trainer.should_stop = should_stop
+    def _wrap(self, owner: object, method: str, interceptor: Interceptor) -> None:
+        def unless_set_aside(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            is_on_trial = self not in self._steps.trainer.callbacks  # As under a tuner.
+            return function(*args, **kwargs) if is_on_trial else interceptor(function, args, kwargs)
 
-        self._following.callback(intercept_method(epoch_loop, "_should_check_val_fx", without_the_stop))
+        self._following.callback(wrap_method(owner, method, unless_set_aside))
 
     def _follow(
         self,
@@ -243,68 +263,110 @@ class RunCallback(pl.Callback):
         after: Callable[[], None] = lambda: None,
     ) -> None:
         def interceptor(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if self not in self._steps.trainer.callbacks:  # A tuner has set them aside, to train on trial.
-                return function(*args, **kwargs)
             before()
             result = function(*args, **kwargs)
             after()
             return result
 
-        self._following.callback(intercept_method(owner, method, interceptor))
+        self._wrap(owner, method, interceptor)
 
     def _take_signals_back(self, trainer: Any) -> None:
         """Lightning's own handler ends training by an exception and without a save. It has called the run's too."""
         if signal.SIGTERM in self._driver.retake_signals():
             trainer._signal_connector.received_sigterm = False
 
-    def _after_batch(self, trainer: Any) -> None:
+    def _end_batch(self, trainer: Any, finish: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """In the place of `finish`, in which Lightning validates if that is due, and steps a plateau scheduler."""
+        if not self._has_batch and self._is_resuming(trainer):  # All that came before the checkpoint.
+            trainer.fit_loop.epoch_loop._skip_next_val = False
+            return
+        self._has_batch = False
+        self._epoch.note_batch()
+        earlier_step = self._driver.step
+        self._log_batch(trainer)
+        self._has_batch_validated = False
+        sigterm = None
+        try:
+            finish(*args, **kwargs)
+        except pl.utilities.exceptions.SIGTERMException as error:
+            sigterm = error  # It must not cost the checkpoint of a validation that is done.
+        # The last batch of an epoch waits for the epoch's own metrics, and for a state that resumes well.
+        if not trainer.is_last_batch and (self._has_batch_validated or self._steps.step != earlier_step):
+            self._decide_inside_epoch(trainer)
+        if sigterm is not None:
+            raise sigterm
+
+    def _log_batch(self, trainer: Any) -> None:
         self._steps.count_batch()
         step = self._steps.step
         earlier_step = self._driver.step
         interval = trainer.log_every_n_steps
         if not self._driver.is_training or step == earlier_step:  # Gradients are accumulating.
             return
+        self._averaged = {}
         self._driver.enter(step)
         # With several optimizers, the step may jump over a multiple of the interval.
         is_due = bool(interval) and step // interval > earlier_step // interval
         self._values.log_batch(trainer, step, everything=is_due)
         if is_due and not trainer.enable_validation and math.isinf(trainer.num_training_batches):
             self._driver.check_evaluation()  # The epoch may never end.
-        if not trainer.is_last_batch:
-            self._decide(trainer)
 
-    def _after_validation(self, trainer: Any) -> None:
-        self._has_validated = True
-        # The last batch of an epoch waits for the epoch's own metrics, and for a state that resumes well.
-        if not trainer.is_last_batch:
-            if not self._values.may_come_with_the_epoch(trainer):
-                self._driver.check_evaluation()
-            self._decide(trainer)
+    def _before_validation(self, trainer: Any) -> None:
+        self._steps.count_before_validation()
+        self._has_validated = self._has_batch_validated = True
+        # `WeightAveraging` saves its average by itself.
+        if not (averager(trainer, "WeightAveraging") or trainer.strategy.restore_checkpoint_after_setup):
+            self._trained_weights = fingerprint(trainer.lightning_module)
+
+    def _decide_inside_epoch(self, trainer: Any) -> None:
+        if self._has_batch_validated and not self._values.may_come_with_the_epoch(trainer):
+            self._driver.check_evaluation()
+        # A job with a higher `max_steps` can go on from here, but not from after the hooks that end the epoch.
+        is_final = 0 < trainer.max_steps <= trainer.global_step
+        if not self._driver.decide(self._steps.step, inside_epoch=True, final=is_final):
+            return
+        _stop(trainer)
+        epoch_loop = trainer.fit_loop.epoch_loop
+        # Lightning scores the weights at any stop. That would cost a paused run its time and its patience.
+        if not (self._has_batch_validated or self._driver.is_pausing) and epoch_loop._should_check_val_epoch():
+            trainer.validating = True
+            epoch_loop.val_loop.run()
+            trainer.training = True
+            self._decide_inside_epoch(trainer)
 
     def _after_epoch(self, trainer: Any) -> None:
         if self._driver.is_pausing and not trainer.is_last_batch:
-            self._driver.end()  # The values of a part of an epoch must not count.
-        self._values.log(trainer, self._steps.step)
+            self._driver.end()
+            self._values.pass_over(trainer)  # The next job logs those of the whole epoch.
+        self._values.log(trainer, self._steps.step, without=self._epoch.end_epoch() & self._driver.monitored_keys)
         if self._has_validated or not trainer.enable_validation:
             self._driver.check_evaluation()
-        self._decide(trainer, is_inside_epoch=False)
+        if self._driver.decide(self._steps.step):
+            _stop(trainer)
         self._driver.leave()
 
-    def _decide(self, trainer: Any, *, is_inside_epoch: bool = True) -> None:
-        if self._driver.decide(self._steps.step, inside_epoch=is_inside_epoch):
-            trainer.should_stop = True
+    def _after_training(self, trainer: Any) -> None:
+        """The average of `StochasticWeightAveraging` is a step of its own, since the last score is not for it."""
+        was_training = self._driver.is_training and not self._driver.is_pausing
+        self._driver.end()
+        if was_training and self._driver.saves_checkpoints and (average := final_average(trainer)):
+            self._steps.add_one()
+            self._averaged = {self._steps.step: average}
+            self.run.checkpoint(self._steps.step, force=True)
 
     def _step_of(self, trainer: Any) -> int:
         return self._steps.step if self._steps.trainer is trainer else trainer.global_step
 
 
-@contextmanager
-def _offering_the_other_callback() -> Generator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        other = "resultbus.callbacks.LightningCallback, which starts the run by itself under any launcher"
-        raise ConfigError(f"{error.problem}. Or use {other}") from None
+def _stop(trainer: Any) -> None:
+    trainer.should_stop = True
+    trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+
+
+def _has_stopped(stopper: Any, trainer: Any) -> bool:
+    """Whether an `EarlyStopping` has ended the fit at the loaded checkpoint. Before 2.6, one of epoch 0 cannot tell."""
+    has_fired = stopper.stopped_epoch or getattr(getattr(stopper, "stopping_reason", None), "value", 0)
+    return bool(has_fired) and stopper.stopped_epoch >= trainer.fit_loop.epoch_progress.current.processed - 1
 
 
 def stand_aside_in_trial(trainer: Any, callback: object) -> bool:
@@ -316,6 +378,18 @@ def stand_aside_in_trial(trainer: Any, callback: object) -> bool:
 
 def _hparams_of(trainer: Any) -> dict[str, Any]:
     return {**getattr(trainer.datamodule, "hparams", {}), **trainer.lightning_module.hparams}
+
+
+def _config_of_hydra(trainer: Any) -> dict[str, Any]:
+    """The config of the Hydra job that this is, as it was composed, without the keys that the Trainer knows better."""
+    hydra: Any = getattr(sys.modules.get("hydra.core.hydra_config"), "HydraConfig", None)
+    if hydra is None or not hydra.initialized() or hydra.get().output_subdir is None:
+        return {}
+    file = Path(hydra.get().runtime.output_dir, hydra.get().output_subdir, "config.yaml")
+    omegaconf = sys.modules["omegaconf"].OmegaConf
+    config = to_params(omegaconf.to_container(omegaconf.load(file)), None) if file.is_file() else {}
+    known = _settings_of(trainer, ())
+    return {key: value for key, value in config.items() if key not in known}
 
 
 def _settings_of(trainer: Any, left_out: Collection[str]) -> dict[str, Any]:
@@ -345,16 +419,6 @@ def _own_settings_of_groups(optimizer: Any) -> list[dict[str, Any]]:
     names = [name for name in ("lr", "weight_decay") if name in defaults]
     groups = [{name: each.get(f"initial_{name}", each.get(name)) for name in names} for each in optimizer.param_groups]
     return groups if any(group[name] != defaults[name] for group in groups for name in names) else []
-
-
-def _begin_epoch_as_if_unbroken(fit_loop: Any) -> None:
-    """Have a fit that resumes between two epochs start its data loaders anew, as each epoch of an unbroken one does.
-
-    That draws a seed from torch's generator. Lightning has drawn one, but the run has loaded the generators since.
-    """
-    are_loaders = all(isinstance(loader, torch.utils.data.DataLoader) for loader in fit_loop._combined_loader.flattened)
-    if are_loaders and not fit_loop.restarting and getattr(fit_loop, "is_resuming", False):
-        fit_loop._resuming_from_checkpoint = False
 
 
 class _StepCounter:
@@ -406,6 +470,10 @@ class _StepCounter:
         if self.step == 0 and self._batches_since_step:
             self._count_batches()
 
+    def add_one(self) -> None:
+        """Count a step that is no batch."""
+        self._counted_batches += 1
+
     def save(self, checkpoint: dict[str, Any]) -> None:
         if self._counted_batches:
             checkpoint[_STEPS_KEY] = (self._counted_batches, self._counts_batches)
@@ -439,9 +507,9 @@ class _Values:
         """Never log what is there now."""
         self._seen = dict(trainer.callback_metrics)
 
-    def log(self, trainer: Any, step: int) -> None:
+    def log(self, trainer: Any, step: int, without: Collection[str] = ()) -> None:
         """Log all that is new."""
-        self._log(self._take_new(trainer), step)
+        self._log({key: value for key, value in self._take_new(trainer).items() if key not in without}, step)
 
     def log_batch(self, trainer: Any, step: int, *, everything: bool) -> None:
         """Log a training step's monitored values, or `everything`. Reading a value waits for the device."""

@@ -1,43 +1,40 @@
-"""Lightning's part of a checkpoint: its file, its weights, the random generators, and a Trainer's `ckpt_path=`."""
+"""Lightning's file in a checkpoint: writing it, and loading its weights under any strategy."""
 
 import importlib
 import inspect
-import os
-import pickle
-import random
-import threading
-from collections.abc import Callable, Generator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ....common.errors import ConfigError
 from ....common.manifest import CheckpointError
-from ....common.process import is_requeued_by_slurm
-from ....listeners.loggers.patching import intercept
 from ...checkpoints import unpickling
-from ...checkpoints.items import GeneratorState, Saver, generator_state
 from ...checkpoints.wrappers import find_wrapped, with_keys_of
-from ...restoring import restore
 from ..driver import LoopDriver
 from ..finding import import_framework
-from . import FABRIC, class_named, pl, torch
+from ..internals import wrap_method
+from . import class_named, pl, torch
 
 FILE_NAME = "model.ckpt"
-GENERATORS_PATTERN = "generators-*.pkl"
-_ITEM = "lightning"
-_JOB_KEY = "resultbus_slurm_job"
-_TRAINING_ONLY = ("optimizer_states", "lr_schedulers")
+TRAINED_KEY = "resultbus_trained_state"
+"""Where `state_dict` has averaged weights, this has those from which training goes on."""
+_TRAINING_ONLY = ("optimizer_states", "lr_schedulers", TRAINED_KEY)
 
 
-def write_file(trainer: Any, path: Path, driver: LoopDriver) -> None:
+def write_file(trainer: Any, path: Path, driver: LoopDriver, averaged: Mapping[str, Any] | None) -> None:
     """Save all of `trainer` as Lightning does. The file is whole when this returns, or else is in our snapshot."""
+    checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
+    if averaged:
+        trained = checkpoint[TRAINED_KEY] = checkpoint["state_dict"]
+        checkpoint["state_dict"] = trained.copy()
+        checkpoint["state_dict"].update({key: averaged[key] for key in trained.keys() & averaged.keys()})
+        if hasattr(trained, "_metadata"):
+            checkpoint["state_dict"]._metadata = trained._metadata
     with _without_threads(trainer.strategy.checkpoint_io, driver):
-        if trainer.world_size == 1:
-            trainer.save_checkpoint(path, weights_only=False)
-        else:  # The same without its barrier, in which the other ranks would hang if one fails to write.
-            trainer.strategy.save_checkpoint(trainer._checkpoint_connector.dump_checkpoint(False), path)
+        # `trainer.save_checkpoint` has a barrier, in which the other ranks would hang if one fails to write.
+        trainer.strategy.save_checkpoint(checkpoint, path)
 
 
 def shrink_file(folder: Path, smaller: Path) -> None:
@@ -50,44 +47,34 @@ def shrink_file(folder: Path, smaller: Path) -> None:
 def _read_file(path: Path) -> dict[str, Any]:
     """A checkpoint's contents on the CPU, without a Trainer. Sharded weights come whole."""
     if not path.is_dir():
-        return torch.load(path, map_location="cpu", weights_only=False)
+        return unpickling.load_torch(path, map_location="cpu")
     if not (path / ".metadata").exists():
         raise CheckpointError(
             f"{path} can be read only by a Trainer with the strategy that wrote it; "
             "for DeepSpeed's, Lightning's convert_zero_checkpoint_to_fp32_state_dict makes a single file"
         )
-    with _unpickling():
-        checkpoint = importlib.import_module(f"{FABRIC}.utilities.load")._load_distributed_checkpoint(path)
-    if unpickling.allowed() != "anything":  # Lightning has poured its files into a plain dict.
+    shards: Any = importlib.import_module("torch.distributed.checkpoint.format_utils")
+    checkpoint: dict[str, Any] = {}
+    planner = shards._EmptyStateDictLoadPlanner()
+    shards._load_state_dict(checkpoint, storage_reader=shards.FileSystemReader(path), planner=planner, no_dist=True)
+    checkpoint.update(unpickling.load_torch(path / "meta.pt", map_location="cpu"))
+    if unpickling.allowed() != "anything":
         checkpoint = unpickling.PartlyKnown(checkpoint, path)
     if "state_dict" not in checkpoint:
         checkpoint["state_dict"] = checkpoint.pop("model")  # As FSDPStrategy calls it.
     return checkpoint
 
 
-@contextmanager
-def _unpickling() -> Generator[None]:
-    """Inside, this thread's `torch.load` takes any object, such as a `Path` among the hparams, unless told otherwise.
+def read_with(load_checkpoint: Callable[..., Any], path: Any) -> Any:
+    """Call a strategy's method. A trusted file may hold any object, such as a `Path` among the hparams."""
+    can_be_told = "weights_only" in inspect.signature(load_checkpoint).parameters  # From Lightning 2.6 on.
+    is_trusted = unpickling.allowed() == "anything"
+    return load_checkpoint(path, weights_only=False) if can_be_told and is_trusted else load_checkpoint(path)
 
-    Lightning's own `weights_only` is missing before 2.6, and does not reach the sharding strategies. Of another run's
-    checkpoint, `torch.load` still takes only what `unpickling` allows.
-    """
-    thread = threading.get_ident()
 
-    def load(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if threading.get_ident() == thread and kwargs.get("weights_only") is None:
-            kwargs = kwargs | {"weights_only": False}
-        return function(*args, **kwargs)
-
-    def load_lazily(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if unpickling.allowed() == "anything":
-            return function(*args, **kwargs)
-        return torch.load(args[0], map_location="cpu", mmap=True)  # FSDPStrategy has an unpickler of its own.
-
-    with ExitStack() as undo:
-        undo.callback(intercept(torch, "load", load))
-        undo.callback(intercept(pl.strategies.fsdp, "_lazy_load", load_lazily))
-        yield
+def _read_by(strategy: Any, path: Path) -> Any:
+    """By the method of its class, since the instance's is wrapped to serve `ckpt_path=`."""
+    return read_with(partial(strategy.__class__.load_checkpoint, strategy), path)
 
 
 def _without_threads(plugin: Any, driver: LoopDriver) -> ExitStack:
@@ -100,15 +87,13 @@ def _without_threads(plugin: Any, driver: LoopDriver) -> ExitStack:
         given = inspect.signature(save).bind(*args, **kwargs).arguments
         driver.save_with_torch(given["checkpoint"], Path(given["path"]))
 
-    def save_now(_: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return args[0].checkpoint_io.save_checkpoint(*args[1:], **kwargs)
-
     undo = ExitStack()
     while plugin is not None:
-        if owner := class_named(plugin, "AsyncCheckpointIO"):
-            undo.callback(intercept(owner, "save_checkpoint", save_now, only=plugin))
+        if class_named(plugin, "AsyncCheckpointIO"):
+            inner = plugin.checkpoint_io
+            undo.callback(wrap_method(plugin, "save_checkpoint", lambda _, a, k, io=inner: io.save_checkpoint(*a, **k)))
         elif driver.is_taking_snapshot and class_named(plugin, "TorchCheckpointIO") is plugin.__class__:
-            undo.callback(intercept(plugin.__class__, "save_checkpoint", take_snapshot, only=plugin))
+            undo.callback(wrap_method(plugin, "save_checkpoint", take_snapshot))
         plugin = getattr(plugin, "checkpoint_io", None)
     return undo
 
@@ -132,13 +117,18 @@ def load_with_trainer(trainer: Any, module: Any, path: Path) -> None:
     """Load into `module` what `trainer.validate(ckpt_path=path)` would."""
     strategy = trainer.strategy
     is_attached = trainer.lightning_module is module
-    if is_attached and _is_sharded(strategy):
+    if is_attached and _is_sharded(strategy) and (path.is_dir() or getattr(strategy, "load_full_weights", False)):
         _load_shards(trainer, path)
+    elif is_attached and class_named(strategy, "DeepSpeedStrategy"):
+        _load_under_deepspeed(strategy, module, path)
+    elif is_attached and _is_sharded(strategy):  # FSDPStrategy would read the file with an unpickler of its own.
+        module.on_load_checkpoint(checkpoint := _read_file(path))
+        load_whole = pl.strategies.fsdp._load_raw_module_state
+        load_whole(checkpoint["state_dict"], strategy.model, strategy.world_size, module.strict_loading)
     elif path.is_dir() or strategy.restore_checkpoint_after_setup:
         _load_into(module, _read_file(path), path)
-    else:
-        with _unpickling():  # The Trainer's plugins may have a format of their own.
-            checkpoint = strategy.load_checkpoint(path)
+    else:  # The Trainer's plugins may have a format of their own.
+        checkpoint = _read_by(strategy, path)
         _load_into(module, checkpoint, path, strategy if is_attached else None)
     for callback in trainer.callbacks:
         # It would swap its own, other weights in for the next validation.
@@ -147,26 +137,46 @@ def load_with_trainer(trainer: Any, module: Any, path: Path) -> None:
 
 
 def start_from(trainer: Any, path: Path) -> Callable[[], None]:
-    """Give the module another run's weights. Call this before its `setup`, and the result where Lightning loads.
+    """Give the module another run's weights. Call this before its `setup`. The result cancels what is left to do.
 
-    Lightning loads after `setup` and `configure_model`, which may build the layers. But they may also adapt layers that
-    are there already, by a new head or by LoRA, after which the checkpoint fits no more. So both moments are tried.
+    Lightning loads after `setup` and `configure_model`, which may build the layers. But they may also copy layers that
+    are there already, or adapt them by a new head or by LoRA, after which the checkpoint fits no more. So both moments
+    are tried.
     """
-    module = trainer.lightning_module
+    module, strategy = trainer.lightning_module, trainer.strategy
     allowed = unpickling.allowed()
     fitted = None
     with suppress(Exception):  # Whatever is wrong with the file shows at the second attempt.
-        state = torch.load(path, map_location="cpu", weights_only=False, mmap=True)["state_dict"]
-        if _is_built(module, state) and _fits(module, state):
-            module.load_state_dict(with_keys_of(module, state))
-            fitted = state
+        is_torchs = (path / ".metadata").exists()
+        saved = _read_file(path) if is_torchs else unpickling.load_torch(path, map_location="cpu", mmap=True)
+        if _is_built(module, saved["state_dict"]) and _fits(module, saved["state_dict"]):
+            module.load_state_dict(with_keys_of(module, saved["state_dict"]))
+            fitted = {key: _shape_of(value) for key, value in saved["state_dict"].items()}
 
-    def finish() -> None:
+    def load_first(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        undo()
         if fitted is None or _fits(module, fitted):
             with unpickling.allowing(allowed):
                 load_with_trainer(trainer, module, path)
+        return function(*args, **kwargs)
 
-    return finish
+    # DeepSpeed's engine trains copies of the weights, which it makes in `setup`. Its own folders need that engine.
+    if class_named(strategy, "DeepSpeedStrategy") and path.is_file() and not strategy.load_full_weights:
+        undo = wrap_method(strategy, "setup", load_first)
+    else:
+        undo = wrap_method(trainer._checkpoint_connector, "_restore_modules_and_callbacks", load_first)
+    return undo
+
+
+def _load_under_deepspeed(strategy: Any, module: Any, path: Path) -> None:
+    """Load a single file, which the strategy would refuse."""
+    partitioned = [weights for weights in module.parameters() if hasattr(weights, "ds_id")]
+    gather = import_framework("deepspeed").zero.GatheredParameters
+    with gather(partitioned, modifier_rank=0) if partitioned else nullcontext():
+        _load_into(module, _read_file(path), path)
+    for optimizer in strategy.optimizers:
+        if hasattr(optimizer, "refresh_fp32_params"):
+            optimizer.refresh_fp32_params()
 
 
 def _load_into(module: Any, checkpoint: dict[str, Any], path: Path, strategy: Any = None) -> None:
@@ -200,8 +210,7 @@ def _load_shards(trainer: Any, path: Path) -> None:
     strategy._optimizers = []
     trainer.state.fn = pl.trainer.states.TrainerFn.VALIDATING
     try:
-        with _unpickling():
-            checkpoint = strategy.load_checkpoint(path)
+        checkpoint = _read_by(strategy, path)
     finally:
         strategy._optimizers = optimizers
         trainer.state.fn = function
@@ -225,149 +234,11 @@ def _fits(module: Any, state: Mapping[str, Any]) -> bool:
     """Whether `module` has just the saved weights, by name and by shape."""
 
     def shapes(weights: Mapping[str, Any]) -> dict[str, object]:
-        return {key: getattr(value, "shape", None) for key, value in weights.items()}
+        return {key: _shape_of(value) for key, value in weights.items()}
 
-    return shapes(with_keys_of(module, state)) == shapes(module.state_dict())
-
-
-def save_generators(trainer: Any, folder: Path) -> None:
-    """Write this rank's random generators.
-
-    With them, a run that resumes between two epochs gets the batches and the dropout of an unbroken one.
-    """
-    _generators_file(trainer, folder).write_bytes(pickle.dumps([each.state_dict() for each in _generators()]))
+    return shapes(with_keys_of(module, state)) == shapes(module.state_dict(keep_vars=True))
 
 
-def load_generators(trainer: Any, folder: Path) -> None:
-    """Load this rank's generators, if `folder` has them. It has none for a job with another number of ranks."""
-    file = _generators_file(trainer, folder)
-    if file.is_file():
-        for each, state in zip(_generators(), pickle.loads(file.read_bytes()), strict=True):
-            each.load_state_dict(state)
-
-
-def _generators_file(trainer: Any, folder: Path) -> Path:
-    return folder / GENERATORS_PATTERN.replace("*", f"{trainer.global_rank}-of-{trainer.world_size}")
-
-
-def _generators() -> list[GeneratorState]:
-    return list(filter(None, map(generator_state, (random, import_framework("numpy.random"), torch))))
-
-
-def note_slurm_job(checkpoint: dict[str, Any]) -> None:
-    """Write into a checkpoint which SLURM job has saved it. A job keeps its id when it is requeued."""
-    if job := os.environ.get("SLURM_JOB_ID"):
-        checkpoint[_JOB_KEY] = job
-
-
-def _require_own_slurm_job(checkpoint: Mapping[str, Any], path: str) -> None:
-    saved_by = checkpoint.get(_JOB_KEY)
-    if saved_by not in (None, os.environ.get("SLURM_JOB_ID")):
-        raise ConfigError(
-            f"Lightning would go on from {path}, which another job ({saved_by}) has saved; give each job's Trainer a "
-            "`default_root_dir` of its own, or pass the right file as `ckpt_path`"
-        )
-
-
-class CkptPath:
-    """Changes how one Trainer finds and reads a checkpoint, for as long as it has the `callback`.
-
-    That lasts beyond the run's end, since a script may well call `trainer.test` after it.
-    """
-
-    def __init__(self, driver: LoopDriver, trainer: Any, callback: object) -> None:
-        self._driver = driver
-        self._trainer = trainer
-        self._callback = callback
-        self._unasked_hpc_path: str | None = None
-        self._replace(trainer._checkpoint_connector, "_parse_ckpt_path", self._choose)
-        self._replace(trainer.strategy, "load_checkpoint", self._read)
-        self._replace(trainer.strategy, "load_model_state_dict", self._load_weights)
-
-    def _replace(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
-        def method(*args: Any, **kwargs: Any) -> Any:
-            function = partial(replacement, original) if self._callback in self._trainer.callbacks else original
-            return function(*args, **kwargs)
-
-        setattr(owner, name, method)
-
-    def _choose(self, theirs: Callable[..., Any], function: str, ckpt_path: object, **model: bool) -> object:
-        """The path that `ckpt_path` stands for. `model` says whether a module was passed, and whether one is known."""
-        connector = self._trainer._checkpoint_connector
-        self._unasked_hpc_path = None
-        if self._trainer.fast_dev_run and function == "fit" and ckpt_path == self._driver.resume_path(FILE_NAME):
-            return None
-        is_implied = ckpt_path is None and not model["model_provided"] and model["model_connected"]
-        name = "best" if is_implied else ckpt_path
-        ours = self._path_of(name) if _means_the_runs(self._trainer, name) else None
-        if ours is not None:
-            return ours
-        path = theirs(function, ckpt_path, **model)
-        if ckpt_path is None and path and path == connector._hpc_resume_path:
-            if not self._takes_hpc(function, path):
-                return None if model["model_provided"] else theirs(function, "best", **model)
-            self._unasked_hpc_path = path
-        return path
-
-    def _path_of(self, which: object) -> Path | None:
-        run = self._driver.run
-        checkpoint = run.best_checkpoint if which == "best" else next(reversed(run.checkpoints), None)
-        if checkpoint is None and which == "best" and self._trainer.checkpoint_callback is None:
-            raise CheckpointError(f'cannot load ckpt_path="best": no checkpoint in {run.dir} has a monitored value')
-        return None if checkpoint is None else _verified_file(checkpoint.path, checkpoint.step)
-
-    def _takes_hpc(self, function: str, path: str) -> bool:
-        """Whether to go on from an ``hpc_ckpt_*.ckpt``, as Lightning does under SLURM when it is given no path.
-
-        Lightning writes one when it requeues a job. But it takes whichever is in its folder, also another run's.
-        """
-        takes = function == "fit" and is_requeued_by_slurm()
-        if not takes:
-            message = f'{path} is not loaded, since it may be of another run; remove it, or pass ckpt_path="hpc"'
-            self._driver.run.warn_once("hpc checkpoint", message)
-        elif self._driver.step == 0:
-            message = f"this run is new, but Lightning goes on from {path}; if another run saved that, remove it"
-            self._driver.run.warn_once("hpc checkpoint", message)
-        return takes
-
-    def _read(self, theirs: Callable[..., Any], checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
-        folder = Path(os.path.realpath(checkpoint_path)).parent.parent
-        is_own = any(checkpoint.location.resolve() == folder for checkpoint in self._driver.run.checkpoints)
-        with _unpickling() if is_own else nullcontext():
-            checkpoint = theirs(checkpoint_path, *args, **kwargs)
-        if checkpoint_path == self._unasked_hpc_path:
-            _require_own_slurm_job(checkpoint, checkpoint_path)
-        return checkpoint
-
-    def _load_weights(self, theirs: Callable[..., Any], checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
-        if "state_dict" in checkpoint:  # A sharding strategy has loaded them already.
-            state = with_keys_of(self._trainer.lightning_module, checkpoint["state_dict"])
-            checkpoint = {**checkpoint, "state_dict": state}
-        return theirs(checkpoint, *args, **kwargs)
-
-
-def options_for_stored_run(trainer: Any, ckpt_path: object, folder: Callable[[], Path]) -> dict[str, Any]:
-    """The arguments that make `trainer.test` load a checkpoint of the run in `folder`, if `ckpt_path` means one."""
-    if not _means_the_runs(trainer, ckpt_path):
-        return {}
-    options: dict[str, Any] = {"ckpt_path": _verified_file(folder(), ckpt_path)}
-    if "weights_only" in inspect.signature(trainer.test).parameters:  # From Lightning 2.6 on.
-        options["weights_only"] = False
-    return options
-
-
-def _means_the_runs(trainer: Any, ckpt_path: object) -> bool:
-    """Whether `ckpt_path` is "best" or "last", and no `ModelCheckpoint` has the older claim to that word.
-
-    One that monitors nothing, such as the Trainer's default, has no claim to "best": it would give its latest.
-    """
-    if (theirs := trainer.checkpoint_callback) is None:
-        return ckpt_path in ("best", "last")
-    return ckpt_path == "best" and getattr(theirs, "monitor", "") is None
-
-
-def _verified_file(source: Path, which: Any) -> Path:
-    """Lightning does the loading. This raises if the files are damaged."""
-    return restore(source, which, trust=True, **{_ITEM: Saver(save=id, load=id)}).path / _ITEM / FILE_NAME
+def _shape_of(value: Any) -> Any:
+    """That of the whole tensor, also under ZeRO-3. A shape stands for itself."""
+    return value if isinstance(value, torch.Size) else getattr(value, "ds_shape", getattr(value, "shape", None))

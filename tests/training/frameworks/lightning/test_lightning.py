@@ -8,7 +8,6 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder
 
-from resultbus.listeners.loggers import patching
 from resultbus.trackers import ConfigError, ResultbusWarning
 from support import kept, readers, skip_before
 from support.lightning import INPUTS, Net, fit, loader, new_run, trainer_with, weights, whole_run
@@ -196,15 +195,10 @@ def test_an_unsupported_version_gets_a_warning_when_the_callback_is_built(monkey
         run.callback("lightning")
 
 
-@pytest.mark.parametrize("method", ["fit", "test"])
 @pytest.mark.parametrize(("strategy", "devices"), [("ddp", 2), ("ddp_spawn", 2), ("ddp_spawn", 1), ("ddp_fork", 1)])
-def test_lightnings_own_launchers_are_refused_before_they_start_a_process(strategy, devices, method, monkeypatch):
-    with new_run(monitor=None) as run:
-        trainer = trainer_with(run.callback("lightning"), strategy=strategy, devices=devices)
-        monkeypatch.setattr(trainer.strategy.launcher, "launch", lambda *_, **__: pytest.fail("launched"))
-        with pytest.raises(ConfigError, match="launch the script with torchrun"):
-            getattr(trainer, method)(Net(), loader())
-    assert patching._patches == {}
+def test_lightnings_own_launchers_are_refused_when_the_trainer_is_built(strategy, devices):
+    with new_run(monitor=None) as run, pytest.raises(ConfigError, match="launch the script with torchrun"):
+        trainer_with(run.callback("lightning"), strategy=strategy, devices=devices)
 
 
 @pytest.fixture

@@ -8,10 +8,13 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
+from safetensors.torch import load_file
 
 from resultbus.trackers import ConfigError
 from resultbus.training import CheckpointError, follow_checkpoints, restore
 from support import kept
+from support.cli import resultbus
+from support.frameworks import as_if_requeued
 from support.lightning import Net, fit, loader, new_run, stored, trainer_with, weights, whole_run
 from support.ranks import launch
 
@@ -24,6 +27,13 @@ AVERAGERS = [getattr(pl.callbacks, name) for name in ["WeightAveraging"] if hasa
 
 def listed(state):
     return [tensor.tolist() for tensor in state.values()]
+
+
+def exported():
+    """What `resultbus weights` writes for the best of a `Net`."""
+    resultbus("weights", "run", "-o", "best.safetensors")
+    tensors = load_file("best.safetensors")
+    return [tensors[key].tolist() for key in Net().state_dict()]
 
 
 class EverBetter(Net):
@@ -54,12 +64,16 @@ class Swapper(pl.Callback):
 
 
 @pytest.mark.parametrize(("kind", "others"), [(Swapping, []), (SwappingWithTheMode, []), (EverBetter, [Swapper()])])
-def test_weights_that_are_swapped_in_to_validate_reach_no_checkpoint(kind, others):
-    run = whole_run(module := kind(), KEEP_ALL, after=others, max_epochs=2, val_check_interval=2)
+def test_weights_that_are_swapped_in_to_validate_are_restored_and_the_raw_ones_train_on(kind, others):
+    options = {"after": others, "val_check_interval": 2}
+    run = whole_run(module := kind(), KEEP_ALL, max_epochs=2, **options)
     assert module.scored[0] != module.trained[1]
-    assert {each.step: listed(stored(each)["state_dict"]) for each in run.checkpoints} == {
-        step: module.trained[step - 1] for step in (2, 4, 6, 8)
-    }
+    assert [listed(stored(each)["state_dict"]) for each in run.checkpoints] == module.scored
+    assert (run.restore("best").step, weights(module), exported()) == (8, module.scored[-1], module.scored[-1])
+
+    whole_run(resumed := kind(seed=1), KEEP_ALL, max_epochs=3, **options)
+    whole_run(unbroken := kind(), {"dir": "unbroken"}, max_epochs=3, **options)
+    assert resumed.trained == unbroken.trained[8:]
 
 
 @pytest.mark.parametrize("averager", AVERAGERS)
@@ -71,7 +85,7 @@ def test_with_weight_averaging_the_scored_weights_are_restored_and_the_raw_ones_
         assert (resumed.trained, resumed.scored) == (unbroken.trained[16:], unbroken.scored[8:])
         assert run.restore("best").step == 10
         trainer.validate(resumed, loader(), verbose=False)
-    assert weights(resumed) == resumed.scored[-1] == first.scored[4] != first.trained[9]
+    assert weights(resumed) == resumed.scored[-1] == first.scored[4] == exported() != first.trained[9]
 
 
 @pytest.mark.parametrize("averager", AVERAGERS)
@@ -86,10 +100,24 @@ def test_weight_averaging_starts_from_the_weights_of_from_checkpoint(averager):
 
 
 @pytest.mark.parametrize("place", ["before", "after"])
-def test_the_average_that_swa_puts_in_after_training_does_not_take_the_last_steps_score(place):
-    run = whole_run(module := Net(), **{place: [StochasticWeightAveraging(0.01, swa_epoch_start=2)]})
-    assert weights(module) != module.scored[-1]
-    assert (run.restore("last").step, weights(module)) == (16, module.scored[-1])
+def test_the_average_that_swa_puts_in_after_training_is_a_last_step_without_a_score(place):
+    def job(module):
+        return whole_run(module, **{place: [StochasticWeightAveraging(0.01, swa_epoch_start=2)]})
+
+    run = job(module := EverBetter())
+    average = weights(module)
+    assert (run.restore("best").step, weights(module)) == (16, module.scored[-1])
+    assert (run.restore("last").step, weights(module)) == (17, average) != (17, module.scored[-1])
+
+    as_if_requeued()
+    assert (kept(job(again := EverBetter(seed=1))), again.trained, weights(again)) == ([16, 17], [], average)
+
+
+def test_after_swas_average_a_longer_job_trains_on_from_the_raw_weights():
+    whole_run(first := Net(), before=[StochasticWeightAveraging(0.01, swa_epoch_start=2)])
+    swa = StochasticWeightAveraging(0.01, swa_epoch_start=2)
+    run = whole_run(Net(seed=1), before=[swa], after=[seen := Starting()], max_epochs=5)
+    assert (seen.weights, kept(run)) == (first.trained[-1], [12, 22])
 
 
 def test_swas_extra_epoch_for_batch_norm_is_scored_and_saved():
@@ -314,6 +342,7 @@ SHARDED = """
     from lightning.pytorch.strategies import ModelParallelStrategy
     from torch.distributed.fsdp import fully_shard
     from support import lightning as support
+    from support.frameworks import as_if_requeued
 
     support.weights = weights = lambda module: [
         getattr(tensor, "full_tensor", tensor.detach)().tolist() for tensor in module.state_dict().values()
@@ -360,12 +389,29 @@ SHARDED = """
             job(Sharded(), 2, dir="broken")
             job(resumed := Sharded(1), 4, dir="broken", may_change=["seed"])
             assert resumed.trained == trained.trained[4:]  # Each rank has two batches an epoch.
+
+    whole = support.Net()
+    restore("plain", model=whole)
+    job(tuned := Slower(1), 1, dir="from plain", from_checkpoint=restore("plain"))
+    assert tuned.began_with == (weights(whole), 0.001)
+
+    stopping = {"dir": "stopped", "stop": {"type": "max_steps", "steps": 4}}
+    assert job(Sharded(), 4, **stopping).stop.step == 4
+    as_if_requeued()
+    with support.new_run(**stopping) as run:
+        trainer = support.trainer_with(run.callback("lightning"), strategy=ModelParallelStrategy(2, 1), devices=2)
+        try:
+            trainer.fit(Sharded(), support.loader(), support.loader())
+        except ValueError as error:
+            say(refusal=str(error))
 """
 
 
 @pytest.mark.parametrize("script", [SHARDED] if hasattr(pl.strategies, "ModelParallelStrategy") else [])
 def test_a_sharded_checkpoint_loads_on_its_ranks_and_into_one_process(script):
+    whole_run(WithOwnState(seed=2), {"dir": "plain"})
     best, _ = launch(script)
+    assert "starts from step 0; to go on, pass ckpt_path" in best["refusal"]
     for name in ("folder", "file", "whole"):
         checkpoint = restore(name, model=(module := WithOwnState()))
         assert (checkpoint.path / "lightning/model.ckpt").is_dir() == (name != "file")
