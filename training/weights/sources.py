@@ -5,6 +5,7 @@ import zipfile
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TypeVar
 
 from ...common.errors import ConfigError
 from ...common.manifest import MODEL, CheckpointError, Manifest, StoredItem, files_in
@@ -12,6 +13,8 @@ from ..checkpoints.averages import average_among
 from ..checkpoints.wrappers import OUTSIDE_ADAPTERS, PEFT_PREFIX, plain_keys
 from ..frameworks.finding import FRAMEWORKS
 from .tensors import Tensors, has_arrays, in_keras_file, in_pickle, in_safetensors, in_shards, in_torch_archive
+
+T = TypeVar("T")
 
 MODEL_FILE = "model.safetensors"
 _ADAPTER_FILE = "adapter_model.safetensors"
@@ -57,7 +60,7 @@ def weights_in(item: StoredItem, checkpoint: Path) -> Weights:
     if item.format == "per-rank":
         raise CheckpointError(f"{path} has a part for each rank, so it is not one model")
     if item.format == "directory":
-        weights = _in_directory(path)
+        weights = _in_directory(path, item.training_only or [])
     else:
         tensors = in_torch_archive(path) if item.format == "torch" else in_pickle(path)
         texts = {name: text.encode() for name, text in (item.pretrained or {}).items() if name == Path(name).name}
@@ -67,8 +70,8 @@ def weights_in(item: StoredItem, checkpoint: Path) -> Weights:
     return _for_inference(weights)
 
 
-def _in_directory(folder: Path) -> Weights:
-    if (weights := _as_hugging_face_saves(folder)).tensors:
+def _in_directory(folder: Path, training_only: list[str]) -> Weights:
+    if (weights := _as_hugging_face_saves(folder, [*training_only, *_TRAINING_ONLY.split()])).tensors:
         return weights
     for shards in (folder, folder / "model.ckpt"):  # Those of `sharded`, and those of Lightning.
         if (shards / ".metadata").exists():
@@ -86,10 +89,10 @@ def _in_directory(folder: Path) -> Weights:
     raise CheckpointError(f"{folder} holds no tensors that can be read; copy what you need of it ({names})")
 
 
-def _as_hugging_face_saves(folder: Path) -> Weights:
+def _as_hugging_face_saves(folder: Path, unwanted: list[str]) -> Weights:
     """Each file of weights, at any depth and with all its shards in one. Beside a config, also all other files."""
     paths = sorted(file.relative_to(folder) for file in files_in(folder))
-    paths = [path for path in paths if not any(fnmatchcase(path.parts[0], each) for each in _TRAINING_ONLY.split())]
+    paths = [path for path in paths if not any(fnmatchcase(path.parts[0], each) for each in unwanted)]
     has_config = any(path.name in _CONFIGS for path in paths)
     shards = {path: _shards_of(folder, path) for path in paths if path.name.endswith(_INDEX)}
     in_an_index = {shard for of_index in shards.values() for shard in of_index}
@@ -117,25 +120,23 @@ def _shards_of(folder: Path, index: Path) -> list[Path]:
 def _for_inference(weights: Weights) -> Weights:
     """`weights` without wrappers' keys and TRL's reference, and with all that was trained in each adapter's file."""
     tensors = {name: _unwrapped(each) for name, each in weights.tensors.items()}
-    # PEFT's loader puts any key of that file into the model. Of a prompt encoder it wants only the output.
-    outside = {
-        key if key.startswith("base_model.") else PEFT_PREFIX + key: tensor
-        for key, tensor in tensors.pop(OUTSIDE_ADAPTERS, {}).items()
-        if not key.startswith("prompt_encoder.")
-    }
     has_reference = {_ADAPTER_FILE, f"{_REFERENCE_ADAPTER}/{_ADAPTER_FILE}"} <= tensors.keys()
+    unwanted = (OUTSIDE_ADAPTERS, f"*/{OUTSIDE_ADAPTERS}", *([f"{_REFERENCE_ADAPTER}/*"] if has_reference else []))
+    for name in [name for name in tensors if name.endswith(_ADAPTER_FILE)]:
+        # The model's folder is the adapter's own, or the one above.
+        beside = ((folder / OUTSIDE_ADAPTERS).as_posix() for folder in Path(name).parents[:2])
+        outside = next((tensors[file] for file in beside if file in tensors), Tensors())
+        # PEFT's loader puts any key of this file into the model. Of a prompt encoder it wants only the output.
+        tensors[name] = {
+            key if key.startswith("base_model.") else PEFT_PREFIX + key: tensor
+            for key, tensor in outside.items()
+            if not key.startswith("prompt_encoder.")
+        } | tensors[name]
 
-    def is_wanted(name: str) -> bool:
-        return not (has_reference and name.startswith(f"{_REFERENCE_ADAPTER}/"))
+    def wanted(files: dict[str, T]) -> dict[str, T]:
+        return {name: each for name, each in files.items() if not any(fnmatchcase(name, one) for one in unwanted)}
 
-    return Weights(
-        {
-            name: outside | each if name.endswith(_ADAPTER_FILE) else each
-            for name, each in tensors.items()
-            if is_wanted(name)
-        },
-        {name: content for name, content in weights.other_files.items() if is_wanted(name)},
-    )
+    return Weights(wanted(tensors), wanted(weights.other_files))
 
 
 def _unwrapped(tensors: Tensors) -> Tensors:
