@@ -17,6 +17,7 @@ NAMES = (
     "long_run",
     "saving",
     "framework_saves",
+    "boosting",
     "mirror",
     "ranks",
     "imports",

@@ -81,6 +81,8 @@ class AppendFile:
 
     def size(self) -> int:
         """Write what is held in memory and return the file's size, or raise `OSError`."""
+        if self._file is not None and not self._backlog and self.anchor.eviction is self._eviction:
+            return os.fstat(self._file.fileno()).st_size  # Some loops ask at each step, and a path has to be checked.
         self._write_backlog()
         return self.path.stat().st_size
 

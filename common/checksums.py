@@ -53,7 +53,9 @@ class GrowingChecksum:
         self._so_far: tuple[int, Any] = (0, xxhash.xxh3_128())
 
     def up_to(self, end: int) -> str:
-        """That of the first `end` bytes. It is never asked about fewer than the time before."""
+        """That of the first `end` bytes. For fewer than the time before, it reads the file anew."""
+        if end < self._so_far[0]:
+            self._so_far = (0, xxhash.xxh3_128())
         position, digest = self._so_far
         digest = digest.copy()  # A copy, so that an interrupt changes nothing.
         with self._path.open("rb") as file:

@@ -73,6 +73,14 @@ class CheckpointRules:
         """Whether one of the schedules that go by a metric says to save `step`."""
         return any(rule(step) for rule in self.schedules_by_value)
 
+    def is_due_by_step(self, step: int) -> bool:
+        """Whether one of the other schedules says so."""
+        return any(rule(step) for rule in self._schedules_by_step)
+
+    @cached_property
+    def _schedules_by_step(self) -> list[Any]:
+        return [rule for rule in self.schedule.alternatives() if not listeners_of([rule])]
+
     @cached_property
     def schedules_by_value(self) -> list[Any]:
         return [rule for rule in self.schedule.alternatives() if listeners_of([rule])]

@@ -219,7 +219,9 @@ class Loop:
         self.checkpoints.holds_pruning = may_go_on and self._may_change(step)
 
         # Save.
-        self._carry_out(step, decision)
+        may_wait = decision.is_scheduled and not (final or force or self._jumps.skipped_before(step))
+        if not (may_wait and self.checkpoints.hold(step)):
+            self._carry_out(step, decision)
         self.decided_step = step
         if decision.is_scheduled:
             self._catch_up()
@@ -227,6 +229,7 @@ class Loop:
             self._carry_out(step, self.verdicts.agree(f"going on after step {step}", ask, is_after_save=True))
         if final or self.stop is not None:
             self._settle(step)
+        self.checkpoints.write_held(may_wait=self.stop is None)
 
         # Announce.
         if announce:
@@ -267,6 +270,7 @@ class Loop:
                 self._gather(step, assign)
             return Verdict(self._is_save_due(step, force=force) and self._prepare_to_save(step, force=force))
 
+        self.checkpoints.write_held()
         refusal, self.postponed = self.postponed, None  # That of `plan` waits for this save.
         self.raise_postponed()
         decision = self.verdicts.agree(f"asking to save step {step}", partial(self._or_refusal, step, ask))
@@ -587,6 +591,7 @@ class Loop:
         if self.phase is Phase.ENDED or not self._tracker.is_owned_here:
             return
         try:
+            self.checkpoints.write_held()
             self.checkpoints.wait()  # First, since an evaluator takes the end of the loop for the end of its saves.
         finally:
             with self._tracker.bus.lock, uninterrupted:

@@ -58,6 +58,11 @@ class Script:
     def is_nan(self, epoch):
         return self.nan_from is not None and epoch >= self.nan_from
 
+    def write_held_saves(self, run, epoch):
+        """Where saves wait a second, have the kill in `epoch` find them written, as a later one would."""
+        if epoch == self.killed_in:
+            run.flush()
+
     def epoch_trained(self, epoch, weights):
         """A subject calls this after the last update of each epoch, before the epoch is evaluated."""
         if epoch == self.killed_in:

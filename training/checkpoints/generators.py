@@ -11,6 +11,7 @@ import random
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any, cast
 
@@ -46,7 +47,11 @@ class GlobalGenerators:
     @property
     def item(self) -> GeneratorState:
         """What a checkpoint saves. Its state is plain data, so reading it imports neither NumPy nor torch."""
-        return GeneratorState(self._state_dict, lambda state: _set_states(state["states"]))
+        return GeneratorState(lambda: self._state_dict(_states()), _load_state_dict)
+
+    def item_as_of_now(self) -> GeneratorState:
+        """Like `item`, but whenever it is saved, it has the states of this moment."""
+        return GeneratorState(partial(self._state_dict, _states()), _load_state_dict)
 
     def note_register(self, all_names: Collection[str]) -> None:
         """The script has registered something, and now has `all_names`."""
@@ -98,9 +103,9 @@ class GlobalGenerators:
         if read == saved.read and set(saved.registered) <= set(self._registered or ()):
             self.load()
 
-    def _state_dict(self) -> dict[str, Any]:
+    def _state_dict(self, states: dict[str, Any]) -> dict[str, Any]:
         last_read = next(reversed(self._reads.values()), None)
-        return {"states": _states(), "registered": self._registered, "read": last_read}
+        return {"states": _as_plain(states), "registered": self._registered, "read": last_read}
 
 
 def _name_of_read(reader: FrameType) -> str:
@@ -119,12 +124,22 @@ def _states() -> dict[str, Any]:
     numpy_random, torch = _imported()
     states: dict[str, Any] = {"random": random.getstate()}
     if numpy_random is not None:
-        states["numpy"] = _without_arrays(numpy_random.get_state(legacy=False))
+        states["numpy"] = numpy_random.get_state(legacy=False)
     if torch is not None:
-        state = torch_state(torch)
+        states["torch"] = torch_state(torch)
+    return states
+
+
+def _as_plain(taken: dict[str, Any]) -> dict[str, Any]:
+    states = {name: _without_arrays(state) for name, state in taken.items() if name != "torch"}
+    if state := dict(taken.get("torch", {})):
         states["torch"] = [bytes(each.tolist()) for each in [state.pop("cpu"), *state.pop("cuda")]]
         states["torch_devices"] = {kind: [bytes(each.tolist()) for each in state[kind]] for kind in state}
     return states
+
+
+def _load_state_dict(state: dict[str, Any]) -> None:
+    _set_states(state["states"])
 
 
 def _set_states(states: dict[str, Any]) -> None:

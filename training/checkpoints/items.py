@@ -120,6 +120,7 @@ class FrameworkSaver(Saver):
 
     training_only: Collection[str] = ()
     shrink: Shrink | None = None
+    hold: Callable[[], Callable[[Path], object]] | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
@@ -30,6 +30,7 @@ from ...trackers.events import (
 )
 from ...trackers.mirror import is_stub
 from ..timekeeping import Timekeeper
+from .holding import Held, HeldSaves
 from .lineage import Lineage
 from .metrics import StepMetrics
 from .registry import Registry
@@ -100,6 +101,7 @@ class CheckpointManager:
         in_background = self._rules is not None and self._rules.entries.background
         self._worker = Worker(tracker.bus.lock, in_background=in_background)
         self._memory = Memory()
+        self._held = HeldSaves(self._lasting_among, self._write)
         # The worker's exchanges must not mix with those of the loop.
         self._ranks_of_worker = self._ranks.for_another_thread() if in_background else self._ranks
 
@@ -299,6 +301,58 @@ class CheckpointManager:
         A failure leaves the earlier checkpoints untouched. It is raised here, or after a background save by
         :meth:`finish_saving`.
         """
+        with self._held.written_before(step):
+            self._save(step, skipped, steps_left, has_final_weights=has_final_weights, is_in_mid_step=is_in_mid_step)
+
+    def hold(self, step: int) -> bool:
+        """In the place of :meth:`save`, keep `step` in memory if it may wait. Returns whether it does.
+
+        It may if only its value asks for it, the last save was a moment ago, and all items can be held.
+        """
+        rules, held = self._rules, self._held
+        if rules is None or self._ranks.size > 1 or self.awaits_scores or not self.registry.can_hold:
+            return False
+        if held.is_pause_over or self._replaced or self.has(step) or rules.is_due_by_step(step):
+            return False
+        self._loop_thread = threading.current_thread()
+        self.registry.end_loading()
+        held.add(Held(step, self.registry.hold(), self._step_metrics.at(step), self._store.position(), time.time()))
+        return True
+
+    def write_held(self, *, may_wait: bool = False) -> None:
+        """Save what is held, unless it `may_wait` for the pause's end. A failure is kept for :meth:`finish_saving`."""
+        if not self._held or (may_wait and not self._held.is_pause_over) or self.has_failed:
+            return
+        try:
+            with self._held.written_before(None):
+                pass
+        except Exception as error:
+            report(f"saving the best checkpoint has failed ({in_words(error)})")
+            self._worker.note_failure(error)
+
+    def _lasting_among(self, new: Sequence[int]) -> set[int]:
+        """Those of the `new` steps that have yet to be saved, and that would not be pruned once all of them are."""
+        steps = self._steps()
+        latest = max(steps, default=0)
+        lasting = {step for step in new if step > latest}
+        if lasting and self._rules is not None:
+            with suppress(Exception):  # A keeper's error must not cost the best. It comes again after the save.
+                lasting &= self._rules.steps_to_keep(self._circumstances([*steps, *sorted(lasting)]), self._monitor)
+        return lasting
+
+    def _write(self, held: Held) -> None:
+        self._save(held.step, NO_STEPS, None, has_final_weights=True, is_in_mid_step=False, held=held)
+
+    def _save(
+        self,
+        step: int,
+        skipped: range,
+        steps_left: int | None,
+        *,
+        has_final_weights: bool,
+        is_in_mid_step: bool,
+        held: Held | None = None,
+    ) -> None:
         self._loop_thread = threading.current_thread()
         self.registry.end_loading(has_trained=step > 0)
         self._warn_of_unknown_items()
@@ -310,7 +364,7 @@ class CheckpointManager:
                 score = None if self._monitor is None else self._monitor.value_at(step)
                 taken = _Taken(step, score, has_final_weights, self._step_metrics.latest_log, is_in_mid_step)
                 self._skipped[step] = skipped
-                save = self._stage_and_commit(step)
+                save = self._stage_and_commit(step, held)
             if save is not None:
                 self._taken = taken
                 self._prune_after(save, steps_left)
@@ -350,19 +404,22 @@ class CheckpointManager:
         """Wait until the worker has done all, and say whether it has. A failure is kept for :meth:`finish_saving`."""
         if not self._tracker.is_owned_here:
             return True
+        if threading.current_thread() is self._loop_thread:  # Another must not read a model that is being trained.
+            self.write_held()
         time_left, save = countdown(timeout), self._in_flight()
         with nullcontext() if save is None else self._progress(save.step):
             if not self._worker.wait(time_left()):
                 return False
         if self._worker.in_background and threading.current_thread() is self._loop_thread:
             self.catch_up()
-        return self._worker.wait(time_left()) and not self.has_failed
+        return self._worker.wait(time_left()) and not self.has_failed and not self._held
 
     def finish_saving(self) -> None:
         """Wait for a background save and raise its error, and finish any pruning that Ctrl-C has cut off."""
         if self._tracker.is_owned_here:
             if threading.current_thread() is self._loop_thread:
                 self.catch_up()
+            self.write_held()
             self.wait()
             self._worker.raise_failure()
 
@@ -376,25 +433,30 @@ class CheckpointManager:
         """At the end of the run, free the snapshot's memory. Any later save blocks."""
         self._worker.close()  # If Ctrl-C has ended the wait for a save, the next job finds what that completes.
         self._loop_thread = self._latest_save = None
+        self._held.clear()
         self._memory = Memory()
         self._store.close()
         if self._ranks_of_worker is not self._ranks:
             self._ranks_of_worker.leave()
 
-    def _stage_and_commit(self, step: int) -> _Save | None:
+    def _stage_and_commit(self, step: int, held: Held | None) -> _Save | None:
         """Returns None if a signal handler has saved the same step while its items were being written."""
+        if held is not None:
+            self._step_metrics.note_saved(step, held.metrics)
         if self._worker.in_background:
             self._tracker.emit(CheckpointStarted(step))  # It fixes the score, since the loop goes on before the save.
             writer = SnapshotWriter(self._memory)
         else:
             writer = DiskWriter()
         kept_before = self._kept.get(step)
-        save = _Save(step, self._step_metrics.at(step), [])
+        save = _Save(step, held.metrics if held else self._step_metrics.at(step), [])
         taken_before = self._taken
         draft = None
         try:
-            items, settings = self.registry.items_to_save, self.registry.settings.to_save()
+            items, settings = held.items() if held else self.registry.items_to_save, self.registry.settings.to_save()
             draft = self._store.stage(step, items, settings, save.metrics, writer, self._skipped[step])
+            if held is not None:  # A job that resumes from it goes back to that point.
+                draft.manifest.journal_position, draft.manifest.time = held.journal_position, held.time
             if self._taken is not taken_before and self.has(step):
                 self._store.discard(draft.place)
                 return None
@@ -500,8 +562,7 @@ class CheckpointManager:
         steps, kept = self._steps(), self._kept
         if not steps:
             return 0
-        unsound = self._step_metrics.unsound_steps
-        saved = {step: Circumstances(self._skipped.get(step, NO_STEPS), step not in unsound) for step in steps}
+        saved = self._circumstances(steps)
         wanted = rules.steps_to_keep(saved, monitor)
         wanted_in_part = rules.items_to_keep(saved, monitor)
         # A monitor that was changed must never cost the earlier one's best, nor any that it ranked while none ranks.
@@ -531,6 +592,10 @@ class CheckpointManager:
             else:
                 self._delete(kept[step], may_touch)
         return len(whole.intersection(steps))
+
+    def _circumstances(self, steps: Sequence[int]) -> dict[int, Circumstances]:
+        unsound = self._step_metrics.unsound_steps
+        return {step: Circumstances(self._skipped.get(step, NO_STEPS), step not in unsound) for step in steps}
 
     def _delete(self, checkpoint: Checkpoint, may_touch: Callable[[Checkpoint], bool]) -> None:
         def delete() -> bool:

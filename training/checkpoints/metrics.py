@@ -41,6 +41,11 @@ class StepMetrics:
             logs = self._latest_logs.items()
             return FrozenDict({key: log.metrics[key] for key, log in logs if log.counted_step == step})
 
+    def note_saved(self, step: int, latest: Mapping[str, float]) -> None:
+        """Take in that `step` is saved as it was when these were the `latest` values."""
+        self._saved_steps.add(step)
+        self._note_soundness(step, latest)
+
     def _hear_values(self, event: MetricsLogged) -> None:
         self.latest_log = event
         for key in event.metrics:
@@ -54,8 +59,7 @@ class StepMetrics:
         self._counting.note(event)
         match event:
             case CheckpointStarted() | CheckpointSaved() if event.step not in self._saved_steps:
-                self._saved_steps.add(event.step)
-                self._note_soundness(event.step, {key: log.metrics[key] for key, log in self._latest_logs.items()})
+                self.note_saved(event.step, {key: log.metrics[key] for key, log in self._latest_logs.items()})
             case CheckpointDeleted():
                 self._saved_steps.discard(event.step)
                 self.unsound_steps.discard(event.step)

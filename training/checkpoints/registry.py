@@ -5,6 +5,7 @@ does not set it back. So an optimizer that was loaded before its scheduler was b
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -64,6 +65,20 @@ class Registry:
         """The `items`, and each rank's global generators."""
         generators = self.generators.item
         return {**self.items, GENERATORS: PerRank(generators) if self.ranks.size > 1 else generators}
+
+    @property
+    def can_hold(self) -> bool:
+        """Whether each of the `items` can be saved later as it is now."""
+        return all(isinstance(item, FrameworkSaver) and item.hold for item in self.items.values())
+
+    def hold(self) -> Callable[[], Mapping[str, Item]]:
+        """If it `can_hold`: a function that gives the `items_to_save` of a single rank as they are now."""
+        savers = cast("dict[str, Any]", self.items)
+        held, generators = (
+            [(name, each, each.hold()) for name, each in savers.items()],
+            self.generators.item_as_of_now(),
+        )
+        return lambda: {name: replace(each, save=save) for name, each, save in held} | {GENERATORS: generators}
 
     @property
     def shrinks(self) -> dict[str, Shrink]:

@@ -129,7 +129,7 @@ class Draft:
 class CheckpointStore:
     """Writes and deletes one run's checkpoints. It gives a folder a checkpoint's name only when that is complete.
 
-    `journal_position` gets the run's events into its journal, and returns the journal's length.
+    `position` gets the run's events into its journal, and returns the journal's length.
 
     The run folder may be moved at any moment. Whatever that has cut into is done again in the new place.
     """
@@ -137,7 +137,7 @@ class CheckpointStore:
     _folder = Following()
     _journal = Following()
 
-    def __init__(self, run_dir: Path, run_id: str, journal_position: Callable[[], int], ranks: Ranks) -> None:
+    def __init__(self, run_dir: Path, run_id: str, position: Callable[[], int], ranks: Ranks) -> None:
         self._ranks = ranks
         self._anchor = anchor_of(run_dir)
         if not ranks.is_main:  # Rank 0 holds the folder with its lock.
@@ -146,7 +146,7 @@ class CheckpointStore:
         self._folder = run_dir / CHECKPOINT_FOLDER
         self._run_id = run_id
         self._journal = run_dir / JOURNAL_NAME
-        self._journal_position = journal_position
+        self.position = position
         self._media_synced = 0
         self._journal_checksum = GrowingChecksum(self._journal)
         self._latest: Place | None = None
@@ -204,7 +204,7 @@ class CheckpointStore:
             return settings if names is alone else {}
 
         def conclude() -> tuple[int, bool]:
-            return self._journal_position() if ranks.is_main else 0, has_moved or self._anchor.path != run_dir
+            return self.position() if ranks.is_main else 0, has_moved or self._anchor.path != run_dir
 
         try:
             writer.clear()

@@ -37,6 +37,10 @@ class Worker:
         """Whether a `then` has raised in the background."""
         return self._failure is not None
 
+    def note_failure(self, error: Exception) -> None:
+        """Keep `error` for :meth:`raise_failure`, unless an earlier one is waiting there."""
+        self._failure = self._failure or error
+
     def raise_failure(self) -> None:
         """Raise what a `then` has raised in the background, once."""
         failure, self._failure = self._failure, None
@@ -100,7 +104,7 @@ class Worker:
                 try:
                     then(future)
                 except Exception as error:
-                    self._failure = self._failure or error
+                    self.note_failure(error)
             if self._executor is not None:
                 self._executor.shutdown(wait=False)
                 self._executor = None

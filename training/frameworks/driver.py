@@ -95,14 +95,18 @@ class LoopDriver:
         all_ranks: bool = False,
         training_only: Collection[str] = (),
         shrink: Callable[[Path, Path], object] | None = None,
+        hold: Callable[[], Callable[[Path], object]] | None = None,
     ) -> bool:
         """Make the framework's own save part of each checkpoint. The first arguments are those of a `Saver`.
 
         `load` serves `run.restore` and `from_checkpoint`. Returns whether it has just loaded another run's weights.
 
-        The last two serve a keeper with ``items: [model]``. `training_only` has patterns of the names in the folder
+        The next two serve a keeper with ``items: [model]``. `training_only` has patterns of the names in the folder
         that `load` can do without. ``shrink(folder, smaller)`` writes into the empty folder `smaller` a version of each
         file that holds the weights among other things, under the same name. It may be called from another thread.
+
+        `hold` is for steps that are quicker than a save. It returns a `save` that writes the model as it is now, even
+        after more training. A new best is then held for a second, and written only if no better one has come.
         """
 
         def save_something(folder: Path) -> None:
@@ -113,7 +117,7 @@ class LoopDriver:
 
         self._is_fit_new = True
         return self._registry.register_framework(
-            self._name, FrameworkSaver(save_something, load, all_ranks, training_only, shrink)
+            self._name, FrameworkSaver(save_something, load, all_ranks, training_only, shrink, hold)
         )
 
     @property

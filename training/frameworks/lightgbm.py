@@ -136,7 +136,7 @@ class RunCallback:
         driver.abandon()  # LightGBM tells nobody if the last fit raised.
         self._take_over(variables_of_caller(lightgbm.train)["callbacks_after_iter"])
         self._booster = None  # The trees of `from_checkpoint` have come through `init_model`.
-        driver.register(lambda folder: self._hold()(folder), self._load, training_only=[FITS_FILE])
+        driver.register(lambda folder: self._hold()(folder), self._load, training_only=[FITS_FILE], hold=self._hold)
         self._booster = env.model
         self._only_adds_trees = "dart" not in [env.params.get(name) for name in ("boosting", "boosting_type", "boost")]
         # LightGBM counts on from the trees that it is given. A round that finds no split adds none, and a second phase
@@ -189,8 +189,9 @@ class RunCallback:
         return theirs
 
     def _hold(self) -> Callable[[Path], None]:
-        """A save of the booster as it is now."""
+        """A save of the booster as it is now. Where rounds only add trees, those can be picked out later."""
         booster, fit, has_ended = self._booster, self._fit, self._has_ended
+        rounds, copy = booster.current_iteration(), None if self._only_adds_trees else booster.model_to_string(-1)
         states = [
             {
                 "best": [*each.best_score],
@@ -201,7 +202,7 @@ class RunCallback:
         ]
 
         def save(folder: Path) -> None:
-            (folder / _FILE).write_bytes(booster.model_to_string(-1).encode())
+            (folder / _FILE).write_bytes((copy or booster.model_to_string(rounds)).encode())
             fit.save(folder, states, has_ended=has_ended)
 
         return save

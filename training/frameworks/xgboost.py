@@ -62,6 +62,7 @@ class RunCallback(xgboost.callback.TrainingCallback):
             lambda folder: self._hold()(folder),
             lambda folder: self.load_weights(self._booster, folder),
             training_only=[FITS_FILE],
+            hold=self._hold,
         )
         settings, self._only_adds_trees = _read_config(model)
         self._driver.log_settings(lambda: settings, _OTHER_NAMES)
@@ -132,8 +133,9 @@ class RunCallback(xgboost.callback.TrainingCallback):
             self._booster.set_attr(**state["notes"])
 
     def _hold(self) -> Callable[[Path], None]:
-        """A save of the booster as it is now."""
-        booster, fit = self._booster, self._fit
+        """A save of the booster as it is now. Where rounds only add trees, those can be picked out later."""
+        booster, fit, rounds = self._booster, self._fit, self._booster.num_boosted_rounds()
+        copy = None if self._only_adds_trees else _to_bytes(booster)
         notes = {name: booster.attr(name) for name in _BEST} if self._stoppers else {}
         states = [
             {"count": each.current_rounds, "best": _last_values(each.best_scores), "notes": notes}
@@ -142,7 +144,8 @@ class RunCallback(xgboost.callback.TrainingCallback):
         has_ended = any(each.current_rounds >= each.rounds for each in self._stoppers)
 
         def save(folder: Path) -> None:
-            (folder / _FILE).write_bytes(_to_bytes(booster))
+            has_grown = copy is None and booster.num_boosted_rounds() > rounds
+            (folder / _FILE).write_bytes(copy or _to_bytes(booster[:rounds] if has_grown else booster))
             fit.save(folder, states, has_ended=has_ended)
 
         return save

@@ -42,6 +42,7 @@ class LightGBM(Subject):
             for leaf in range(len(SUBJECT.weights(booster[0])[-1]) * script.is_nan(epoch[0])):
                 booster[0].set_leaf_output(booster[0].num_trees() - 1, leaf, np.nan)
             if trains:  # Or else the callback takes this round back.
+                script.write_held_saves(run, epoch[0])
                 script.epoch_trained(epoch[0], SUBJECT.weights(booster[0]))
             loss = np.square(booster[0].predict(INPUTS) - TARGETS).mean()
             return [("score", script.scores[epoch[0] - 1], False), ("loss", loss, False)]

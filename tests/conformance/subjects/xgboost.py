@@ -40,6 +40,7 @@ class XGBoost(Subject):
                 return 0  # XGBoost 2 keeps its callbacks in a set, and this one has to come first.
 
             def after_iteration(self, booster, *_):
+                script.write_held_saves(run, epoch[0])
                 script.epoch_trained(epoch[0], SUBJECT.weights(booster))
                 epoch[0] += 1
                 return False

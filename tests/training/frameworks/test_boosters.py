@@ -1,6 +1,8 @@
 """XGBoost and LightGBM with their own callbacks, their estimators, and the boosters that change earlier trees."""
 
 import pickle
+import signal
+import time
 
 import lightgbm
 import numpy as np
@@ -8,8 +10,12 @@ import pytest
 import xgboost
 from sklearn.model_selection import cross_val_score
 
-from resultbus.trackers import ConfigError, StepError
+from resultbus.listeners import read_log
+from resultbus.trackers import CheckpointSaved, ConfigError, StepError
 from resultbus.training import start
+from resultbus.training.checkpoints import holding
+from resultbus.training.checkpoints.store import CheckpointStore
+from resultbus.training.verifying import verify
 from support import kept
 from support.frameworks import as_if_requeued
 
@@ -103,3 +109,131 @@ def test_a_second_fold_is_refused_and_not_scored_as_nan():
             cross_val_score(model, *TRAINING, cv=2, params={"eval_set": [VALIDATION], "verbose": False})
         with pytest.raises(ConfigError, match="the callback was pickled"):
             pickle.loads(pickle.dumps(model)).fit(*TRAINING)
+
+
+@pytest.fixture
+def pause(monkeypatch):
+    """Sets how long the runs that are started from now on hold a save. It is an hour at first."""
+
+    def set_to(seconds):
+        monkeypatch.setattr(holding, "_SHORTEST_PAUSE_SECONDS", seconds)
+
+    monkeypatch.setattr(holding, "_PAUSE_IN_SAVES", 0)
+    set_to(3600)
+    return set_to
+
+
+def saves_of(run):
+    steps = []
+    run.bus.subscribe(lambda event: steps.append(event.step), CheckpointSaved)
+    return steps
+
+
+def contents(run, name):
+    """What each checkpoint holds, but for its place in the journal."""
+    return {
+        each.step: (dict(each.metrics), [file.read_bytes() for file in sorted(each.path.glob(f"{name}/*"))])
+        for each in run.checkpoints
+    }
+
+
+def raising(error):
+    def act():
+        raise error
+
+    return act
+
+
+HELD = [
+    *[(name, settings, {}) for name, settings in KINDS],
+    ("xgboost", {"num_parallel_tree": 2, "early_stopping_rounds": 50}, {"keep": {"type": "best", "keep": 3}}),
+    ("lightgbm", {"early_stopping_rounds": 50}, {"keep": {"type": "modulo", "divisor": 4}, "background": True}),
+]
+
+
+@pytest.mark.parametrize(("name", "settings", "checkpoints"), HELD)
+def test_quick_rounds_write_only_the_checkpoints_that_stay_and_those_are_the_same(pause, name, settings, checkpoints):
+    found = []
+    for seconds in (3600, 0):
+        pause(seconds)
+        with new_run(name, dir=f"run{seconds}", stop=PATIENT, checkpoints=checkpoints) as run:
+            saves = saves_of(run)
+            fit(run, name, 200, **settings)
+        assert (saves == kept(run)) == bool(seconds)
+        assert {finding.verdict for finding in verify(run.dir)} == {"intact"}
+        found.append((run.best_checkpoint.step, contents(run, name)))
+    assert found[0] == found[1]
+
+
+@each_library
+@pytest.mark.parametrize("error", [MemoryError(), KeyboardInterrupt(), SystemExit(143)], ids=repr)
+def test_a_best_that_is_held_is_written_after_an_exception_and_the_run_resumes_from_it(pause, name, error):
+    def draws(last, act=lambda: False):
+        return [
+            *(after_round(name, each, lambda: np.random.random() > 1) for each in range(last)),
+            after_round(name, last, act),
+        ]
+
+    np.random.seed(0)
+    with new_run(name, dir="unbroken") as unbroken:
+        fit(unbroken, name, 60, draws(61))
+    expected = np.random.random()
+    np.random.seed(0)
+    with pytest.raises(type(error)), new_run(name) as run:
+        fit(run, name, 60, draws(unbroken.best.step + 4, raising(error)))
+    assert kept(run) == [unbroken.best.step]
+    with new_run(name) as run:
+        fit(run, name, 60 - run.resumed_step, draws(61))
+    if name == "xgboost":  # LightGBM trains a round before it first calls the callback, which loads the generators.
+        assert np.random.random() == expected
+    assert (run.best, kept(run)) == (unbroken.best, kept(unbroken))
+    assert [each.step for each in read_log("run") if KEYS[name] in getattr(each, "metrics", ())] == [*range(1, 61)]
+
+
+@each_library
+def test_a_signal_writes_the_best_that_is_held_and_the_last_round(pause, name):
+    with new_run(name, stop="preemption") as run:
+        saves = saves_of(run)
+        fit(run, name, 200, [after_round(name, 60, lambda: signal.raise_signal(signal.SIGTERM))])
+        assert saves == [run.best.step, 60]
+
+
+@each_library
+def test_a_best_is_written_when_the_pause_is_over_and_a_scheduled_save_at_once(pause, name):
+    pause(0.5)
+    with new_run(name, checkpoints={"save": ["best", {"type": "explicit", "steps": [2]}]}) as run:
+        saves, seen = saves_of(run), {}
+        look = [after_round(name, each, lambda each=each: seen.update({each: [*saves]})) for each in (3, 61)]
+        fit(run, name, 70, [*look, after_round(name, 60, lambda: time.sleep(0.5))])
+    assert (seen[3][-1], seen[61][-1]) == (2, run.best.step)
+
+
+@each_library
+def test_a_script_that_catches_an_exception_restores_the_best(pause, name):
+    with new_run(name) as run:
+        with pytest.raises(MemoryError):
+            fit(run, name, 200, [after_round(name, 60, raising(MemoryError()))])
+        assert run.restore("best").step == run.best.step < 59
+
+
+def test_a_best_that_is_held_is_written_if_the_save_of_its_successor_fails(pause, monkeypatch):
+    rename = CheckpointStore._rename
+
+    def refuse_the_last(store, source, target):
+        if target.path.name.endswith("09"):
+            raise OSError("no room")
+        rename(store, source, target)
+
+    monkeypatch.setattr(CheckpointStore, "_rename", refuse_the_last)
+    with pytest.raises(OSError, match="no room"), new_run("lightgbm") as run:
+        fit(run, "lightgbm", 9)
+    assert kept(run) == [8]
+    assert {finding.verdict for finding in verify(run.dir)} == {"intact"}
+
+
+def test_a_run_with_an_item_that_cannot_be_held_saves_each_best_at_once(pause):
+    with new_run("xgboost") as run:
+        run.register(counts={})
+        saves = saves_of(run)
+        fit(run, "xgboost", 4)
+    assert saves == [1, 2, 3, 4]
