@@ -4,16 +4,33 @@ from typing import Any
 
 from . import class_named, torch
 
+Fingerprint = dict[tuple[str, int, object], str]
+
 
 def averager(trainer: Any, name: str) -> Any:
     """The Trainer's callback of that class, or None."""
     return next((each for each in trainer.callbacks if class_named(each, name)), None)
 
 
-def fingerprint(module: Any) -> list[float]:
-    """It tells whether other weights have been swapped in, which a write to `.data` leaves no other trace of."""
-    real = (each for each in module.parameters() if not (torch.nn.parameter.is_lazy(each) or each.is_meta))
-    return [each.detach().sum(dtype=torch.float32).item() for each in real if each.is_floating_point()]
+def fingerprint(module: Any) -> Fingerprint:
+    """The sum of this rank's part of each weight and buffer. A write to `.data` leaves no other trace."""
+    sums: Fingerprint = {}
+    for name, each in (*module.named_parameters(), *module.named_buffers()):
+        if not (torch.nn.parameter.is_lazy(each) or each.is_meta) and each.is_floating_point():
+            part = each.to_local() if class_named(each, "DTensor") else getattr(each, "ds_tensor", each)
+            sums[name, part.numel(), part.dtype] = repr(part.detach().sum(dtype=torch.float32).item())  # NaN too.
+    return sums
+
+
+def has_other_weights(module: Any, earlier: Fingerprint) -> bool:
+    """Whether weights have been swapped in since `earlier`, which the module could not swap in again after a load.
+
+    It could if two sets of its own have only changed places. A shard that has been gathered since is not compared.
+    """
+    later = fingerprint(module)
+    keys, weights = earlier.keys() & later.keys(), dict(module.named_parameters())
+    has_changed = any(earlier[key] != later[key] for key in keys if key[0] in weights)
+    return has_changed and sorted(earlier[key] for key in keys) != sorted(later[key] for key in keys)
 
 
 def copy_of_weights(module: Any) -> dict[str, Any]:

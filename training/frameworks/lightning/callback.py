@@ -18,7 +18,7 @@ from ...experiment import is_of_the_job
 from ..driver import LoopDriver
 from ..internals import wrap_method
 from . import class_named, pl, torch
-from .averaging import averager, copy_of_weights, final_average, fingerprint, resume_swa
+from .averaging import Fingerprint, averager, copy_of_weights, final_average, fingerprint, has_other_weights, resume_swa
 from .checkpoints import FILE_NAME, load_with_trainer, load_without_trainer, shrink_file, start_from, write_file
 from .ckpt_path import SLURM_JOB_KEY, EarlyCallback
 from .logger import RunLogger
@@ -48,7 +48,7 @@ class RunCallback(EarlyCallback):
         self._has_batch = False
         """Whether a batch was trained in this turn of Lightning's loop. The first turn after a resume may have none."""
         self._has_trained = False
-        self._trained_weights: list[float] | None = None
+        self._trained_weights: Fingerprint | None = None
         """Their fingerprint, from the start of a validation until its first batch."""
         self._averaged: dict[int, dict[str, Any]] = {}
         """For the latest step, if it has any: the weights that stand in for those of the module."""
@@ -147,8 +147,17 @@ class RunCallback(EarlyCallback):
 
     def on_validation_batch_start(self, trainer: Any, pl_module: Any, *_: object, **__: object) -> None:
         trained, self._trained_weights = self._trained_weights, None
-        if trained is not None and trained != fingerprint(pl_module):
-            self._averaged = {self._steps.step: copy_of_weights(pl_module)}
+        if trained is None:
+            return
+        is_swapped = has_other_weights(pl_module, trained)
+        if not trainer.strategy.restore_checkpoint_after_setup:
+            self._averaged = {self._steps.step: copy_of_weights(pl_module)} if is_swapped else {}
+        elif trainer.strategy.reduce_boolean_decision(is_swapped, all=False) and self._driver.monitored_keys:
+            raise ConfigError(
+                f"other weights were swapped in to validate, but {type(trainer.strategy).__name__} saves the trained "
+                "ones, so the best checkpoint would not be what was scored; keep the average in a submodule, and "
+                "call that in `validation_step`"
+            )
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._stage.enter_context(self._driver.run.stage("validate"))
@@ -168,9 +177,13 @@ class RunCallback(EarlyCallback):
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         self._following.close()
         self._driver.end()  # With nothing left to train, Lightning calls none of the hooks of training.
-        averages = averager(trainer, "WeightAveraging") or averager(trainer, "StochasticWeightAveraging")
-        if averages and not self._has_trained and self._is_resuming(trainer) and self.resume_path:
-            load_with_trainer(trainer, pl_module, self.resume_path)  # As the job that trained has left the module.
+        if self._has_trained or not (self._is_resuming(trainer) and self.resume_path):
+            return
+        # The job that trained has left the average in the module.
+        if averaging := averager(trainer, "WeightAveraging"):
+            averaging.on_train_end(trainer, pl_module)
+        elif averager(trainer, "StochasticWeightAveraging"):
+            load_with_trainer(trainer, pl_module, self.resume_path)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._following.close()
@@ -228,9 +241,10 @@ class RunCallback(EarlyCallback):
             return
         if not (trainer.ckpt_path or self._steps.step):
             self._driver.require_fresh_start(_HOW_TO_RESUME)
-        stoppers = trainer.early_stopping_callbacks if self._is_resuming(trainer) else ()
-        if not self._driver.can_train() or any(_has_stopped(each, trainer) for each in stoppers):
+        if not self._driver.can_train():
             _stop(trainer)
+        elif self._is_resuming(trainer) and any(_has_fired(each, trainer) for each in trainer.early_stopping_callbacks):
+            trainer.should_stop = True  # Lightning still trains up to its `min_epochs`, as an unbroken fit does.
 
     def _follow_training(self, trainer: Any) -> None:
         """Decide at moments for which a callback has no hook.
@@ -314,8 +328,10 @@ class RunCallback(EarlyCallback):
     def _before_validation(self, trainer: Any) -> None:
         self._steps.count_before_validation()
         self._has_validated = self._has_batch_validated = True
-        # `WeightAveraging` saves its average by itself.
-        if not (averager(trainer, "WeightAveraging") or trainer.strategy.restore_checkpoint_after_setup):
+        # `WeightAveraging` saves its average by itself, but may update that between the validation and the save.
+        averaging = averager(trainer, "WeightAveraging")
+        is_saved = averaging and not averaging.should_update(epoch_idx=trainer.current_epoch)
+        if self._driver.saves_checkpoints and not is_saved:
             self._trained_weights = fingerprint(trainer.lightning_module)
 
     def _decide_inside_epoch(self, trainer: Any) -> None:
@@ -363,10 +379,11 @@ def _stop(trainer: Any) -> None:
     trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
 
 
-def _has_stopped(stopper: Any, trainer: Any) -> bool:
-    """Whether an `EarlyStopping` has ended the fit at the loaded checkpoint. Before 2.6, one of epoch 0 cannot tell."""
+def _has_fired(stopper: Any, trainer: Any) -> bool:
+    """Whether an `EarlyStopping` has asked the loaded fit to end. Before 2.6, one that did in epoch 0 cannot tell."""
     has_fired = stopper.stopped_epoch or getattr(getattr(stopper, "stopping_reason", None), "value", 0)
-    return bool(has_fired) and stopper.stopped_epoch >= trainer.fit_loop.epoch_progress.current.processed - 1
+    is_recent = stopper.stopped_epoch >= trainer.fit_loop.epoch_progress.current.processed - 1
+    return bool(has_fired and (is_recent or trainer.min_epochs or trainer.min_steps))
 
 
 def stand_aside_in_trial(trainer: Any, callback: object) -> bool:

@@ -101,6 +101,11 @@ class RunCheckpoints(pl.callbacks.Checkpoint):
             raise AttributeError(name)
         return getattr(self._model_checkpoint(), name)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        is_ours = name.startswith("_") or name in ("callback", "log", "log_dict") or hasattr(RunCheckpoints, name)
+        theirs = None if is_ours else self._model_checkpoint()
+        object.__setattr__(theirs or self, name, value)
+
     def _model_checkpoint(self) -> Any:
         return next((each for each in self._trainer.checkpoint_callbacks if each is not self), None)
 
@@ -191,6 +196,9 @@ class RunCheckpoints(pl.callbacks.Checkpoint):
                 )
         if self._trainer.state.fn == "fit" and TRAINED_KEY in checkpoint:
             checkpoint["state_dict"] = checkpoint.pop(TRAINED_KEY)
+        elif self._trainer.state.fn != "fit" and is_own and "current_model_state" in checkpoint:
+            # `WeightAveraging` would load the trained weights, and it swaps its average in only to validate.
+            checkpoint["current_model_state"] = checkpoint["state_dict"]
         return checkpoint
 
     def _load_weights(self, theirs: Callable[..., Any], checkpoint: Any, *args: Any, **kwargs: Any) -> Any:

@@ -152,6 +152,17 @@ def test_a_run_that_lightnings_early_stopping_has_ended_trains_no_further(option
     assert (batches, job(), state().status) == (checkpoints[-1], (0, checkpoints), "finished")
 
 
+def test_after_lightnings_early_stopping_a_resumed_run_still_trains_its_min_epochs():
+    def job(module, *others):
+        whole_run(module, after=[EarlyStopping("val_loss", 9, 1), *others], **limits)
+
+    limits = {"min_epochs": 5, "max_epochs": 8}
+    with pytest.raises(ZeroDivisionError):
+        job(Net(), LambdaCallback(on_train_epoch_start=lambda trainer, _: 1 / (trainer.current_epoch - 3)))
+    job(resumed := Net())
+    assert len(resumed.trained) == 8
+
+
 def handlers():
     return [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
 
@@ -196,7 +207,9 @@ def test_best_model_path_is_the_runs(theirs):
     best = trainer.checkpoint_callback
     assert best.best_model_path == str(callback.run.best_checkpoint.path / "lightning/model.ckpt")
     assert best.best_model_score == 1
-    assert not others or best.dirpath == others[0].dirpath
+    if others:
+        best.filename = "renamed"
+        assert (best.dirpath, others[0].filename) == (others[0].dirpath, "renamed")
 
     trainer_with(LightningCallback(CONFIG)).validate(other := Net(seed=1), loader(), "best", verbose=False)
     assert other.scored == [module.scored[2]]

@@ -1,5 +1,6 @@
 """What a Lightning checkpoint holds, and every way of loading it."""
 
+import copy
 import threading
 from pathlib import Path
 
@@ -74,6 +75,46 @@ def test_weights_that_are_swapped_in_to_validate_are_restored_and_the_raw_ones_t
     whole_run(resumed := kind(seed=1), KEEP_ALL, max_epochs=3, **options)
     whole_run(unbroken := kind(), {"dir": "unbroken"}, max_epochs=3, **options)
     assert resumed.trained == unbroken.trained[8:]
+
+
+class Exchanging(EverBetter):
+    """It holds the other weights itself, and has the two sets change places."""
+
+    def build(self):
+        super().build()
+        self.other = copy.deepcopy(self.net).requires_grad_(False)
+
+    def exchange(self):
+        for one, other in zip(self.net.parameters(), self.other.parameters(), strict=True):
+            one.data, other.data = other.data, one.data
+
+    on_validation_start = on_validation_end = exchange
+
+
+def test_a_module_that_exchanges_two_sets_of_its_own_scores_the_same_after_a_load():
+    with new_run() as run:
+        fit(run, module := Exchanging(), max_epochs=1).validate(module, loader(), "best", verbose=False)
+    assert module.scored[0] == module.scored[1] != module.trained[-1]
+
+
+@pytest.mark.parametrize("averager", AVERAGERS)
+def test_an_average_that_is_updated_after_the_validation_is_saved_as_it_was_scored(averager):
+    class ByEpoch(averager):
+        def should_update(self, step_idx=None, epoch_idx=None):
+            return epoch_idx is not None
+
+    whole_run(unbroken := Net(), {"dir": "unbroken"}, before=[ByEpoch()], max_epochs=5)
+    whole_run(Net(), before=[ByEpoch()])
+    with new_run() as run:
+        trainer = fit(run, resumed := Net(seed=1), before=[ByEpoch()], max_epochs=5)
+        final = weights(resumed)
+        trainer.test(resumed, loader(), "best", verbose=False)
+    assert (resumed.scored, final) == (unbroken.scored[4:], weights(unbroken))
+    assert resumed.tested[0] == exported() == unbroken.scored[2]
+
+    as_if_requeued()
+    whole_run(idle := Net(seed=1), before=[ByEpoch()], max_epochs=5)
+    assert weights(idle) == final
 
 
 @pytest.mark.parametrize("averager", AVERAGERS)
