@@ -52,7 +52,7 @@ def with_ray():
 
 def with_stacks():
     """What `make test` installs, at the locked versions, and the libraries that people put on top of the frameworks."""
-    stacks = ["trl==1.21.*", "sentence-transformers==6.3.*", "deepspeed==0.20.*"]
+    stacks = ["trl==1.21.*", "sentence-transformers==6.3.*", "deepspeed==0.20.*", "schedulefree==1.4.*"]
     python = _environment("stacks", ["pip>=25.1"])  # An older one reads no dependency groups.
     _pip(python, "--constraint", LOCK, "--editable", ".[all]", "--group", "dev", *stacks)
     return python

@@ -9,6 +9,7 @@ FRAMEWORKS = [
     "training/frameworks/test_frameworks.py",
     "training/frameworks/lightning/test_*.py",
     "training/frameworks/transformers/test_trainer.py",
+    "training/frameworks/transformers/test_trainer_jobs.py",
     "training/frameworks/transformers/test_trainer_weights.py",
     "training/frameworks/test_keras.py",
     "training/frameworks/test_boosting_and_rl.py",

@@ -57,11 +57,18 @@ class TrainerSubject(Subject):
     def weights(self, model):
         return torch_weights(model)
 
+    def evaluate(self, model):
+        settings = {"output_dir": "out", "report_to": [], "use_cpu": True}
+        return Trainer(model, **self.parts(model, settings)).evaluate()["eval_loss"]
+
     def own_best(self, model):
         state = self.trainer.state
         assert state.best_global_step == 4 * self.steps_per_epoch
         assert state.best_metric == restore("run").metrics[self.score_key]
-        return self.weights(type(model).from_pretrained(state.best_model_checkpoint))
+        return self.weights(self.load(model, state.best_model_checkpoint))
+
+    def load(self, model, folder):
+        return type(model).from_pretrained(folder)
 
     def train(self, run, model, script):
         callback = run.callback("transformers")
@@ -118,6 +125,8 @@ class TrainerSubject(Subject):
         if script.plateau:
             halving = {"factor": 0.5, "patience": 1}
             settings |= {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": halving}
+        if script.averaging:
+            settings |= {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"}
         if script.own_stopper:
             callbacks.append(transformers.EarlyStoppingCallback(script.own_stopper))
         self.trainer = Scripted(model, callbacks=callbacks, **self.parts(model, settings))

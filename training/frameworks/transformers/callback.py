@@ -9,6 +9,7 @@ decide whether training has diverged, and single NaN losses are only kept from l
 import json
 import math
 import os
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ....common.errors import ConfigError
+from ....common.manifest import CheckpointError
 from ....common.plain import param_text, to_plain
 from ....trackers.events import LoopEnded
 from ...checkpoints.wrappers import without_wrappers
@@ -94,6 +96,8 @@ class RunCallback(hooks.WrappingCallback):
             raise ConfigError('load_best_model_at_end picks among the Trainer\'s checkpoints; use run.restore("best")')
         if args.save_strategy == "best":
             raise ConfigError('save_strategy="best" overrules the run\'s saves; use save_strategy="no"')
+        if args.save_only_model and self._driver.run.config["resume"]:
+            raise ConfigError("save_only_model leaves nothing to resume from; give a keeper `items: [model]` instead")
         if args.save_strategy != "no":
             message = f'the Trainer also saves and rotates checkpoints in {args.output_dir}; use save_strategy="no"'
             self._driver.run.warn_once("save_strategy", message)
@@ -117,14 +121,16 @@ class RunCallback(hooks.WrappingCallback):
         self._saves.clear_leftovers(self._trainer)
         if not self._is_registered:  # A subclass may have a loop of its own.
             self._register(trainer)
-        if state.global_step and (folder := self._driver.resume_path()):
-            hooks.resume_unlogged_loss(trainer, folder)
         how = "resume_from_checkpoint=callback.resume_path to train()"
         # Resumed at max_steps inside an epoch, the Trainer does one more step.
         is_finished = state.global_step >= state.max_steps
         if _resume_early_stoppers(trainer):
             self._driver.ask_for(self._step(state))  # However long this training is set to be.
             is_finished = True
+        if state.global_step and (folder := self._driver.resume_path()):
+            if not (is_finished or self._driver.run.stop or any(folder.glob("rng_state*"))):
+                raise CheckpointError(f"{folder} was saved with save_only_model; start a run with `from_checkpoint`")
+            hooks.resume_unlogged_loss(trainer, folder)
         self._is_idle = not self._driver.begin(self._step(state), how, is_finished=is_finished)
         control.should_training_stop = self._is_idle
         self._losses = _BatchLosses()
@@ -192,7 +198,7 @@ class RunCallback(hooks.WrappingCallback):
         self._driver.end(save=False)
         self._driver.latest_folder()  # Waits for a background save.
         if self._monitor and (best := self._driver.run.best_checkpoint):
-            state.best_model_checkpoint = str(best.path / "transformers")
+            state.best_model_checkpoint = str(best.location / "transformers")
             state.best_metric, state.best_global_step = best.metrics.get(self._monitor.key), best.step
 
     def _step(self, state: Any) -> int:
@@ -276,13 +282,15 @@ class RunCallback(hooks.WrappingCallback):
 
     def _register(self, trainer: Any) -> None:
         """Make the Trainer's save part of each checkpoint. That loads `from_checkpoint`, until training has begun."""
-        model, starting = trainer.model, [trainer]
+        model, starting, trainer_if_alive = trainer.model, [trainer], weakref.ref(trainer)
 
         def load(folder: Path) -> None:
             # Like from_pretrained, another run's checkpoint may give just the base of a model with a new head.
             is_foreign = not folder.resolve().is_relative_to(self._driver.run.dir.resolve())
-            for each in self._companions.models_to_start(*starting) if starting else [model]:
-                load_weights(each, folder, partly=is_foreign and hasattr(without_wrappers(each), "from_pretrained"))
+            partly = is_foreign and hasattr(without_wrappers(model), "from_pretrained")
+            with hooks.replacing_weights(trainer_if_alive()):
+                for each in self._companions.models_to_start(*starting) if starting else [model]:
+                    load_weights(each, folder, partly=partly)
 
         self._driver.register(self._saves.collect, load, training_only=hooks.TRAINING_ONLY)
         starting.clear()
@@ -310,12 +318,14 @@ class RunCallback(hooks.WrappingCallback):
 
     def _evaluate(self, evaluate: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Decide after the last of several evaluation sets. Each one looks like a whole evaluation to a callback."""
+        trainer = self._trainer
+        if kwargs.get("skip_scheduler") and trainer.state.global_step:
+            return {}  # `eval_on_start` in a resumed job. It would use up the patience of EarlyStoppingCallback.
         self._is_evaluating = True
         try:
             metrics = evaluate(*call, **kwargs)
         finally:
             self._is_evaluating = False
-        trainer = self._trainer
         self._decide(trainer.args, trainer.state, trainer.control)
         return metrics
 

@@ -93,6 +93,18 @@ def resuming_exactly(trainer: Any) -> Generator[None]:
         yield
 
 
+@contextmanager
+def replacing_weights(trainer: Any) -> Generator[None]:
+    """Weights that are loaded inside stay, though the optimizer of `trainer`, if there is one, has copies of them."""
+    optimizer: Any = getattr(trainer, "optimizer", None)
+    engine: Any = getattr(trainer, "deepspeed", None)
+    if hasattr(optimizer, "eval"):
+        optimizer.eval()  # Or a schedule-free one would mix its own into them at the next evaluation.
+    yield
+    if engine is not None and hasattr(engine.optimizer, "refresh_fp32_params"):
+        engine.optimizer.refresh_fp32_params()  # Or DeepSpeed's next step would write its master weights over them.
+
+
 def save_unlogged_loss(trainer: Any, folder: Path) -> None:
     """Keep the sum of the losses since the last log, which the Trainer forgets. All ranks must call it."""
     total = variables_of_caller(_Trainer._maybe_log_save_evaluate).get("tr_loss")

@@ -33,6 +33,9 @@ class SentencesSubject(TrainerSubject):
         last = Router({"query": [Dense(4, 4)], "document": [Dense(4, 4)]}) if shape == "router" else Dense(4, 4)
         return model.append(last)
 
+    def load(self, model, folder):
+        return SentenceTransformer(folder, device="cpu", local_files_only=True)
+
     def parts(self, model, settings):
         data = Dataset.from_dict({"one": LETTERS, "other": LETTERS[::-1], "label": [0, 1] * 4})
         torch.manual_seed(0)

@@ -1,10 +1,9 @@
-"""The Trainer under DeepSpeed ZeRO 2, on the CPU and in one rank."""
+"""The Trainer under DeepSpeed ZeRO 2, on the CPU."""
 
 import os
 import tempfile
-from pathlib import Path
 
-import torch
+import accelerate
 
 from conformance.subjects.transformers import TrainerSubject
 
@@ -14,14 +13,8 @@ os.environ.update(ON_THE_CPU, TRITON_CACHE_DIR=tempfile.gettempdir())
 import deepspeed  # noqa: E402 - it reads those variables.
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Or else it would be compiled.
-
-
-def join_group_of_one():
-    if not torch.distributed.is_initialized():
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        store = Path(tempfile.mkdtemp(dir="."), "store").absolute().as_uri()
-        torch.distributed.init_process_group("gloo", init_method=store, rank=0, world_size=1)
+# Under DeepSpeed, accelerate looks for several ranks only on accelerators.
+accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_CPU)
 
 
 class ZeroSubject(TrainerSubject):
@@ -33,10 +26,9 @@ class ZeroSubject(TrainerSubject):
             return super().weights(model)
 
     def parts(self, model, settings):
-        join_group_of_one()
         config = {"zero_optimization": dict(self.zero), "train_micro_batch_size_per_gpu": "auto"}
         own = {"deepspeed": config, "use_cpu": False, "optim": "adamw_torch", "dataloader_pin_memory": False}
-        return super().parts(model, settings | own)
+        return super().parts(model, settings | own | {"ddp_backend": "gloo", "per_device_train_batch_size": 2})
 
 
 SUBJECT = ZeroSubject(stage=2)

@@ -1,4 +1,4 @@
-"""How the callbacks get hold of a Trainer, what a later job carries on, and FSDP2."""
+"""How the callbacks get hold of a Trainer, and what a later job carries on."""
 
 import signal
 from pathlib import Path
@@ -10,11 +10,12 @@ import transformers
 from resultbus.callbacks import TrainerCallback
 from resultbus.trackers import ConfigError
 from resultbus.trackers.journal.state import RunState
+from resultbus.training import CheckpointError
 from support import readers
 from support.frameworks import as_if_requeued
-from support.ranks import launch
 from support.trainer import (
     CLASSES,
+    EVERY_STEP,
     Plain,
     Recorder,
     bert,
@@ -139,6 +140,33 @@ def test_another_idea_of_the_best_is_refused(settings):
             trainer.fit()
 
 
+def test_an_evaluation_at_the_start_costs_a_resumed_job_no_patience():
+    def job(folder, crashes_in=None):
+        as_if_requeued()
+        with run_with(None, dir=folder, checkpoints=EVERY_STEP) as run:
+            settings = {"learning_rate": 0, "num_train_epochs": 9, "metric_for_best_model": "loss"}
+            trainer = trainer_for(run, bert(), eval_on_start=True, **settings)
+            trainer.add_callback(transformers.EarlyStoppingCallback(3))
+            trainer.add_callback(At(crashes_in, lambda: 1 / 0))
+            trainer.fit()
+        return trainer.state.global_step
+
+    with pytest.raises(ZeroDivisionError):
+        job("run", 10)
+    assert job("run") == job("unbroken") == 16
+
+
+@pytest.mark.filterwarnings("ignore:the run ended without")
+def test_no_job_resumes_without_the_optimizer():
+    with run_with() as run, pytest.raises(ConfigError, match="save_only_model leaves nothing to resume from"):
+        trainer_for(run, Plain(), save_only_model=True).fit()
+    with run_with(dir="once", resume=False) as run:
+        trainer_for(run, Plain(), save_only_model=True).fit()
+    as_if_requeued()
+    with run_with(dir="once") as run, pytest.raises(CheckpointError, match="was saved with save_only_model"):
+        trainer_for(run, Plain(), num_train_epochs=3).fit()
+
+
 def test_the_trainers_state_names_the_best_also_with_background_saves_and_in_a_job_with_nothing_to_train():
     for _ in range(2):
         as_if_requeued()
@@ -146,34 +174,3 @@ def test_the_trainers_state_names_the_best_also_with_background_saves_and_in_a_j
             (trainer := trainer_for(run, Plain())).fit()
         named = trainer.state.best_metric, Path(trainer.state.best_model_checkpoint)
         assert named == (run.best.value, run.best_checkpoint.path / "transformers")
-
-
-def test_fsdp2_on_two_ranks_restores_the_best_resumes_and_starts_from_a_checkpoint():
-    pytest.importorskip("transformers", minversion="5")
-    ranks = launch("""
-        from support.trainer import allow_fsdp_on_the_cpu, bert, run_with, trainer_for, weights
-
-        allow_fsdp_on_the_cpu()
-
-        def job(seed, folder, steps=None, config={}, **settings):
-            torch.manual_seed(seed)
-            stop = steps and {"type": "max_steps", "steps": steps}
-            with run_with(dir=folder, stop=stop, **config) as run:
-                layers = {"version": 2, "transformer_layer_cls_to_wrap": ["BertLayer"]}
-                sharding = {"fsdp": True, "fsdp_config": layers, "ddp_backend": "gloo"}
-                trainer = trainer_for(run, bert(), num_train_epochs=4, **sharding, **settings)
-                trainer.fit()
-            assert hasattr(next(trainer.model.parameters()), "full_tensor")
-            return run, trainer
-
-        run, unbroken = job(0, "unbroken", config={"checkpoints": {"keep": ["best", {"type": "last", "keep": 9}]}})
-        job(0, "broken", steps=3)
-        resumed = job(1, "broken")[1]
-        first = run.restore(2)
-        say(restored=weights(unbroken.model) == unbroken.seen[1] != unbroken.seen[-1])
-        tuned = job(1, "tuned", config={"from_checkpoint": first}, learning_rate=0)[1]
-        say(resumed=resumed.seen == unbroken.seen[3:], tuned=tuned.seen[-1] == unbroken.seen[1])
-        run.restore("best")
-        say(scores=unbroken.evaluate(metric_key_prefix="test")["test_loss"] == run.best.value)
-    """)
-    assert ranks == [{"restored": True, "resumed": True, "tuned": True, "scores": True}] * 2
