@@ -16,6 +16,7 @@ from resultbus.training import restore
 from support import ROOT, read_journal, wait_for
 from support.cli import resultbus
 from support.logs import write
+from support.ranks import launch
 from warm_python import warm_python
 
 pytestmark = pytest.mark.heavy
@@ -112,6 +113,39 @@ def test_the_recipe_for_lightning():
     subprocess.run([sys.executable, "train.py"], env=os.environ | AS_INSTALLED | on_loopback, check=True)
     (row,) = read_runs("runs/ddp")
     assert (row["status"], row["best_step"], row["best_value"]) == ("finished", 2, 0.5)
+
+
+ACCELERATE_PROJECT = """
+os.environ["ACCELERATE_USE_CPU"] = "true"
+
+class Net(torch.nn.Sequential):
+    def forward(self, batch):
+        self.batches = getattr(self, "batches", 0) + self.training
+        if self.batches == int(os.environ["KILLED_AT"]):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return (super().forward(batch)[:, 0] - batch[:, 0]).square()
+
+torch.manual_seed(int(os.environ["SEED"]))
+model = Net(torch.nn.Linear(1, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+optimizer = torch.optim.Adam(model.parameters(), 0.1)
+data = torch.linspace(-1, 1, 7)[:, None]
+train_loader, val_loader = (torch.utils.data.DataLoader(data, 2, shuffle) for shuffle in (True, False))
+"""
+SCORING = """
+say(resumed=run.resumed_step, best=run.best.value, scores=model.module.eval()(data).mean().item())
+run.restore("last")
+say(last=[each.tolist() for each in model.parameters()])
+"""
+
+
+def test_the_recipe_for_accelerate():
+    script = ACCELERATE_PROJECT + recipe("Accelerator") + SCORING
+    unbroken = launch(script.replace("runs/accelerate", "unbroken"), KILLED_AT=-1, SEED=0)
+    launch(script, returncodes=[-9, -9], KILLED_AT=5, SEED=0)
+    for said, expected in zip(launch(script, KILLED_AT=-1, SEED=1), unbroken, strict=True):
+        assert said["resumed"] > 0
+        assert (said["last"], said["best"]) == (expected["last"], expected["best"])
+        assert said["scores"] == pytest.approx(said["best"])
 
 
 def test_the_recipe_for_a_plateau():

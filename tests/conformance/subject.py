@@ -26,8 +26,8 @@ SHAPES = {
 MEETS = {
     "averaging": ("keras", "lightning"),
     "one_line": ("keras", "lightning", "transformers"),
-    "own_best": ("keras", "lightgbm", "lightning", "transformers", "xgboost"),
-    "own_stopper": ("keras", "lightgbm", "lightning", "transformers", "xgboost"),
+    "own_best": ("keras", "lightgbm", "lightning", "pykeen", "transformers", "xgboost"),
+    "own_stopper": ("keras", "lightgbm", "lightning", "pykeen", "transformers", "xgboost"),
     "plateau": ("keras", "lightning", "transformers"),
 }
 """The frameworks whose subject has each of the optional hooks, or heeds each of the optional fields of `Script`."""

@@ -193,7 +193,7 @@ def has_arrays(tensors: Tensors) -> bool:
 def _tensors_in(state: Any, file: Path | bytes, spans: dict[str, range], root: tuple[str, ...] = ()) -> Tensors:
     """Raises `CheckpointError` for anything else that may bear on the model's outputs."""
     tensors: Tensors = {}
-    texts: list[str] = []
+    left_out: list[str] = []
     for path, value in _leaves(state, root):
         key = ".".join(path)
         tensor = _torch_tensor(value, file, spans) or _numpy_array(value)
@@ -203,13 +203,13 @@ def _tensors_in(state: Any, file: Path | bytes, spans: dict[str, range], root: t
             tensors[key] = _Number(np.asarray(value))
         elif _name_of(value).startswith("_rebuild"):
             raise CheckpointError(f"{key} is sparse, quantized or of another kind that safetensors cannot hold")
-        elif isinstance(value, str) and "_extra_state" not in key:  # A module would be given its extra state.
-            texts.append(key)
+        elif (isinstance(value, str) or _name_of(value) == "PRNGKeyArray") and "_extra_state" not in key:
+            left_out.append(key)  # But a module would be given its extra state.
         elif value is not None:
             problem = f"{key} is a {_name_of(value) or type(value).__name__}, which safetensors cannot hold"
             raise CheckpointError(f"{problem}; load the item with restore(folder, ...), and save what you need of it")
-    if texts and has_arrays(tensors):
-        warn(f"these texts are no weights, and are left out: {first_few(texts)}")
+    if left_out and has_arrays(tensors):
+        warn(f"texts and random keys are no weights, and are left out: {first_few(left_out)}")
     return tensors
 
 
