@@ -50,13 +50,12 @@ class GrowingChecksum:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._so_far: tuple[int, Any] = (0, xxhash.xxh3_128())
+        self._at_start: tuple[int, Any] = (0, xxhash.xxh3_128())
+        self._so_far = self._at_start
 
     def up_to(self, end: int) -> str:
         """That of the first `end` bytes. For fewer than the time before, it reads the file anew."""
-        if end < self._so_far[0]:
-            self._so_far = (0, xxhash.xxh3_128())
-        position, digest = self._so_far
+        position, digest = self._so_far if end >= self._so_far[0] else self._at_start
         digest = digest.copy()  # A copy, so that an interrupt changes nothing.
         with self._path.open("rb") as file:
             file.seek(position)
