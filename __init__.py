@@ -1,16 +1,18 @@
 """Log results once; checkpoints and early stopping follow from the log.
 
-`start`, `restore` and `Run` are those of `resultbus.training`, which is imported when one of them is first used.
+`start`, `restore` and `Run` are those of `resultbus.training`, and `read_metrics` and `read_runs` those of
+`resultbus.listeners`. Each package is imported when one of its names is first used.
 """
 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .listeners import read_metrics, read_runs
     from .training import Run, restore, start
 
     __version__: str
 
-__all__ = ["Run", "__version__", "restore", "start"]
+__all__ = ["Run", "__version__", "read_metrics", "read_runs", "restore", "start"]
 
 
 def __getattr__(name: str) -> object:
@@ -21,9 +23,9 @@ def __getattr__(name: str) -> object:
         return version("resultbus")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import training
+    from importlib import import_module
 
-    return getattr(training, name)
+    return getattr(import_module(".listeners" if name.startswith("read_") else ".training", __name__), name)
 
 
 def __dir__() -> list[str]:

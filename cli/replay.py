@@ -12,6 +12,7 @@ import typer
 
 from ..common.errors import ResultbusError
 from ..listeners.logs.base import Hints, LogError, Reading, Request
+from ..listeners.logs.columns import with_columns
 from ..listeners.logs.detect import as_path
 from ..listeners.logs.reading import Log, Summary, each_run
 from ..listeners.series import Point
@@ -109,9 +110,11 @@ def examine(
     has_policy = bool(replayer.keys or replayer.policies.stoppers or _has_checkpoint_rules(config.get("checkpoints")))
     with progress_bar(f"Reading {source}") as progress:
         only_monitored = bool(replayer.keys) and observe is None
-        request = Request(replayer.keys, only_monitored, progress=progress, marks_void=True, **hints)
+        request = Request(
+            replayer.keys, only_monitored, progress=progress, marks_void=True, in_bulk=not observe, **hints
+        )
         log = Log(source, request)
-        events = log.read() if request.only else summary.noting(log.read())
+        events = log.read() if request.only else summary.noting(with_columns(log.read()) if observe else log.read())
         events = observe(events) if observe else events
         if not has_policy:
             deque(events, maxlen=0)

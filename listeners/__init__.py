@@ -4,6 +4,7 @@ from .adapter import ResultListenerAdapter
 from .loggers.attach import attach
 from .loggers.tracker import describe_logger
 from .logs.base import LogError
+from .logs.frame import read_metrics
 from .logs.reading import follow_log, read_log
 from .logs.runs import read_runs
 from .selection import MetricSelection, MissingMetricError
@@ -19,5 +20,6 @@ __all__ = [
     "describe_logger",
     "follow_log",
     "read_log",
+    "read_metrics",
     "read_runs",
 ]

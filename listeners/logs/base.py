@@ -86,6 +86,9 @@ class Request:
     With a `pattern` the log is a printed one, and only its groups are values.
     With `marks_void`, the events of a journal that a resume made void come as `Voided`, which no listener hears. So
     does what a visit says about the run. With `drops_void`, those that are void when they are read do not come.
+
+    `in_bulk` is much quicker. A journal's values without any of `keys`, and its ends of steps, may then come in a
+    `Stretch`. Unless `only` is set, a `Log` also gives all values as `Columns`.
     """
 
     keys: Collection[str] = ()
@@ -95,6 +98,7 @@ class Request:
     marks_void: bool = False
     pattern: re.Pattern[str] | None = None
     drops_void: bool = False
+    in_bulk: bool = False
 
     readings: dict[str, Reading] = field(default_factory=dict[str, Reading], init=False)
     """For each key of a printed log."""
@@ -134,6 +138,8 @@ class Reader(ABC):
 
     is_remote = False
     """Whether a poll may wait for somebody else."""
+    has_step_column = False
+    """Whether the format leaves open what the step is, so that a request may name it."""
 
     @abstractmethod
     def poll(self, *, final: bool) -> Iterator[Event]:

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
+from operator import attrgetter, itemgetter
 from pathlib import Path
 
 from ...common.manifest import CheckpointError
@@ -17,13 +19,14 @@ from ...trackers.events import (
     RunResumed,
     RunStarted,
 )
-from ...trackers.journal.format import JOURNAL_NAME, end_of_whole_lines, mentions, read_from, skim
+from ...trackers.journal.format import JOURNAL_NAME, end_of_whole_lines, is_line_end, mentions, read_from, skim
 from ...trackers.journal.state import TRUE_OF_ANY_JOB, RunState
+from ...trackers.journal.stretches import Stretch, StretchReader
 from ...trackers.journal.void import Void, Voided, valid_events
 from ...trackers.mirror import LocalFolder, MirrorError, naming_urls
 from .base import CHUNK_BYTES, GrowingFile, LogUnavailableError, Reader, Request, StartedOver
 
-_KEPT_OF_A_VISIT = (MetricsLogged, MediaLogged, *TRUE_OF_ANY_JOB)
+_KEPT_OF_A_VISIT = (MetricsLogged, Stretch, MediaLogged, *TRUE_OF_ANY_JOB)
 
 
 class JournalReader(Reader):
@@ -41,6 +44,7 @@ class JournalReader(Reader):
         self._request = request
         self._without = without
         self._only_key = only_key
+        self._in_bulk = StretchReader(path, request.keys, self._needs_values)
         self._first_position = 0
         self._voids: list[Void] = []
         self._visits: set[int] = set()
@@ -92,12 +96,14 @@ class JournalReader(Reader):
     def _entries(self, start: int, end: int) -> Iterable[tuple[Event | None, int]]:
         # What comes after `end` is read next time, once it has been searched for resumes.
         shown = start
-        for event, position in read_from(self._file.path, start, self._without, end, self._only_key):
+        for event, position in self._read(start, end):
             if position - shown > CHUNK_BYTES:
                 shown = position
                 self._request.note_progress(position, self._file.size)
             if type(event) is MetricsLogged:
                 self._request.seen.update(event.metrics)
+            elif type(event) is Stretch:
+                self._request.seen.update(*map(itemgetter("metrics"), event.calls))
             elif type(event) is MediaLogged:
                 event = self._with_content(event)
             elif type(event) in (RunStarted, RunEnded):
@@ -107,6 +113,27 @@ class JournalReader(Reader):
             if self._is_in_visit and event is not None and not isinstance(event, _KEPT_OF_A_VISIT):
                 event = Voided(event, is_of_visit=True, time=event.time)
             yield event, position
+
+    def _read(self, start: int, end: int) -> Iterable[tuple[Event | None, int]]:
+        if not self._request.in_bulk:
+            return read_from(self._file.path, start, self._without, end, self._only_key)
+        return chain.from_iterable(self._parts_in_bulk(start, end))
+
+    def _parts_in_bulk(self, start: int, end: int) -> Iterator[Iterable[tuple[Event | None, int]]]:
+        """Where a resume has gone back, each line has to be judged."""
+        for void in sorted(self._voids, key=attrgetter("start")):
+            if start < void.end and void.start < end:
+                first, last = max(void.start, start), min(void.end, end)
+                if is_line_end(self._file.path, first):
+                    yield self._in_bulk.entries(start, first)
+                    start = first
+                yield self._in_bulk.one_by_one(start, last)
+                start = last
+        yield self._in_bulk.entries(start, end)
+
+    def _needs_values(self) -> bool:
+        """Also while a key is missing, so that the error can name the nearest."""
+        return not (self._request.only and self._request.seen.issuperset(self._request.keys))
 
     def _with_content(self, event: MediaLogged) -> MediaLogged:
         return event

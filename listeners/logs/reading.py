@@ -17,6 +17,7 @@ from ...common.settings.checks import Duration
 from ...trackers.events import Event, MediaLogged, MetricsLogged
 from ...trackers.journal.state import RunState
 from .base import LogError, LogUnavailableError, Reader, Request, hints_of
+from .columns import Column, Columns, with_columns
 from .detect import as_path, reader_for
 from .folders import has_journal, has_journal_or_table, may_hold_runs, runs_below, runs_in, several_runs_in, subfolders
 from .wandb import run_file
@@ -99,13 +100,13 @@ class Log:
     def read(self) -> Iterator[Event]:
         """The rest of a log that is complete."""
         with self._named():
-            yield from self._opened(final=True).poll(final=True)
+            yield from self._events(final=True)
 
     def poll(self) -> Iterator[Event]:
         """What is new. A log that is not there, or cannot be reached for now, has nothing new."""
         try:
             with self._named():
-                yield from self._opened(final=False).poll(final=False)
+                yield from self._events(final=False)
         except LogUnavailableError as error:
             if self._was_found and self.problem is None:
                 report(f"{error}; trying on")
@@ -119,6 +120,15 @@ class Log:
         with suppress(LogUnavailableError), self._named():
             self._next_run = _NextRun(as_path(self._source), self.request)
             self._opened(final=False).skip_existing()
+
+    def _events(self, *, final: bool) -> Iterator[Event]:
+        reader, request = self._opened(final=final), self.request
+        if request.step_column is not None and not reader.has_step_column:
+            raise LogError(
+                "has steps of its own, so --step-column cannot apply; `report` and `show` chart by a key with --x"
+            )
+        events = reader.poll(final=final)
+        return with_columns(events) if request.in_bulk and not request.only else events
 
     def _opened(self, *, final: bool) -> Reader:
         if not final and not self._is_only_name:
@@ -165,24 +175,24 @@ class Summary:
         self.state = RunState()
 
     def noting(self, events: Iterable[Event]) -> Iterator[Event]:
-        """Pass `events` on, and take note of each."""
+        """Pass on the `events` of a log that is read `in_bulk`, and take note of each."""
         for event in events:
-            if type(event) is MetricsLogged:
-                for key, value in event.metrics.items():
-                    self._note_value(key, event.step, value)
-            else:
+            if type(event) is Columns:
+                for key, column in event.by_key.items():
+                    self._note_values(key, column)
+            elif type(event) is not MetricsLogged:
                 self.has_media |= type(event) is MediaLogged
                 self.state.note(event)
             yield event
 
-    def _note_value(self, key: str, step: int, value: float) -> None:
-        so_far = self.keys.get(key) or self.keys.setdefault(key, KeySummary(0, step, step, value))
-        so_far.count += 1
-        so_far.last_step = step
-        so_far.last = value
-        if math.isfinite(value):
-            so_far.lowest = value if so_far.lowest is None else min(value, so_far.lowest)
-            so_far.highest = value if so_far.highest is None else max(value, so_far.highest)
+    def _note_values(self, key: str, column: Column) -> None:
+        so_far = self.keys.setdefault(key, KeySummary(0, column.steps[0], 0, math.nan))
+        so_far.count += len(column.values)
+        so_far.last_step = column.steps[-1]
+        so_far.last = column.values[-1]
+        finite = [each for each in (so_far.lowest, so_far.highest) if each is not None]
+        finite += filter(math.isfinite, column.values)
+        so_far.lowest, so_far.highest = min(finite, default=None), max(finite, default=None)
 
 
 class _NextRun:

@@ -34,6 +34,8 @@ def run_file(folder: Path) -> Path | None:
 class WandbReader(Reader):
     """A record that is not whole yet is waited for. A damaged one costs the rest of its block."""
 
+    has_step_column = True
+
     def __init__(self, path: Path, request: Request) -> None:
         with needs_extra("wandb"):
             importlib.import_module("wandb")

@@ -143,7 +143,7 @@ class Replayer:
 
     def request(self, hints: Hints) -> Request:
         """How the log must be read."""
-        return Request(self.keys, only=bool(self.keys), marks_void=True, **hints)
+        return Request(self.keys, only=bool(self.keys), marks_void=True, in_bulk=True, **hints)
 
     def run(self, log: Log, events: Iterable[Event], progress: Callable[[float], object] | None = None) -> Replay:
         """Replay `events`, which were read from `log`. `progress` is told the share that is done."""

@@ -8,11 +8,13 @@ import math
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
+from operator import lt
 from typing import Any, Generic, TypeVar, cast
 
 from ...common.errors import ConfigError, report
 from ...listeners.counting import CountingRule
 from ...listeners.logs.base import FIRST_DATE, StartedOver
+from ...listeners.logs.columns import Columns
 from ...listeners.logs.reading import Source, each_run, is_source
 from ...listeners.series import points_kept
 from ...trackers.events import (
@@ -29,6 +31,7 @@ from ...trackers.events import (
     ValuesRecounted,
 )
 from ...trackers.journal.state import RunState
+from ...trackers.journal.stretches import Stretch
 from ...trackers.journal.void import Voided
 from ...trackers.values import to_step
 
@@ -208,6 +211,8 @@ class Track:
         """From and to which step it first went back."""
         self.repeats = 0
         """How many values came at the step of the one before."""
+        self.dropped = 0
+        """How many have been replaced."""
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -228,9 +233,21 @@ class Track:
         self.times.append(time)
         self.places.append(place)
 
+    def extend(self, steps: "array[int]", times: "array[float]") -> None:
+        """Add each of `steps` with its time, and with no value."""
+        if all(map(lt, self.steps[-1:] + steps, steps if self.steps else steps[1:])):
+            self.steps += steps
+            self.times += times
+            for zeros in (self.values, self.places):
+                zeros.frombytes(bytes(zeros.itemsize * len(steps)))
+        else:
+            for step, time in zip(steps, times, strict=True):
+                self.add(step, 0.0, time)
+
     def drop_from(self, step: int) -> None:
         """Drop the values that a new one at `step` replaces."""
         count = points_kept(self.steps, step)
+        self.dropped += len(self.steps) - count
         for dropped in self.steps[count:]:
             self.replaced.pop(dropped, None)
         del self.steps[count:], self.values[count:], self.times[count:], self.places[count:]
@@ -298,8 +315,10 @@ class Tracks:
             if type(event) is MetricsLogged:
                 self._hear_metrics(event, place)
             elif type(event) is StepEnded:
-                self.steps.add(event.step, 0.0, self._time_of(event) if self.state.jobs else 0.0)
-            else:
+                self.steps.add(event.step, 0.0, self._time_of(event.time) if self.state.jobs else 0.0)
+            elif type(event) is Stretch:
+                self._hear_stretch(event)
+            elif type(event) is not Columns:
                 self._hear(event)
         return self
 
@@ -317,13 +336,30 @@ class Tracks:
         self._latest_time = self._waited = 0.0
 
     def _hear_metrics(self, event: MetricsLogged, place: int) -> None:
-        time = self._time_of(event)
+        time = self._time_of(event.time)
         for key, track in self.by_key.items():
             for step, value, (its_time, its_place) in self.feed.sift(key, event, (time, place)):
                 track.add(step, value, its_time, its_place)
-        counts_steps = not (self.by_key or self.has_loop or self.feed.is_visited)
-        if counts_steps and (not self.steps or event.step > self.steps.steps[-1]):
-            self.steps.add(event.step, 0.0, time)
+        if self._counts_steps:
+            self._count_step(event.step, time)
+
+    def _hear_stretch(self, stretch: Stretch) -> None:
+        for call in stretch.calls if self._counts_steps else ():
+            self._count_step(call["step"], self._time_of(call["time"]))
+        self._time_of(stretch.time)
+        times = stretch.end_times
+        self.steps.extend(
+            stretch.ended_steps, array("d", [each - self._waited for each in times]) if self._waited else times
+        )
+
+    @property
+    def _counts_steps(self) -> bool:
+        """Whether nothing but the values of any key shows which steps there were."""
+        return not (self.by_key or self.has_loop or self.feed.is_visited)
+
+    def _count_step(self, step: int, time: float) -> None:
+        if not self.steps or step > self.steps.steps[-1]:
+            self.steps.add(step, 0.0, time)
 
     def _hear(self, event: Event) -> None:
         if self.feed.note(event):
@@ -332,7 +368,7 @@ class Tracks:
         elif type(event) is RunStarted or (type(event) is RunResumed and self.state.jobs == 1):  # An export is one job.
             self._waited += max(event.time - self._latest_time, 0.0)
         self.was_resumed |= type(event) is RunResumed
-        time = self._time_of(event) if self.state.jobs else 0.0
+        time = self._time_of(event.time) if self.state.jobs else 0.0
         for key, track in self.by_key.items():
             if replacement := replaced_by(event, key):
                 first_step, points = replacement
@@ -365,13 +401,13 @@ class Tracks:
             case _:
                 pass
 
-    def _time_of(self, event: Event) -> float:
-        if 0 < event.time < self._latest_time < FIRST_DATE:  # Seconds since the start, which a resume began anew.
+    def _time_of(self, time: float) -> float:
+        if 0 < time < self._latest_time < FIRST_DATE:  # Seconds since the start, which a resume began anew.
             self._waited -= self._latest_time
-        if event.time:
-            self._latest_time = event.time
+        if time:
+            self._latest_time = time
             if self.first_time is None:
-                self.first_time = event.time if event.time >= FIRST_DATE else 0.0
+                self.first_time = time if time >= FIRST_DATE else 0.0
         return self._latest_time - self._waited
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...common.errors import ResultbusError
 from ...listeners.logs.base import Hints, LogError, Reading, Request
-from ...listeners.logs.reading import Log, Source, Summary, is_source
+from ...listeners.logs.reading import Log, Source, is_source
 from ...listeners.selection import MetricSelection, MissingMetricError, closest_keys
 from ...trackers.events import DIVERGENCE
 from ..offline.tracks import PastRun, Tracks, points_of
@@ -187,19 +187,18 @@ def _names(runs: list[Curve]) -> str:
 
 def _from_log(source: Source, selection: MetricSelection, hints: Hints) -> Curve:
     key = selection.key
-    log = Log(source, Request([key], only=True, marks_void=True, **hints))
-    summary = Summary()
-    tracks = Tracks([key]).gather(summary.noting(log.read()))
-    track = tracks.by_key[key]
+    log = Log(source, Request([key], only=True, marks_void=True, in_bulk=True, **hints))
+    tracks = Tracks([key]).gather(log.read())
+    track, state = tracks.by_key[key], tracks.state
     if not track:
         raise MissingMetricError(f"{log.name}: has no metric {key!r} to go by; {closest_keys(key, log.request.seen)}")
     track.reduce(selection.reduce or tracks.own_reduce)
     unfit = None
-    if summary.state.stop is not None and summary.state.stop.reason not in ("max_steps", DIVERGENCE):
+    if state.stop is not None and state.stop.reason not in ("max_steps", DIVERGENCE):
         unfit = "were stopped early, and so hide what came next"
-    elif summary.state.stop is None and summary.state.status not in (None, "finished"):
+    elif state.stop is None and state.status not in (None, "finished"):
         unfit = "failed, were killed or still run, and so hide what came next"
-    elif track.went_back and summary.keys[key].count >= 2 * len(track):
+    elif track.went_back and track.dropped >= len(track):
         unfit = "go back to an earlier step, which replaces most of their values"
     has_repeats = bool(track.went_back or (track.repeats > len(track) and not tracks.has_loop) or tracks.runs > 1)
     has_strays = tracks.feed.strays[key].count > 0

@@ -25,7 +25,7 @@ from .. import events
 from ..events import Event, FrozenDict, MediaLogged, MetricsLogged, frozen
 from ..media import MEDIA_PATH
 from ..values import STEP_LIMIT
-from .lines import BLOCK, Line, find, lines_in, start_of_line
+from .lines import BLOCK, Block, Line, blocks_in, find, lines_of, start_of_line
 
 JOURNAL_NAME = "journal.jsonl"
 FORMAT = "resultbus-journal"
@@ -70,10 +70,12 @@ _TELLING_BYTES = len(b'{"event":"metrics')  # So much of a line tells each of th
 _BEST_STEP = re.compile(rb'"best_step":(\d{1,19}),')
 _DAMAGE = (ValueError, TypeError, KeyError, AttributeError)
 
-_METRICS = core_schema.dict_schema(core_schema.str_schema(), core_schema.float_schema())
+METRICS_SCHEMA = core_schema.dict_schema(core_schema.str_schema(), core_schema.float_schema())
+STEP_SCHEMA = core_schema.int_schema(ge=-STEP_LIMIT, le=STEP_LIMIT - 1)
+TIME_SCHEMA = core_schema.float_schema(allow_inf_nan=False)
 # Knowing what `metrics` holds saves the serializer looking up the type of each key and value.
 _FIELD_SCHEMAS = {
-    "metrics": _METRICS,
+    "metrics": METRICS_SCHEMA,
     "dir": core_schema.any_schema(
         serialization=core_schema.plain_serializer_function_ser_schema(to_text, when_used="unless-none")
     ),
@@ -235,17 +237,19 @@ def read_from(
     without: Iterable[type[Event]] = (),
     end: int = sys.maxsize,
     only_key: str | None = None,
+    unknown_kinds: set[str] | None = None,
 ) -> Iterator[tuple[Event | None, int]]:
     """For each whole line from byte `position` on, yield its event, if it holds one, and the position after it.
 
     Lines that are recognised as being of the kinds `without` are passed over unread, as are metrics without `only_key`.
-    What follows byte `end` is left out. Raises `JournalError` for a line that is too long.
+    What follows byte `end` is left out. Raises `JournalError` for a line that is too long. `unknown_kinds` has those
+    that were reported already, and gains the others.
     """
     unwanted = tuple(map(start_of, without))
     needed = to_json(only_key) if only_key else None
     folder = path.absolute().parent
     with _opened(path, position, end) as (lines, position):
-        unknown_kinds: set[str] = set()
+        unknown_kinds = set() if unknown_kinds is None else unknown_kinds
         decode_metrics = _metrics_decoder()  # Nearly every line is one of those.
         for line, after in lines:
             is_unwanted = unwanted and line.startswith(unwanted)
@@ -286,9 +290,12 @@ def start_of(event_type: type[Event]) -> bytes:
     return f'{{"event":"{_NAMES[event_type]}",'.encode()
 
 
-def event_in(line: bytes) -> Event | None:
-    """The event in a line, if it holds one."""
-    return next((event for event, _ in _if_readable(line, 0)), None)
+def event_in(line: bytes, folder: Path = Path()) -> Event | None:
+    """The event in a line, if it holds one. The content of media is in `folder`."""
+    try:
+        return _decode(line, folder)
+    except (_UnknownKindError, *_DAMAGE):
+        return None  # Reading the whole journal reports it.
 
 
 class _UnknownKindError(Exception):
@@ -296,13 +303,19 @@ class _UnknownKindError(Exception):
 
 
 @contextmanager
-def _opened(path: Path, position: int, end: int = sys.maxsize) -> Generator[tuple[Iterator[Line], int]]:
+def opened_in_blocks(path: Path, position: int, end: int) -> Generator[tuple[Iterator[Block], int]]:
     """The lines from `position` on, or from after the header if that is further, and that place."""
     with path.open("rb", buffering=BLOCK) as file:  # Each read lets go of the GIL, which a thread has to win back.
         header = read_first_line(file)
         check_header(header, path)
         position = file.seek(position if b"\0" in header else max(position, file.tell()))
-        yield lines_in(file, end), position
+        yield blocks_in(file, end), position
+
+
+@contextmanager
+def _opened(path: Path, position: int, end: int = sys.maxsize) -> Generator[tuple[Iterator[Line], int]]:
+    with opened_in_blocks(path, position, end) as (blocks, position):
+        yield lines_of(blocks), position
 
 
 def _unless_blank(line: bytes, folder: Path) -> Event | None:
@@ -310,10 +323,8 @@ def _unless_blank(line: bytes, folder: Path) -> Event | None:
 
 
 def _if_readable(line: bytes, position: int) -> list[tuple[Event, int]]:
-    try:
-        return [(_decode(line), position)]
-    except (_UnknownKindError, *_DAMAGE):
-        return []  # Reading the whole journal reports it.
+    event = event_in(line)
+    return [] if event is None else [(event, position)]
 
 
 def _decode(line: bytes, folder: Path = Path()) -> Event:
@@ -340,14 +351,11 @@ def _decode(line: bytes, folder: Path = Path()) -> Event:
 @functools.cache
 def _metrics_decoder() -> Callable[[bytes], MetricsLogged]:
     """Parses and checks a line of metrics in one pass, which takes a third of the time of the general way."""
-    step = core_schema.int_schema(ge=-STEP_LIMIT, le=STEP_LIMIT - 1)
     fields = {
-        "time": core_schema.with_default_schema(
-            core_schema.float_schema(allow_inf_nan=False), default_factory=time.time
-        ),
-        "metrics": core_schema.no_info_after_validator_function(FrozenDict, _METRICS),
-        "step": step,
-        "loop_step": core_schema.with_default_schema(core_schema.nullable_schema(step), default=None),
+        "time": core_schema.with_default_schema(TIME_SCHEMA, default_factory=time.time),
+        "metrics": core_schema.no_info_after_validator_function(FrozenDict, METRICS_SCHEMA),
+        "step": STEP_SCHEMA,
+        "loop_step": core_schema.with_default_schema(core_schema.nullable_schema(STEP_SCHEMA), default=None),
     }
     arguments = core_schema.dataclass_args_schema(
         "MetricsLogged", [core_schema.dataclass_field(name, schema) for name, schema in fields.items()]

@@ -3,7 +3,7 @@
 import io
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, chain
+from itertools import accumulate, chain, starmap
 from typing import BinaryIO
 
 from ...common.errors import JournalError
@@ -13,6 +13,8 @@ BLOCK = 65536
 
 Line = tuple[bytes, int]
 """A line with its break, and the position after it."""
+Block = tuple[list[bytes], int]
+"""Consecutive lines, and the position before them."""
 
 
 def lines_in(file: BinaryIO, end: int = sys.maxsize, own_start: bytes = b'{"event"') -> Iterator[Line]:
@@ -22,7 +24,12 @@ def lines_in(file: BinaryIO, end: int = sys.maxsize, own_start: bytes = b'{"even
     and what follows that. One over its limit raises `JournalError`: `LONGEST_EVENT` if it has `own_start`, and else
     `LONGEST_LINE`.
     """
-    return chain.from_iterable(_blocks_of_lines(file, end, own_start))  # No Python code runs for each line.
+    return lines_of(blocks_in(file, end, own_start))
+
+
+def lines_of(blocks: Iterable[Block]) -> Iterator[Line]:
+    """Those of `blocks`. No Python code runs for each line."""
+    return chain.from_iterable(starmap(_with_ends, blocks))
 
 
 def find(file: BinaryIO, wanted: bytes, start: int, end: int = sys.maxsize) -> int | None:
@@ -46,7 +53,8 @@ def start_of_line(file: BinaryIO, position: int) -> int:
     return 0
 
 
-def _blocks_of_lines(file: BinaryIO, end: int, own_start: bytes) -> Iterator[Iterable[Line]]:
+def blocks_in(file: BinaryIO, end: int = sys.maxsize, own_start: bytes = b'{"event"') -> Iterator[Block]:
+    """The same lines as :func:`lines_in`, many at a time."""
     position = file.tell()
     while position < end:
         block = file.read(min(BLOCK, end - position - 1)) + file.readline(BLOCK)
@@ -54,12 +62,12 @@ def _blocks_of_lines(file: BinaryIO, end: int, own_start: bytes) -> Iterator[Ite
         is_open = not block.endswith(b"\n")
         if is_open and lines and len(lines[-1]) >= BLOCK:
             first_part = lines.pop()
-            yield _with_ends(lines, position)
+            yield lines, position
             line, position = _long_line(file, position + len(block) - len(first_part), own_start)
-            yield [(line, position)]
+            yield [line], position - len(line)
             is_open = not line.endswith(b"\n")
         else:
-            yield _with_ends(lines, position)
+            yield lines, position
             position += len(block)
         if is_open:  # What a writer adds from now on is the rest of that line.
             return

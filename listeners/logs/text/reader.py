@@ -32,6 +32,8 @@ class TextReader(Reader):
     When the file is written anew, as by a script that saves its whole table after each epoch, only what differs is new.
     """
 
+    has_step_column = True
+
     def __init__(self, locate: Callable[[], Path], request: Request) -> None:
         self._locate = locate
         self._request = request
