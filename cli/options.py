@@ -53,6 +53,14 @@ Pattern = Annotated[
     str | None,
     typer.Option(help="For a printed log: a regular expression with a named group per metric.", metavar="REGEX"),
 ]
+Where = Annotated[
+    list[str] | None,
+    typer.Option(help="Only runs whose param, metric or tag meets this, such as 'lr<0.01'.", metavar="CONDITION"),
+]
+GroupBy = Annotated[
+    list[str] | None,
+    typer.Option(help="Take the runs that agree in these as one setting, such as lr,width.", metavar="PARAMS"),
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Also replace a file that this command did not make.")]
 Config = Annotated[list[str] | None, _policy_option("Take `monitor`, `stop` and `checkpoints` from a config.", "FILE")]
 Monitor = Annotated[str | None, _policy_option("The key of the metric.", "KEY")]

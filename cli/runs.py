@@ -1,8 +1,5 @@
 """`resultbus ls` and `resultbus stop`: listing the runs of a sweep, and ending live ones cleanly."""
 
-import math
-import operator
-import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -24,25 +21,14 @@ from ..listeners.logs.runs import RunRow, differing_params, read_runs, row_of
 from ..trackers.journal.state import Outcome
 from ..training.verdicts import STOP_NAME
 from . import options
+from .cells import best_cell, cut, status_cell
 from .output import complain, figure, say, say_json, table
+from .results import Fields, in_order, meeting
 
 _REFRESH_SECONDS = 1.0
 _POLL_SECONDS = 0.2
-_LONGEST_CELL = 44
-_MODULE_OF_AN_ERROR = re.compile(r"^([\w<>]+\.)+(?=\w+(:|$))")
 _COLOURS = {"running": "green", "paused": "yellow", "failed": "red", "killed": "red", "unreadable": "red"}
 _STATUSES = ("running", *get_args(Outcome), "unreadable")
-_COLUMNS = {name: name for name in RunRow.__annotations__ if name != "params"} | {"best": "best_value"}
-_CONDITION = re.compile(r"\s*(?P<name>.+?)\s*(?P<sign><=|>=|!=|==|=|<|>)\s*(?P<value>.*?)\s*")
-_SIGNS: dict[str, Callable[[Any, Any], bool]] = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "=": operator.eq,
-    "==": operator.eq,
-    "!=": operator.ne,
-}
 
 
 def ls(
@@ -63,8 +49,11 @@ def ls(
 
     def chosen() -> list[RunRow]:
         found = read_runs(*folders)
-        rows = _meeting(_with_status(found, status or ()), where or (), found)
-        return _sorted_by(rows, sort, found) if sort else rows
+        fields = Fields(found, may_come=watch)
+        rows = meeting(_with_status(found, status or ()), where or (), fields)
+        if not sort:
+            return rows
+        return in_order(rows, fields.one(sort.removeprefix("-"), "--sort").of, descending=sort.startswith("-"))
 
     if watch and as_json:
         raise ConfigError("is for the table; for JSON, call it again", "--watch")
@@ -181,52 +170,6 @@ def _with_status(rows: list[RunRow], given: Iterable[str]) -> list[RunRow]:
     return [row for row in rows if row["status"] in wanted or not wanted]
 
 
-def _meeting(rows: list[RunRow], conditions: Iterable[str], all_rows: list[RunRow]) -> list[RunRow]:
-    """Those that meet each condition, such as ``lr<0.01``. A run without that value meets none."""
-    for condition in conditions:
-        parts = _CONDITION.fullmatch(condition)
-        if parts is None:
-            raise ConfigError(
-                f"expected a condition such as 'lr<0.01' or 'optimizer=adam', got {condition!r}", "--where"
-            )
-        read = _reader(parts["name"], all_rows, "--where")
-        holds = _SIGNS[parts["sign"]]
-        limit = _comparable(parts["value"])
-        values = ((row, _comparable(value)) for row in rows if (value := read(row)) is not None)
-        # A number and a text are unequal, but neither is less than the other.
-        rows = [row for row, value in values if (value[0] == limit[0] or holds is operator.ne) and holds(value, limit)]
-    return rows
-
-
-def _sorted_by(rows: list[RunRow], name: str, all_rows: list[RunRow]) -> list[RunRow]:
-    """Ascending, or descending for a `name` that starts with a minus. Runs without the value come last."""
-    read = _reader(name.removeprefix("-"), all_rows, "--sort")
-    having = [row for row in rows if read(row) is not None]
-    having.sort(key=lambda row: _comparable(read(row)), reverse=name.startswith("-"))
-    return having + [row for row in rows if read(row) is None]
-
-
-def _reader(name: str, rows: list[RunRow], flag: str) -> Callable[[RunRow], Any]:
-    """A column comes before a param of the same name, which ``params.`` before it chooses."""
-    if name in _COLUMNS:
-        return lambda row: row.get(_COLUMNS[name])
-    keys = {key for row in rows for key in row["params"]}
-    given = name.removeprefix("params.")
-    key = given if given in keys else given.replace(".", "/")
-    if keys and key not in keys:
-        raise ConfigError(unknown("column or param", name, [*_COLUMNS, *sorted(keys)[:40]]), flag)
-    return lambda row: row["params"].get(key)
-
-
-def _comparable(value: Any) -> tuple[int, float | str]:
-    """Numbers come before texts. A text that spells a number is one, as `1e-3` on a command line."""
-    with suppress(ValueError, TypeError, OverflowError):
-        number = float(value)
-        if not isinstance(value, bool) and not math.isnan(number):
-            return 0, number
-    return 1, param_text(value).casefold()
-
-
 def _cells_of(rows: list[RunRow]) -> list[list[str]]:
     """The header, and a line for each run. Its last columns are the params that differ."""
     monitors = {row["monitor"] for row in rows} - {None}
@@ -249,22 +192,10 @@ def _cells_of(rows: list[RunRow]) -> list[list[str]]:
     return lines
 
 
-def best_cell(value: float, metric: str | None, *, names_metric: bool) -> str:
-    """A run's best. Where the runs monitor different metrics, the heading cannot name it, so the cell has to."""
-    return f"{figure(value)} {metric}" if names_metric else figure(value)
-
-
-def status_cell(status: str, reason: str | None) -> str:
-    """A status with the start of its reason. An error's class is shown without its module."""
-    if reason and status in ("failed", "killed"):
-        reason = _MODULE_OF_AN_ERROR.sub("", reason)
-    return _cut(f"{status}: {reason.splitlines()[0]}") if reason else status
-
-
 def param_cell(params: dict[str, Any], key: str) -> str:
     """Empty if the run lacks it."""
     value = params.get(key, "")
-    return figure(value) if isinstance(value, float) else _cut(param_text(value))
+    return figure(value) if isinstance(value, float) else cut(param_text(value))
 
 
 def _tally(rows: list[RunRow]) -> str:
@@ -272,10 +203,6 @@ def _tally(rows: list[RunRow]) -> str:
     counts = Counter(row["status"] for row in rows)
     each = ", ".join(f"{counts[status]} {status}" for status in _STATUSES if counts[status])
     return f"{counted(len(rows), 'run')}: {each}" if rows else "0 runs"
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= _LONGEST_CELL else f"{text[: _LONGEST_CELL - 3]}..."
 
 
 def _in_one_unit(seconds: float) -> str:
