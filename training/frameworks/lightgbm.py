@@ -29,9 +29,6 @@ _Stop = lightgbm.callback.EarlyStopException
 class RunCallback:
     """Logs each round's scores as ``<data set>/<metric>``, saves the booster, and stops training."""
 
-    # After LightGBM's callbacks that print and record, and before its own early stopping, which this one calls.
-    order = 25
-
     def __init__(self, driver: LoopDriver) -> None:
         check_version("lightgbm", lightgbm.__version__)
         needs = {
@@ -40,6 +37,7 @@ class RunCallback:
             _Stopper: "_init enabled stopping_rounds first_metric_only best_score best_iter best_score_list",
         }
         require_internals("lightgbm", needs)
+        self.order = 25  # After those that print and record, before its stoppers. LightGBM ignores a class's `order`.
         self._driver = driver
         self._booster: Any = None
         self._rounds_without_trees = 0

@@ -43,9 +43,10 @@ class RunCallback(xgboost.callback.TrainingCallback):
         model.load_model(folder / _FILE)
 
     @property
-    def resume_path(self) -> Path | None:
-        """The file to pass as `xgb_model=` in a resumed run, or None."""
-        return self._driver.resume_path(_FILE)
+    def resume_path(self) -> str | None:
+        """The file to pass as `xgb_model=` in a resumed run, or None. With a data frame, an estimator takes no Path."""
+        path = self._driver.resume_path(_FILE)
+        return None if path is None else str(path)
 
     def before_training(self, model: Any) -> Any:
         if not vars(self):
@@ -135,7 +136,8 @@ class RunCallback(xgboost.callback.TrainingCallback):
     def _hold(self) -> Callable[[Path], None]:
         """A save of the booster as it is now. Where rounds only add trees, those can be picked out later."""
         booster, fit, rounds = self._booster, self._fit, self._booster.num_boosted_rounds()
-        copy = None if self._only_adds_trees else _to_bytes(booster)
+        has_categories = "c" in (booster.feature_types or ())  # A slice of the booster loses their names.
+        copy = None if self._only_adds_trees and not has_categories else _to_bytes(booster)
         notes = {name: booster.attr(name) for name in _BEST} if self._stoppers else {}
         states = [
             {"count": each.current_rounds, "best": _last_values(each.best_scores), "notes": notes}

@@ -85,6 +85,37 @@ def test_after_early_stopping_an_estimator_names_the_runs_best_and_predicts_with
 
 
 @each_library
+@pytest.mark.parametrize("stop", [[], PATIENT])
+@pytest.mark.parametrize("rounds", [8, 200])
+def test_an_estimators_history_has_the_last_round(name, stop, rounds):
+    with new_run(name, stop=stop) as run:
+        model = fit(run, name, rounds, early_stopping_rounds=7)
+    (history,) = model.evals_result_.values()
+    assert len(history["rmse"]) == kept(run)[-1]
+
+
+def test_an_estimator_resumes_on_a_data_frame_and_its_best_knows_the_categories():
+    pd = pytest.importorskip("pandas")
+
+    def frame(inputs, categories):
+        signs = pd.Categorical(np.where(inputs[:, 0] > 0, "up", "down"), categories)
+        return pd.DataFrame({"noise": inputs[:, 1], "sign": signs})
+
+    training, validation = (frame(inputs, ["up", "down"]) for inputs in (TRAINING[0], VALIDATION[0]))
+    for rounds in (2, 20):
+        with new_run("xgboost") as run:
+            callback = run.callback("xgboost")
+            model = xgboost.XGBRegressor(n_estimators=rounds, n_jobs=1, enable_categorical=True, callbacks=[callback])
+            model.fit(training, TRAINING[1], eval_set=[(validation, VALIDATION[1])], xgb_model=callback.resume_path)
+    assert run.resumed_step < run.best.step < kept(run)[-1] == 22
+    run.restore("best")
+    if hasattr(xgboost.Booster, "get_categories"):  # From 3.1 on, a booster recodes them.
+        validation = frame(VALIDATION[0], ["down", "up"])
+    error = np.sqrt(np.square(model.predict(validation) - VALIDATION[1]).mean())
+    assert error == pytest.approx(run.best.value, rel=1e-5)
+
+
+@each_library
 def test_a_fit_that_the_users_own_callback_has_ended_is_saved_and_goes_on(name):
     with new_run(name) as run:
         fit(run, name, 9, [after_round(name, 4, lambda: True)], early_stopping_rounds=50)
