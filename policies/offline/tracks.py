@@ -6,7 +6,7 @@ rule it would replace the evaluations from its step on. A restart goes back too,
 
 import math
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from operator import lt
 from typing import Any, Generic, TypeVar, cast
@@ -146,6 +146,18 @@ class Strays(Generic[T]):
         self._was_in_loop = in_loop
         self._follow(step, value)
         return [*counting, item]
+
+    def take_rising(self, steps: Sequence[int], values: Sequence[float]) -> bool:
+        """Take in many values whose steps rise, if all of them count at once. If not, :meth:`sift` each of them."""
+        if self._held or self._was_in_loop or steps[0] <= self._last:
+            return False
+        # The values in between change nothing but the count.
+        first_above = bisect_right(steps, max(self._highest, 0))
+        telling = sorted({0, min(first_above, len(steps) - 1), max(first_above - 1, 0), len(steps) - 1})
+        for index in telling:
+            self._follow(steps[index], values[index])
+        self._steps += len(steps) - len(telling)
+        return True
 
     def report(self, log: str, key: str) -> None:
         """Say what was left out, if anything was."""
