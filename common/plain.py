@@ -16,7 +16,7 @@ from typing import Any, cast
 
 from pydantic import BaseModel
 
-from .secrets import redact, remember
+from .secrets import redact, remember, with_masked_fields
 from .settings.classes import ARGTYPES, CLASSPATH, importable_name
 
 MAX_DEPTH = 32
@@ -41,7 +41,7 @@ def to_plain(value: Any, *, is_redacted: bool = True, spares: Callable[[Any], bo
     Where the data would never end, a note such as ``<contains itself>`` stands in for the rest. The parts that it
     `spares` stay as they are.
     """
-    return _Plain(to_text if is_redacted else _as_text, spares).convert(value)
+    return _Plain(is_redacted, spares).convert(value)
 
 
 def to_text(value: object) -> str:
@@ -180,7 +180,7 @@ def as_mapping(value: Any, walker: Walker | None = None) -> Any:
         return config
     if isinstance(value, BaseModel):
         if (walker or Walker()).can_dump(value):
-            return value.model_dump(by_alias=True, round_trip=True, warnings=False)
+            return _with_named_tuples(value.model_dump(by_alias=True, round_trip=True, warnings=False), value)
         excluded = {name for name, field in type(value).model_fields.items() if field.exclude}
         return {name: item for name, item in value if name not in excluded}
     if _is_dataclass(value):
@@ -214,9 +214,10 @@ def recorded_config(value: object, *, typed: bool = True) -> dict[str, Any] | No
 
 
 class _Plain(Walker):
-    def __init__(self, text_of: Callable[[object], str], spares: Callable[[Any], bool] | None) -> None:
+    def __init__(self, is_redacted: bool, spares: Callable[[Any], bool] | None) -> None:
         super().__init__()
-        self._text_of = text_of
+        self._is_redacted = is_redacted
+        self._text_of = to_text if is_redacted else _as_text
         self._spares = spares
 
     def convert(self, value: Any) -> Any:
@@ -238,7 +239,7 @@ class _Plain(Walker):
         value = as_mapping(value, self)
         if type(value) is str or not isinstance(value, Mapping | list | tuple | Set):
             return importable_name(value) or self._text_of(value)
-        copied = self.copy(given, value)
+        copied = self.copy(given, with_masked_fields(value) if self._is_redacted else value)
         if type(copied) is dict:
             return {to_text(key): item for key, item in cast("dict[Any, Any]", copied).items()}
         if type(copied) is list and isinstance(value, Set):
@@ -261,6 +262,26 @@ class _ConfigCopy(Walker):
 
     def turn_back(self, parts: Any, note: str) -> Any:
         return parts
+
+
+def _with_named_tuples(dumped: Any, value: Any) -> Any:
+    """A model's dump with the named tuples of `value`. pydantic drops their names, and only those tell a secret."""
+    kind: Any = dumped.__class__
+    if kind is dict:
+        parts = cast("Any", value if isinstance(value, Mapping) else {})
+        if isinstance(value, BaseModel):
+            aliases = {name: field.serialization_alias for name, field in type(value).model_fields.items()}
+            parts = {aliases.get(name) or name: item for name, item in value}
+        elif _is_dataclass(cast("object", value)):
+            parts = _all_fields(value)
+        return {key: _with_named_tuples(item, parts.get(key)) for key, item in dumped.items()}
+    if kind not in (list, tuple) or not isinstance(value, list | tuple):
+        return dumped
+    items = cast("Any", value)
+    if len(items) != len(dumped):
+        return dumped
+    parts = list(map(_with_named_tuples, dumped, items))
+    return parts if kind is list else getattr(items, "_make", tuple[Any, ...])(parts)
 
 
 def _is_mapping(parts: object) -> bool:

@@ -27,15 +27,17 @@ _OWNER = (
 )
 _SECRET_NAME = re.compile(
     r"(?:passwords?|passwd|pass ?phrase|secrets?(?: value)?|credentials?|authorization|web ?hooks?(?: urls?)?"
-    rf"|\b(?:pwd|auth|creds|cookie|access key id)|(?:^|/)(?:token|pass)|\b(?:{_OWNER})[ /]?(?:token|key|pass)"
+    rf"|\b(?:pwd|auth|creds|cookie|access key id)|(?:^|/)(?:token|pass)|\b(?:{_OWNER})[ /]?(?:token|key|pass|pw)"
+    r"|\b(?:credentials|creds|login)/pw"
     r"|\b(?:api|access|auth|secret) ?(?:keys|tokens)|(?:apprise|notify|notification)[ /]urls?|\btrackers\b.*\burls)$"
     r"|\b(?:secrets|passwords|api keys|webhooks)/[^/]*$"
 )
 # Under these names only the value tells: `cluster_token` may be a login, and `image_token` is a word of a vocabulary.
 _TOKEN_NAME = re.compile(r"token$")
-_KEY_NAME = re.compile(r"\bkey$|\bcredentials/")
+_KEY_NAME = re.compile(r"\b(?:key|pat)$|\b(?:credentials|creds|keys|tokens)/")
 _HARMLESS_NAME = re.compile(
-    r"\b(?:audio|blank|bos|cls|delimiter|end|eos|eot|image|mask|oov|pad|padding|page|sep|special|start|stop|unk|video)"
+    r"\b(?:audio|blank|bos|class|cls|concept|delimiter|end|eos|eot|image|initializer|instance|mask|modifier|oov|pad"
+    r"|padding|page|placeholder|sep|special|start|stop|think|unk|video)"
     r" token$|\b(?:cache|data|dataset|dedup|file|group|hash|idempotency|object|partition|primary|public|run|sort) key$"
 )
 
@@ -46,6 +48,8 @@ _HARMLESS_VALUE = re.compile(
 )
 _LIKE_A_TOKEN = re.compile(r"[A-Za-z\d][\w.+/=:|~-]{11,}", re.ASCII)
 _LIKE_A_KEY = re.compile(r"(?=\D*\d)(?=.*[A-Za-z\d]{16})[\w+/=-]{20,}", re.ASCII)
+# Where a name is weak evidence, this tells a secret from a column's name, or from code as in `token=args.token`.
+_NO_WORD = re.compile(r"(?=\D*\d)(?=.*[A-Za-z\d]{12}).*", re.ASCII)
 
 # Each alternative begins with a literal, which lets `re` skip quickly over ordinary text.
 _KNOWN_TOKEN = re.compile(
@@ -133,12 +137,9 @@ def redact_message(text: str) -> str:
     """Like :func:`redact`, for a text that may quote settings, such as an exception's. Their names count too."""
     pieces: list[str] = []
     copied = 0
-    for setting in _SETTING.finditer(text):
-        if setting.start() >= copied and _test_for(setting["name"]) is not None:
-            value = cast("re.Match[str]", _SETTING_VALUE.match(text, setting.end()))
-            start, end = value.span(value.lastgroup or 0)
-            pieces += [text[copied:start], _masked_if_secret(setting["name"], text[start:end])]
-            copied = end
+    for start, end in _quoted_secrets(text):
+        pieces += [text[copied:start], HIDDEN]
+        copied = end
     return redact("".join([*pieces, text[copied:]]))
 
 
@@ -155,7 +156,20 @@ def without_secrets(settings: Any, name: str = "") -> Any:
     for key, value in _leaves(settings, name):
         if is_secret(key, value):
             remember(value)
+        for token in _tokens_within(value):
+            remember(token)
     return _masked(settings, name)
+
+
+def with_masked_fields(value: Any, mask: str = HIDDEN) -> Any:
+    """A named tuple's items, with `mask` for each secret, since it is stored without its names. Else `value`."""
+    names = getattr(value, "_fields", ()) if isinstance(cast("object", value), tuple) else ()
+    if not names:
+        return value
+    secret = {at for at, (name, item) in enumerate(zip(names, value, strict=False)) if is_secret(name, item)}
+    for at in secret:
+        remember(value[at])
+    return [mask if at in secret else item for at, item in enumerate(value)]
 
 
 def is_secret(name: str, value: object) -> bool:
@@ -222,6 +236,7 @@ def _secrets_of_the_process() -> Iterator[str]:
     for word, masked in zip(sys.orig_argv, _masked_by_option(sys.orig_argv), strict=True):
         if masked.endswith(HIDDEN) and masked != word:
             yield word[len(masked) - len(HIDDEN) :]
+        yield from _tokens_within(word)
 
 
 def _spellings(secret: str) -> set[str]:
@@ -245,8 +260,22 @@ def _test_for(name: str) -> re.Pattern[str] | None:
     return _LIKE_A_KEY if _KEY_NAME.search(words) else None
 
 
-def _masked_if_secret(name: str, value: str) -> str:
-    return HIDDEN if is_secret(name, value) else value
+def _quoted_secrets(text: str) -> Iterator[tuple[int, int]]:
+    """The start and the end of each secret among the settings that `text` quotes."""
+    end = 0
+    for setting in _SETTING.finditer(text):
+        if setting.start() >= end and _test_for(setting["name"]) is not None:
+            value = cast("re.Match[str]", _SETTING_VALUE.match(text, setting.end()))
+            start, end = value.span(value.lastgroup or 0)
+            if is_secret(setting["name"], text[start:end]):
+                yield start, end
+
+
+def _tokens_within(value: object) -> list[str]:
+    """The secrets in a value such as ``A=1,HF_TOKEN=...`` that are worth searching for in other texts."""
+    if not isinstance(value, str) or not _MADE_OF_SETTINGS.match(value):
+        return []
+    return [value[start:end] for start, end in _quoted_secrets(value) if _NO_WORD.fullmatch(value, start, end)]
 
 
 def _redact_field(field: re.Match[str]) -> str:
@@ -273,13 +302,28 @@ def _masked_by_option(words: Sequence[str]) -> Iterator[str]:
             yield _FLOW_FIELD.sub(_redact_field, word)
 
 
+def _named_items(items: Sequence[Any], name: str) -> Iterator[tuple[str, Any]]:
+    """Each item of a list with the name that it goes by. That is the list's `name`, unless the item before names it.
+
+    An option does so, as in ``sys.argv``, and the first of a pair, as in a list of headers.
+    """
+    before = None
+    for item in items:
+        is_named = False
+        if isinstance(before, str) and isinstance(item, str) and is_secret(before, item):
+            is_option = before.startswith("-") and "=" not in before and not _OPTION.match(item)
+            is_named = is_option or (len(items) == 2 and _NO_WORD.fullmatch(item) is not None)
+        yield cast("str", before) if is_named else name, item
+        before = item
+
+
 def _leaves(settings: Any, name: str) -> Iterator[tuple[str, object]]:
     if isinstance(settings, dict):
         for key, value in cast("dict[Any, Any]", settings).items():
             yield from _leaves(value, f"{name}/{key}" if name else str(key))
     elif isinstance(settings, list | tuple):
-        for value in cast("Sequence[Any]", settings):
-            yield from _leaves(value, name)
+        for key, value in _named_items(cast("Sequence[Any]", settings), name):
+            yield from _leaves(value, key)
     else:
         yield name, settings
 
@@ -290,7 +334,7 @@ def _masked(settings: Any, name: str) -> Any:
         items = cast("dict[Any, Any]", settings).items()
         return kind({key: _masked(value, f"{name}/{key}" if name else str(key)) for key, value in items})
     if type(cast("object", settings)) in (list, tuple):
-        return kind(_masked(value, name) for value in settings)
+        return kind(_masked(value, key) for key, value in _named_items(settings, name))
     if is_secret(name, settings):
         return HIDDEN
     if isinstance(settings, str):

@@ -3,6 +3,7 @@
 import json
 import sys
 import warnings
+from collections import namedtuple
 
 import pytest
 from hypothesis import given
@@ -15,6 +16,7 @@ from resultbus.trackers import MemoryTracker
 
 RANDOM = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6q7"
 HASH = "9f86d081884c7d659a2feaa0c55ad015a3bf4f1b"
+Login = namedtuple("Login", "user password")
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +49,8 @@ def logged(params):
         "db-pass",
         "PGPASSWORD",
         "mysql_pwd",
+        "db_pw",
+        "credentials/pw",
         "passphrase",
         "client_secret",
         "aws_secret_access_key",
@@ -78,6 +82,12 @@ def test_any_value_is_a_secret_under_such_a_name(name):
         ({"extra": "--lr 1 --hf-token abc"}, {"extra": "--lr 1 --hf-token ***"}),
         ({"options": '{"api_key": "a b", "n": 1}'}, {"options": '{"api_key": "***", "n": 1}'}),
         ({"client": "Client(api_key='abc', n=1)"}, {"client": "Client(api_key='***', n=1)"}),
+        ({"db": Login("ann", "abc")}, {"db": ("ann", "***")}),
+        ({"argv": ["a.py", "--password", "abc", "data"]}, {"argv": ("a.py", "--password", "***", "data")}),
+        ({"headers": [("Authorization", f"Token {RANDOM}")]}, {"headers": (("Authorization", "***"),)}),
+        ({"tokens": {"hub": RANDOM}, "DEVOPS_PAT": HASH}, {"tokens/hub": "***", "DEVOPS_PAT": "***"}),
+        ({"env": f"A=1,HF_TOKEN={RANDOM}", "note": f"a {RANDOM}"}, {"env": "A=1,HF_TOKEN=***", "note": "a ***"}),
+        ({"code": "f(token=args.token)", "note": "args.token"}, {"code": "f(token=***)", "note": "args.token"}),
     ],
 )
 def test_secrets_are_found_inside_params(params, stored):
@@ -150,6 +160,11 @@ def test_what_a_variable_or_an_option_holds_is_masked_from_the_moment_that_it_is
     assert redact(text) == "a ***, ***, *** or 0.123456789 of ***"
 
 
+def test_a_token_inside_an_option_is_masked_in_other_texts(monkeypatch):
+    monkeypatch.setattr(sys, "orig_argv", ["python", "a.py", "--extra", json.dumps({"token": RANDOM})])
+    assert redact(f"refused {RANDOM}") == "refused ***"
+
+
 def test_variables_that_hold_plain_words_and_paths_destroy_nothing(monkeypatch):
     variables = {"DB_PASSWORD": "postgres", "GOOGLE_APPLICATION_CREDENTIALS": "/etc/sa.json", "PWD": "/Users/Ann"}
     for name, value in (variables | {"EOS_TOKEN": "<|endoftext|>"}).items():
@@ -185,6 +200,14 @@ ORDINARY_PARAMS = {
     "author": "ann",
     "signature": "question -> answer",
     "separator": "***",
+    "class_token": "classification",
+    "placeholder_token": "my-cat-toy-concept",
+    "task": "image-classification",
+    "columns": ("token", "label_level_2"),
+    "flags": ("--use-auth-token", "--fp16"),
+    "cls_pw": "1.0",
+    "layer_pat": "encoder_layer_11_attention",
+    "special_tokens/tool": "tool_call_begin_marker_1",
 }
 ORDINARY_TEXTS = [
     "https://example.com",

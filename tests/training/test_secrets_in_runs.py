@@ -4,6 +4,7 @@ import json
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 from pydantic import BaseModel, SecretStr
@@ -216,3 +217,24 @@ def test_reopen_leaves_out_a_tracker_whose_secret_is_not_stored(reports):
         run.log_metrics({"later": 1})
     assert "later" in Path("run/metrics.csv").read_text("utf-8")
     assert reports() == ["resultbus: the tracker with the secret setting 'login' gets nothing that is logged now"]
+
+
+class Login(NamedTuple):
+    user: str
+    password: str
+
+
+class WithLogins(BaseModel):
+    logins: list[Login]
+
+
+@pytest.mark.parametrize("kind", [None, WithLogins])
+def test_a_named_tuples_secret_is_not_stored_and_may_change(kind):
+    for password in ("first!", "second!"):
+        config = {"dir": "run", "resume": True, "trackers": [], "params": {"logins": [Login("ann", password)]}}
+        with start(config, params=kind) as run:
+            run.register(state={})
+            list(run.steps(run.resumed_step + 1))
+        assert password not in Path("run/journal.jsonl").read_text() + Path("run/config.yaml").read_text()
+    with pytest.raises(ConfigError, match="is masked"):
+        start("run/config.yaml", params=kind)

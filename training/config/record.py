@@ -12,7 +12,7 @@ from ...common.errors import ConfigError
 from ...common.files import replace_durably
 from ...common.oversize import is_bulk, to_limited, within_limit
 from ...common.plain import Walker, as_mapping, fields_of, recorded_config, to_plain, to_text
-from ...common.secrets import HIDDEN, is_masked, without_secrets
+from ...common.secrets import HIDDEN, is_masked, with_masked_fields, without_secrets
 from ...common.settings.capture import ConfigTracker
 from ...common.settings.classes import CLASSPATH, classpath_of
 from ...common.settings.masked import MASKED_SETTING, name_of, note_secrets, refuse_masked, texts_in
@@ -172,7 +172,7 @@ class _Storable(Walker):
             items = cast("Mapping[Any, Any]", value).items()
             return self.copy(container, {_storable_key(key): item for key, item in items if not self._hides(item)})
         if isinstance(value, list | tuple):
-            return self.copy(container, value)
+            return self.copy(container, with_masked_fields(value, MASKED_SETTING) if self._hides_secrets else value)
         if type(value) is str and value in self._secret_texts:
             return None
         if type(value) is date or (_is_secret(value) and not self._hides_secrets):
