@@ -37,6 +37,7 @@ class AppendFile:
         self._header = header
         self._lines = lines
         self._file: io.FileIO | None = None
+        self._least_size = 0  # Of the open file. Another process may add to it.
         self._backlog = bytearray()
         self._writes_before: deque[Callable[[Path], None]] = deque()
         self._failing = False
@@ -51,8 +52,10 @@ class AppendFile:
         # A job that has stood still must find out whether the file is still its own.
         is_ours = time.time() < self.anchor.sure_until and self.anchor.eviction is self._eviction
         if is_ours and self._file is not None and not self._backlog:
-            try:  # noqa: SIM105 - `suppress` would build an object in each log call
-                data = data[self._file.write(data) :]
+            try:
+                written = self._file.write(data)
+                self._least_size += written
+                data = data[written:]
             except OSError:
                 pass  # It is tried again, and reported, below.
         if data:
@@ -105,6 +108,8 @@ class AppendFile:
             loss = f"the last {len(self._backlog):,} bytes of {self.path} could not be written ({self._last_error})"
         elif self._file is not None and self.is_missing_at(self.path) and not os.fstat(self._file.fileno()).st_nlink:
             loss = f"{self.path} was deleted while it was being written"
+        elif self._file is not None and self._has_shrunk(self._file):
+            return f"{self.path} was emptied or cut while it was being written"  # No copy would have more.
         else:
             return None
         if not rescues:
@@ -128,6 +133,12 @@ class AppendFile:
         if self._file is not None:
             file, self._file = self._file, None
             file.close()
+
+    def _has_shrunk(self, file: io.FileIO) -> bool:
+        try:
+            return os.fstat(file.fileno()).st_size < self._least_size
+        except OSError:  # In an outage, nothing is known to be lost.
+            return False
 
     def _copy_to(self, target: Path, rest: bytes | bytearray = b"") -> None:
         """Write what the file has, without anything that another job has added since, and then `rest`."""
@@ -159,12 +170,15 @@ class AppendFile:
         while self._backlog:
             file = self._file or self._open()
             with uninterrupted:  # What has been written must not be written a second time.
-                del self._backlog[: file.write(self._backlog)]
+                written = file.write(self._backlog)
+                self._least_size += written
+                del self._backlog[:written]
 
     def _open(self) -> io.FileIO:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._file = file = io.FileIO(self.path, "a+")
-        if file.seek(0, os.SEEK_END) == 0:
+        self._least_size = file.seek(0, os.SEEK_END)
+        if self._least_size == 0:
             if not self._backlog.startswith(self._header):
                 self._backlog[:0] = self._header
         elif self._lines:

@@ -225,3 +225,12 @@ def test_a_reopened_run_follows_its_folder():
         run.log_metrics({"test/loss": 2}, 1)
         assert run.dir == Path("moved").absolute()
     assert readers.from_journal("moved").series["test/loss"] == [(1, 2)]
+
+
+def test_a_journal_that_is_emptied_under_its_job_is_a_loss():
+    run, _ = quiet_run(dir="run", checkpoints=False)
+    log_points(run, [1])
+    Path("run/journal.jsonl").write_bytes(b"")
+    log_points(run, range(2, 100))
+    with pytest.raises(DataLossError, match="was emptied or cut"):
+        run.end_run()
