@@ -88,6 +88,8 @@ def _is_array(value: Any) -> bool:
     """Of real numbers, from NumPy, torch, JAX or pandas."""
     if isinstance(value, type) or not hasattr(value, "tolist") or not getattr(value, "shape", ()):
         return False
+    if getattr(value, "is_meta", False) is True or "sparse" in str(getattr(value, "layout", "")):
+        return False
     return _REAL_TYPE.fullmatch(str(getattr(value, "dtype", ""))) is not None
 
 

@@ -57,6 +57,8 @@ def _as_text(value: object) -> str:
         text = os.fsdecode(value) if isinstance(value, bytes) else str(value)
     except RecursionError:
         return TOO_DEEP
+    except Exception:  # A framework may log an object that is only half built.
+        return f"<{type(value).__name__} that cannot be printed>"
     # File names that are not UTF-8 come with lone surrogates, which no backend can store.
     return text.encode("utf-8", "backslashreplace").decode()
 
@@ -227,7 +229,8 @@ class _Plain(Walker):
         if isinstance(value, Enum):
             value = value.value
         elif hasattr(value, "tolist") and hasattr(value, "shape") and not isinstance(value, type):
-            value = value.tolist()
+            with suppress(Exception):  # A sparse tensor or one on the meta device has only its text.
+                value = value.tolist()
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, int):

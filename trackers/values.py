@@ -265,6 +265,8 @@ def _scalar(value: Any) -> float | Real | Decimal:
         return value
     shape = getattr(value, "shape", None)
     if shape is not None and math.prod(shape) == 1 and not is_one_part(value):
+        if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())) and value.mask.any():
+            return math.nan  # Such as the mean of no valid values. Its `item` is 0, which would be the best loss.
         value = value.item() if hasattr(value, "item") else value.numpy().item()
     if isinstance(value, float | Real | Decimal):
         return value

@@ -256,3 +256,19 @@ def test_a_key_that_only_equals_an_earlier_one_still_becomes_plain_text():
     for key in ("loss", enum.Enum("Key", {"LOSS": "loss"}, type=str).LOSS):
         tracker.log_metrics({key: 1.0})
         assert list(map(type, tracker.events[-1].metrics)) == [str]
+
+
+def test_a_masked_number_is_nan_and_not_zero():
+    tracker = MemoryTracker()
+    tracker.log_metrics({"none": np.ma.masked_invalid([np.nan]).mean(), "one": np.ma.masked_invalid([2.0])})
+    assert tracker.events[-1].metrics == pytest.approx({"none": np.nan, "one": 2}, nan_ok=True)
+
+
+def test_a_param_that_cannot_be_printed_costs_no_other():
+    class Model:
+        def __repr__(self):
+            raise AttributeError("width")
+
+    tracker = MemoryTracker()
+    tracker.log_params({"model": Model(), "lr": 0.1})
+    assert tracker.params == {"model": "<Model that cannot be printed>", "lr": 0.1}

@@ -32,3 +32,10 @@ def test_what_cannot_be_fetched_is_refused_by_name_and_the_rest_is_logged(device
     with pytest.raises(InvalidValueError, match=r"'many' is a Tensor of shape \(2,\).*'no_data'"):
         tracker.log_metrics({"a": one, "many": torch.ones(2, device=device), "no_data": one.to("meta"), "b": one})
     assert tracker.events[-1].metrics == {"a": 1, "b": 1}
+
+
+@pytest.mark.parametrize("tensor", [torch.ones(3, device="meta"), torch.eye(2).to_sparse()], ids=["meta", "sparse"])
+def test_a_param_whose_numbers_cannot_be_listed_is_stored_as_its_text(tensor):
+    tracker = MemoryTracker()
+    tracker.log_params({"weight": tensor, "lr": 0.1})
+    assert tracker.params == {"weight": str(tensor), "lr": 0.1}
