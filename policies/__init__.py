@@ -10,6 +10,7 @@ from .base import (
     KeepsTime,
     Stop,
     Stopper,
+    Until,
 )
 from .keepers import (
     BestCheckpointKeeper,
@@ -68,6 +69,7 @@ __all__ = [
     "TuningError",
     "UnionCheckpointKeeper",
     "UnionCheckpointSchedule",
+    "Until",
     "keeper_resolver",
     "replay",
     "replay_sweep",

@@ -1,12 +1,13 @@
 """The three kinds of policy, and the interface through which a run uses any of them, ours or the user's."""
 
+import math
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, ClassVar, Protocol, TypeVar, cast, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
 from pydantic import SkipValidation
 
@@ -42,6 +43,13 @@ class Stop:
     reason: str
     message: str
     resumable: bool = False
+
+
+class Until(NamedTuple):
+    """A `step`, or a `time` on the policy's clock, whichever comes first. By default, never."""
+
+    step: float = math.inf
+    time: float = math.inf
 
 
 class Policy(ConfigTracker, ABC):
@@ -90,6 +98,10 @@ class Policy(ConfigTracker, ABC):
         It may be called at every step, so return a range or a set; later steps in it do no harm.
         """
         return None
+
+    def idle_until(self, step: int) -> Until:
+        """After `step`, when it next has to be asked if no value comes. `replay` passes over the steps in between."""
+        return Until(step + 1)
 
     def forget_from(self, step: int) -> None:
         """A run trains `step` again, after a restore. Override it to drop what you remember beside your listeners."""
@@ -293,6 +305,16 @@ def call(method: Callable[..., T], policy: object, *arguments: object) -> T:
     """
     own = getattr(type(policy), method.__name__, None) if isinstance(policy, Policy) else None
     return (own if isinstance(own, FunctionType) else method)(policy, *arguments)
+
+
+def all_idle_until(policies: Iterable[object], step: int) -> Until:
+    """The earliest `idle_until` of `policies`. It is not inherited, since a subclass may answer in its own way."""
+    first_step = first_time = math.inf
+    for policy in policies:
+        own = vars(type(policy)).get("idle_until")
+        until: Until = own(policy, step) if isinstance(own, FunctionType) else Until(step + 1)
+        first_step, first_time = min(first_step, until.step), min(first_time, until.time)
+    return Until(first_step, first_time)
 
 
 def listeners_of(policies: Iterable[object]) -> list[ResultListenerAdapter]:

@@ -1,6 +1,8 @@
 """When to save a checkpoint."""
 
+import math
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -9,7 +11,7 @@ from ..common.errors import located
 from ..common.settings.checks import Duration, PositiveCount, Steps, as_list, checked
 from ..common.settings.resolver import Resolver
 from ..listeners.adapter import ResultListenerAdapter
-from .base import CheckpointSchedule, Metric, TrackerOrLogger, alternatives_of, make_members
+from .base import CheckpointSchedule, Metric, TrackerOrLogger, Until, alternatives_of, make_members
 
 
 class EveryCheckpointSchedule(CheckpointSchedule):
@@ -25,6 +27,9 @@ class EveryCheckpointSchedule(CheckpointSchedule):
     def due_steps(self, last: int) -> Collection[int] | None:
         return range(0, last + 1, self.frequency)
 
+    def idle_until(self, step: int) -> Until:
+        return Until(step - step % self.frequency + self.frequency)
+
 
 class ExplicitCheckpointSchedule(CheckpointSchedule):
     """Saves at the given `steps`."""
@@ -32,12 +37,17 @@ class ExplicitCheckpointSchedule(CheckpointSchedule):
     @checked
     def __init__(self, steps: Steps) -> None:
         self.steps = frozenset(as_list(steps))
+        self._in_order = sorted(self.steps)
 
     def __call__(self, step: int) -> bool:
         return step in self.steps
 
     def due_steps(self, last: int) -> Collection[int] | None:
         return self.steps
+
+    def idle_until(self, step: int) -> Until:
+        later = bisect_right(self._in_order, step)
+        return Until(min(self._in_order[later : later + 1], default=math.inf))
 
 
 class BestCheckpointSchedule(CheckpointSchedule):
@@ -62,6 +72,9 @@ class BestCheckpointSchedule(CheckpointSchedule):
         """Whether to save `step`. Without it, the answer is for the latest value, so ask right after logging that."""
         step = self.listener.view.expect_value(step)
         return step in [point.step for point in self._leaders()]
+
+    def idle_until(self, step: int) -> Until:
+        return Until()
 
     def in_words(self) -> str | None:
         rank = "the best" if self.top == 1 else f"among the best {self.top}"
@@ -97,6 +110,9 @@ class TimeCheckpointSchedule(CheckpointSchedule):
 
     def due_steps(self, last: int) -> Collection[int] | None:
         return ()  # Its save can wait for the next step at which it is asked.
+
+    def idle_until(self, step: int) -> Until:
+        return Until(time=self._counting_since + self.interval)
 
     def in_words(self) -> str | None:
         return f"every {format_duration(self.interval)}"

@@ -61,7 +61,8 @@ def read_metrics(
         return np.frombuffer(bytearray().join(getattr(column, name) for _, _, column in parts), dtype)
 
     def texts(place: int) -> Any:
-        return pd.Index([part[place] for part in parts], dtype=str).repeat([len(part[2].steps) for part in parts])
+        names: Any = pd.Index([part[place] for part in parts], dtype=str)
+        return names.repeat([len(part[2].steps) for part in parts])
 
     times = numbers("times", "float64")
     times[times == 0] = np.nan
@@ -71,10 +72,9 @@ def read_metrics(
 
 def _each_log(sources: Any) -> list[str]:
     """Each log once, and a run of ours under the name that `read_runs` gives it."""
-    is_several = isinstance(sources, Iterable) and not is_source(sources)
-    given: list[Any] = [
-        each if is_source(each) else getattr(each, "dir", each) for each in (sources if is_several else [sources])
-    ]
+    is_several = hasattr(sources, "__iter__") and not isinstance(sources, str)
+    listed: list[Any] = list(sources) if is_several else [sources]
+    given: list[Any] = [each if is_source(each) else getattr(each, "dir", each) for each in listed]
     for each in given:
         if not is_source(each):
             raise ConfigError(f"expected a run, a path or a list of those, got {type(each).__name__}", "sources")

@@ -1,13 +1,12 @@
 """Running policies on a stored log, or on several as one sweep in which each sees its siblings as of then."""
 
 import heapq
-import itertools
+from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...common.errors import ConfigError, report
 from ...common.settings.checks import PositiveCount, checked
@@ -19,13 +18,12 @@ from ...listeners.selection import MissingMetricError, closest_keys
 from ...listeners.series import Point
 from ...trackers.events import Event, FrozenDict, MetricsLogged
 from ...trackers.journal.sweep import sweep_of
-from ..base import ComparesWithSiblings, KeepsTime, Policy, Stop, call, highest_priority_stop
+from ..base import ComparesWithSiblings, KeepsTime, Stop, Until, all_idle_until, highest_priority_stop
 from ..build import policies_outside_a_run
 from ..decide import (
     NO_STEPS,
     Circumstances,
     Jumps,
-    PolicySet,
     are_sound,
     decide,
     has_baseline,
@@ -33,13 +31,11 @@ from ..decide import (
     is_save_due,
 )
 from ..stoppers.rivals import Entrant, Mark, Rivalry
-from .tracks import PastRun, Track, Tracks, named_runs, points_of
+from .timeline import TimelineStep, timeline
+from .tracks import PastRun, Tracks, named_runs, points_of
 
 _FEW_CHECKPOINTS = 20
-_MOST_SCHEDULED_STEPS = 1_000_000
-
-# A step, the time, a key or None, and the values; None for values at a step that only a schedule asks for.
-_Entry = tuple[int, float, str | None, list[float] | None]
+_ROUNDING_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
@@ -68,21 +64,6 @@ class Replay(Outcome):
     best: Point | None
     kept_checkpoints: list[int]
     stoppers: list[Outcome]
-
-
-class TimelineStep(NamedTuple):
-    """A step, with the keys and values that count at it in their order, and the log's time by then.
-
-    `is_logged` is false at a step that only a schedule asks for. `is_decided` is false at a step that the loop left by
-    `break` or by an exception, since a run decides nothing there.
-    """
-
-    step: int
-    values: list[tuple[str, float]]
-    time: float
-    is_logged: bool
-    is_last: bool
-    is_decided: bool
 
 
 def replay(source: Source, /, *, step_column: str | None = None, pattern: str | None = None, **config: Any) -> Replay:
@@ -153,10 +134,10 @@ class Replayer:
         if tracks.sightings:
             for stopper in self.policies.stoppers_that(ComparesWithSiblings):
                 stopper.look_with(lambda rung, step: None)  # The run got no further.
-        most = max(len(track) for track in (*tracks.by_key.values(), tracks.steps))
-        for count, _ in enumerate(self.steps()):
+        last = max([1, *(track.steps[-1] for track in (*tracks.by_key.values(), tracks.steps) if track)])
+        for count, entry in enumerate(self.steps()):
             if progress is not None and not count % 10_000:
-                progress(count / most)
+                progress(max(entry.step, 0) / last)
         return self.result()
 
     def load(self, log: Log, events: Iterable[Event]) -> Tracks:
@@ -169,7 +150,7 @@ class Replayer:
 
     def steps(self) -> Iterator[TimelineStep]:
         """Decide on one step after the other. It goes on past a stop, to see what that gives up."""
-        for entry in _timeline(self.tracks, self.policies):
+        for entry in timeline(self.tracks, self.policies, self._idle_until):
             self._now = max(self._now, entry.time - self._began)
             self._last_step = entry.step
             for key, value in entry.values:
@@ -198,6 +179,14 @@ class Replayer:
             stoppers=[self._outcome(stopped, last_step) for stopped in alone],
         )
 
+    def _idle_until(self, step: int) -> Until:
+        """When the next policy has to be asked if no value comes, with the time as in the log."""
+        policies = self.policies
+        if policies.keys_with_deadline or not self.tracks.has_loop:
+            return Until(step + 1)
+        until = all_idle_until([*policies.stoppers, *(() if self.has_stopped else policies.schedules)], step)
+        return Until(until.step, self._began + until.time - _ROUNDING_SECONDS)
+
     def _check(self, log: Log) -> None:
         tracks = self.tracks
         if not log.request.seen:
@@ -225,7 +214,7 @@ class Replayer:
             return
         known_stop = highest_priority_stop(stops) if stops else None
         # Any other log does not say where its loop went. There, the timeline has each step that a schedule asks for.
-        skipped = self._jumps.skipped_before(step) if self.tracks.is_run else NO_STEPS
+        skipped = self._skipped_before(step) if self.tracks.is_run else NO_STEPS
         save, stop = decide(self._without_stoppers, step, final=entry.is_last, known_stop=known_stop, skipped=skipped)
         if stop is not None:
             self._stop = stop, self._best()
@@ -234,6 +223,13 @@ class Replayer:
             # Pruning many after each save would take quadratic time, and a keeper never wants back what it has let go.
             if len(self._saved) < _FEW_CHECKPOINTS or len(self._saved) > 2 * self._kept_before:
                 self._prune()
+
+    def _skipped_before(self, step: int) -> range:
+        """The steps that the loop has jumped over, which are not those that the timeline has passed over."""
+        ends = self.tracks.steps.steps
+        if self.tracks.has_loop and (index := bisect_left(ends, step)):
+            self._jumps.skipped_before(ends[index - 1])
+        return self._jumps.skipped_before(step)
 
     def _would_have_saved(self, step: int, skipped: range) -> bool:
         """Whether the loop that wrote the log would have carried out a decision to save."""
@@ -268,51 +264,6 @@ class Replayer:
         stop, best = stopped or (None, of_log)
         given_up = self._monitor.selection.gain(of_log.value, best.value) if self._monitor and of_log and best else None
         return Outcome(stop, best, last_step - stop.step if stop else 0, given_up)
-
-
-def _timeline(tracks: Tracks, policies: PolicySet) -> Iterator[TimelineStep]:
-    """Each step at which the policies are asked."""
-    by_key = dict(tracks.by_key)
-    main = by_key[policies.monitor.key] if policies.monitor else None
-    if main and not tracks.has_loop:
-        by_key = {key: track if track is main else track.on_axis_of(main) for key, track in by_key.items()}
-    logged = [track for track in (*by_key.values(), tracks.steps) if track]
-    if not logged:
-        return
-    last = max(track.steps[-1] for track in logged)
-    entries = [_entries(key, track) for key, track in [*by_key.items(), (None, tracks.steps)]]
-    if not tracks.is_run:
-        entries += [((step, 0.0, None, None) for step in steps) for steps in _scheduled(policies, last)]
-    for step, group in itertools.groupby(heapq.merge(*entries, key=itemgetter(0)), itemgetter(0)):
-        values: list[tuple[str, float]] = []
-        latest = 0.0
-        is_logged = False
-        has_ended = step == 0
-        for _, time, key, of_key in group:
-            latest = max(latest, time)
-            if of_key is not None:
-                is_logged = True
-            if key is None:
-                has_ended = True
-            else:
-                values += [(key, value) for value in of_key or ()]
-        is_last = step in tracks.last_steps if tracks.is_run else step == last
-        yield TimelineStep(step, values, latest, is_logged, is_last, is_decided=has_ended or not tracks.has_loop)
-
-
-def _entries(key: str | None, track: Track) -> Iterator[_Entry]:
-    for step, value, time in zip(track.steps, track.values, track.times, strict=True):
-        yield step, time, key, [*track.replaced.get(step, ()), value]
-
-
-def _scheduled(policies: PolicySet, last: int) -> Iterator[Iterable[int]]:
-    """For each schedule, the steps before `last` at which it is due, in order."""
-    for schedule in policies.schedules:
-        due = call(Policy.due_steps, schedule, last) or ()
-        if len(due) <= _MOST_SCHEDULED_STEPS:
-            yield (step for step in (due if isinstance(due, range) else sorted(due)) if 0 < step < last)
-        else:  # The log counts tokens or samples, and the schedule was meant for another unit.
-            report(f"saving at {len(due):,} of {last:,} steps is replayed at the evaluations only")
 
 
 class Sweep:

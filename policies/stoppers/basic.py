@@ -11,7 +11,7 @@ from ...common.text import counted
 from ...listeners.adapter import ResultListenerAdapter
 from ...listeners.series import Point
 from ...trackers.events import DIVERGENCE
-from ..base import Metric, Stop, TrackerOrLogger
+from ..base import Metric, Stop, TrackerOrLogger, Until
 from .gate import GatedStopper
 
 
@@ -72,6 +72,9 @@ class EarlyStopping(GatedStopper):
         """How many more evaluations (with `patience_steps`: steps) may pass without an improvement."""
         streak = self._streak()
         return self._limit if streak is None else streak.patience_left
+
+    def idle_until(self, step: int) -> Until:
+        return self._gate_idle_until(step)
 
     def verdict(self, step: int) -> Stop | None:
         self.listener.view.expect_metric(step)
@@ -135,6 +138,9 @@ class Target(GatedStopper):
         self.value = value
         self.listener = ResultListenerAdapter(result_tracker, metric_selection, mode=mode)
 
+    def idle_until(self, step: int) -> Until:
+        return self._gate_idle_until(step)
+
     def verdict(self, step: int) -> Stop | None:
         self.listener.view.expect_metric(step)
         selection = self.listener.selection
@@ -171,6 +177,9 @@ class Divergence(GatedStopper):
         self.listener = ResultListenerAdapter.of_worst_values(result_tracker, metric_selection, mode=mode)
         self._first_bad = self.listener.view.fold(None, self._advance)
 
+    def idle_until(self, step: int) -> Until:
+        return self._gate_idle_until(step)
+
     def verdict(self, step: int) -> Stop | None:
         self.listener.view.expect_metric(step)
         bad = self._first_bad()
@@ -196,6 +205,9 @@ class MaxSteps(GatedStopper):
     def __init__(self, steps: Count, *, min_steps: Count = 0, check_every: Cadence | None = None) -> None:
         super().__init__(min_steps, check_every)
         self.steps = steps
+
+    def idle_until(self, step: int) -> Until:
+        return self._gate_idle_until(step)
 
     def verdict(self, step: int) -> Stop | None:
         if step < self.steps:

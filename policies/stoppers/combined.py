@@ -5,7 +5,7 @@ from typing import Any
 from ...common.errors import ConfigError, located
 from ...common.settings.checks import Cadence, Count, checked
 from ...common.settings.resolver import Resolver
-from ..base import Stop, Stopper, call, make_members
+from ..base import Stop, Stopper, Until, call, make_members
 from .basic import Divergence, EarlyStopping, MaxSteps, Target
 from .gate import Gated, GatedStopper
 from .halving import Halving
@@ -20,6 +20,9 @@ class AnyOf(Gated):
     def __init__(self, of: Any, *, min_steps: Count = 0, check_every: Cadence | None = None) -> None:
         super().__init__(_stoppers(of), min_steps=min_steps, check_every=check_every)
 
+    def idle_until(self, step: int) -> Until:
+        return self._gate_idle_until(step)
+
 
 class AllOf(GatedStopper):
     """Stops when all of the stoppers `of` say so at once. The stop is resumable if one of theirs is."""
@@ -30,6 +33,9 @@ class AllOf(GatedStopper):
     def __init__(self, of: Any, *, min_steps: Count = 0, check_every: Cadence | None = None) -> None:
         super().__init__(min_steps, check_every)
         self.of = _stoppers(of)
+
+    def idle_until(self, step: int) -> Until:
+        return self._gate_idle_until(step)
 
     def verdict(self, step: int) -> Stop | None:
         stops = [stop for member in self.of if (stop := member(step))]

@@ -10,7 +10,7 @@ from ...common.errors import InvalidValueError
 from ...common.settings.checks import Cadence, Count, as_list, checked
 from ...listeners.view import MetricView
 from ...trackers.values import to_step
-from ..base import Stop, Stopper, call, highest_priority_stop, listeners_of
+from ..base import Stop, Stopper, Until, all_idle_until, call, highest_priority_stop, listeners_of
 from ..schedules import TimeCheckpointSchedule
 
 Clock = Callable[[], float]
@@ -56,6 +56,15 @@ class GatedStopper(Stopper):
 
     def due_steps(self, last: int) -> Collection[int] | None:
         return range(0, last + 1, self.check_every) if type(self.check_every) is int else None
+
+    def _gate_idle_until(self, step: int) -> Until:
+        """The `idle_until` of a stopper whose verdict changes only with a value, or with those of its members."""
+        every = self.check_every
+        if isinstance(every, float):
+            return Until(step + 1)
+        of_members = all_idle_until(getattr(self, self.members_setting) if self.members_setting else (), step)
+        limits = (self.min_steps, self._ungated_limit() or 0, step - step % every + every if every else 0)
+        return Until(min([of_members.step, *(limit for limit in limits if limit > step)]), of_members.time)
 
     def step_limit(self) -> int | None:
         limit = self._ungated_limit()
@@ -117,6 +126,9 @@ class Gated(GatedStopper):
     def __init__(self, of: Any, *, min_steps: Count = 0, check_every: Cadence | None = None) -> None:
         super().__init__(min_steps, check_every)
         self.of: list[Stopper] = as_list(of)
+
+    def idle_until(self, step: int) -> Until:
+        return self._gate_idle_until(step)
 
     def verdict(self, step: int) -> Stop | None:
         # Each is asked, so that one which reads a clock gives the same answers wherever it stands in the list.

@@ -9,7 +9,7 @@ from ...common.errors import ConfigError, located, warn
 from ...common.interrupts import handler_of
 from ...common.process import kills_torchrun, read_signal
 from ...common.settings.checks import Cadence, Count, as_list, checked
-from ..base import Stop
+from ..base import Stop, Until
 from .gate import GatedStopper
 
 # Windows has no SIGUSR1.
@@ -79,6 +79,9 @@ class Preemption(GatedStopper):
 
     def __exit__(self, *exc_info: object) -> None:
         self.detach()
+
+    def idle_until(self, step: int) -> Until:
+        return self._gate_idle_until(step)
 
     def verdict(self, step: int) -> Stop | None:
         if not self._earlier:

@@ -3,9 +3,12 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
+from typing import Any
+
+from pydantic_core import SchemaValidator, core_schema
 
 from ....common.errors import unknown
 from ....common.text import letters
@@ -28,6 +31,7 @@ _STEP_NAMES = [
 ]
 _TIME_NAMES = ("walltime", "timestamp", "datetime", "time")
 _LAST_DATE = 1e11
+_LINES_AT_ONCE = 200
 
 NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "#na#", "<na>", "null", "none", "-", "--"})
 
@@ -37,6 +41,7 @@ _WITH_MARK = {
     mark: re.compile(f"{_PLAIN}|{_GROUPED}".format(re.escape(mark), re.escape(other))) for mark, other in (".,", ",.")
 }
 _SPACED_GROUPS = re.compile(r"(?<=\d)[ '\u2019\xa0\u202f](?=\d{3}(\D|$))")
+_CELLS = SchemaValidator(core_schema.list_schema(core_schema.nullable_schema(core_schema.float_schema())))
 
 
 class Parser(ABC):
@@ -61,7 +66,7 @@ class LineParser(Parser):
     """A parser of whole lines. `line_number` is that of the line at hand."""
 
     def __init__(self) -> None:
-        self.line_number = 0
+        self.line_number: int = 0
         self._unfinished = ""
 
     @abstractmethod
@@ -71,11 +76,16 @@ class LineParser(Parser):
     def feed(self, text: str) -> Iterator[MetricsLogged]:
         joined = self._unfinished + text
         *lines, self._unfinished = joined.split("\n") if "\n" in text else [joined]
+        for start in range(0, len(lines), _LINES_AT_ONCE):
+            yield from self.parse_several(lines[start : start + _LINES_AT_ONCE])
+        require_short_line(len(self._unfinished), self.line_number + 1)
+
+    def parse_several(self, lines: list[str]) -> Iterator[MetricsLogged]:
+        """Parse the next whole `lines`. A parser may know a quicker way."""
         for line in lines:
             self.line_number += 1
             require_short_line(len(line), self.line_number)
             yield from self.parse(line, is_whole=True)
-        require_short_line(len(self._unfinished), self.line_number + 1)
 
     def pause(self, *, final: bool) -> Iterator[MetricsLogged]:
         if final and self._unfinished:
@@ -127,16 +137,39 @@ def as_step(value: float | None, column: str, written: object) -> int:
     return int(value)
 
 
+def as_steps(values: Sequence[float]) -> list[int] | None:
+    """`values` as steps, or None if :func:`as_step` would refuse one."""
+    are_steps = all(map(float.is_integer, values)) and max(map(abs, values)) < STEP_LIMIT
+    return list(map(int, values)) if are_steps else None
+
+
 class Numbers:
     """Learns the decimal mark from a `sample` of the cells, for those such as ``1,234`` that could have either."""
 
     def __init__(self, sample: Iterable[str], delimiter: str) -> None:
-        each_cells_readings = (_readings(cell.strip()) for cell in sample)
-        shown = {next(iter(readings)) for readings in each_cells_readings if len(readings) == 1}
+        shown: set[str] = set()
+        for cell in sample:
+            is_nothing_new = "." in shown and "," not in cell and cell.count(".") < 2
+            if not is_nothing_new and len(readings := _readings(cell.strip())) == 1:
+                shown.update(readings)
         self._mark = next(iter(shown)) if len(shown) == 1 else None
         self._has_shown_none = not shown
         self._delimiter = delimiter
         self._has_no_commas = "," not in shown
+
+    def read_plain(self, lines: list[str], width: int) -> list[list[Any]] | None:
+        """The columns of `lines`, or None unless each has `width` cells that are empty, or numbers as in JSON."""
+        text, delimiter = "\n".join(lines).encode(errors="replace"), self._delimiter.encode()
+        others = text.translate(None, b"0123456789.eE+-") + b"\n"
+        if not self._has_no_commas or others != (delimiter * (width - 1) + b"\n") * len(lines):
+            return None
+        cells = b",%b," % text.replace(delimiter, b",").replace(b"\n", b",")
+        for _ in range(2):  # JSON has no empty cells. Of those in a row, one `replace` fills every other one.
+            with suppress(ValueError):
+                values = _CELLS.validate_json(b"[%b]" % cells[1:-1])
+                return [values[column::width] for column in range(width)] if len(values) == width * len(lines) else None
+            cells = cells.replace(b",,", b",null,").replace(b",,", b",null,")
+        return None
 
     def read(self, cell: str) -> float | None:
         """The number in `cell`, or None if it is text. Raises if it is one of two numbers."""

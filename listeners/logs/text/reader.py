@@ -7,6 +7,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 from ....common.text import NUL_PROBLEM, decoder_for, letters
@@ -148,17 +149,18 @@ def _parser_for(path: Path, request: Request, head: bytes, *, must_choose: bool)
     lines = text.split("\n", _LINES_LOOKED_AT)
     lines = lines if must_choose and len(lines) <= _LINES_LOOKED_AT else lines[:-1]
     must_choose = must_choose or len(lines) >= _LINES_LOOKED_AT
-    printed = _Printed([line for line in lines if not _OBJECT.match(line)], request)
+    # It takes as long as reading thousands of rows, and most tables are evident without it.
+    printed = cache(partial(_Printed, [line for line in lines if not _OBJECT.match(line)], request))
     records = list(filter(_OBJECT.match, lines))
     if any(map(_OBJECT.match, lines[:_JSON_WITHIN])):
         has_key = any(f'"{key.rpartition("/")[2]}"' in record for key in request.keys for record in records)
-        if has_key or (len(records) > 1 and not printed.has_key) or (must_choose and not printed.is_evident):
+        if has_key or (len(records) > 1 and not printed().has_key) or (must_choose and not printed().is_evident):
             return JSONLinesParser(path, request)
         if not request.keys and len(records) == len(list(filter(str.strip, lines))):
             return JSONLinesParser(path, request)
     elif _is_table(lines, request, printed, must_choose=must_choose) or (must_choose and "\0" in first[1:9]):
         return TableParser(path, request)
-    return PrintedParser(request) if printed.is_evident or must_choose else None
+    return PrintedParser(request) if printed().is_evident or must_choose else None
 
 
 class _Printed:
@@ -178,7 +180,7 @@ class _Printed:
             earlier |= names
 
 
-def _is_table(lines: list[str], request: Request, printed: _Printed, *, must_choose: bool) -> bool:
+def _is_table(lines: list[str], request: Request, printed: Callable[[], _Printed], *, must_choose: bool) -> bool:
     chosen = None if request.step_column == ROW else request.step_column
     header = find_header(lines[: MOST_LINES_ABOVE + 1], chosen)
     if header is None:
@@ -190,9 +192,9 @@ def _is_table(lines: list[str], request: Request, printed: _Printed, *, must_cho
         return False
     has_key = not {*map(letters, names)}.isdisjoint(map(letters, request.keys))
     if has_key or (len(names) > 1 and step_column(names, chosen) is not None):
-        return any(rows[:3]) or (must_choose and not printed.is_evident)
+        return any(rows[:3]) or (must_choose and not printed().is_evident)
     # Any two lines of text may look like a name above a number.
-    return not printed.has_key and 2 * sum(rows) > len(rows) and (must_choose or len(names) > 1 or not request.keys)
+    return not printed().has_key and 2 * sum(rows) > len(rows) and (must_choose or len(names) > 1 or not request.keys)
 
 
 def _first_document(text: str) -> tuple[object, str]:

@@ -5,10 +5,11 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import repeat
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....common.text import letters
 from ....trackers.backends.csv import HEADER, ROW_PATTERN, Row, RowSplitter, unquoted
@@ -23,6 +24,7 @@ from .parser import (
     Parser,
     as_date,
     as_step,
+    as_steps,
     is_number,
     step_column,
     time_column,
@@ -95,6 +97,14 @@ class TableParser(LineParser):
                 yield from self._begin(final=True)
         elif event := self._parse_row(self._rows, line, self.line_number, is_whole=is_whole):
             yield event
+
+    def parse_several(self, lines: list[str]) -> Iterator[MetricsLogged]:
+        is_possible = not self._open_row and max(map(len, lines)) <= MAX_LINE
+        events = self._rows.read_plain(lines) if self._rows and is_possible else None
+        if events is None:
+            return super().parse_several(lines)
+        self.line_number += len(lines)
+        return iter(events)
 
     def pause(self, *, final: bool) -> Iterator[MetricsLogged]:
         yield from super().pause(final=final)
@@ -243,6 +253,36 @@ class _Rows:
         self._has_gap = self._is_other_table = False
         return self._read_row(cells)
 
+    def read_plain(self, lines: list[str]) -> list[MetricsLogged] | None:
+        """The events that :meth:`read` would give, if `lines` are whole rows of plain numbers."""
+        if self._is_long or self._omits_steps or self._has_gap:
+            return None
+        columns = self._numbers.read_plain(lines, len(self._names))
+        if columns is None:
+            return None
+        numbered = range(self._count + 1, self._count + len(lines) + 1)
+        if None in columns[self._step or 0] or (self._time is not None and None in columns[self._time]):
+            return None
+        steps = numbered if self._step is None else as_steps(columns[self._step])
+        if steps is None:
+            return None
+        times = [0.0] * len(lines) if self._time is None else [*map(self._time_of, columns[self._time])]
+        if min(times) < FIRST_DATE <= max(times):
+            return None
+        filled = {column for column, cells in enumerate(columns) if any(cell is not None for cell in cells)}
+        self._numeric |= filled.intersection([*self._keys, self._time, 0 if self._step is None else None])
+        self._count, self._last_step = numbered[-1], steps[-1]
+        keys = {
+            key: columns[column]
+            for column, key in self._keys.items()
+            if column in filled and (column != self._time or times[0] < FIRST_DATE) and self._request.needs(key)
+        }
+        calls: Iterable[Iterable[tuple[str, Any]]] = map(zip, repeat(keys), zip(*keys.values(), strict=True))
+        if not all(map(all, keys.values())):  # Quicker than looking for None, and a zero does no harm.
+            calls = ([pair for pair in pairs if pair[1] is not None] for pairs in calls)
+        each_row = zip(map(FrozenDict, calls), steps, times, strict=False)
+        return [MetricsLogged(metrics, step, time=time) for metrics, step, time in each_row if metrics]
+
     def _read_words(self, cells: list[str]) -> None:
         """A header again, an empty line, a note, or the header of another table."""
         names = [cell.strip() for cell in cells]
@@ -324,9 +364,12 @@ class _Rows:
         if self._time is None:
             return 0.0
         seconds = self._value_in(cells, self._time, "time", is_needed=False)
-        time = as_date(cells[self._time] if seconds is None else seconds)
+        return self._time_of(cells[self._time] if seconds is None else seconds)
+
+    def _time_of(self, cell: float | str) -> float:
+        time = as_date(cell)
         self._request.note_start(time or 0.0)
-        return time or (seconds if self._has_elapsed and seconds and 0 < seconds < FIRST_DATE else 0.0)
+        return time or (cell if self._has_elapsed and not isinstance(cell, str) and 0 < cell < FIRST_DATE else 0.0)
 
     def _keys_by_column(self) -> dict[int, str]:
         """A key that is requested stands for a column whose name differs from it in letter case alone."""

@@ -1,13 +1,28 @@
 import csv
 import json
+import operator
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from resultbus.listeners import MissingMetricError
-from resultbus.policies import EarlyStopping, replay
+from resultbus.policies import EarlyStopping, MaxSteps, Stop, Until, replay
 from resultbus.policies.config import PolicyConfig
-from resultbus.trackers import ConfigError, JournalTracker, MemoryTracker, MetricsLogged
+from resultbus.policies.offline.replay import Replayer
+from resultbus.trackers import (
+    ConfigError,
+    JournalTracker,
+    LoopStarted,
+    MemoryTracker,
+    MetricsLogged,
+    RunStarted,
+    StepEnded,
+)
+from resultbus.trackers.journal.format import HEADER, encode
 from resultbus.training import RunConfig, start
 from support import LOSS, NAN, Model, kept, log_points, quiet_run, train
 from support.cli import resultbus
@@ -162,3 +177,41 @@ def test_bad_arguments_are_refused():
         replay("log.csv", stopp=[])
     with pytest.raises(ConfigError, match=r"^checkpoints.kep: unknown setting"):
         replay("log.csv", checkpoints={"kep": []})
+
+
+class AtStep(MaxSteps):
+    """It answers in its own way, so it must not be taken to be as idle as its base."""
+
+    def verdict(self, step):
+        return Stop(step, "own", "") if step % 13 == 0 else None
+
+
+GATES = st.fixed_dictionaries({}, optional={"min_steps": st.integers(0, 99), "check_every": st.sampled_from([7, "9s"])})
+SIMPLE = [PATIENT, {"type": "max_steps", "steps": 55}, {"type": "target", "value": 1}, {"type": "divergence"}]
+OTHERS = [{"type": "timer", "duration": "50s"}, {"type": AtStep, "steps": 99}, {"type": "all", "of": SIMPLE[:2]}]
+SCHEDULES = [
+    {"type": "every", "frequency": 17},
+    {"type": "explicit", "steps": [8, 41]},
+    {"type": "time", "interval": 6},
+]
+
+
+@settings(max_examples=120, deadline=None)
+@given(
+    st.lists(st.sampled_from([5.0, 4.0, 3.0, 1.0, NAN]), min_size=1, max_size=6),
+    st.integers(1, 3),
+    st.lists(st.builds(operator.or_, st.sampled_from(SIMPLE + OTHERS), GATES), max_size=2),
+    st.lists(st.sampled_from([*SCHEDULES, "best"]), min_size=1, max_size=2),
+)
+def test_passing_over_idle_steps_changes_nothing(losses, stride, stop, save):
+    events = [RunStarted("id", dir=Path("run"), time=1e9), LoopStarted(1, 120, time=1e9)]
+    scores = dict(zip(range(18, 120, 18), losses, strict=False))
+    for step in range(stride, 121, stride):
+        events += [MetricsLogged({"loss": scores[step]}, step, step, time=1e9 + step)] if step in scores else []
+        events += [MetricsLogged({"lr": 1.0}, step, step, time=1e9 + step), StepEnded(step, time=1e9 + step)]
+    config = {"monitor": LOSS, "stop": stop, "checkpoints": {"save": save, "keep": {"type": "last", "keep": 99}}}
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        Path(folder, "journal.jsonl").write_bytes(HEADER + b"".join(map(encode, events)))
+        quick = replay(folder, **config)
+        patch.setattr(Replayer, "_idle_until", lambda _, step: Until(step + 1))
+        assert repr(quick) == repr(replay(folder, **config))
