@@ -94,17 +94,27 @@ def _loads(model: Any, folder: Path, *, partly: bool, resuming: bool) -> list[Ca
 
 
 def save_what_adapters_omit(model: Any, folder: Path) -> None:
-    """If `folder` holds adapters, add what else training changes, such as a head that was unfrozen by hand."""
+    """If `folder` holds adapters, add what else training changes, such as a layer unfrozen by hand, and the head."""
     for part, path in _parts_of(model, folder):
         names = set(getattr(part, "peft_config", ()))
         omitted = {
             key: tensor.detach().to("cpu", copy=True).contiguous()
-            for key, tensor in (changed_by_training(part) if _saved_adapters(path) else {}).items()
+            for key, tensor in (_head_of(part) | changed_by_training(part) if _saved_adapters(path) else {}).items()
             # An adapter's name is part of its keys. But of a prompt encoder, PEFT saves only the output.
             if names.isdisjoint(key.split(".")) or key.startswith("prompt_encoder.")
         }
         if omitted:
             safetensors.save_file(omitted, path / OUTSIDE_ADAPTERS)
+
+
+def _head_of(model: Any) -> _Tensors:
+    """The parameters of a head for a task. `from_pretrained` draws them at random, and PEFT may leave them frozen."""
+    whole: Any = next((each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)), None)
+    if whole is None or whole.can_generate() or whole.get_output_embeddings() is not None:
+        return {}
+    in_head = set(whole.parameters()) - set(whole.base_model.parameters())
+    plain = {key: each for key, each in model.named_parameters() if type(each) is torch.nn.Parameter}  # Not quantized.
+    return {key: each for key, each in plain.items() if each in in_head and ".original_module." not in key}
 
 
 def changed_by_training(model: Any) -> dict[str, Any]:
@@ -287,8 +297,9 @@ def _loads_of_adapters(model: Any, folder: Path, *, partly: bool, resuming: bool
         _require_fit(folder, saved, own | current, current, partly=partly)
         _require_same_scale(file.with_name("adapter_config.json"), model.peft_config[name], partly=partly)
         loads.append(partial(peft.set_peft_model_state_dict, model, current | saved, adapter_name=name))
-    omitted = _read_omitted(model, folder)
-    _require_fit(folder, omitted, own, (), partly=partly)
+    outside = folder / OUTSIDE_ADAPTERS
+    omitted: _Tensors = with_keys_of(model, _with_prefix_of(model, _read_tensors(outside))) if outside.exists() else {}
+    _require_fit(folder, own | omitted, own, (), partly=partly)
     return [*loads, partial(model.load_state_dict, omitted, strict=False)]
 
 
@@ -310,7 +321,7 @@ def _files_for(model: Any, folder: Path, *, partly: bool, resuming: bool) -> dic
         if resuming:
             raise CheckpointError(f"{folder} was trained against a reference adapter; build the model as it was then")
         del files["ref"]
-    active = _active_adapters(model)
+    active = model.active_adapters() if isinstance(model, transformers.PreTrainedModel) else model.active_adapters
     if len(files) == 1 and ("default" in files or not files.keys() <= model.peft_config.keys()):
         # A single adapter may go by any name. After `add_adapter`, the Trainer does not even save the name.
         files = dict.fromkeys(active[:1], *files.values())
@@ -325,19 +336,9 @@ def _files_for(model: Any, folder: Path, *, partly: bool, resuming: bool) -> dic
     return known
 
 
-def _active_adapters(model: Any) -> list[str]:
-    return model.active_adapters() if isinstance(model, transformers.PreTrainedModel) else model.active_adapters
-
-
 def _with_prefix_of(model: Any, saved: _Tensors) -> _Tensors:
     """`saved` without the prefixes of the wrappers that `model` does not have."""
     saved = without_wrapper_keys(model, saved)
     if isinstance(model, transformers.PreTrainedModel):
         return {key.removeprefix(_PREFIX): tensor for key, tensor in saved.items()}
     return saved
-
-
-def _read_omitted(model: Any, folder: Path) -> _Tensors:
-    if not (folder / OUTSIDE_ADAPTERS).exists():
-        return {}
-    return with_keys_of(model, _with_prefix_of(model, _read_tensors(folder / OUTSIDE_ADAPTERS)))

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from resultbus.trackers import ResultbusWarning
-from resultbus.training import CheckpointError, restore
+from resultbus.training import CheckpointError, export_weights, restore
 from resultbus.training.frameworks.transformers.callback import RunCallback
 from support.trainer import (
     CLASSES,
@@ -189,6 +189,29 @@ def test_a_model_is_restored_resumed_and_trained_on_from(name, reports):
     _, resumed = trained(other := make(), data)
     assert (resumed.seen, trainable(other)) == ([third], was_trainable)
     assert ["step 3 is gone" in report for report in reports()] == [True]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"task_type": "SEQ_CLS"}, {"task_type": "SEQ_CLS", "target_modules": "all-linear"}], ids=str
+)
+def test_a_frozen_head_that_each_job_draws_anew_is_restored_and_exported(settings):
+    config = transformers.DebertaV2Config(vocab_size=8, pooler_hidden_size=4, initializer_range=1.0, **SIZES)
+    transformers.DebertaV2Model(config).save_pretrained("base")
+
+    def classifier():
+        return transformers.AutoModelForSequenceClassification.from_pretrained("base")
+
+    def adapted():
+        return peft.get_peft_model(classifier(), lora(**{"target_modules": ["value_proj"]} | settings))
+
+    def logits(model):
+        return model.eval()(input_ids=torch.tensor([[1, 2, 3]])).logits.tolist()
+
+    trained(model := adapted())
+    restore("run", "last", model=(other := adapted()))
+    export_weights("run", "adapter", which="last")
+    assert logits(model) == logits(other) == logits(peft.PeftModel.from_pretrained(classifier(), "adapter"))
+    assert not [key for key in load_file("adapter/adapter_model.safetensors") if "embeddings" in key]
 
 
 def test_a_model_that_the_trainer_compiles_is_restored(monkeypatch):
