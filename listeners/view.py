@@ -341,7 +341,7 @@ class _Record:
                 self._begin_run()
             case RunEnded():
                 self._run_ended = True
-                if self.missing is not None:
+                if self.missing is not None and event.status != "failed":  # Then its error says why.
                     self.missing.run_ended()
                 elif not self.series and self._selection.warmup_steps is not None:
                     self.warn_once("warm-up", f"never got past warmup_steps={self._selection.warmup_steps}")

@@ -57,9 +57,10 @@ def import_framework(module: str) -> Any:
     """Import a framework's module, or say how to install it. It is typed as `Any`: most have no complete types."""
     try:
         return importlib.import_module(module)
-    except ImportError as error:
+    except (ImportError, AttributeError) as error:  # A `from` import of `resultbus.callbacks` would hide the latter.
         package = module.partition(".")[0]
-        raise MissingExtraError(f"cannot import {module} ({error}). Install it with: pip install {package}") from error
+        advice = f"Install it with: pip install {package}" if error.name == package else "Its own import fails"
+        raise MissingExtraError(f"cannot import {module} ({error}). {advice}") from error
 
 
 def _plugins() -> dict[str, EntryPoint]:

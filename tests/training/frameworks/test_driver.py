@@ -1,5 +1,6 @@
 """A framework that a package adds by entry point gets all that the built-in ones get, from the driver alone."""
 
+import importlib
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from resultbus.policies import replay
 from resultbus.trackers import ConfigError
 from resultbus.training import CheckpointError, start
+from resultbus.training.frameworks.finding import import_framework
 from support import LOSS, kept
 
 PLUGIN = """
@@ -77,6 +79,28 @@ def test_the_end_of_a_fit_stays_saved_in_a_replay_after_the_run_has_trained_on()
 def test_a_name_that_gives_no_callback_is_refused(name, message):
     with start({"trackers": []}) as run, pytest.raises(ConfigError, match=message):
         run.callback(name)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (None, "pip install needy$"),
+        ("import its_backend", "'its_backend'.*Its own import fails$"),
+        ("int.gone", "'gone'.*Its own import fails$"),
+    ],
+)
+def test_only_a_framework_that_is_missing_gets_the_advice_to_install_it(source, message):
+    if source:
+        Path("site/needy.py").write_text(source)
+        importlib.invalidate_caches()
+    with pytest.raises(ImportError, match=message):
+        import_framework("needy")
+
+
+def test_a_fit_that_fails_gets_no_warning_about_the_metric_that_it_never_reached(recwarn):
+    with pytest.raises(ZeroDivisionError), start(CONFIG) as run:
+        run.callback("toy").fit([1 / 0])
+    assert not recwarn.list
 
 
 def test_steps_that_jump_are_saved_once_per_interval_and_a_replay_agrees():
