@@ -1,8 +1,8 @@
-"""`resultbus replay`: what the policies would have decided on stored logs. `report` reads its logs here too."""
+"""`resultbus replay`: what the policies would have decided on stored logs."""
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
@@ -12,15 +12,12 @@ import typer
 
 from ..common.errors import ResultbusError
 from ..listeners.logs.base import Hints, LogError, Reading, Request
-from ..listeners.logs.columns import with_columns
 from ..listeners.logs.detect import as_path
 from ..listeners.logs.reading import Log, Summary, each_run
 from ..listeners.series import Point
 from ..policies.base import ComparesWithSiblings
 from ..policies.build import policies_outside_a_run
 from ..policies.offline.replay import Outcome, Replay, Replayer, Sweep
-from ..policies.offline.tracks import Track
-from ..trackers.events import Event
 from ..trackers.journal.format import JOURNAL_NAME
 from ..trackers.journal.state import RunState
 from . import options
@@ -76,7 +73,7 @@ def replay(
 
 @dataclass(frozen=True)
 class Examined:
-    """What was found in one log. Without a policy there is no `replay`. `monitored` is the track of its metric.
+    """What was found in one log. Without a policy there is no `replay`.
 
     `recorded` is what a run of resultbus really did, and `folder` is its run folder, if the log is in one.
     """
@@ -84,7 +81,6 @@ class Examined:
     name: str
     summary: Summary
     replay: Replay | None
-    monitored: Track | None
     recorded: RunState
     folder: Path | None
     readings: dict[str, Reading]
@@ -98,32 +94,27 @@ class Examined:
         return sorted(step for step, path in self.recorded.checkpoints.items() if (self.folder / path).is_dir())
 
 
-def examine(
-    source: str,
-    config: Mapping[str, Any],
-    hints: Hints,
-    observe: Callable[[Iterable[Event]], Iterable[Event]] | None = None,
-) -> Examined:
-    """`observe` sees every event on its way. Without it, only what the policies need is read, and summarised."""
+def examine(source: str, config: Mapping[str, Any], hints: Hints) -> Examined:
+    """With a monitored metric, only what the policies need is read. Otherwise the log is summarised."""
     replayer = Replayer(config)
     summary = Summary()
-    has_policy = bool(replayer.keys or replayer.policies.stoppers or _has_checkpoint_rules(config.get("checkpoints")))
     with progress_bar(f"Reading {source}") as progress:
-        only_monitored = bool(replayer.keys) and observe is None
-        request = Request(
-            replayer.keys, only_monitored, progress=progress, marks_void=True, in_bulk=not observe, **hints
-        )
+        request = Request(replayer.keys, bool(replayer.keys), progress=progress, marks_void=True, in_bulk=True, **hints)
         log = Log(source, request)
-        events = log.read() if request.only else summary.noting(with_columns(log.read()) if observe else log.read())
-        events = observe(events) if observe else events
-        if not has_policy:
+        events = log.read() if request.only else summary.noting(log.read())
+        if not has_policy(config):
             deque(events, maxlen=0)
             if not summary.keys and not summary.has_media:
                 raise LogError(f"{log.name}: holds no metric")
-            return Examined(log.name, summary, None, None, summary.state, run_folder(source), request.readings)
+            return Examined(log.name, summary, None, summary.state, run_folder(source), request.readings)
         replay = replayer.run(log, events, progress)
-    monitored = replayer.tracks.by_key.get(replay.metric or "")
-    return Examined(log.name, summary, replay, monitored, replayer.tracks.state, run_folder(source), request.readings)
+    return Examined(log.name, summary, replay, replayer.tracks.state, run_folder(source), request.readings)
+
+
+def has_policy(config: Mapping[str, Any]) -> bool:
+    """Whether there is anything to replay."""
+    policies = policies_outside_a_run(config)[1]
+    return bool(policies.monitored_keys or policies.stoppers or _has_checkpoint_rules(config.get("checkpoints")))
 
 
 def run_folder(source: str) -> Path | None:
@@ -247,7 +238,7 @@ def _play_sweep(sources: list[str], config: Mapping[str, Any], hints: Hints, wor
                 complain(error)
             progress(done / len(sources))
     return [
-        Examined(source, Summary(), replayed, None, replayer.tracks.state, run_folder(source), replayer.readings)
+        Examined(source, Summary(), replayed, replayer.tracks.state, run_folder(source), replayer.readings)
         for (source, replayer), replayed in zip(read, sweep.play(), strict=True)
     ]
 

@@ -1,15 +1,26 @@
 """`resultbus report`: one page that shows runs side by side."""
 
+import logging
+import signal
+import time
+from collections.abc import Generator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..common.errors import ResultbusError
-from ..listeners.logs.reading import each_run
+from ..common.errors import ConfigError, ResultbusError, first_few
+from ..training.outputs import Output
 from . import options
-from .output import complain, reading_lines, say
-from .pages.shown_run import ShownRun, read_run, without_values
+from .output import complain, progress_bar, reading_lines, say
+from .replay import has_policy
+
+if TYPE_CHECKING:
+    from .pages.runs import RunsPage
+
+_REFRESH_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 10.0
 
 
 def report(
@@ -22,6 +33,17 @@ def report(
         list[str] | None,
         typer.Option(help="Chart only these keys, such as 'val/*', beside the monitored one.", metavar="PATTERN"),
     ] = None,
+    x: Annotated[
+        str, typer.Option("--x", help="Chart by this key, such as tokens, or by `time`.", metavar="KEY")
+    ] = "step",
+    where: options.Where = None,
+    group_by: options.GroupBy = None,
+    show: Annotated[
+        list[str] | None, typer.Option(help="Add a column, such as 'at_best.val/acc'.", metavar="KEY")
+    ] = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep the page current while it is open, until Ctrl-C.")
+    ] = False,
     config: options.Config = None,
     monitor: options.Monitor = None,
     mode: options.Mode = None,
@@ -35,24 +57,99 @@ def report(
 
     With policies those are what `replay` finds. Without, they are what a run folder of resultbus has recorded.
     """
-    from .pages.runs import write_runs_page  # Imported late, since it needs the extra `report`.
+    # Imported late, since they need the extra `report`.
+    from .pages.runs import Choice, RunsPage
+    from .pages.shown_run import Reading
 
     policies = options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta).resolved()
     hints = options.hints(step_column, pattern)
-    page = options.page_output(output, "report", overwrite)
-    runs: list[ShownRun] = []
-    errors: list[ResultbusError] = []
-    for log in each_run(logs):
-        try:
-            runs.append(read_run(log, policies, hints, metrics))
-        except ResultbusError as error:  # A sweep has its crashes, and they belong in its table.
-            errors.append(error)
-            runs.append(without_values(log, error))
-    if len(errors) == len(runs):
-        raise errors[0]
-    for error in errors:
+    reading = Reading(hints, metrics, x, policies if has_policy(policies) else None, bool(where or group_by or show))
+    runs = RunsPage(logs, reading, Choice(where or (), group_by or (), show or ()))
+    (_keep_current if watch else _write_once)(runs, options.page_output(output, "report", overwrite))
+
+
+def _write_once(followed: "RunsPage", output: Output) -> None:
+    from .pages.page import write_page
+
+    with progress_bar("Reading") as progress:
+        followed.refresh(final=True, progress=progress)
+    runs = followed.runs
+    if not runs:
+        raise ConfigError("no run meets the conditions", "--where")
+    # A sweep has its crashes, and they belong in its table.
+    errors = [run.error for run in runs if run.error]
+    fatal = [run.error for run in runs if run.error and (run.curves.folder is None or len(errors) == len(runs))]
+    lacking = _lacking_x(followed)
+    if fatal or (lacking and len(lacking) == sum(bool(run.curves.latest) for run in runs)):
+        raise (fatal or lacking)[0]
+    for error in (*errors, *lacking):
         complain(error)
-    write_runs_page(page, runs)
-    say(f"Wrote {output}")
-    if printed := next((run for run in runs if run.readings), None):
-        say(f"{printed.name} was read like this:", *reading_lines(printed.readings))
+    write_page(output, followed.page(_notes(followed)))
+    say(f"Wrote {output.path}")
+    if printed := next((run for run in runs if run.curves.log.request.readings), None):
+        say(f"{printed.name} was read like this:", *reading_lines(printed.curves.log.request.readings))
+
+
+def _keep_current(followed: "RunsPage", output: Output) -> None:
+    from .pages.live import LivePage
+
+    shown: object = None
+    told: set[str] = set()
+    with suppress(KeyboardInterrupt), _ending_like_ctrl_c(), _reporting_once(), LivePage(output) as live:
+        while True:
+            began = time.monotonic()
+            state = followed.refresh(final=False)
+            notes = [*_notes(followed), *followed.problems]
+            live.show(followed.page(notes) if (state, notes) != shown else None)
+            if shown is None:
+                say(f"Wrote {output.path}. It stays current in a browser until you press Ctrl-C here.")
+            shown = (state, notes)
+            for problem in sorted({*followed.problems, *(str(run.error) for run in followed.runs if run.error)} - told):
+                told.add(problem)
+                complain(problem)
+            # It should take no more than a fifth of a core from the runs.
+            time.sleep(min(max(_REFRESH_SECONDS, 4 * (time.monotonic() - began)), _LONGEST_PAUSE_SECONDS))
+
+
+@contextmanager
+def _ending_like_ctrl_c() -> Generator[None]:
+    """So that `kill` and a closed terminal leave a page that stands alone, too."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]  # Not under `nohup`.
+    for number in numbers:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def _reporting_once() -> Generator[None]:
+    """Each replay of a log would say again what is odd about it."""
+    told: set[str] = set()
+
+    def is_news(record: logging.LogRecord) -> bool:
+        was_told = record.getMessage() in told
+        told.add(record.getMessage())
+        return not was_told
+
+    logger = logging.getLogger("resultbus")
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
+
+
+def _lacking_x(followed: "RunsPage") -> list[ResultbusError]:
+    return [lack for run in followed.runs if run.curves.latest and (lack := run.curves.lack_of_x())]
+
+
+def _notes(followed: "RunsPage") -> list[str]:
+    """What the reader of the page must know to understand what it lacks."""
+    notes = [f"Only the runs with {' and '.join(followed.choice.where)}"] if followed.choice.where else []
+    if names := [run.name for run in followed.runs if run.curves.latest and run.curves.lack_of_x()]:
+        notes.append(f"No curves are drawn of {first_few(names)}, for want of {followed.reading.x!r}")
+    return notes

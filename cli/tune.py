@@ -110,34 +110,30 @@ def _percent(regret: float) -> str:
 def _write_page(output: Output, tuning: Tuning, stopped: list[tuple[Curve, int]]) -> None:
     """The rule, its trade-off, and where it stops. `stopped` has each run with the evaluation at which it does."""
     # Imported late, since it needs the extra `report`.
-    from .pages.page import COLOURS, Chart, PageTable, write_page
+    from .pages.page import Page, PageTable, plain_line, rendered, write_page
 
-    trade_off_chart = Chart("mean regret, %", "training saved, %", height=360, legend=False)
     regrets = [100 * other.mean_regret for other in tuning.trade_off]
     savings = [100 * other.training_saved for other in tuning.trade_off]
+    trade_off_chart = {"kind": "lines", "xTitle": "mean regret, %", "yTitle": "training saved, %", "height": 360}
     chosen = (100 * tuning.mean_regret, 100 * tuning.training_saved, "chosen")
-    trade_off_chart.line("held out", COLOURS[0], regrets, savings)
-    trade_off_chart.markers("held out", COLOURS[1], "star", [chosen])
 
     metric = str(tuning.monitor["metric"])
-    runs_chart = Chart("step", metric, height=480, legend=False)
     drawn = stopped[:: math.ceil(len(stopped) / _MOST_RUNS_DRAWN)]
-    for run, stop in drawn:
-        if stop < len(run.steps) - 1:
-            runs_chart.line(run.name, "#cccccc", run.steps[stop:], run.values[stop:])
-    for run, stop in drawn:
-        runs_chart.line(run.name, COLOURS[0], run.steps[: stop + 1], run.values[: stop + 1])
+    cut_short = [(run, stop) for run, stop in drawn if stop < len(run.steps) - 1]
+    lines = [plain_line(run.name, run.steps[stop:], run.values[stop:], is_grey=True) for run, stop in cut_short]
+    lines += [plain_line(run.name, run.steps[: stop + 1], run.values[: stop + 1]) for run, stop in drawn]
 
     header, *rows = _trade_off_rows(tuning)
-    write_page(
-        output,
-        "tuning",
-        f"A stopping rule for {metric}",
+    title = f"A stopping rule for {metric}"
+    body = rendered(
+        "tuning_page",
+        title=title,
         tuning=tuning,
         config="\n".join(_as_config(tuning)),
         expectations=_expectation_rows(tuning),
         trade_off=PageTable(header, rows),
-        trade_off_chart=trade_off_chart,
+        trade_off_chart=trade_off_chart | {"lines": [plain_line("held out", regrets, savings)], "star": chosen},
         runs_drawn=len(drawn),
-        runs_chart=runs_chart,
+        runs_chart={"kind": "lines", "xTitle": "step", "yTitle": metric, "height": 480, "lines": lines},
     )
+    write_page(output, Page(title, body, {}))

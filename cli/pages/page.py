@@ -1,183 +1,128 @@
 """Writing a page from ``page.html``: one file that needs nothing else, and in which every name is text.
 
+The template makes the headings and tables. A chart is an element with a description, from which ``charts.js`` draws it.
 This module needs the extra `report`, so the commands import it only when they write a page.
 """
 
-import html
-import importlib
-import itertools
-import math
-from collections.abc import Sequence
+import base64
+import functools
+import json
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import resources
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from ...common.checksums import checksum_of_bytes
 from ...common.errors import ConfigError, needs_extra
-from ...common.files import replace_file
+from ...common.files import replacing
 from ...training.outputs import Output
+from ..thinned import Curve, Floats, Points
 
 with needs_extra("report"):
     import jinja2
+    import numpy as np
 
-    _plotly: Any = importlib.import_module("plotly.offline")
+    _PLOTLY = resources.files("plotly").joinpath("package_data").joinpath("plotly.min.js")
 
-# Paul Tol's colours, which people with colour blindness can tell apart.
-COLOURS = ("#0077bb", "#ee7733", "#009988", "#cc3311", "#aa3377", "#33bbee", "#999933", "#555555")
-_MOST_POINTS = 2000
-
-
-def write_page(output: Output, kind: Literal["runs", "tuning"], title: str, **content: object) -> None:
-    """Fill the template with `content`, and write it with plotly's script, so that it works without a network."""
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    template = environment.from_string(resources.files(__package__ or "").joinpath("page.html").read_text("utf-8"))
-    page = template.render(content, kind=kind, title=title, mark=output.mark, plotly_script=_plotly.get_plotlyjs())
-    try:
-        replace_file(output.target, page.lstrip().encode(errors="backslashreplace"))
-    except OSError as error:
-        raise ConfigError(f"cannot write {output.path}: {error.strerror}", "--output") from None
+_BUCKETS_OF_A_PLAIN_LINE = 1000
+_SCRIPTS = ("series.js", "charts.js", "page.js")
+_FILES = resources.files(__package__ or "")
 
 
 @dataclass(frozen=True)
 class PageTable:
-    """Rows of text. With `colours`, each row begins with a swatch. If it is sortable, a click on a heading sorts."""
+    """Rows of text."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
-    colours: Sequence[str] = ()
-    is_sortable: bool = False
 
 
-class Dot(NamedTuple):
-    """One point of :meth:`Chart.dots`."""
+class Part(NamedTuple):
+    """Data for the page, and the `script` that hands it over. Its `name` follows from its content."""
 
-    x: float | str
-    y: float
-    colour: str
     name: str
+    script: bytes
+
+    @classmethod
+    def of(cls, data: object) -> "Part":
+        text = json.dumps(data, separators=(",", ":")).replace("<", r"\u003c").encode()
+        name = checksum_of_bytes(text)[:20]
+        return cls(name, b'parts.set("%b",%b);' % (name.encode(), text))
 
 
-class Chart:
-    """Lines and markers, as the `traces` and the `layout` that plotly.js takes. All names are shown as text."""
+class Page(NamedTuple):
+    """The HTML of a page's `body`, the `data` that its script draws from, and the `parts` which that names."""
 
-    def __init__(self, x_title: str, y_title: str, height: int, *, legend: bool) -> None:
-        axis = {"gridcolor": "#e8e8e8", "zeroline": False, "automargin": True}
-        self.traces: list[dict[str, Any]] = []
-        self.layout: dict[str, Any] = {
-            "height": height,
-            "margin": {"l": 10, "r": 10, "t": 30, "b": 10},
-            "font": {"family": "system-ui, sans-serif", "size": 13},
-            "xaxis": axis | {"title": {"text": _as_text(x_title)}},
-            "yaxis": axis | {"title": {"text": _as_text(y_title)}},
-            "showlegend": legend,
-            # Beside the chart, since the toolbar is above it.
-            "legend": {"x": 1.01, "y": 1, "yanchor": "top"},
-            "hoverlabel": {"namelength": -1},
-        }
+    title: str
+    body: str
+    data: dict[str, Any]
+    parts: Sequence[Part] = ()
 
-    def line(
-        self, name: str, colour: str, xs: Sequence[float], ys: Sequence[float], *, is_in_legend: bool = True
-    ) -> None:
-        """Add a line, with a gap for each value that is not finite. A long one is drawn by its extremes."""
-        shown = _peaks(ys)
-        self._add(
-            "scatter",
-            x=[xs[index] for index in shown],
-            y=[ys[index] if math.isfinite(ys[index]) else None for index in shown],
-            mode="lines" if len(shown) > 30 else "lines+markers",
-            name=_as_text(name),
-            legendgroup=_as_text(name),
-            line={"color": colour, "width": 1.5},
-            showlegend=is_in_legend,
-            opacity=0.75,
-            marker={"size": 4},
-        )
 
-    def bars(self, colour: str, edges: Sequence[float], counts: Sequence[int]) -> None:
-        """Add a bar between each two `edges`."""
-        middles = [(left + right) / 2 for left, right in itertools.pairwise(edges)]
-        self._add("bar", x=middles, y=list(counts), marker={"color": colour}, name="")
+def rendered(macro: str, *arguments: object, **content: object) -> str:
+    """The HTML that a macro of the template makes."""
+    return str(getattr(_macros(), macro)(*arguments, **content))
 
-    def dots(self, dots: Sequence[Dot], *, is_logarithmic: bool) -> None:
-        """Add the `dots`. An x that is text gets an axis of categories."""
-        self._add(
-            "scatter",
-            x=[_as_text(dot.x) if isinstance(dot.x, str) else dot.x for dot in dots],
-            y=[dot.y for dot in dots],
-            hovertext=[_as_text(dot.name) for dot in dots],
-            mode="markers",
-            name="",
-            cliponaxis=False,
-            marker={"size": 9, "color": [dot.colour for dot in dots]},
-        )
-        if isinstance(dots[0].x, str):
-            self.layout["xaxis"].update(type="category", categoryorder="category ascending")
-        elif is_logarithmic:
-            self.layout["xaxis"].update(type="log", dtick=1)
+
+def write_page(output: Output, page: Page, live_folder: str | None = None) -> None:
+    """Write it with plotly's script, so that it works without a network. It follows the files in a `live_folder`."""
+    style = _FILES.joinpath("page.css").read_text("utf-8")
+    start = rendered("start", page.title, page.body, output.mark, style, is_live=live_folder is not None)
+    opening = Part.of({"title": page.title, **page.data})
+    scripts: Iterable[bytes] = (
+        _PLOTLY.read_bytes(),
+        *(_FILES.joinpath(name).read_bytes() for name in _SCRIPTS),
+        *(part.script for part in (*page.parts, opening)),
+        f"start({json.dumps(opening.name)}, {json.dumps(live_folder)});".encode(),
+    )
+    with writing(output), replacing(output.target) as partial, partial.open("wb") as file:
+        file.write(start.lstrip().encode(errors="backslashreplace"))
+        for script in scripts:
+            file.writelines((b"<script>", script, b"</script>\n"))
+        file.write(b"</body>\n</html>\n")
+
+
+@contextmanager
+def writing(output: Output) -> Generator[None]:
+    """Turn a failure to write into an error that names the flag."""
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"cannot write {output.path}: {error.strerror}", "--output") from None
+
+
+def plain_line(name: str, xs: Sequence[float], values: Sequence[float], *, is_grey: bool = False) -> dict[str, Any]:
+    """One of the `lines` in the description of a chart that shows no runs of a report. A long one is thinned."""
+    curve = Curve(_BUCKETS_OF_A_PLAIN_LINE)
+    curve.extend(Points(np.arange(len(xs), dtype=np.int64), np.array(xs, float), np.array(values, float)))
+    _, kept_xs, kept = curve.thinned().points
+    return {"name": name, "isGrey": is_grey, "xs": packed(kept_xs), "values": packed(kept)}
+
+
+def packed(numbers: Floats) -> str:
+    """A type, and `numbers` in it: whole numbers exactly, and others so that no chart shows a difference."""
+    with np.errstate(all="ignore"):
+        whole = numbers.astype(np.int64)
+        if (whole == numbers).all():
+            least, most = int(whole.min(initial=0)), int(whole.max(initial=0))
+            kind = next((f"u{size}" for size in (1, 2, 4) if least >= 0 and most < 256**size), "f8")
         else:
-            self.layout["xaxis"].update(type="linear")
-
-    def markers(
-        self, of: str, colour: str, symbol: str, points: Sequence[tuple[float, float, str]], *, is_small: bool = False
-    ) -> None:
-        """Add markers, each with a label. They are shown and hidden together with the line `of`."""
-        if not points:
-            return
-        if "open" in symbol:
-            style = {"size": 22, "line": {"width": 2, "color": colour}}
-        else:
-            style = {"size": 9 if is_small else 15, "line": {"width": 1.2, "color": "#111"}}
-        xs, ys, labels = zip(*points, strict=True)
-        self._add(
-            "scatter",
-            x=xs,
-            y=ys,
-            hovertext=[_as_text(label) for label in labels],
-            mode="markers",
-            name=_as_text(of),
-            legendgroup=_as_text(of),
-            showlegend=False,
-            marker={"symbol": symbol, "color": colour, **style},
-        )
-
-    def offer_scales(self, focus: tuple[float, float] | None, *, may_be_logarithmic: bool) -> None:
-        """Begin with the y axis on `focus`, and add buttons for the whole range and for a log scale."""
-        views: dict[str, dict[str, Any]] = {}
-        if focus is not None:
-            self.layout["yaxis"]["range"] = focus
-            views["Detail"] = {"yaxis.type": "linear", "yaxis.range": focus}
-        views["All"] = {"yaxis.type": "linear", "yaxis.autorange": True}
-        if may_be_logarithmic:
-            views["Log"] = {"yaxis.type": "log", "yaxis.autorange": True}
-        if len(views) > 1:
-            buttons = [{"label": label, "method": "relayout", "args": [view]} for label, view in views.items()]
-            place = {"x": 0, "xanchor": "left", "y": 1, "yanchor": "bottom", "pad": {"b": 4}}
-            menu = {"type": "buttons", "direction": "right", "buttons": buttons, "font": {"size": 11}, **place}
-            self.layout["updatemenus"] = [menu]
-            self.layout["margin"]["t"] = 42
-
-    def _add(self, kind: str, **settings: object) -> None:
-        self.traces.append({"type": kind, **settings})
+            kind = "f4" if _fit_in_32_bits(numbers) else "f8"
+    return f"{kind}:{base64.b64encode(numbers.astype(f'<{kind}').tobytes()).decode()}"
 
 
-def _as_text(name: str) -> str:
-    """Plotly would read tags and entities in a name."""
-    return html.escape(name, quote=False)
+def _fit_in_32_bits(numbers: Floats) -> bool:
+    sizes = np.abs(numbers)
+    sizes = sizes[(sizes > 0) & (sizes < np.inf)]
+    least, most = (float(sizes.min()), float(sizes.max())) if len(sizes) else (1.0, 1.0)
+    varies_enough = most == least or most - least > 1e-3 * most
+    return least > 1e-37 and most < 1e38 and varies_enough
 
 
-def _peaks(values: Sequence[float]) -> Sequence[int]:
-    """The places to draw: all, or of each stretch its ends, its extremes and a gap, so that no spike is lost."""
-    if len(values) <= _MOST_POINTS:
-        return range(len(values))
-    length = math.ceil(len(values) / (_MOST_POINTS // 2))
-    chosen = {0, len(values) - 1}
-    for start in range(0, len(values), length):
-        stretch = range(start, min(start + length, len(values)))
-        finite = [index for index in stretch if math.isfinite(values[index])]
-        if finite:
-            chosen.add(min(finite, key=values.__getitem__))
-            chosen.add(max(finite, key=values.__getitem__))
-        if gaps := set(stretch).difference(finite):
-            chosen.add(min(gaps))
-    return sorted(chosen)
+@functools.cache
+def _macros() -> object:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    return environment.from_string(_FILES.joinpath("page.html").read_text("utf-8")).module

@@ -1,138 +1,167 @@
-"""Reading what a report shows of one run."""
+"""What a report shows of one run beside its curves: its row, its decisions and its media."""
 
+import time
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ...common.errors import ResultbusError
-from ...listeners.logs.base import Hints, Reading, Request
-from ...listeners.logs.reading import Log
+from ...listeners.logs.base import Hints, LogError, StartedOver
 from ...listeners.logs.runs import row_of, sweep_at
 from ...listeners.series import Point
 from ...policies.base import Stop
-from ...policies.build import policies_outside_a_run
-from ...policies.offline.tracks import Strays, Track, Tracks
-from ...trackers.events import Event, JobDescribed, MediaLogged, MetricsLogged, RunStarted, RunStopped
-from ...trackers.journal.state import RunState
+from ...policies.offline.replay import Replay, Replayer
+from ...policies.offline.tracks import Tracks
+from ...trackers.events import Event, MediaLogged, RunStopped
 from ...trackers.mirror import is_bucket_url
-from ...trackers.thinning import Thinning
-from ..output import figure
-from ..replay import examine, run_folder
-from ..runs import status_cell
+from ..curves import FollowedRun, Monitored
+from .media import Frames
 
-MOST_CHARTS = 36
+_SECONDS_BEFORE_RETRY = 20
 
 
-@dataclass
+@dataclass(frozen=True)
+class Reading:
+    """How each run is read. Without `policies`, the decisions are those that its log has recorded."""
+
+    hints: Hints
+    patterns: list[str] | None
+    x: str
+    policies: Mapping[str, Any] | None
+    needs_results: bool
+    """Whether a row must have each key's latest value, and that at the best step."""
+
+
 class ShownRun:
-    """`monitored` is the track of `metric`, at the steps at which its values count. `curves` has them as charted."""
+    """One run, as of the last :meth:`refresh`. If that has failed, it has an `error` and no values.
 
-    name: str
-    curves: dict[str, Track]
-    keys: list[str]
-    metric: str | None = None
-    monitored: Track = field(default_factory=Track)
-    best: Point | None = None
-    stop: Stop | RunStopped | None = None
-    kept: list[int] = field(default_factory=list[int])
-    saves: str = ""
-    gives_up: str = ""
-    is_simulated: bool = False
-    media: dict[tuple[str, str], MediaLogged] = field(default_factory=dict[tuple[str, str], MediaLogged])
-    """The latest of each key and kind."""
-    job: JobDescribed | None = None
-    mode: str | None = None
-    status: str = ""
-    params: dict[str, Any] = field(default_factory=dict[str, Any])
-    """Those that trained its `best`."""
-    sweep: Hashable | None = None
-    started: RunStarted | None = None
-    readings: dict[str, Reading] = field(default_factory=dict[str, Reading])
+    `row` has what `--where` and `--group-by` ask about: for a run folder that of `read_runs`, with the params that
+    trained its `best`. `version` changes with the values.
+    """
 
+    def __init__(self, source: str, reading: Reading, buckets: int) -> None:
+        self.source = source
+        self.version = 0
+        self.error: ResultbusError | None = None
+        self.row: dict[str, Any] = {}
+        self._reading, self._buckets = reading, buckets
+        self._failed_at = 0.0
+        self._begin()
 
-def read_run(source: str, policies: Mapping[str, Any], hints: Hints, patterns: list[str] | None) -> ShownRun:
-    """Read one run, with what the `policies` decide on it, or without any with what its log has recorded."""
-    chosen = Thinning.of(metrics=patterns)
-    curves: dict[str, Track] = {}
-    is_charted: dict[str, bool] = {}
-    media: dict[tuple[str, str], MediaLogged] = {}
-    strays = defaultdict[str, Strays[tuple[int, float]]](Strays)
+    @property
+    def name(self) -> str:
+        return self.curves.name
 
-    def chart(event: MetricsLogged) -> None:
-        for key, value in event.metrics.items():
-            if key not in is_charted:
-                is_charted[key] = len(curves) < MOST_CHARTS and chosen.lets_through(key)
-                if is_charted[key]:
-                    curves[key] = Track()
-            if is_charted[key]:
-                for point in strays[key].sift(event.step, value, (event.step, value)):
-                    curves[key].add(*point)
+    @property
+    def metric(self) -> str | None:
+        """The monitored key, once it has a value."""
+        monitored = self.curves.monitored
+        return monitored.key if monitored and self.curves.curve(monitored.key) else None
 
-    def charting(events: Iterable[Event]) -> Iterator[Event]:
+    @property
+    def best(self) -> Point | None:
+        if self._reading.policies is not None:
+            return self.replay.best if self.replay else None
+        return Point(*self.curves.state.best) if self.curves.state.best else None
+
+    @property
+    def stop(self) -> Stop | RunStopped | None:
+        if self._reading.policies is not None:
+            return self.replay.stop if self.replay else None
+        return self.curves.state.stop
+
+    @property
+    def kept(self) -> list[int]:
+        if self._reading.policies is not None:
+            return self.replay.kept_checkpoints if self.replay else []
+        return sorted(self.curves.state.checkpoints)
+
+    def refresh(self, *, final: bool, progress: Callable[[float], object] | None = None) -> None:
+        """Read what is new. Unless it is `final`, the log may be unfinished. One that failed is tried again later."""
+        if self.error and time.monotonic() < self._failed_at + _SECONDS_BEFORE_RETRY:
+            return
+        version, self.error = self.version, None
+        try:
+            self._read(final=final, progress=progress)
+        except ResultbusError as error:
+            self.error, self._failed_at = error, time.monotonic()
+            self.version += 1
+            self._begin()
+        if self.version != version or not self.row:
+            self.sweep = self._sweep()
+        self.look()
+
+    def look(self) -> None:
+        """Renew the `row`. That of a run folder needs no :meth:`refresh`, unless there are policies."""
+        state, folder = self.curves.state, self.curves.folder
+        row: dict[str, Any]
+        if folder is not None:
+            row = dict(row_of(folder))
+        else:
+            last = {key: latest.value for key, latest in self.curves.latest.items()}
+            row = {"run": self.name, "name": state.name, "last": last, "tags": {}}
+        if folder is None or (self._reading.policies is not None and self.error is None):
+            best_step, best_value = self.best or (None, None)
+            if best_step != row.get("best_step"):
+                row["at_best"] = {}
+            row |= {"best_step": best_step, "best_value": best_value, "params": state.params_at(best_step)}
+            row |= {"monitor": self.metric, "mode": self._mode or (state.monitor.mode if state.monitor else None)}
+        self.row = row
+
+    def _begin(self) -> None:
+        reading = self._reading
+        self.media = defaultdict[tuple[str, str], Frames](Frames)
+        """By key and kind."""
+        self.replay: Replay | None = None
+        self.sweep: Hashable | None = None
+        replayer = None if reading.policies is None else Replayer(reading.policies)
+        monitor = replayer.policies.monitor if replayer else None
+        self._mode = monitor.mode if monitor else None
+        self._tracks: Tracks | None = replayer.tracks if replayer else None
+        self.curves = FollowedRun(
+            self.source,
+            reading.hints,
+            patterns=reading.patterns,
+            x=reading.x,
+            monitored=Monitored(monitor.key, monitor.reduce) if monitor else None,
+            keys=replayer.keys if replayer else (),
+            buckets=self._buckets,
+        )
+
+    def _read(self, *, final: bool, progress: Callable[[float], object] | None) -> None:
+        version = self.version
+        events = self._noting(self.curves.news(final=final, progress=progress))
+        tracks, policies = self._tracks, self._reading.policies
+        if tracks is None or policies is None:
+            for _ in events:
+                pass
+        else:
+            tracks.gather(events)
+            if final or (self.version != version and self.curves.latest and all(tracks.by_key.values())):
+                replayer = Replayer(policies)  # One plays only once.
+                replayer.tracks = tracks
+                self.replay = replayer.run(self.curves.log, ())
+        if final and not self.curves.latest and not self.media:
+            raise LogError(f"{self.name}: holds no metric")
+        if final:
+            # The monitored metric's chart shows the values that count, and replaying has said which do not.
+            self.curves.report_strays(besides=tracks.by_key if tracks else ())
+
+    def _noting(self, events: Iterable[Event]) -> Iterator[Event]:
         for event in events:
-            if type(event) is MediaLogged and chosen.lets_through(event.key):
-                media[event.key, event.kind] = event
-            elif type(event) is MetricsLogged:
-                chart(event)
+            self.version += 1
+            if type(event) is MediaLogged and self.curves.chosen.lets_through(event.key):
+                self.media[event.key, event.kind].add(event)
+            elif type(event) is StartedOver:
+                self.media.clear()
             yield event
 
-    log = examine(source, policies, hints, charting)
-    state = log.summary.state
-    keys = [key for key in is_charted if chosen.lets_through(key)]
-    run = ShownRun(log.name, curves, keys, media=media, job=state.job, started=state.started, readings=log.readings)
-    run.mode = state.monitor.mode if state.monitor else None
-    if log.folder is not None:
-        row = row_of(log.folder)
-        run.status = status_cell(row["status"], row["reason"])
-    # The monitored metric's chart shows the values that count, and replaying has said which do not.
-    replayed_key = log.replay.metric if log.replay else None
-    for key in sorted(strays.keys() - {replayed_key}):
-        strays[key].report(log.name, key)
-    replay = log.replay
-    if replay is not None:
-        monitor = policies_outside_a_run(policies)[1].monitor
-        run.is_simulated = True
-        run.mode = monitor.mode if monitor else None
-        run.metric = replay.metric
-        run.monitored = log.monitored or Track()
-        run.monitored.reduce(monitor.reduce if monitor else None)
-        run.best = replay.best
-        run.stop = replay.stop
-        run.kept = replay.kept_checkpoints
-        if replay.stop:
-            run.saves = str(replay.steps_saved)
-            run.gives_up = figure(replay.given_up)
-    else:
-        _add_recorded(run, source, state)
-    run.params = state.params_at(run.best.step if run.best else None)
-    # Another tool's log does not say which sweep it is of, so those that are given together count as one.
-    run.sweep = (run.metric, run.mode) if run.metric else None
-    if log.folder is not None or (state.started and is_bucket_url(source)):
-        sweep = sweep_at(str(log.folder or source), state)
-        # Replaying has ranked all runs by the same monitor, whatever their own were.
-        run.sweep = sweep._replace(monitor=()) if replayed_key else sweep
-    return run
-
-
-def _add_recorded(run: ShownRun, source: str, state: RunState) -> None:
-    run.stop = state.stop
-    run.kept = sorted(state.checkpoints)
-    standing = state.standing
-    if standing is not None:
-        # Which key a run monitored is known only from its log, so that is read again for it.
-        run.metric = standing.metric
-        events = Log(source, Request(marks_void=True)).read()
-        tracks = Tracks([standing.metric]).gather(events)
-        run.monitored = tracks.by_key[standing.metric]
-        run.monitored.reduce(tracks.own_reduce)
-        run.best = Point(*state.best) if state.best else None
-
-
-def without_values(source: str, error: ResultbusError) -> ShownRun:
-    """A run that could not be read, or that has ended before it logged anything. Only one of ours gets a row."""
-    folder = run_folder(source)
-    if folder is None:
-        raise error
-    row = row_of(folder)
-    return ShownRun(source, {}, [], status=status_cell(row["status"], row["reason"]), params=row["params"])
+    def _sweep(self) -> Hashable | None:
+        state, folder = self.curves.state, self.curves.folder
+        if state.started and (folder is not None or is_bucket_url(self.source)):
+            sweep = sweep_at(str(folder or self.source), state)
+            # Replaying has ranked all runs by the same monitor, whatever their own were.
+            return sweep._replace(monitor=()) if self._mode else sweep
+        # Another tool's log does not say which sweep it is of, so those that are given together count as one.
+        return (self.metric, self._mode or (state.monitor and state.monitor.mode)) if self.metric else None

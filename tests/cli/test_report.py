@@ -28,6 +28,7 @@ def test_runs_stand_side_by_side_with_their_decisions_marked_and_names_stay_text
     assert marked(page["charts"][0]) == [
         (None, [(1, 3), (2, 1), (3, 2), (4, 4), (5, 0)]),
         (None, [(1, 5), (2, None), (3, 4)]),
+        ("triangle-up", [(2, 0.98)]),
         ("circle-open", [(3, 4)]),
         ("star", [(3, 4)]),
         ("circle-open", [(2, 1), (4, 4)]),

@@ -340,6 +340,7 @@ def test_the_report_of_a_sweep_sorts_and_plots_the_best_against_each_param():
     _, (by_lr,), (by_width,) = page["charts"]
     assert dict(zip(by_lr["x"], by_lr["y"], strict=True)) == {0.1: 1, 1e-3: 2, 0.01: 3, 1: 4, 10: 6, 2: 1 + 1 / 29}
     assert (len(by_width["x"]), page["elements"]) == (6, 0)
-    assert ["2026-12-01/steep", "0.5"] in page["tables"][1]
+    (header, _, steep, *_), *others = page["tables"]
+    assert (steep[header.index("test")], others) == ("0.5", [])
     assert page["ranges"][0][0] < 1 < page["ranges"][0][1] < 10
     assert page["buttons"][:3] == ["Detail", "All", "Log"]

@@ -187,7 +187,7 @@ def test_mirrors_are_ranked_within_their_sweeps(s3):
     rows = read_runs(*(f"{s3.url}/{name}" for name in losses))
     assert [(row["best_value"], row["sweep"]) for row in rows] == [(2, 1), (4, 1), (3, 2)]
     resultbus("report", *(f"{s3.url}/{name}" for name in losses))
-    assert "<th>Sweep</th>" in Path("report.html").read_text()
+    assert ">Sweep</th>" in Path("report.html").read_text()
 
 
 def test_verify_and_an_evaluator_name_the_url_of_a_damaged_checkpoint(s3, mirrored):
