@@ -1,45 +1,67 @@
-"""The list of subcommands, and how bad input ends them."""
+"""The list of subcommands, and how bad input ends them. Only the subcommand that runs is imported."""
 
-import importlib.metadata
+import importlib
 import io
 import sys
 import warnings
+from collections.abc import Container
 from typing import Annotated
 
 import typer
 
-from ..common.errors import ResultbusError, fit_to_print
-from .check import check
-from .checkpoints import clean, verify, weights
-from .export import export
-from .output import complain, say
-from .replay import replay
-from .report import report
-from .runs import ls, stop
-from .sync import sync
-from .tune import tune
-from .watch import watch
+# The module of each, and its line in the list of commands.
+_COMMANDS = {
+    "ls": ("runs", "List runs or settings, with their status, best, results and params."),
+    "tag": ("runs", "Label runs, or add a note."),
+    "stop": ("runs", "Ask live runs to finish their step, save it and end."),
+    "clean": ("checkpoints", "Delete the checkpoints that a sweep no longer needs."),
+    "replay": ("replay", "Say what policies would have decided on finished logs."),
+    "watch": ("watch", "Stop a job by what it logs, without changing its code."),
+    "tune": ("tune", "Choose early-stopping settings from finished runs."),
+    "report": ("report", "Make a page with the curves, results and params of runs."),
+    "export": ("export", "Copy a log to another backend or format."),
+    "sync": ("sync", "Deliver what a run's backends and mirror still lack."),
+    "verify": ("checkpoints", "Check that journals and checkpoints are intact."),
+    "weights": ("checkpoints", "Write a checkpoint's weights as safetensors."),
+    "check": ("check", "Check a config without starting a run."),
+}
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (ls, stop, clean, replay, watch, tune, report, export, sync, verify, weights, check):
-    app.command()(command)
+app: typer.Typer
+"""With all subcommands. It is made when it is asked for."""
+
+
+def __getattr__(name: str) -> typer.Typer:
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _application(_COMMANDS)
+
+
+def _application(imported: Container[str]) -> typer.Typer:
+    """The other subcommands are only listed."""
+    made = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    made.callback()(_resultbus)
+    for name, (module, summary) in _COMMANDS.items():
+        command = getattr(importlib.import_module(f".{module}", __package__), name) if name in imported else _listed
+        made.command(name, short_help=summary)(command)
+    return made
+
+
+def _listed() -> None:
+    pass
 
 
 def _print_version(is_wanted: bool) -> None:
     if is_wanted:
-        say(f"resultbus {importlib.metadata.version('resultbus')}")
+        from importlib.metadata import version
+
+        print(f"resultbus {version('resultbus')}")
         raise typer.Exit
 
 
-@app.callback()
-def _resultbus(  # pyright: ignore[reportUnusedFunction]
+def _resultbus(
     version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
     """Log results once; every decision follows from the log."""
-
-
-def _one_line(message: Warning | str, *_: object, **__: object) -> str:
-    return fit_to_print(f"resultbus: {message}\n")
 
 
 def main() -> None:
@@ -47,9 +69,20 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A name in a log may have letters that the terminal lacks.
             stream.reconfigure(errors="backslashreplace")
-    warnings.formatwarning = _one_line
+    name = next((word for word in sys.argv[1:] if not word.startswith("-")), None)
+    if name not in _COMMANDS:
+        _application(())(prog_name="resultbus")
+        return
+
+    from ..common.errors import ResultbusError, fit_to_print
+    from .output import complain
+
+    def one_line(message: Warning | str, *_: object, **__: object) -> str:
+        return fit_to_print(f"resultbus: {message}\n")
+
+    warnings.formatwarning = one_line
     try:
-        app(prog_name="resultbus")
+        _application([name])(prog_name="resultbus")
     except ResultbusError as error:
         complain(error)
         sys.exit(2)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rich.cells import cell_len, set_cell_size
@@ -49,11 +49,12 @@ def shortened(texts: Sequence[str], width: int = LONGEST_CELL) -> list[str]:
     own_fork = {text: max(forks[index : index + 2]) for index, text in enumerate(distinct)}
     first_fork = _fork(long) if len(long) > 1 else own_fork[long[0]]
     short: dict[str, str] = {}
-    for way in (
+    ways: list[Callable[[str], str]] = [
         lambda text: _from(text, first_fork, width),
         lambda text: _from(text, own_fork[text], width),
         lambda text: _from(text, first_fork, width // 2).removesuffix(_DOTS) + _from(text, own_fork[text], width // 2),
-    ):
+    ]
+    for way in ways:
         attempt = {text: text for text in distinct} | {text: way(text) for text in long}
         if len(set(attempt.values())) > len(set(short.values())):
             short = attempt
@@ -66,6 +67,13 @@ def shortened(texts: Sequence[str], width: int = LONGEST_CELL) -> list[str]:
     return [short[text] for text in texts]
 
 
+def in_one_unit(seconds: float) -> str:
+    """Such as ``90s`` or ``3h``."""
+    units = [("d", 86400), ("h", 3600), ("m", 60)]
+    name, size = next(((name, size) for name, size in units if seconds >= 2 * size), ("s", 1))
+    return f"{seconds // size:.0f}{name}"
+
+
 def cut(text: str, width: int = LONGEST_CELL) -> str:
     """The start of `text`, in at most `width` columns."""
     return text if cell_len(text) <= width else set_cell_size(text[:width], max(width - 3, 0)).rstrip() + _DOTS
@@ -73,7 +81,7 @@ def cut(text: str, width: int = LONGEST_CELL) -> str:
 
 def _fork(texts: Iterable[str]) -> int:
     """Where they first differ."""
-    return len(os.path.commonprefix(list(texts)))
+    return len(os.path.commonprefix(list(texts)))  # noqa: RUF071 - they need not be paths
 
 
 def _from(text: str, fork: int, width: int) -> str:

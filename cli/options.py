@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,12 +14,11 @@ from ..common.durations import to_seconds
 from ..common.errors import ConfigError, located
 from ..listeners.logs.base import Hints, hints_of
 from ..listeners.logs.runs import RunRow, read_runs
-from ..policies.build import POLICY_KEYS, policies_outside_a_run
-from ..policies.stoppers.combined import stopper_resolver
 from ..trackers.mirror import is_bucket_url
-from ..training.config.layers import Layers
-from ..training.config.models import as_settings
-from ..training.outputs import Output
+
+# The policies and the training layer are imported late, to keep `ls` quick.
+if TYPE_CHECKING:
+    from ..training.outputs import Output
 
 
 def _policy_option(text: str, metavar: str) -> Any:
@@ -83,6 +82,10 @@ class PolicyFlags:
 
     def resolved(self) -> dict[str, Any]:
         """The `monitor`, `stop` and `checkpoints`. Raises `ConfigError`."""
+        from ..policies.build import POLICY_KEYS, policies_outside_a_run
+        from ..training.config.layers import Layers
+        from ..training.config.models import as_settings
+
         import_from(Path(file).parent for file in self.config or ())
         given = {"monitor.metric": self.monitor, "monitor.mode": self.mode}
         layers = Layers(self.config, {}, {path: value for path, value in given.items() if value is not None})
@@ -94,6 +97,8 @@ class PolicyFlags:
         return config
 
     def _with_early_stopping(self, stop: list[Any]) -> list[Any]:
+        from ..policies.stoppers.combined import stopper_resolver
+
         flags = {"patience": self.patience, "patience_steps": self.patience_steps, "min_delta": self.min_delta}
         given = {name: value for name, value in flags.items() if value is not None}
         if not given:
@@ -133,8 +138,10 @@ def seconds_in(text: str, flag: str, *, may_be_zero: bool = False) -> float:
         return to_seconds(float(text) if re.fullmatch(r"(\d*\.)?\d+", text) else text, may_be_zero=may_be_zero)
 
 
-def page_output(path: Path, command: str, overwrite: bool) -> Output:
+def page_output(path: Path, command: str, overwrite: bool) -> "Output":
     """Where a page goes. It is checked before any log is read: `-o *.csv` must not cost one."""
+    from ..training.outputs import Output
+
     with _named_by_flag():
         output = Output(path, command, overwrite)
         output.require_replaceable()

@@ -9,9 +9,6 @@ from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 from rich.cells import cell_len
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import Progress
 
 from ..common.secrets import redact_message
 from ..common.terminal import print_lines
@@ -85,6 +82,10 @@ def listed(steps: Iterable[int]) -> str:
 @contextmanager
 def progress_bar(label: str) -> Generator[Callable[[float], None]]:
     """Yields a function of the share that is done. The bar shows on a terminal only, and goes when it ends."""
+    from rich.console import Console  # Imported late, since most commands draw no bar.
+    from rich.markup import escape
+    from rich.progress import Progress
+
     console = Console(stderr=True)
     # Standard output may be a file or a pipe. Rich would send it to the bar's terminal, as it does with messages.
     with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as progress:

@@ -58,7 +58,7 @@ class Fields:
 
     def __init__(self, rows: Sequence[Row], *, may_come: bool = False) -> None:
         self._rows = rows
-        self._may_come = may_come or not rows
+        self.may_come = may_come or not rows
         self.awaited: list[str] = []
 
     @cached_property
@@ -83,13 +83,13 @@ class Fields:
         # A tag is made up by whoever asks, and a metric need not have been logged at any best step.
         if section == "tags" or (section == "at_best" and key in self.keys["last"]):
             return Field(name, section, key)
-        if not self._may_come:
+        if not self.may_come:
             raise self._unknown(name, flag)
         self.awaited.append(name)
         return Field(name, "last", name)
 
     def several(self, given: Iterable[str], flag: str) -> list[Field]:
-        """Each of `given` may have commas between names. A pattern such as ``test/*`` stands for all that it matches."""
+        """Each of `given` may have commas between names. A pattern such as ``test/*`` stands for all it matches."""
         fields: list[Field] = []
         for text in given:
             is_one = any(text in keys for keys in self.keys.values())

@@ -1,75 +1,219 @@
-"""`resultbus ls` and `resultbus stop`: listing the runs of a sweep, and ending live ones cleanly."""
+"""`resultbus ls`, `tag` and `stop`: listing the runs of a sweep, labelling them, and ending live ones cleanly."""
 
+import csv
+import os
+import sys
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from itertools import accumulate
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, cast
 
 import typer
-from rich.cells import cell_len
 from rich.console import Console
-from rich.live import Live
 from rich.text import Text
 
-from ..common.errors import ConfigError, unknown
-from ..common.plain import param_text
-from ..common.text import counted
-from ..listeners.logs.runs import RunRow, differing_params, read_runs, row_of
-from ..trackers.journal.state import Outcome
-from ..training.verdicts import STOP_NAME
+from ..common.errors import ConfigError, JournalError, first_few, unknown
+from ..common.limits import LONGEST_KEY
+from ..common.plain import param_text, to_text
+from ..common.text import counted, printable
+from ..listeners.logs.runs import RunRow, read_runs, row_of
+from ..trackers.backends.csv import as_cell
 from . import options
-from .cells import best_cell, cut, status_cell
-from .output import complain, figure, say, say_json, table
-from .results import Fields, in_order, meeting
+from .cells import best_cell as best_cell
+from .cells import cut
+from .cells import status_cell as status_cell
+from .listing import STATUSES, Listing, flat_records, group_record, of_groups, of_runs, size_of
+from .output import complain, figure, say, say_json
+from .results import Field, Fields, Group, grouped, in_order, meeting
+from .terminal import fitted, full_width, keep_live, plain_lines, put, remark_lines
 
-_REFRESH_SECONDS = 1.0
 _POLL_SECONDS = 0.2
-_COLOURS = {"running": "green", "paused": "yellow", "failed": "red", "killed": "red", "unreadable": "red"}
-_STATUSES = ("running", *get_args(Outcome), "unreadable")
 
 
 def ls(
     folders: options.Folders,
+    show: Annotated[
+        list[str] | None,
+        typer.Option(help="Add a column: a metric's latest value, at_best.KEY, a param or a tag.", metavar="KEYS"),
+    ] = None,
     sort: Annotated[
-        str | None, typer.Option(help="A column or a param; with a minus before it, descending.", metavar="KEY")
+        str | None,
+        typer.Option(help="A column, param, metric or tag; with a minus before it, descending.", metavar="KEY"),
     ] = None,
     status: Annotated[
         list[str] | None, typer.Option(help="Only runs with this status, such as running,failed.", metavar="NAMES")
     ] = None,
-    where: Annotated[
-        list[str] | None, typer.Option(help="Only runs that meet this, such as 'lr<0.01'.", metavar="CONDITION")
-    ] = None,
+    where: options.Where = None,
+    group_by: options.GroupBy = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep the table live, until Ctrl-C.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line, one per run.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each row.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print all columns, for a spreadsheet.")] = False,
 ) -> None:
     """List the runs in the folders, at any depth: each sweep's best first, with status and the params that differ."""
+    if as_json and as_csv:
+        raise ConfigError("cannot be combined with --json", "--csv")
+    if watch and (as_json or as_csv):
+        raise ConfigError(f"is for the table; for {'JSON' if as_json else 'CSV'}, call it again", "--watch")
 
-    def chosen() -> list[RunRow]:
-        found = read_runs(*folders)
-        fields = Fields(found, may_come=watch)
-        rows = meeting(_with_status(found, status or ()), where or (), fields)
-        if not sort:
-            return rows
-        return in_order(rows, fields.one(sort.removeprefix("-"), "--sort").of, descending=sort.startswith("-"))
+    def look() -> _Answer:
+        return _Answer.of(read_runs(*folders), show or [], sort, status or [], where or [], group_by or [], watch)
 
-    if watch and as_json:
-        raise ConfigError("is for the table; for JSON, call it again", "--watch")
     console = Console()
     if watch:
-        with suppress(KeyboardInterrupt):
-            _watch(console, chosen)
-    elif as_json:
-        for row in chosen():
-            say_json(row)
-    elif console.is_terminal:
-        console.print(_for_terminal(chosen(), console.width), soft_wrap=True)
-    elif rows := chosen():
-        say(*table(_cells_of(rows), indent=""))
-    else:
+        keep_live(console, lambda: _live_view(look(), console))
+        return
+    answer = look()
+    if as_json:
+        for record in answer.records():
+            say_json(record)
+    elif console.is_terminal and not as_csv:
+        put(console, _for_terminal(answer.listing(), console))
+    elif not answer.rows:
         complain("no run matches" if status or where else "no runs")
+    elif as_csv:
+        _say_csv(answer)
+    else:
+        say(*plain_lines(answer.listing().columns))
+
+
+@dataclass
+class _Answer:
+    """The `rows` that `ls` was asked for, in their order, and their `groups` if it groups `by` anything."""
+
+    rows: list[RunRow]
+    groups: list[Group[RunRow]]
+    by: list[Field]
+    shown: list[Field]
+    awaited: list[str]
+
+    @classmethod
+    def of(
+        cls,
+        found: list[RunRow],
+        show: list[str],
+        sort: str | None,
+        status: list[str],
+        where: list[str],
+        group_by: list[str],
+        is_live: bool,
+    ) -> "_Answer":
+        fields = Fields(found, may_come=is_live)
+        rows = meeting(_with_status(found, status), where, fields)
+        by = fields.several(group_by, "--group-by")
+        groups = grouped(rows, by) if by else []
+        # An empty column misleads nobody, and a test score comes only at a run's end.
+        fields.may_come |= any(row["status"] == "running" for row in found)
+        shown = fields.several(show, "--show")
+        if sort and by and sort.removeprefix("-") == "n":
+            groups = in_order(groups, size_of, descending=sort.startswith("-"))
+        elif sort:
+            fields.may_come = is_live or not found
+            name = sort.removeprefix("-")
+            key = fields.one("best" if by and name == "best_mean" else name, "--sort")
+            rows = in_order(rows, key.of, descending=sort.startswith("-"))
+            is_shared = key[1:] in [each[1:] for each in by]
+            groups = in_order(
+                groups,
+                lambda group: key.of(group.rows[0]) if is_shared else group.spread(key).mean,
+                descending=sort.startswith("-"),
+            )
+            if key.section in ("last", "at_best") and key[1:] not in [each[1:] for each in (*shown, *by)]:
+                shown.append(key)
+        return cls(rows, groups, by, shown, list(dict.fromkeys(fields.awaited)))
+
+    def records(self) -> list[dict[str, Any]]:
+        if self.by:
+            return [group_record(group, self.shown) for group in self.groups]
+        return cast("list[dict[str, Any]]", self.rows)
+
+    def listing(self) -> Listing:
+        listing = of_groups(self.groups, self.by, self.shown) if self.by else of_runs(self.rows, self.shown)
+        if self.awaited:
+            listing.remarks.append(f"no run has {first_few(self.awaited)} yet")
+        return listing
+
+
+def _say_csv(answer: _Answer) -> None:
+    """What is shown follows the first column, under the name by which it was asked for."""
+    names, rows = flat_records(answer.records())
+    if not answer.by:
+        shown = [each for each in answer.shown if each.name not in names]
+        names[1:1] = [each.name for each in shown]
+        for row, run in zip(rows, answer.rows, strict=True):
+            row.update((each.name, each.of(run)) for each in shown)
+
+    def cell(value: Any) -> object:
+        if value is None or isinstance(value, int | float):
+            return value
+        text = param_text(tuple(cast("list[Any]", value)) if isinstance(value, list) else value)
+        return as_cell("\n".join(map(printable, text.split("\n"))))  # It may be printed to a terminal.
+
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(cell, names))
+    writer.writerows([cell(row.get(name)) for name in names] for row in rows)
+
+
+def _live_view(answer: _Answer, console: Console) -> tuple[list[Text], object]:
+    progress = [(row["run"], row["status"], row["step"], row["tags"]) for row in answer.rows]
+    listing = answer.listing()
+    if console.is_terminal:
+        return _for_terminal(listing, console, console.height - 1), progress
+    return [Text(line) for line in (*plain_lines(listing.columns), "; ".join(listing.remarks))], progress
+
+
+def _for_terminal(listing: Listing, console: Console, height: int | None = None) -> list[Text]:
+    """The table in colour, without the columns and the rows that do not fit."""
+    first, *others = columns = listing.columns
+    remarks = list(listing.remarks)
+    if not first.cells:
+        return remark_lines(remarks, console)
+    if listing.folder and full_width(columns) > console.width:
+        folder = printable(listing.folder)
+        first = replace(first, cells=[cell.removeprefix(folder) for cell in first.cells])
+        remarks[0] += f", in {folder}"
+    lines, left_out = fitted([first, *others], console.width, height)
+    if left_out:
+        remarks.append(f"no room for {first_few(left_out)}, see --show or --csv")
+    if height is not None and len(first.cells) + 1 + len(remark_lines(remarks, console)) > height:
+        count = max(height - 1 - len(remark_lines([*remarks, f"the first {height} are shown"], console)), 1)
+        remarks.append(f"the first {count} are shown")
+        del lines[count + 1 :]
+    return [*lines, *remark_lines(remarks, console)]
+
+
+def tag(
+    words: Annotated[
+        list[str],
+        typer.Argument(help="Runs or folders of runs, and then the tags.", metavar="RUN... KEY=VALUE..."),
+    ],
+) -> None:
+    """Label runs or add a note, while they train or afterwards. `KEY=` removes a tag."""
+    from ..training.tagging import tag_run  # Imported late, to keep `ls` quick.
+
+    # Hydra names folders like tags, so it is what exists that tells them apart.
+    count = next((at for at, word in enumerate(words) if at and "=" in word and not os.path.isdir(word)), len(words))  # noqa: PTH112 - a note may be too long for a path
+    if count == len(words):
+        raise ConfigError("expected a tag after the run, as in: resultbus tag runs/3 verdict=keep")
+    tags: dict[str, str | None] = {}
+    for word in words[count:]:
+        key, sign, text = word.partition("=")
+        if not sign or not 0 < len(key.strip()) <= LONGEST_KEY:
+            raise ConfigError(f"expected KEY=VALUE, got {cut(word)!r}; put a value with spaces in quotes")
+        tags[to_text(key.strip())] = to_text(text) or None
+    rows = options.local_runs(words[:count])
+    tagged: list[str] = []
+    for row in rows:
+        try:
+            if row["status"] == "unreadable":
+                raise JournalError(row["reason"])
+            tag_run(Path(row["run"]), tags)
+            tagged.append(row["run"])
+        except (OSError, JournalError) as error:
+            complain(f"{row['run']}: cannot be tagged: {getattr(error, 'strerror', None) or error}")
+    if tagged:
+        say(f"Tagged {tagged[0] if len(tagged) == 1 else counted(len(tagged), 'run')}.")
+    raise typer.Exit(int(len(tagged) < len(rows)))
 
 
 def stop(
@@ -81,6 +225,8 @@ def stop(
     Remove that file before you resume such a run.
     Exits 1 if a run could not be asked, or with --wait if one has ended without stopping.
     """
+    from ..training.verdicts import STOP_NAME  # Imported late, to keep `ls` quick.
+
     rows = options.local_runs(runs)
     asked: list[Path] = []
     status = 0
@@ -124,88 +270,15 @@ def _wait_for_end(folder: Path) -> RunRow:
         time.sleep(_POLL_SECONDS)
 
 
-def _watch(console: Console, chosen: Callable[[], list[RunRow]]) -> None:
-    """On a terminal the table is redrawn. Anywhere else it is printed again when a status or a step has changed."""
-    printed = None
-    with Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as live:
-        while True:
-            began = time.monotonic()
-            rows = chosen()
-            progress = [(row["run"], row["status"], row["step"]) for row in rows]
-            if console.is_terminal:
-                live.update(_for_terminal(rows, console.width, console.height - 1), refresh=True)
-            elif progress != printed:
-                printed = progress
-                say(*table(_cells_of(rows), indent=""), _tally(rows), "")
-            time.sleep(max(_REFRESH_SECONDS, 4 * (time.monotonic() - began)))
-
-
-def _for_terminal(rows: list[RunRow], width: int, height: int | None = None) -> Text:
-    """The table in colour, without the params and the runs that do not fit."""
-    shown = rows if height is None else rows[: max(height - 2, 1)]
-    cells = _cells_of(rows)[: len(shown) + 1]
-    all_columns = len(cells[0])
-    before_params = cells[0].index("Age") + 1  # These stay however narrow the terminal is.
-    ends = accumulate(max(map(cell_len, column)) + 2 for column in zip(*cells, strict=True))
-    fitting = max(before_params, sum(end - 2 <= width for end in ends))
-    header, *lines = table([line[:fitting] for line in cells], indent="")
-    text = Text(f"{header}\n" if rows else "", no_wrap=True, overflow="ellipsis")
-    text.stylize("bold")
-    for row, line, (_, status, *_) in zip(shown, lines, cells[1:], strict=True):
-        start = len(text) + max(line.find(f"  {row['status']}", len(row["run"])) + 2, 0)
-        text.append(f"{line}\n").stylize(_COLOURS.get(row["status"], ""), start, start + len(status))
-    remarks = [_tally(rows)]
-    if len(shown) < len(rows):
-        remarks.append(f"the first {len(shown)} are shown")
-    if fitting < all_columns:
-        remarks.append(f"{all_columns - fitting} more params differ, see --json")
-    return text.append("; ".join(remarks), "dim")
-
-
 def _with_status(rows: list[RunRow], given: Iterable[str]) -> list[RunRow]:
     """Each of `given` may name several, with commas between them."""
     wanted = {word.strip().lower() for words in given for word in words.split(",")}
-    if unknown_words := wanted.difference(_STATUSES):
-        raise ConfigError(unknown("status", min(unknown_words), _STATUSES), "--status")
+    if unknown_words := wanted.difference(STATUSES):
+        raise ConfigError(unknown("status", min(unknown_words), STATUSES), "--status")
     return [row for row in rows if row["status"] in wanted or not wanted]
-
-
-def _cells_of(rows: list[RunRow]) -> list[list[str]]:
-    """The header, and a line for each run. Its last columns are the params that differ."""
-    monitors = {row["monitor"] for row in rows} - {None}
-    keys = differing_params([(row["params"], bool(row["step"])) for row in rows])
-    best_heading = f"Best {next(iter(monitors))}" if len(monitors) == 1 else "Best"
-    marks = {"Sweep": "sweep"} if len({row["sweep"] for row in rows} - {None}) > 1 else {}
-    if any(row["copy_of"] for row in rows):
-        marks["Copy of"] = "copy_of"
-    lines = [["Run", "Status", "Step", *marks, best_heading, "At", "Age", *keys]]
-    for row in rows:
-        value = row["best_value"]
-        best = "" if value is None else best_cell(value, row["monitor"], names_metric=len(monitors) > 1)
-        step = "" if row["step"] is None else str(row["step"])
-        best_step = "" if row["best_step"] is None else str(row["best_step"])
-        age = "" if row["age"] is None else _in_one_unit(row["age"])
-        params = (param_cell(row["params"], key) for key in keys)
-        status = status_cell(row["status"], row["reason"])
-        marked = (str(row.get(key) or "") for key in marks.values())
-        lines.append([row["run"], status, step, *marked, best, best_step, age, *params])
-    return lines
 
 
 def param_cell(params: dict[str, Any], key: str) -> str:
     """Empty if the run lacks it."""
     value = params.get(key, "")
     return figure(value) if isinstance(value, float) else cut(param_text(value))
-
-
-def _tally(rows: list[RunRow]) -> str:
-    """How many runs there are, of each status."""
-    counts = Counter(row["status"] for row in rows)
-    each = ", ".join(f"{counts[status]} {status}" for status in _STATUSES if counts[status])
-    return f"{counted(len(rows), 'run')}: {each}" if rows else "0 runs"
-
-
-def _in_one_unit(seconds: float) -> str:
-    units = [("d", 86400), ("h", 3600), ("m", 60)]
-    name, size = next(((name, size) for name, size in units if seconds >= 2 * size), ("s", 1))
-    return f"{seconds // size:.0f}{name}"

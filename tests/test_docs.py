@@ -138,7 +138,7 @@ def test_a_command_of_the_manual_runs(command, request, monkeypatch):
     write("old_runs/1/metrics.csv", "epoch,val_loss\n1,1\n")
     for turn, name in enumerate(["exp1", "run_1", "run_2", "run_3", "run_4"], 2):
         values = [{"val/loss": 1 + abs(step - turn), "val/accuracy": 9 - abs(step - turn)} for step in range(12)]
-        train(values, dir=f"runs/{name}", trackers=["tensorboard"], monitor=None)
+        train(values, dir=f"runs/{name}", trackers=["tensorboard"], monitor=None, params={"lr": turn % 2})
     shutil.copytree("runs/exp1/tensorboard", "old_tensorboard_run")
     if " weights " in command:
         shutil.rmtree("runs/exp1")

@@ -134,6 +134,16 @@ class RunRenamed(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class RunTagged(Event):
+    """`resultbus tag` has set these tags, or removed those that are None. They win over the config's."""
+
+    tags: Mapping[str, str | None]
+
+    def __post_init__(self) -> None:
+        _mask(self, without_secrets, "tags")
+
+
+@dataclass(frozen=True, slots=True)
 class JobDescribed(Event):
     """Where a job runs, and what. `versions` are those of Python and of the frameworks that are imported.
 
@@ -262,11 +272,13 @@ class LoopStarted(Event):
     """A loop begins to count from `first_step` to `last_step`, which only `run.steps` knows.
 
     A loop that `is_own`, the user's, is known only when it ends its first step. So that step's values come before this.
+    `expected_step` is where a framework means to end. It only serves to show progress.
     """
 
     first_step: int
     last_step: int | None
     is_own: bool = False
+    expected_step: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -514,7 +514,15 @@ class Loop:
         self.means.close(0)
         return self.verdicts.agree("looking for a baseline", lambda: Verdict(has_baseline(self._deciding), None)).save
 
-    def begin(self, first: int, last: int | None, driver: object | None = None, *, is_own: bool = False) -> None:
+    def begin(
+        self,
+        first: int,
+        last: int | None,
+        driver: object | None = None,
+        *,
+        is_own: bool = False,
+        expected: int | None = None,
+    ) -> None:
         """Start counting at step `first`. A framework passes its `driver`. Only `run.steps` knows the `last` step."""
         self.ranks.require_all_joined()
         self.registry.require_trainable()
@@ -530,7 +538,7 @@ class Loop:
             self.decided_step = first - 1
             if not is_own:
                 self.values.forget()
-            self._tracker.emit(LoopStarted(first, last, is_own))
+            self._tracker.emit(LoopStarted(first, last, is_own, expected))
 
     def note_restore(self, step: int | None) -> None:
         """Take in that the model has other weights now: those of the run's checkpoint of `step`, or another run's."""

@@ -1,7 +1,7 @@
 """Logging more to a run that has ended."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from ..trackers.events import Event, LoopEnded, MonitorUpdated, RunEnded, RunSta
 from ..trackers.factory import make_tracker, tracker_resolver
 from ..trackers.journal.folder import FolderInUseError, RunFolder
 from ..trackers.journal.format import JOURNAL_NAME, read_from
+from ..trackers.journal.tags import take_tags
 from ..trackers.journal.void import valid_events
 from ..trackers.mirror import is_bucket_url
 from ..trackers.mirror.writer import GIVE_UP_SECONDS, JobMirror, MirrorRecord
@@ -38,7 +39,8 @@ def reopen(run_dir: str | os.PathLike[str], *, trust: bool = False) -> "Reopened
     """Open a run that has ended, to log more to it inside a ``with`` block.
 
     What is logged reaches the run's journal, its backends and its mirror. Its config, its status, its decisions and
-    its checkpoints stay as they are. Raises `JournalError` if there is no run, and `ConfigError` if a job has it open.
+    its checkpoints stay as they are. Without a `step`, a key that the run does not have yet is logged at its best step.
+    Raises `JournalError` if there is no run, and `ConfigError` if a job has it open.
 
     A folder that is behind its mirror is first brought up to date, so the store has to answer. Without `trust`, the
     run may name only the built-in backends, and no file outside its folder.
@@ -82,6 +84,7 @@ class ReopenedRun(ResultTracker):
                 self.count_on_from(event)
             if self._mirror is not None:
                 self._mirror.follow(self, id, trust=trust)
+            take_tags(folder, self.emit)
             self._held = self._held.pop_all()
 
     @property
@@ -127,6 +130,10 @@ class ReopenedRun(ResultTracker):
 
     def views(self) -> list[tuple[str, str]]:
         return self._backends.views()
+
+    def _step_after(self, keys: Collection[Hashable], last: int) -> int:
+        """A key that is new to the run is a result, such as a test score, and so belongs to the best weights."""
+        return self.best.step if self.best is not None and not last else super()._step_after(keys, last)
 
     def _open_backends(self, *, trust: bool) -> None:
         """A remote backend is fed by its cursor, which says where the run went, whatever the variables say now."""

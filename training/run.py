@@ -462,4 +462,5 @@ class Run(ResultTracker, Generic[ParamsT]):
         finally:
             if is_finished and self._run_is_open and self.is_owned_here and (losses := self.losses()):
                 status, error = "failed", to_text(in_words(DataLossError(losses[0])))  # No backend may say otherwise.
+            self._folder.take_last_tags()
             super()._end_as(status, error)

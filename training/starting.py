@@ -174,6 +174,8 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
             own.mirror.follow(run, timekeeper.expect_upload, trust=True)
 
     ranks.exchange("going on with the run", begin)
+    if own.folder is not None:
+        own.folder.tracker = run
     checkpoints.share()
     loop.share_resume()
     if own.lineage is not None:

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from ...common.errors import JournalError, ResultbusError, report
+from ...common.text import letters
 from ...trackers.events import RunStarted
 from ...trackers.journal.format import JOURNAL_NAME
 from ...trackers.journal.state import Outcome, RunState
 from ...trackers.journal.summary import Glance, glance
 from ...trackers.journal.sweep import Sweep, sweep_of
+from ...trackers.journal.tags import requested_tags
 from ...trackers.mirror import LocalFolder, is_bucket_url, local_folder, with_urls
 from .base import LogError
 from .folders import each_once, run_folders
@@ -25,6 +27,9 @@ RunStatus = Outcome | Literal["running", "unreadable"]
 
 class RunRow(TypedDict):
     """One run. `reason` is a stop's, or else the error or why the run cannot be read. `age` is in seconds.
+
+    `last` has each key's latest value, and `at_best` its value at the best step. `planned_step` is where the loop is to
+    end, and `seconds_left` how long a live run needs for that at its pace so far.
 
     `sweep` numbers the sweeps of one listing from 1. `copy_of` is another run in that listing with the same id.
     """
@@ -41,7 +46,12 @@ class RunRow(TypedDict):
     age: float | None
     sweep: int | None
     copy_of: str | None
+    planned_step: int | None
+    seconds_left: float | None
     params: dict[str, Any]
+    tags: dict[str, str]
+    last: dict[str, float]
+    at_best: dict[str, float]
 
 
 class Entrant(NamedTuple):
@@ -66,8 +76,9 @@ def read_runs(*folders: str | os.PathLike[str]) -> list[RunRow]:
     """A dict for each run in `folders`, at any depth. ``pandas.json_normalize`` makes it a table.
 
     The runs of a sweep stand together with the best first, and the largest sweep comes first. The keys are `run`,
-    `name`, `status`, `reason`, `step`, `monitor`, `mode`, `best_step`, `best_value`, `age`, `sweep`, `copy_of` and
-    `params`. A run that cannot be read has the status ``unreadable``. A folder that is missing raises `LogError`.
+    `name`, `status`, `reason`, `step`, `monitor`, `mode`, `best_step`, `best_value`, `age`, `sweep`, `copy_of`,
+    `planned_step`, `seconds_left`, `params`, `tags`, `last` (each key's latest value) and `at_best` (its value at the
+    best step). A run that cannot be read has the status ``unreadable``. A folder that is missing raises `LogError`.
     """
     mirrors: dict[str, tuple[RunRow, Entrant]] = {}
     found: list[Path] = []
@@ -165,11 +176,14 @@ def _read(folder: LocalFolder) -> tuple[RunRow, Entrant]:
         folder.refresh()
         if not journal.is_file():
             raise JournalError(f"{journal} is no file")
-        seen = glance(journal)
+        requests = requested_tags(folder.path)
+        seen = glance(journal, with_results=True)
         is_running = not seen.state.has_job_ended and folder.is_in_use()
         if not is_running and not seen.state.has_job_ended:  # It may have ended in between.
             folder.refresh()
-            seen = glance(journal)
+            seen = glance(journal, with_results=True)
+        for request in requests.values():
+            seen.state.note(request)
         row = _row(folder.name, seen, is_running=is_running)
         sweep = sweep_at(folder.name, seen.state) if seen.state.started else None
         return row, Entrant(folder.name, sweep, seen.state.started, row["best_value"], row["mode"])
@@ -188,6 +202,10 @@ def _row(run: str, seen: Glance, *, is_running: bool) -> RunRow:
     reason = state.ended.error if state.ended and not is_running else None
     if state.stop is not None and status in ("stopped", "paused"):
         reason = state.stop.reason
+    at_best = seen.results.at_best
+    if state.monitor and best_value is not None and not state.monitor.settings.get("smooth"):
+        at_best[state.monitor.metric] = best_value  # Under `reduce`, the step's last value is not the one that counted.
+    planned_step = _planned_step(state)
     return RunRow(
         run=run,
         name=state.name,
@@ -201,8 +219,34 @@ def _row(run: str, seen: Glance, *, is_running: bool) -> RunRow:
         age=None if seen.time is None else max(time.time() - seen.time, 0.0),
         sweep=None,
         copy_of=None,
+        planned_step=planned_step,
+        seconds_left=_seconds_left(seen, planned_step) if is_running else None,
         params=state.params_at(best_step),
+        tags=state.tags,
+        last=seen.results.last,
+        at_best=at_best,
     )
+
+
+def _planned_step(state: RunState) -> int | None:
+    """The first at which the loop or a `max_steps` stopper ends the run."""
+    loop = state.last_loop
+    ends = [loop.last_step, loop.expected_step] if loop else []
+    for key, name in state.config.items():
+        if key.startswith("stop/") and key.count("/") == 2 and letters(str(name)).endswith("maxsteps"):
+            ends.append(state.config.get(f"{key.rpartition('/')[0]}/steps"))
+    return min((end for end in ends if isinstance(end, int)), default=None)
+
+
+def _seconds_left(seen: Glance, planned_step: int | None) -> float | None:
+    loop, ended = seen.state.loop, seen.step_ended
+    if planned_step is None or loop is None or ended is None or ended.time < loop.time or seen.state.is_visited:
+        return None
+    done = ended.step - loop.first_step + (0 if loop.is_own else 1)  # Such a loop is announced as its first step ends.
+    if done <= 0:
+        return None
+    seconds_per_step = (ended.time - loop.time) / done
+    return max(seconds_per_step * (planned_step - ended.step) - (time.time() - ended.time), 0.0)
 
 
 def _unreadable(run: str, error: Exception) -> RunRow:

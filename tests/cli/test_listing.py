@@ -77,7 +77,7 @@ def kill_in(step, **config):
 
 @pytest.mark.parametrize("visit", ["ends", "fails", "is killed"])
 @pytest.mark.parametrize("before", ["finished", "killed"])
-def test_a_visit_changes_no_field_of_a_row(before, visit, monkeypatch):
+def test_a_visit_changes_no_field_of_a_row_but_its_values(before, visit, monkeypatch):
     config = {"params": {"lr": 1}, "checkpoints": {"save": {"type": "every", "frequency": 3}}}
     if before == "killed":
         kill_in(6, **config)
@@ -85,6 +85,7 @@ def test_a_visit_changes_no_field_of_a_row(before, visit, monkeypatch):
         train([3, 2, 1], dir="run", **config)
     monkeypatch.setattr("resultbus.listeners.logs.runs.time", type("Clock", (), {"time": lambda: 1e10}))
     (row,) = read_runs("run")
+    row["last"]["loss"] = 0 if visit == "is killed" else 9  # What it logs is the run's.
     other = {"params": {"lr": 2}, "may_change": ["lr"], "monitor": {"metric": "loss", "mode": "max"}}
     if visit == "is killed":
         kill_in(0, **other)

@@ -38,7 +38,7 @@ EVERY_2 = {"save": {"type": "every", "frequency": 2}}
 
 
 def row():
-    return read_runs("runs/a")[0] | {"age": None}
+    return read_runs("runs/a")[0] | dict.fromkeys(["age", "last", "at_best"])  # The values of any job are the run's.
 
 
 def state():

@@ -136,7 +136,7 @@ class CSVTracker(FileTracker):
         text = io.StringIO()
         writer = csv.DictWriter(text, _COLUMNS)
         for row in _rows(event):
-            writer.writerow({"time": event.time} | {column: _as_cell(cell) for column, cell in row.items()})
+            writer.writerow({"time": event.time} | {column: as_cell(cell) for column, cell in row.items()})
         return text.getvalue().encode()
 
 
@@ -239,7 +239,8 @@ def _rows(event: Event) -> Iterator[dict[str, object]]:
             pass
 
 
-def _as_cell(cell: object) -> object:
+def as_cell(cell: object) -> object:
+    """What a CSV file has for `cell`, so that a spreadsheet takes no text for a formula."""
     if not isinstance(cell, str):
         return cell
     cell = cell.replace("\0", "\\x00")  # pandas would end the cell there.

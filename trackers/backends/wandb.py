@@ -28,6 +28,7 @@ from ..events import (
     RunResumed,
     RunStarted,
     RunStopped,
+    RunTagged,
 )
 from ..exits import end_at_exit, forget_at_exit
 from ..journal.sifter import Sifter
@@ -152,7 +153,8 @@ class WandbTracker(ResultTracker):
         self._view = f"{sync}*-{run.id}*" if offline else wandb_run.url
 
     def _tags_of(self, run: RunStarted) -> list[str]:
-        return [*self._tags, *(f"{key}={text}"[:64] for key, text in run.tags.items())]
+        tags = {**run.tags, **self._sifter.set_tags}
+        return [*self._tags, *(f"{key}={text}"[:64] for key, text in tags.items() if text is not None)]
 
     def _store(self, wandb_run: Any, event: Event) -> None:
         match event:
@@ -164,6 +166,8 @@ class WandbTracker(ResultTracker):
                 wandb_run.config.update(dict(event.params), allow_val_change=True)
             case RunRenamed():
                 wandb_run.name = event.name
+            case RunTagged() if (run := self._run_started) is not None:
+                wandb_run.tags = self._tags_of(run)
             case MonitorUpdated() if event.best_step == event.step:
                 _summarise(wandb_run, monitor=event.metric, best_step=event.best_step, best_value=event.best_value)
             case RunResumed() if (run := self._run_started) is not None:

@@ -9,14 +9,17 @@ from typing import Protocol
 from ...common.anchor import Anchor, Eviction
 from ...common.errors import ConfigError
 from ...common.locks import Heartbeat, Lock
+from ..base import ResultTracker
 from ..events import RunStarted
 from .format import JOURNAL_NAME
 from .repair import repair
 from .state import RunState
 from .summary import update_summary
+from .tags import requested_tags, take_tags
 from .tracker import JournalTracker
 
 LOCK_NAME = ".lock"
+_BUSY_SECONDS = 0.1
 
 
 class FolderInUseError(ConfigError):
@@ -51,6 +54,8 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.anchor = Anchor(path)
         self.copies: Sequence[FolderCopy] = ()
+        self.tracker: ResultTracker | None = None
+        """The one that writes the journal, while it can take the tags that others ask for."""
         self._held = ExitStack()
 
     @property
@@ -86,7 +91,26 @@ class RunFolder:
 
     def _beat(self) -> None:
         self.anchor.check()
+        self.take_tags()
         update_summary(self.journal)
+
+    def take_tags(self) -> None:
+        """Have the `tracker` journal the tags that wait, unless it is busy. Any thread may call this."""
+        tracker = self.tracker
+        # A run that is ending holds the lock while it waits for the heartbeat's thread.
+        if tracker is not None and requested_tags(self.path) and tracker.bus.lock.acquire(timeout=_BUSY_SECONDS):
+            try:
+                if self.tracker is not None:
+                    take_tags(self.path, tracker.emit)
+            finally:
+                tracker.bus.lock.release()
+
+    def take_last_tags(self) -> None:
+        """Call it just before the `tracker` ends. Later tags wait for whoever opens the folder next."""
+        if (tracker := self.tracker) is not None and tracker.is_owned_here:
+            with tracker.bus.lock:
+                self.take_tags()
+                self.tracker = None
 
     def losses(self) -> list[str]:
         """What the job could not leave in the folder, or else what the copies lack, with the remedy."""
@@ -119,6 +143,7 @@ class RunFolder:
 
     def close(self) -> None:
         """Let the folder go. Repeating it is harmless."""
+        self.tracker = None
         self._held.close()
 
     def __enter__(self) -> "RunFolder":

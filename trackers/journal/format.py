@@ -38,6 +38,7 @@ _EVENT_TYPES: dict[str, type[Event]] = {
     "run_started": events.RunStarted,
     "run_resumed": events.RunResumed,
     "run_renamed": events.RunRenamed,
+    "run_tagged": events.RunTagged,
     "job": events.JobDescribed,
     "experiment": events.ExperimentDescribed,
     "params": events.ParamsLogged,

@@ -44,13 +44,19 @@ def find(file: BinaryIO, wanted: bytes, start: int, end: int = sys.maxsize) -> i
     return None
 
 
+def find_last(file: BinaryIO, wanted: bytes, start: int, end: int) -> int | None:
+    """The last position of `wanted` between two others."""
+    for block_end in range(end, start, -BLOCK):
+        position = file.seek(max(block_end - BLOCK - len(wanted) + 1, start))
+        if (index := file.read(block_end - position).rfind(wanted)) >= 0:
+            return position + index
+    return None
+
+
 def start_of_line(file: BinaryIO, position: int) -> int:
     """The position after the last line break before `position`, or 0."""
-    for end in range(position, 0, -BLOCK):
-        start = file.seek(max(end - BLOCK, 0))
-        if (index := file.read(end - start).rfind(b"\n")) >= 0:
-            return start + index + 1
-    return 0
+    found = find_last(file, b"\n", 0, position)
+    return 0 if found is None else found + 1
 
 
 def blocks_in(file: BinaryIO, end: int = sys.maxsize, own_start: bytes = b'{"event"') -> Iterator[Block]:

@@ -14,13 +14,14 @@ from typing import Any, cast
 
 from ...common.checksums import checksum_of_bytes
 from ..events import Event, FrozenDict
+from .results import Results
 from .state import RunState
 
 _LONG = 1024
 _KEYS_IN_A_PIECE = 256
 _MOST_KNOWN_PARTS = 256
 _MAKERS: dict[str, Callable[[Any], Any]] = {"tuple": tuple, "list": list, "set": set, "piece": dict, "path": Path}
-_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (RunState, *Event.__subclasses__())}
+_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (RunState, Results, *Event.__subclasses__())}
 
 _known_parts: dict[str, Any] = {}
 

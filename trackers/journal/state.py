@@ -28,6 +28,7 @@ from ..events import (
     RunResumed,
     RunStarted,
     RunStopped,
+    RunTagged,
     Status,
     StepEnded,
     SteppedBack,
@@ -42,7 +43,15 @@ Outcome = Literal["finished", "stopped", "paused", "failed", "killed"]
 
 
 NEVER_HELD = frozenset({MetricsLogged, MediaLogged, StepEnded})
-TRUE_OF_ANY_JOB = (CheckpointSaved, CheckpointSlimmed, CheckpointDeleted, MirrorUpdated, TimeMeasured, RunRenamed)
+TRUE_OF_ANY_JOB = (
+    CheckpointSaved,
+    CheckpointSlimmed,
+    CheckpointDeleted,
+    MirrorUpdated,
+    TimeMeasured,
+    RunRenamed,
+    RunTagged,
+)
 _ABOUT_THE_END = (RunStarted, JobDescribed, MonitorUpdated, RunStopped, LoopEnded)
 
 
@@ -65,6 +74,10 @@ class RunState:
     started: RunStarted | None = None
     """How the first job began, which gives the run's id."""
     name: str | None = None
+    job_tags: dict[str, str] = field(default_factory=dict[str, str])
+    """Those with which the jobs have started."""
+    set_tags: dict[str, str | None] = field(default_factory=dict[str, str | None])
+    """Those that were set or removed by hand."""
     jobs: int = 0
     job: JobDescribed | None = None
     """Where the latest job ran, and what."""
@@ -141,6 +154,11 @@ class RunState:
         settings: Mapping[str, Any] = self.experiment.monitor if self.experiment and self.experiment.monitor else {}
         metric, mode = settings.get("metric"), settings.get("mode")
         return Monitor(metric, mode, settings) if isinstance(metric, str) and isinstance(mode, str) else None
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """Those of the jobs' configs, with what was done by hand on top."""
+        return {key: text for key, text in (self.job_tags | self.set_tags).items() if text is not None}
 
     def params_at(self, step: int | None) -> dict[str, Any]:
         """The params that `step` was trained with, and those that were only added later. For None, the latest."""
@@ -280,6 +298,8 @@ class RunState:
                 self._note_resume(event, position)
             case RunRenamed():
                 self.name = event.name
+            case RunTagged():
+                self.set_tags.update(event.tags)
             case JobDescribed():
                 self._note_job(event)
             case ExperimentDescribed():
@@ -353,6 +373,7 @@ class RunState:
         self._job_start, self._job_params, self._job_has_record = event, {}, False
         self._job_is_unbound = False
         self.name = event.name
+        self.job_tags.update(event.tags)
         self.status = "running"
         self.stop = self.loop = self.loop_ended = self.mirror = self.ended = None
 

@@ -16,8 +16,9 @@ from typing import Any
 from ...common.checksums import checksum_of_bytes
 from ...common.errors import JournalError
 from ...common.files import replacing
-from ..events import Event, LoopEnded, MetricsLogged, MonitorUpdated, StepEnded
+from ..events import Event, LoopEnded, MetricsLogged, MonitorUpdated, RunTagged, StepEnded
 from .format import FREQUENT, end_of_whole_lines, is_line_end, skim
+from .results import Results
 from .snapshot import snapshot_of, value_in
 from .state import RunState
 
@@ -30,6 +31,8 @@ _END_BYTES = 32768
 # The summary of a journal that is still growing may fall behind by this much, so that it is written seldom.
 _MOST_BYTES_BEHIND = 32768
 _QUIET_SECONDS = 60
+# A job that writes more in a second does little but log, and would notice the reading of its results.
+_FLOOD_BYTES = 4_000_000
 
 
 @dataclass
@@ -38,6 +41,10 @@ class Glance:
 
     state: RunState = field(default_factory=RunState)
     time: float | None = None
+    step_ended: StepEnded | None = None
+    """The latest."""
+    results: Results = field(default_factory=Results, repr=False)
+    _start: int = 0
     _ended_step: int | None = None
     _logged_step: int | None = None
 
@@ -52,27 +59,46 @@ class Glance:
         state.note(event, position)
         if state.started is not started:
             self._ended_step = self._logged_step = None
+            self._start = position
         elif len(state.resumes) > resumes:
             self._ended_step, self._logged_step = state.resumes[-1][0].step, None
         if state.is_visited or (was_visited and state.has_job_ended and state.ended is not event):
             return
+        if type(event) is RunTagged:
+            return
+        if type(event) is StepEnded:
+            self.step_ended = event
         if isinstance(event, StepEnded | LoopEnded | MonitorUpdated) and event.step is not None:
             self._ended_step = event.step
         elif type(event) is MetricsLogged:
             self._logged_step = event.counted_step
-        if state.ended is None or state.ended is event:
+        # What `reopen` adds to a run that was killed comes after the end of a loop that has no step.
+        is_added = state.loop_ended is not None and state.loop_ended.step is None and state.last_loop is not None
+        if state.ended is event or (state.ended is None and not is_added):
             self.time = event.time
 
+    def read_results(self, journal: Path, end: int) -> None:
+        """Bring the `results` up to byte `end`, to which the events have been noted."""
+        ended_step = self.step_ended.step if self.step_ended else None
+        self.results.advance(journal, self._start, end, self.state, ended_step)
 
-def glance(journal: Path) -> Glance:
-    """Raises `OSError`, or `JournalError` if the file is no journal that this version reads."""
+
+def glance(journal: Path, *, with_results: bool = False) -> Glance:
+    """Raises `OSError`, or `JournalError` if the file is no journal that this version reads.
+
+    Unless it is asked for `with_results`, those may be behind.
+    """
     status = journal.stat()
     seen, position = _summary_of(journal, status) or (Glance(), 0)
-    if position and position == status.st_size:
+    if position and position == status.st_size and (seen.results.position == position or not with_results):
         return seen
     end = end_of_whole_lines(journal)
     for event, after in skim(journal, position, end=end, latest=FREQUENT, saved=lambda: seen.state.checkpoints):
         seen.note(event, after)
+    seconds = (seen.time or 0.0) - (seen.state.started.time if seen.state.started else 0.0)
+    if with_results or end < _FLOOD_BYTES * max(seconds, 0.25):
+        position = min(position, seen.results.position)
+        seen.read_results(journal, end)
     is_growing = not seen.state.has_job_ended and time.time() - status.st_mtime < _QUIET_SECONDS
     if end >= _LEAST_BYTES and end - position > (_MOST_BYTES_BEHIND if position and is_growing else 0):
         with suppress(OSError, RecursionError), replacing(journal.with_name(SUMMARY_NAME)) as partial:

@@ -62,7 +62,7 @@ def valid_events(entries: Iterable[tuple[Event | None, int]], voids: Sequence[Vo
     `voids` are those of all the run's resumes, in order. Facts about a job or about the disk are never void: its start,
     its end, its params, its time and its checkpoints.
     """
-    ahead = [Void(None, sys.maxsize, sys.maxsize), *_in_force(voids)]  # The next one last, and one that never comes.
+    ahead = [Void(None, sys.maxsize, sys.maxsize), *in_force(voids)]  # The next one last, and one that never comes.
     void = ahead.pop()
     valid_up_to = void.start
     was_training = is_in_loop = True
@@ -86,10 +86,10 @@ def valid_events(entries: Iterable[tuple[Event | None, int]], voids: Sequence[Vo
 def leads_to(earlier: int, later: int, voids: Sequence[Void]) -> bool:
     """Whether the run's state at position `earlier` is part of how it got to position `later`."""
     before = [void for void in voids if void.end <= later]
-    return not any(void.start < earlier <= void.end for void in _in_force(before))
+    return not any(void.start < earlier <= void.end for void in in_force(before))
 
 
-def _in_force(voids: Sequence[Void]) -> list[Void]:
+def in_force(voids: Sequence[Void]) -> list[Void]:
     """The latest first. A resume that a later one went back over is void itself, and so voids nothing."""
     found: list[Void] = []
     for void in reversed(voids):

@@ -14,7 +14,7 @@ from ...listeners.loggers.patching import intercept
 from ...listeners.selection import log_numbers, warn_of_absence
 from ...policies.base import CatchesSignals, with_named_members
 from ...trackers.events import RunEnded
-from ...trackers.values import to_params
+from ...trackers.values import STEP_LIMIT, to_params
 from ..checkpoints.items import FrameworkSaver
 from ..checkpoints.writing import is_taking_snapshot, save_with_torch
 from ..loop import Loop, Phase
@@ -50,6 +50,7 @@ class LoopDriver:
         self._timekeeper = loop.timekeeper
         self._awaited_keys = set(policies.monitored_keys - policies.keys_with_deadline)
         self._first_step = 1
+        self._expected_step: int | None = None
         self._optimizers = f"{name}/optimizers"
         self._is_fit_new = False
         """From :meth:`register` until the fit begins to train, or is found to have nothing to train."""
@@ -191,10 +192,13 @@ class LoopDriver:
         if self._length:
             earlier.append(self._length)
 
-    def begin(self, steps_done: int, how_to_resume: str, *, is_finished: bool = False) -> bool:
+    def begin(
+        self, steps_done: int, how_to_resume: str, *, is_finished: bool = False, expected_step: int | None = None
+    ) -> bool:
         """Begin the loop after `steps_done` steps. Returns False if the run has stopped, or if it `is_finished`.
 
         If the run is further than the framework, this raises a `ConfigError` that says to pass `how_to_resume`.
+        `expected_step` is where the framework means to end, from which `resultbus ls` tells the progress.
         """
         self.run.start_run()  # Refuses a run that has ended.
         if self._loop.is_under_run_steps:
@@ -214,7 +218,10 @@ class LoopDriver:
         self._first_step = steps_done + 1
         self._is_fit_new = self._loop.had_no_steps_left = False
         _fits.pop(self.run.dir.resolve(), None)
-        self._loop.begin(self._first_step, None, self)
+        self._expected_step = (
+            None if expected_step is None or not 0 < expected_step < STEP_LIMIT else int(expected_step)
+        )
+        self._loop.begin(self._first_step, None, self, expected=self._expected_step)
         return True
 
     def require_fresh_start(self, how_to_resume: str) -> None:
@@ -255,7 +262,7 @@ class LoopDriver:
         if self._loop.phase is not Phase.RUNNING:
             self._loop.means.log_own()
         if is_baseline:
-            self._loop.begin(self._first_step, None, self)
+            self._loop.begin(self._first_step, None, self, expected=self._expected_step)
 
     def log_settings(self, find: Callable[[], Mapping[str, Any]], free: Collection[str] = ()) -> None:
         """Record what `find` says that the framework knows of this training. Call it in each job, before :meth:`begin`.

@@ -221,7 +221,7 @@ class RunCallback(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
         if self._is_first_epoch:
             self._is_first_epoch = False
-            self._keras_model.stop_training = not self._driver.begin(epoch, _HOW_TO_RESUME)
+            self._keras_model.stop_training = not self._driver.begin(epoch, _HOW_TO_RESUME, expected_step=self._epochs)
             self._resume_callbacks()
             if self._swaps and self._fit.is_latest and self._fit.folder:
                 _assign(_averaged(self._keras_model)[0], self._fit.folder / _TRAINED_FILE)

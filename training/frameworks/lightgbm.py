@@ -150,7 +150,8 @@ class RunCallback:
                 driver.skip_fit(_HOW_TO_RESUME, trees + self._rounds_without_trees)
             else:
                 driver.ask_for(driver.step + 1)
-                driver.begin(trees + self._rounds_without_trees, _HOW_TO_RESUME)
+                last_step = env.end_iteration + self._rounds_without_trees
+                driver.begin(trees + self._rounds_without_trees, _HOW_TO_RESUME, expected_step=last_step)
         finally:
             if not driver.is_training and env.model.current_iteration() > trees:
                 env.model.rollback_one_iter()

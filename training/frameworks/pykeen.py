@@ -99,7 +99,7 @@ class RunCallback(callbacks.TrainingCallback):
         elif loop._epoch >= epochs:
             driver.end()
         else:
-            driver.begin(loop._epoch, _HOW_TO_GO_ON)
+            driver.begin(loop._epoch, _HOW_TO_GO_ON, expected_step=epochs)
         model = uncompiled(loop.model)
         if has_weights or not driver.is_training:
             self._until_first_epoch.callback(wrap_method(model, "reset_parameters_", answering(model)))

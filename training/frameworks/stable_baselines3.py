@@ -101,7 +101,7 @@ class RunCallback(callbacks.BaseCallback):
         self._listening.close()
         if self._fit.has_ended:
             driver.skip_fit(how, model.num_timesteps)
-        elif driver.begin(model.num_timesteps, how, is_finished=is_finished):
+        elif driver.begin(model.num_timesteps, how, is_finished=is_finished, expected_step=model._total_timesteps):
             writer = _Writer(self._hear)
             model.logger.output_formats.append(writer)
             self._listening.callback(model.logger.output_formats.remove, writer)

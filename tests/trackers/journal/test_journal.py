@@ -37,6 +37,7 @@ def test_every_kind_of_event_reads_back_equal():
         run.emit(trackers.MirrorUpdated(3, 30))
         run.emit(trackers.ValuesRecounted(3, 2, {"other": (0.5, INF), "none": ()}))
         run.emit(trackers.SteppedBack(9))
+        run.emit(trackers.RunTagged({"note": "text", "removed": None}))
     events = run.trackers[0].events
     public = [getattr(trackers, name) for name in trackers.__all__]
     assert {type(event) for event in events} == {cls for cls in public if Event in getattr(cls, "__bases__", ())}

@@ -37,6 +37,13 @@ def assert_right(journal=JOURNAL):
     assert repr(glance(journal)).split(", ") == repr(whole_fold(journal)).split(", ")
 
 
+def assert_right_results(journal):
+    cached, fresh = glance(journal, with_results=True).results, whole_fold(journal)
+    fresh.read_results(journal, journal_format.end_of_whole_lines(journal))
+    for name in ("last", "at_best"):
+        assert repr(sorted(getattr(cached, name).items())) == repr(sorted(getattr(fresh.results, name).items()))
+
+
 @pytest.fixture
 def decoded(monkeypatch):
     """The lines that are parsed from now on."""
@@ -75,7 +82,7 @@ def test_a_glance_with_any_summary_equals_the_fold_of_the_whole_journal(data):
     journals = histories()
     with tempfile.TemporaryDirectory(dir=".") as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(summary, "_LEAST_BYTES", 0)
-        patch.setattr(journal_format, "report", lambda _: None)
+        patch.setattr(journal_format, "report_loss", lambda _: None)
         journal, cache = Path(folder, "journal.jsonl"), Path(folder, SUMMARY_NAME)
         text, caches = data.draw(st.sampled_from(journals[:1] * 3 + journals)), []
         for action in data.draw(
@@ -101,6 +108,7 @@ def test_a_glance_with_any_summary_equals_the_fold_of_the_whole_journal(data):
             assert_right(journal)
             assert_right(journal)
             caches += [cache.read_bytes()] if cache.exists() else []
+        assert_right_results(journal)
 
 
 def test_skimming_any_start_of_a_journal_gives_the_state_that_all_its_lines_do():

@@ -31,6 +31,7 @@ from ...events import (
     RunRenamed,
     RunResumed,
     RunStopped,
+    RunTagged,
 )
 from ...media import Histogram, import_extra, write_content
 
@@ -106,6 +107,8 @@ class Translator:
                     self._add_param(key, param_text(value))
             case RunRenamed():
                 self.set_tags({NAME_TAG: event.name})
+            case RunTagged():
+                self.set_tags({key: text or "" for key, text in event.tags.items()})  # A batch cannot delete one.
             case RunResumed():
                 self._add_resume(event)
             case MonitorUpdated() if event.best_step is not None:

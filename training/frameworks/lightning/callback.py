@@ -132,7 +132,7 @@ class RunCallback(EarlyCallback):
         self._has_validated, self._has_trained = False, True
         self._driver.apply_new_settings(self._steps.step)
         is_resuming = self._is_resuming(trainer)
-        if not self._driver.begin(self._steps.step, _HOW_TO_RESUME):
+        if not self._driver.begin(self._steps.step, _HOW_TO_RESUME, expected_step=self._steps.expected_step):
             _stop(trainer)  # The time ran out, or a signal came, since the checkpoint was loaded.
         if is_resuming and self.resume_path:
             self._epoch.resume(self.resume_path.parent)
@@ -457,6 +457,14 @@ class _StepCounter:
     @property
     def step(self) -> int:
         return self.trainer.global_step + self._counted_batches
+
+    @property
+    def expected_step(self) -> int:
+        """Where the fit is to end, or less than 1 if Lightning cannot tell."""
+        trainer = self.trainer
+        if trainer.lightning_module.automatic_optimization and trainer.max_epochs != -1:
+            return trainer.estimated_stepping_batches
+        return trainer.max_steps
 
     def watch_optimizers(self) -> ExitStack:
         """Begin to count. Closing the result takes the hooks off the optimizers."""

@@ -131,7 +131,8 @@ class RunCallback(hooks.WrappingCallback):
             if not (is_finished or self._driver.run.stop or any(folder.glob("rng_state*"))):
                 raise CheckpointError(f"{folder} was saved with save_only_model; start a run with `from_checkpoint`")
             hooks.resume_unlogged_loss(trainer, folder)
-        self._is_idle = not self._driver.begin(self._step(state), how, is_finished=is_finished)
+        last_step = state.max_steps + self._offset
+        self._is_idle = not self._driver.begin(self._step(state), how, is_finished=is_finished, expected_step=last_step)
         control.should_training_stop = self._is_idle
         self._losses = _BatchLosses()
         self._weights = _WeightCheck(model, args, self._driver.monitored_keys)

@@ -1,0 +1,241 @@
+"""What `ls` shows of runs and of settings: as the columns of a table, and as records for JSON and CSV."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, get_args
+
+from ..common.durations import format_duration
+from ..common.errors import first_few
+from ..common.text import counted
+from ..listeners.logs.runs import RunRow, differing_params
+from ..listeners.selection import is_evaluation
+from ..trackers.events import OWN_PREFIX, SYSTEM_PREFIX
+from ..trackers.journal.state import Outcome
+from .cells import LONGEST_CELL, best_cell, cut, in_one_unit, param_cells, status_cell
+from .output import figure
+from .results import SECTIONS, Field, Group, Spread, as_number, identity
+from .terminal import Column
+
+STATUSES = ("running", *get_args(Outcome), "unreadable")
+COLOURS = {"running": "green", "paused": "yellow", "failed": "red", "killed": "red", "unreadable": "red"}
+
+# The ranks of the columns. A narrow terminal loses them in this order.
+_EXTRA, _MINOR, _PARAM, _USEFUL, _ASKED_FOR, _VITAL = range(6)
+_FIRST_PARAMS = 3
+
+
+@dataclass
+class Listing:
+    """A table with the `remarks` that go below it. The first column's cells may all begin with one `folder`."""
+
+    columns: list[Column]
+    remarks: list[str] = field(default_factory=list[str])
+    folder: str = ""
+
+
+def of_runs(rows: Sequence[RunRow], shown: Sequence[Field]) -> Listing:
+    """A line for each run. Its last columns are what is `shown`, and the params and tags that differ."""
+    monitors = {row["monitor"] for row in rows} - {None}
+    paths = [row["run"] for row in rows]
+    statuses = [status_cell(row["status"], row["reason"]) for row in rows]
+    names = ["" if row["name"] == os.path.basename(row["run"]) else row["name"] or "" for row in rows]  # noqa: PTH119
+    bests = [(row["best_value"], row["monitor"]) for row in rows]
+    has_sweeps = len({row["sweep"] for row in rows} - {None}) > 1
+    lefts = ["" if row["seconds_left"] is None else time_left(row["seconds_left"]) for row in rows]
+    columns = [
+        Column("Run", paths, least=20),
+        *_if_any(_of_values("Name", names, _USEFUL)),
+        Column(
+            "Status",
+            statuses,
+            _VITAL,
+            least=len("unreadable"),
+            narrowed=lambda width: [_status_within(cell, width) for cell in statuses],
+            styles=[COLOURS.get(row["status"], "") for row in rows],
+        ),
+        Column("Step", list(map(step_cell, rows)), _ASKED_FOR),
+        *_if_any(Column("Left", lefts, _USEFUL)),
+        *([Column("Sweep", [_text(row["sweep"]) for row in rows], _USEFUL)] if has_sweeps else []),
+        *_if_any(Column("Copy of", [row["copy_of"] or "" for row in rows], _MINOR, least=20)),
+        Column(
+            _best_heading(monitors),
+            ["" if value is None else best_cell(value, key, names_metric=len(monitors) > 1) for value, key in bests],
+            _VITAL if monitors else _EXTRA,
+        ),
+        Column("At", [_text(row["best_step"]) for row in rows], _MINOR if monitors else _EXTRA),
+        *_if_any(_of_latest(rows, monitors)),
+        Column("Age", ["" if row["age"] is None else in_one_unit(row["age"]) for row in rows], _MINOR),
+        *(_of_field(each, rows, _ASKED_FOR) for each in shown),
+    ]
+    taken = {(each.section, each.key) for each in shown}
+    for section, keys in {"params": _differing_params(rows), "tags": _differing_tags(rows)}.items():
+        for number, key in enumerate(key for key in keys if (section, key) not in taken):
+            name = f"tags.{key}" if section == "tags" and any(key in row["params"] for row in rows) else key
+            columns.append(_of_field(Field(name, section, key), rows, _PARAM if number < _FIRST_PARAMS else _EXTRA))
+    folder = os.path.commonprefix(paths).rpartition(os.sep)  # noqa: RUF071 - they may be URLs
+    return Listing(columns, [_tally_of_runs(rows)], "".join(folder[:2]))
+
+
+def of_groups(groups: Sequence[Group[RunRow]], by: Sequence[Field], shown: Sequence[Field]) -> Listing:
+    """A line for each setting, with means and standard deviations."""
+    monitors = {group.monitor for group in groups} - {None}
+    bests = [_spread_cell(group.best, group.best.n) for group in groups]
+    if len(monitors) > 1:
+        bests = [cell and f"{cell} {group.monitor}" for cell, group in zip(bests, groups, strict=True)]
+    statuses = [_tally(group.rows) for group in groups]
+    columns = [
+        *(_of_values(each.name, [group.params[each.name] for group in groups], _VITAL) for each in by),
+        Column("n", [str(size_of(group)) for group in groups], _VITAL),
+        *([Column(_best_heading(monitors), bests, _VITAL)] if monitors else []),
+        *(Column(each.name, [_group_cell(group, each) for group in groups], _ASKED_FOR, least=28) for each in shown),
+        Column("Status", statuses, _USEFUL, least=24, narrowed=lambda width: [cut(each, width) for each in statuses]),
+    ]
+    rows = [row for group in groups for row in group.rows]
+    remarks = [f"{counted(len(groups), 'setting')} of {_tally_of_runs(rows)}"]
+    varying = list(dict.fromkeys(key for group in groups for key in _differing_params(group.rows)))
+    if varying:
+        remarks.append(f"mean ± standard deviation over {first_few(varying)}")
+    # A setting that has only had the easy folds so far would seem to win.
+    covered = {frozenset(_values_of(varying, group.rows, needs_best=bool(monitors))) for group in groups}
+    if len(covered) > 1 and len(set(map(size_of, groups))) > 1:
+        remarks.append("the settings do not have results for the same ones")
+    return Listing(columns, remarks)
+
+
+def size_of(group: Group[RunRow]) -> int:
+    """The number of its runs that have a best, or of all if they monitor nothing."""
+    return group.best.n if group.monitor else len(group.rows)
+
+
+def group_record(group: Group[RunRow], shown: Sequence[Field]) -> dict[str, Any]:
+    """What `--json` says of a setting."""
+    record: dict[str, Any] = {"params": group.params, "n": size_of(group), "monitor": group.monitor, "mode": group.mode}
+    record |= {"best_mean": group.best.mean, "best_std": group.best.std}
+    for each in shown:
+        if texts := _texts_in(group, each):
+            record[f"{each.name}_values"] = texts
+        spread = group.spread(each)
+        record |= {f"{each.name}_mean": spread.mean, f"{each.name}_std": spread.std, f"{each.name}_n": spread.n}
+    statuses = Counter(row["status"] for row in group.rows)
+    return record | {"statuses": dict(statuses), "runs": [row["run"] for row in group.rows]}
+
+
+def flat_records(records: Iterable[dict[str, Any]]) -> tuple[list[str], list[dict[str, Any]]]:
+    """The columns and the rows for a spreadsheet, named as ``pandas.json_normalize`` would."""
+    columns: dict[str, dict[str, None]] = {}
+    rows: list[dict[str, Any]] = []
+    for record in records:
+        row: dict[str, Any] = {}
+        for name, value in record.items():
+            is_section = name in (*SECTIONS, "statuses")
+            cells = {f"{name}.{key}": cell for key, cell in value.items()} if is_section else {name: value}
+            columns.setdefault(name, {}).update(dict.fromkeys(cells))
+            row |= cells
+        rows.append(row)
+    return list(dict.fromkeys(column for names in columns.values() for column in names)), rows
+
+
+def step_cell(row: RunRow) -> str:
+    """That of a live run also says where it is to end."""
+    is_on_its_way = row["status"] == "running" and row["planned_step"] is not None
+    return f"{row['step'] or 0}/{row['planned_step']}" if is_on_its_way else _text(row["step"])
+
+
+def time_left(seconds: float) -> str:
+    """An estimate has no tenths of a second."""
+    return f"{seconds:.0f}s" if seconds < 59.5 else format_duration(max(seconds, 60))
+
+
+def _of_values(heading: str, values: Sequence[Any], rank: int) -> Column:
+    cells = partial(param_cells, ["" if value is None else value for value in values])
+    return Column(heading, cells(LONGEST_CELL), rank, least=16, narrowed=cells)
+
+
+def _of_field(shown: Field, rows: Sequence[RunRow], rank: int) -> Column:
+    if shown.section in ("last", "at_best"):
+        return Column(shown.name, ["" if (value := shown.of(row)) is None else figure(value) for row in rows], rank)
+    if shown.section == "params":  # None is a value there.
+        values = (row["params"].get(shown.key, "") for row in rows)
+        return _of_values(shown.name, ["None" if value is None else value for value in values], rank)
+    return _of_values(shown.name, list(map(shown.of, rows)), rank)
+
+
+def _of_latest(rows: Sequence[RunRow], monitors: set[str | None]) -> Column:
+    """The latest value of each live run: the monitored one, or until there is one, a loss."""
+    keys = [_key_to_follow(row) if row["status"] == "running" else None for row in rows]
+    found = set(keys) - {None}
+    is_plain = found == monitors and len(found) == 1
+    heading = "Last" if is_plain or len(found) != 1 else f"Last {next(iter(found))}"
+    cells = [
+        "" if key is None else best_cell(row["last"][key], key, names_metric=len(found) > 1 and {key} != monitors)
+        for row, key in zip(rows, keys, strict=True)
+    ]
+    return Column(heading, cells, _USEFUL, least=12, narrowed=lambda width: [cut(cell, width) for cell in cells])
+
+
+def _key_to_follow(row: RunRow) -> str | None:
+    keys = (key for key in row["last"] if not key.startswith(SYSTEM_PREFIX))
+    return min(keys, key=lambda key: (key != row["monitor"], "loss" not in key, not is_evaluation(key)), default=None)
+
+
+def _differing_params(rows: Sequence[RunRow]) -> list[str]:
+    return differing_params([(row["params"], bool(row["step"])) for row in rows])
+
+
+def _differing_tags(rows: Sequence[RunRow]) -> list[str]:
+    """A run that is listed alone shows all of its own."""
+    readable = [row["tags"] for row in rows if row["status"] != "unreadable"]
+    keys = dict.fromkeys(key for tags in readable for key in tags if not key.startswith(f"{OWN_PREFIX}."))
+    return [key for key in keys if len(readable) == 1 or len({tags.get(key) for tags in readable}) > 1]
+
+
+def _values_of(keys: Sequence[str], rows: Sequence[RunRow], *, needs_best: bool) -> Iterable[object]:
+    having = (row for row in rows if row["best_value"] is not None or not needs_best)
+    return (tuple(identity(row["params"].get(key)) for key in keys) for row in having)
+
+
+def _group_cell(group: Group[RunRow], shown: Field) -> str:
+    return cut(", ".join(_texts_in(group, shown))) or _spread_cell(group.spread(shown), size_of(group))
+
+
+def _texts_in(group: Group[RunRow], shown: Field) -> list[str]:
+    """The different values, unless all are numbers."""
+    values = [value for value in map(shown.of, group.rows) if value is not None]
+    return [] if None not in map(as_number, values) else list(dict.fromkeys(param_cells(values, 2**31)))
+
+
+def _spread_cell(spread: Spread, usual_count: int) -> str:
+    if spread.mean is None:
+        return ""
+    std = "" if spread.std is None else f" ± {float(f'{spread.std:.2g}'):g}"
+    return figure(spread.mean) + std + ("" if spread.n == usual_count else f" (n={spread.n})")
+
+
+def _best_heading(monitors: set[str | None]) -> str:
+    return f"Best {next(iter(monitors))}" if len(monitors) == 1 else "Best"
+
+
+def _status_within(cell: str, width: int) -> str:
+    """A few letters of a reason say nothing."""
+    status = cell.partition(":")[0]
+    return cut(cell, width) if len(cell) <= width or width >= len(status) + 10 else status
+
+
+def _tally(rows: Sequence[RunRow]) -> str:
+    counts = Counter(row["status"] for row in rows)
+    return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
+
+
+def _tally_of_runs(rows: Sequence[RunRow]) -> str:
+    return f"{counted(len(rows), 'run')}: {_tally(rows)}" if rows else "0 runs"
+
+
+def _if_any(column: Column) -> list[Column]:
+    return [column] if any(column.cells) else []
+
+
+def _text(number: int | None) -> str:
+    return "" if number is None else str(number)

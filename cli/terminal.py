@@ -1,0 +1,120 @@
+"""Fitting a table into the terminal, and keeping what is shown there up to date."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from ..common.text import printable
+from .cells import cut, shortened
+from .output import say, table
+
+_REFRESH_SECONDS = 1.0
+_GAP = 2
+_LONGEST_HEADING = 20
+
+
+@dataclass
+class Column:
+    """Where room is short, the columns of the lowest `rank` are left out, from the right. The first one always stays.
+
+    Before that, the cells of one that has a `least` width are made narrower, by `narrowed` or else by `shortened`.
+    `styles` has one of rich's for each cell, or none.
+    """
+
+    heading: str
+    cells: list[str]
+    rank: int = 0
+    least: int | None = None
+    narrowed: Callable[[int], list[str]] | None = None
+    styles: Sequence[str] = ()
+    width: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.heading = printable(self.heading)
+        self.cells = list(map(printable, self.cells))
+        self.width = max(map(cell_len, self.cells), default=0)
+
+    def within(self, width: int) -> list[str]:
+        if width >= self.width:
+            return self.cells
+        return list(map(printable, self.narrowed(width))) if self.narrowed else shortened(self.cells, width)
+
+
+def plain_lines(columns: Sequence[Column]) -> list[str]:
+    """The whole table, for a pipe or a file."""
+    return table(list(zip(*([column.heading, *column.cells] for column in columns), strict=True)), indent="")
+
+
+def full_width(columns: Sequence[Column]) -> int:
+    """What the table needs if nothing is shortened."""
+    return sum(max(column.width, cell_len(column.heading)) + _GAP for column in columns) - _GAP
+
+
+def fitted(columns: Sequence[Column], width: int, most_rows: int | None = None) -> tuple[list[Text], list[str]]:
+    """The lines of the table, none wider than `width`, and the headings of the columns that had no room."""
+    short_headings = shortened([column.heading for column in columns], _LONGEST_HEADING)
+    widths = {
+        index: max(cell_len(heading), min(column.width, column.least or column.width))
+        for index, (column, heading) in enumerate(zip(columns, short_headings, strict=True))
+    }
+
+    def spare() -> int:
+        return width + _GAP - sum(each + _GAP for each in widths.values())
+
+    while spare() < 0 and len(widths) > 1:
+        del widths[min(list(widths)[1:], key=lambda index: (columns[index].rank, -index))]
+    wanted = {index: max(columns[index].width, cell_len(columns[index].heading)) for index in widths}
+    for index in sorted(widths, key=lambda index: wanted[index] - widths[index]):  # As many as can be come whole.
+        widths[index] = max(min(wanted[index], widths[index] + spare()), 1)
+
+    count = len(columns[0].cells[:most_rows])
+    lines = [Text(style="bold"), *(Text() for _ in range(count))]
+    for index, room in widths.items():
+        column = columns[index]
+        heading = column.heading if cell_len(column.heading) <= room else cut(short_headings[index], room)
+        cells = [heading, *column.within(room)[:count]]
+        used = max(map(cell_len, cells))
+        for line, cell, style in zip(lines, cells, ["", *(column.styles or [""] * count)], strict=False):
+            line.append(cell, style or None).append(" " * (used + _GAP - cell_len(cell)))
+    for line in lines:
+        line.rstrip()
+    return lines, [column.heading for index, column in enumerate(columns) if index not in widths]
+
+
+def remark_lines(remarks: Sequence[str], console: Console) -> list[Text]:
+    """What is said below a table or a chart, wrapped."""
+    return list(Text(printable("; ".join(remarks)), style="dim").wrap(console, console.width)) if remarks else []
+
+
+def put(console: Console, lines: Sequence[Text]) -> None:
+    """Print lines that fit, in colour on a terminal."""
+    if console.is_terminal:
+        console.print(Text("\n").join(lines), soft_wrap=True)
+    else:
+        say(*(line.plain.rstrip() for line in lines))
+
+
+def keep_live(console: Console, look: Callable[[], tuple[Sequence[Text], object]]) -> None:
+    """Show the lines that `look` gives, until Ctrl-C. Looking takes a fifth of the time at most.
+
+    A terminal is redrawn when they have changed, which spares a slow connection. Anywhere else they are printed again
+    when the second thing that `look` gives has changed.
+    """
+    from rich.live import Live
+
+    shown: object = None
+    live = Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=console.is_terminal)
+    with suppress(KeyboardInterrupt), live:
+        while True:
+            began = time.monotonic()
+            lines, progress = look()
+            if console.is_terminal and shown != (shown := (lines, console.size)):
+                live.update(Text("\n", no_wrap=True, overflow="crop").join(lines), refresh=True)
+            elif not console.is_terminal and shown != (shown := [progress]):
+                put(console, [*lines, Text()])
+            time.sleep(max(_REFRESH_SECONDS, 4 * (time.monotonic() - began)))
