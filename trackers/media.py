@@ -27,9 +27,9 @@ from ..common.limits import (
     MOST_TABLE_CHARACTERS,
     MOST_VALUES,
 )
-from ..common.oversize import to_limited
+from ..common.oversize import is_bulk, within_limit
 from ..common.permissions import create_as_private_as
-from ..common.plain import to_plain, to_text
+from ..common.plain import as_mapping, to_plain, to_text
 from .events import MediaKind, MediaLogged
 from .values import ONE_PART, describe, is_one_part, long_key
 
@@ -48,12 +48,13 @@ Cell = bool | int | float | str | None
 
 _EXPECTED_IMAGE = (
     "an array or tensor (height and width, with 1, 3 or 4 channels first or last), a batch of those, "
-    "a PIL image or a matplotlib figure"
+    "a PIL image or a matplotlib figure, or a list of any of these"
 )
 _CHANNELS = (1, 3, 4)
 _PLAIN_MODES = ("L", "RGB", "RGBA")
 _MOST_DIMENSIONS = 64  # As in NumPy. A list may hold itself.
 _GAP = 2
+_LONGEST_CAUSE = 300
 
 _MOST_BYTES_IN_MEMORY = 16 << 20
 _SUFFIX = re.compile(r"(\.tar)?\.[A-Za-z0-9]{1,16}$")
@@ -228,7 +229,8 @@ def _to_array(value: Any, expected: str, most: int) -> Any:
         if array.dtype.name == "bfloat16":  # As JAX gives it.
             array = array.astype("float32")
     except Exception as error:  # Array libraries raise errors of their own.
-        raise InvalidValueError(f"expected {expected}, got {describe(value)}: {error}") from None
+        why = "its parts differ in size" if "inhomogeneous" in str(error) else str(error)[:_LONGEST_CAUSE]
+        raise InvalidValueError(f"expected {expected}, got {describe(value)}: {why}") from None
     if array.dtype.kind not in "biuf":
         raise InvalidValueError(f"expected {expected}, got {describe(value)}")
     return array
@@ -242,6 +244,8 @@ def _count_of(value: Any) -> int:
         if not _has_items(item):
             break
         count, item = count * len(item), item[0]
+    if (figure := _figure_of(item)) is not None:
+        return count * 4 * round(figure.bbox.width * figure.bbox.height)
     if hasattr(item, "getbands"):
         return count * math.prod(item.size) * len(item.getbands())
     return count * math.prod(getattr(item, "shape", ()))
@@ -315,8 +319,22 @@ def _refuse_cell(value: Any) -> NoReturn:
     raise InvalidValueError(f"a cell is over the limit of {limit}; write a file, and use log_file")
 
 
+def _is_bulk_in_cell(part: Any) -> bool:
+    """Like `is_bulk`, but it raises for a part of a cell whose text would not say what it holds."""
+    kind = part.__class__
+    if kind in (str, int, list, dict):
+        return False
+    if _is_picture(part):
+        raise InvalidValueError(f"a cell cannot hold an image ({kind.__name__}); log those with log_image, as a list")
+    is_opaque = kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__ and as_mapping(part) is part
+    if (is_opaque and not isinstance(part, Mapping)) or (hasattr(part, "columns") and hasattr(part, "shape")):
+        raise InvalidValueError(f"a cell cannot hold a {kind.__name__}; give it a number, a text, a list or a dict")
+    return is_bulk(part)
+
+
 def _cell(value: Any) -> Cell:
-    plain = to_plain(value) if type(value) in (float, int) else to_limited(value, _refuse_cell)
+    is_number = type(value) in (float, int)
+    plain = to_plain(value) if is_number else within_limit(to_plain(value, spares=_is_bulk_in_cell), _refuse_cell)
     if isinstance(plain, float) and not math.isfinite(plain):  # JSON has no such numbers.
         return str(plain)
     return json.dumps(plain, ensure_ascii=False) if isinstance(plain, list | dict) else plain
@@ -333,20 +351,55 @@ def _to_png(value: Any) -> bytes:
     png = io.BytesIO()
     figure = _figure_of(value)
     if figure is not None:
-        _require_at_most(MOST_NUMBERS, 4 * round(figure.bbox.width * figure.bbox.height), "numbers")
+        _require_at_most(MOST_NUMBERS, _count_of(figure), "numbers")
         figure.savefig(png, format="png")
         return png.getvalue()
     pil = import_extra("PIL.Image")
-    if isinstance(value, pil.Image) and value.mode[0] not in "IF":  # Those hold numbers of any size.
-        mode = value.mode if value.mode in _PLAIN_MODES else "L" if value.mode == "1" else "RGBA"
-        _require_at_most(MOST_NUMBERS, math.prod(value.size) * len(mode), "numbers")
-        image = value if value.mode == mode else value.convert(mode)
-    else:
-        pixels = _as_grid(_as_bytes(_as_batch(value)))
+    image = _in_plain_mode(value)
+    if image is None:
+        pixels = _as_grid(_each_image(value) if _is_list_of_images(value) else _as_bytes(_as_batch(value)))
         image = pil.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
     # The loop waits for this. The default level takes up to three times as long, for a file that is a tenth smaller.
     image.save(png, format="png", compress_level=1)
     return png.getvalue()
+
+
+def _is_picture(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())) or _figure_of(value) is not None
+
+
+def _in_plain_mode(value: Any) -> Any:
+    """A PIL image in a mode that each viewer shows. None for anything else, or one that holds numbers of any size."""
+    if not isinstance(value, import_extra("PIL.Image").Image) or value.mode[0] in "IF":
+        return None
+    mode = value.mode if value.mode in _PLAIN_MODES else "L" if value.mode == "1" else "RGBA"
+    _require_at_most(MOST_NUMBERS, math.prod(value.size) * len(mode), "numbers")
+    return value if value.mode == mode else value.convert(mode)
+
+
+def _is_list_of_images(value: Any) -> bool:
+    """Lists of numbers are the rows of one image."""
+
+    def is_image(item: Any) -> bool:
+        return len(getattr(item, "shape", ())) >= 2 or _is_picture(item)
+
+    return type(value) in (list, tuple) and len(value) > 0 and all(map(is_image, value))
+
+
+def _each_image(items: Sequence[Any]) -> list[Any]:
+    """Arrays of bytes, whose sizes and channels may differ. Other numbers share one scale, as in a batch."""
+    numpy, pil = import_extra("numpy"), import_extra("PIL.Image")
+    _require_at_most(MOST_NUMBERS, sum(map(_count_of, items)), "numbers")
+    batches: list[Any] = []
+    for item in items:
+        picture = _in_plain_mode(item if _figure_of(item) is None else pil.open(io.BytesIO(_to_png(item))))
+        batches.append(_as_batch(item) if picture is None else numpy.atleast_3d(picture)[None])
+    if unscaled := [index for index, batch in enumerate(batches) if batch.dtype != numpy.uint8]:
+        scaled = _as_bytes(numpy.concatenate([batches[index].ravel() for index in unscaled]))
+        for index in unscaled:
+            size = batches[index].size
+            batches[index], scaled = scaled[:size].reshape(batches[index].shape), scaled[size:]
+    return list(chain.from_iterable(batches))
 
 
 def _figure_of(value: Any) -> Any:
@@ -393,17 +446,24 @@ def _as_bytes(batch: Any) -> Any:
         return (batch + 0.5).astype("uint8")
 
 
-def _as_grid(batch: Any) -> Any:
-    """The images side by side, in rows that make about a square."""
-    count, height, width, channels = batch.shape
+def _as_grid(images: Any) -> Any:
+    """The images side by side, in rows that make about a square. Each has the room of the largest."""
+    count = len(images)
     if count == 1:
-        return batch[0]
+        return images[0]
+    height, width, channels = map(max, zip(*{image.shape for image in images}, strict=True))
     columns = math.ceil(math.sqrt(count))
     shape = (math.ceil(count / columns) * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, channels)
+    if count * height * width * channels > MOST_NUMBERS:
+        raise InvalidValueError(f"a grid of {count:,} places of {height} by {width} is too large; log fewer at a time")
     grid = import_extra("numpy").full(shape, 128, "uint8")
-    for index, image in enumerate(batch):
+    for index, image in enumerate(images):
         top, left = index // columns * (height + _GAP), index % columns * (width + _GAP)
-        grid[top : top + height, left : left + width] = image
+        place = grid[top : top + image.shape[0], left : left + image.shape[1]]
+        if channels == 4 and image.shape[2] < 4:
+            place[..., 3] = 255
+            place = place[..., :3]
+        place[...] = image
     return grid
 
 

@@ -22,6 +22,7 @@ from .events import FrozenDict
 STEP_LIMIT = 2**63
 ONE_PART = "only this rank's part of a DTensor; call its full_tensor() on all ranks, and log that"
 _MOST_LISTED = 20
+_LONGEST_QUOTE = 120
 _SHOWN_OF_A_KEY = 100
 
 
@@ -150,7 +151,8 @@ def describe(value: Any) -> str:
     if shape := getattr(value, "shape", None):
         return f"a {type(value).__name__} of shape {tuple(shape)}"
     shown = value[: reprlib.aRepr.maxlist + 1] if type(value) in (list, tuple) else value
-    return f"{reprlib.repr(to_limited(shown, lambda _: '...'))} ({type(value).__name__})"
+    text = reprlib.repr(to_limited(shown, lambda _: "..."))  # It shortens each level, of which there may be many.
+    return f"{text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + '...'} ({type(value).__name__})"
 
 
 def fetched_together(entries: list[tuple[str, Any]]) -> list[tuple[str, Any]]:

@@ -60,6 +60,22 @@ def test_a_batch_becomes_a_grid(shape):
         assert grid[::8, ::9].tolist() == [[0, 1, 2], [3, 4, 128]]
 
 
+def test_a_list_becomes_a_grid_whatever_its_images_sizes_and_kinds():
+    images = [np.full((3, 6, 5), 0.2), np.ones((2, 7)), Image.new("RGBA", (2, 2), (1, 2, 3, 4)), Image.new("P", (1, 1))]
+    grid = pixels_of(content("image", images))
+    assert grid.shape == (2 * 6 + 2, 2 * 7 + 2, 4)
+    assert grid[::8, ::9].tolist() == [[[51, 51, 51, 255], [255] * 4], [[1, 2, 3, 4], [0, 0, 0, 255]]]
+    assert pixels_of(content("image", [np.zeros((5, 6))] * 3)).shape == (12, 14), "three images are no channels"
+    with pytest.raises(InvalidValueError, match=r"^.{,450}its parts differ in size$"):
+        content("image", [np.ones((3, 24, 32)).tolist(), np.ones((3, 32, 24)).tolist()])
+
+
+@pytest.mark.parametrize("cell", [Image.new("RGB", (2, 2)), {"in": [Image.new("L", (2, 2))]}, object()])
+def test_a_table_refuses_a_cell_that_it_would_lose(cell):
+    with pytest.raises(InvalidValueError, match="a cell cannot hold"):
+        content("table", [{"label": "cat", "sample": cell}])
+
+
 @pytest.mark.heavy
 def test_tensors_and_figures_are_images():
     import jax.numpy as jnp
