@@ -23,6 +23,7 @@ NAMES = (
     "imports",
     "attach",
     "reading",
+    "curves",
     "tuning",
     "tuning_risk",
     "printed",
