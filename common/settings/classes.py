@@ -1,5 +1,6 @@
 """The classes that a config names: finding one by its dotted path, checking its settings, and building it."""
 
+import functools
 import inspect
 import pkgutil
 import sys
@@ -117,6 +118,11 @@ def signature_of(cls: type) -> inspect.Signature:
         return inspect.Signature([inspect.Parameter("fields", inspect.Parameter.VAR_KEYWORD)])
     if issubclass(cls, BaseModel):
         return inspect.signature(cls)
+    return _without_self(constructor)
+
+
+@functools.lru_cache
+def _without_self(constructor: Any) -> inspect.Signature:
     signature = inspect.signature(constructor)
     parameters = list(signature.parameters.values())
     has_self = bool(parameters) and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL

@@ -87,8 +87,8 @@ class Request:
     With `marks_void`, the events of a journal that a resume made void come as `Voided`, which no listener hears. So
     does what a visit says about the run. With `drops_void`, those that are void when they are read do not come.
 
-    `in_bulk` is much quicker. A journal's values without any of `keys`, and its ends of steps, may then come in a
-    `Stretch`. Unless `only` is set, a `Log` also gives all values as `Columns`.
+    `in_bulk` is much quicker. A journal's values without any of `keys`, and with `marks_void` its ends of steps, may
+    then come in a `Stretch`. Unless `only` is set, a `Log` also gives all values as `Columns`.
     """
 
     keys: Collection[str] = ()

@@ -14,6 +14,7 @@ _VALUES_AT_ONCE = 100_000
 # What is done for each key of a batch takes as long as reading tens of values, so many keys make a larger batch.
 _VALUES_FOR_EACH_KEY = 100
 _MOST_VALUES_AT_ONCE = 1_000_000
+_MOST_KINDS_OF_CALL = 256
 
 
 class Column(NamedTuple):
@@ -60,7 +61,7 @@ class _Batch:
         self.count = 0
         self._steps: list[int] = []
         self._times: list[float] = []
-        self._by_keys: dict[tuple[str, ...], tuple[list[int], list[float]]] = {}
+        self._by_keys: dict[tuple[str, ...], tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
         """The numbers of those calls, and their values one call after the other."""
         self._keys: set[str] = set()
 
@@ -68,10 +69,16 @@ class _Batch:
         keys = tuple(metrics)
         alike = self._by_keys.get(keys)
         if alike is None:
-            alike = self._by_keys[keys] = ([], [])
             self._keys.update(keys)
-        alike[0].append(len(self._steps))
-        alike[1].extend(metrics.values())
+        if alike is not None or len(self._by_keys) < _MOST_KINDS_OF_CALL:
+            calls, values = alike or self._by_keys[keys]
+            calls.append(len(self._steps))
+            values.extend(metrics.values())
+        else:  # The keys come in ever new combinations.
+            for key, value in metrics.items():
+                calls, values = self._by_keys[key,]
+                calls.append(len(self._steps))
+                values.append(value)
         self._steps.append(step)
         self._times.append(time)
         self.count += len(keys)
@@ -93,7 +100,7 @@ class _Batch:
                 calls, values = _merged(parts[key])
                 steps, times = self._axes_of(calls)
             else:
-                steps, times = axes[calls[0]] = axes.get(calls[0]) or self._axes_of(calls)
+                steps, times = axes[id(calls)] = axes.get(id(calls)) or self._axes_of(calls)
             by_key[key] = Column(steps, array("d", values), times)
         return [Columns(by_key, time=self._times[-1])]
 

@@ -44,7 +44,7 @@ class JournalReader(Reader):
         self._request = request
         self._without = without
         self._only_key = only_key
-        self._in_bulk = StretchReader(path, request.keys, self._needs_values)
+        self._in_bulk = StretchReader(path, request.keys, self._needs_values, needs_ends=request.marks_void)
         self._first_position = 0
         self._voids: list[Void] = []
         self._visits: set[int] = set()

@@ -42,14 +42,17 @@ class StretchReader:
     """Reads a journal like `read_from`, but gives a :class:`Stretch` for the lines between two other events.
 
     A `MetricsLogged` with one of `keys` is such an other event. While `needs_values` says no, a stretch has at most
-    its last call.
+    its last call. Likewise without `needs_ends`.
     """
 
-    def __init__(self, path: Path, keys: Collection[str], needs_values: Callable[[], bool]) -> None:
+    def __init__(
+        self, path: Path, keys: Collection[str], needs_values: Callable[[], bool], *, needs_ends: bool
+    ) -> None:
         self._path = path
         self._folder = path.absolute().parent
         self._keys = [to_json(key) for key in keys]
         self._needs_values = needs_values
+        self._needs_ends = needs_ends
         self._unknown_kinds: set[str] = set()
 
     def entries(self, start: int, end: int) -> Iterator[tuple[Event | None, int]]:
@@ -88,11 +91,11 @@ class StretchReader:
                 yield from self.one_by_one(starts[single], starts[done]) if event is None else [(event, starts[done])]
 
     def _stretch(self, lines: list[bytes], are_values: bytes, are_ends: bytes) -> Stretch:
-        if self._needs_values():
-            calls = _parsed(list(compress(lines, are_values)), MetricsLogged)
-        else:
-            calls = _parsed(lines[-1:] if are_values[-1] else [], MetricsLogged)
-        ends = _parsed(list(compress(lines, are_ends)), StepEnded)
+        def chosen(are_of_kind: bytes, are_needed: bool) -> list[bytes]:
+            return list(compress(lines, are_of_kind) if are_needed else compress(lines[-1:], are_of_kind[-1:]))
+
+        calls = _parsed(chosen(are_values, self._needs_values()), MetricsLogged)
+        ends = _parsed(chosen(are_ends, self._needs_ends), StepEnded)
         steps, times = (list(map(itemgetter(name), ends)) for name in ("step", "time"))
         time = calls[-1]["time"] if are_values[-1] else times[-1]
         return Stretch(calls, array("q", steps), array("d", times), time=time)

@@ -88,9 +88,10 @@ def test_a_journal_gives_the_same_values_also_with_damage(calls, damages, keys):
 
 def test_batches_stay_small_and_a_poll_has_only_what_is_new(monkeypatch):
     monkeypatch.setattr(columns, "_VALUES_AT_ONCE", 500)
+    monkeypatch.setattr(columns, "_MOST_KINDS_OF_CALL", 2)
     with resultbus.start({"dir": "run", "trackers": [], "checkpoints": False}) as run:
         for step in run.steps(3000):
-            run.log_metrics({"a": step, "b": 1} if step % 7 else {"b": 2})
+            run.log_metrics({key: step * number for number, key in enumerate("abc", 2) if step % number})
         events = list((log := in_bulk("run")).poll())
         assert by_columns(events) == by_events("run")
         assert sum(type(event) is columns.Columns for event in events) > 3
