@@ -8,6 +8,7 @@ const MARKS = {kept: "circle-open", stop: "x", best: "star"};
 const MOST_POINTS_WITH_DOTS = 30;
 // A param whose values span this factor was most likely searched on a log scale.
 const WIDE = 30;
+const MOST_VALUES_AS_TICKS = 5;
 const TIME_UNITS = [["hours", 3600], ["minutes", 60], ["seconds", 1]];
 
 // Plotly would read tags and entities in a name.
@@ -41,7 +42,7 @@ function markTrace(of, symbol, marks, isSmall) {
 function nonFiniteTraces(run, {xs, values}) {
   const places = values.flatMap((value, index) => (Number.isFinite(value) ? [] : [index]));
   return !places.length ? [] : [traceOf(run, {
-    x: places.map(index => xs[index]), y: places.map(() => 0.98), yaxis: "y2", mode: "markers",
+    x: places.map(index => xs[index]), y: places.map(() => 0.98), yaxis: "y2", mode: "markers", cliponaxis: false,
     hovertext: places.map(index => String(values[index])), hoverinfo: "x+text+name",
     marker: {symbol: "triangle-up", size: 8, color: run.colour},
   })];
@@ -85,10 +86,10 @@ const FIGURES = {
       return members.length ? [{group, points: band(members), runs: members.length}] : [];
     });
     const singles = scene.groups.length && !scene.showsSingleRuns ? [] : found;
-    const greyFirst = of => (a, b) => (a[of].colour !== GREY) - (b[of].colour !== GREY);
+    const bestOnTop = of => (a, b) => b[of].place - a[of].place;
     const traces = [
-      ...[...singles].sort(greyFirst("run")).flatMap(each => runTraces(each, scene)),
-      ...bands.sort(greyFirst("group")).flatMap(each => groupTraces(each.group, each.points, each.runs, isLogarithmic)),
+      ...[...singles].sort(bestOnTop("run")).flatMap(each => runTraces(each, scene)),
+      ...bands.sort(bestOnTop("group")).flatMap(each => groupTraces(each.group, each.points, each.runs, isLogarithmic)),
       ...found.flatMap(({run, line}) => nonFiniteTraces(run, line)),
     ];
     const monitoring = isMain ? singles.map(({run}) => run).filter(run => run.metric === key).reverse() : [];
@@ -127,8 +128,10 @@ const FIGURES = {
       hovertext: runs.map(run => asText(run.name)), marker: {size: 9, opacity: 0.85, color: runs.map(run => run.colour)},
     };
     const isWide = lowest(numbers) > 0 && WIDE * lowest(numbers) <= highest(numbers);
+    const cells = new Map(runs.map(run => values[run.number]));
+    const ticks = cells.size <= MOST_VALUES_AS_TICKS ? {tickvals: [...cells.keys()], ticktext: [...cells.values()]} : {};
     const xaxis = !areNumbers ? {type: "category", categoryorder: "category ascending"}
-      : isWide ? {type: "log", dtick: 1} : {type: "linear"};
+      : isWide ? {type: "log", dtick: 1, ...ticks} : {type: "linear", ...ticks};
     return {traces: [trace], xaxis, curves: y.map(value => [value]), marked: y.slice(-1)};
   },
 

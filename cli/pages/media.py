@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...common.errors import JournalError
 from ...common.secrets import redact
@@ -12,13 +12,15 @@ from ...trackers.media import Histogram, Table
 from .page import PageTable, Part, rendered
 
 MOST_KEYS = 36
-_MOST_RUNS = 12
 _MOST_STEPS = 256
 _MOST_ROWS = 100
 _MOST_CHARACTERS = 20_000
 _LARGEST_IMAGE_BYTES = 8 << 20
-# For all of a page's frames. The latest of each key and run is shown whatever it weighs.
-_BUDGET_BYTES = 12 << 20
+# A key shows so many runs at a time. The latest of the best ones is on the page whatever it weighs.
+_RUNS_IN_SIGHT = 12
+_BYTES_IN_SIGHT = 12 << 20
+# For the runs that only the filter brings into sight.
+_BYTES_OF_THE_REST = 2 << 20
 _LEAST_BYTES_OF_A_FRAME = 2000
 
 
@@ -56,16 +58,6 @@ class Frames:
         return [*(event for _, event in earlier), latest]
 
 
-class MediaGroup(NamedTuple):
-    """The figures of one key. `spec` is for the page's script."""
-
-    key: str
-    kind: str
-    spec: dict[str, Any]
-    is_thinned: bool
-    runs_left_out: int
-
-
 @dataclass
 class _Figure:
     """One logged image, text, histogram, table or file. What cannot be shown has only a `note`."""
@@ -83,22 +75,29 @@ class Gallery:
     def __init__(self) -> None:
         self.parts: dict[object, Part] = {}
 
-    def groups(self, runs: Mapping[int, Mapping[tuple[str, str], Frames]]) -> tuple[list[MediaGroup], int]:
-        """Those of `runs`, which are given by their numbers on the page, best first; and how many keys are left out."""
+    def groups(self, runs: Mapping[int, Mapping[tuple[str, str], Frames]]) -> tuple[list[dict[str, Any]], int]:
+        """A description of each key's figures, and how many keys are left out. `runs` has their numbers, best first."""
         names = list(dict.fromkeys(name for media in runs.values() for name in media))
         having = {name: [number for number, media in runs.items() if name in media] for name in names[:MOST_KEYS]}
-        most = _most_frames([runs[number][name] for name, numbers in having.items() for number in numbers[:_MOST_RUNS]])
+        first = [runs[number][name] for name, numbers in having.items() for number in numbers[:_RUNS_IN_SIGHT]]
+        rest = [runs[number][name] for name, numbers in having.items() for number in numbers[_RUNS_IN_SIGHT:]]
+        most = dict.fromkeys(first, _most_frames(first, _BYTES_IN_SIGHT) or 1)
+        most |= dict.fromkeys(rest, _most_frames(rest, _BYTES_OF_THE_REST))
         earlier, self.parts = self.parts, {}
-        groups: list[MediaGroup] = []
+        groups: list[dict[str, Any]] = []
         for name, numbers in having.items():
-            shown = {number: runs[number][name].chosen(most) for number in numbers[:_MOST_RUNS]}
+            of_runs = {number: runs[number][name] for number in numbers}
+            shown = {number: frames.chosen(most[frames]) for number, frames in of_runs.items() if most[frames]}
             figures = [
-                {"run": number, "frames": [(event.step, self._part(event, earlier).name) for event in events]}
+                {
+                    "run": number,
+                    "frames": [(event.step, self._part(event, earlier).name) for event in events],
+                    "isThinned": len(events) < of_runs[number].count,
+                }
                 for number, events in shown.items()
             ]
-            is_thinned = any(len(events) < runs[number][name].count for number, events in shown.items())
-            spec = {"key": name[0], "kind": name[1], "figures": figures}
-            groups.append(MediaGroup(*name, spec, is_thinned, runs_left_out=len(numbers) - len(shown)))
+            spec = {"key": name[0], "kind": name[1], "figures": figures, "runs": numbers, "most": _RUNS_IN_SIGHT}
+            groups.append(spec)
         return groups, len(names) - len(having)
 
     def _part(self, event: MediaLogged, earlier: Mapping[object, Part]) -> Part:
@@ -113,10 +112,10 @@ class Gallery:
         return part
 
 
-def _most_frames(all_frames: Sequence[Frames]) -> int:
-    """How many each may show, so that together they stay within the budget."""
+def _most_frames(all_frames: Sequence[Frames], budget: int) -> int:
+    """How many each may show, so that together they stay within the `budget`. That may be none."""
     most = _MOST_STEPS + 1
-    while most > 1 and sum(_weight(event) for frames in all_frames for event in frames.chosen(most)) > _BUDGET_BYTES:
+    while most and sum(_weight(event) for frames in all_frames for event in frames.chosen(most)) > budget:
         most = most // 2 + (most > 2)
     return most
 

@@ -237,16 +237,21 @@ function arrange(table) {
 
 // One slider moves all runs, each of which shows its latest up to that step. At its end it stays with the newest.
 function showMedia(element) {
-  const {key, kind, figures} = JSON.parse(element.dataset.media);
+  const {key, kind, figures, runs: having, most} = JSON.parse(element.dataset.media);
   const id = `${kind} ${key}`;
   if (!element.firstChild) {
     const label = made("label", {textContent: "Step"});
     label.append(made("input", {type: "range", min: 0, ariaLabel: `The step of ${key}`}), made("output"));
-    element.append(label, made("div", {className: "grid"}));
+    element.append(label, made("div", {className: "grid"}), made("p"));
   }
-  const [label, grid] = element.children, [slider, output] = label.children;
+  const [label, grid, remark] = element.children, [slider, output] = label.children;
   const runs = new Map(scene.runs.map(run => [run.number, run]));
-  const shown = figures.filter(({run}) => runs.has(run));
+  const shown = figures.filter(({run}) => runs.has(run)).slice(0, most);
+  const others = having.filter(run => runs.has(run)).length - shown.length;
+  remark.textContent = [
+    shown.some(figure => figure.isThinned) && "Some steps are left out, to keep the page small.",
+    others && `Runs that have this key too: ${others}. ${figures.length < having.length ? "--where" : "The filter"} chooses among them.`,
+  ].filter(Boolean).join(" ");
   const steps = [...new Set(ascending(shown.flatMap(({frames}) => frames.map(([step]) => step))))];
   const place = Math.max(steps.findLastIndex(step => step <= (chosen.steps.get(id) ?? Infinity)), 0);
   label.hidden = steps.length < 2;
@@ -262,7 +267,7 @@ function showMedia(element) {
     const run = runs.get(number);
     const [step, part] = frames.findLast(([each]) => each <= steps[place]) ?? [];
     const figure = grid.children[index] ?? grid.appendChild(made("figure", {className: kind}));
-    const caption = [scene.hasSeveralRuns && run.name, part ? `step ${step}` : "none yet"].filter(Boolean).join(", ");
+    const caption = [scene.hasSeveralRuns && run.name, part ? `step ${step}` : "none up to here"].filter(Boolean).join(", ");
     const next = made("figure");
     next.append(made("figcaption", {textContent: caption}), fromHtml(parts.get(part) ?? ""));
     for (const image of all("img", next)) image.alt = key;

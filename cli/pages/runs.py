@@ -8,7 +8,7 @@ from typing import Any
 from ...listeners.logs.reading import each_run
 from ...listeners.logs.runs import Entrant, differing_params, standings
 from ...trackers.events import facts_of
-from ..curves import MOST_BUCKETS, MOST_CURVES, STEP
+from ..curves import MOST_BUCKETS, MOST_CURVES, STEP, TIME
 from ..results import Field, Fields, Group, grouped, meeting
 from .media import Gallery
 from .page import Page, PageTable, Part, packed, rendered
@@ -93,9 +93,7 @@ class RunsPage:
         groups, members = self._groups(entries)
         group_of = {run: number for number, of_group in enumerate(members) for run in of_group}
         curves = self._curves(runs, places, monitored, charted)
-        media, media_left_out = self._gallery.groups(
-            {at: runs[at].media for at in sorted(places, key=places.__getitem__)}
-        )
+        media, media_left_out = self._gallery.groups({at: runs[at].media for at in _in_turn(runs, places, members)})
         is_simulated = self.reading.policies is not None
         job = runs[0].curves.state.job if len(runs) == 1 else None
         title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
@@ -181,6 +179,12 @@ def _ranked(runs: list[ShownRun]) -> tuple[list[Entry], dict[int, int]]:
     return entries, {at: place for place, at in enumerate(queue)}
 
 
+def _in_turn(runs: list[ShownRun], places: dict[int, int], members: list[list[ShownRun]]) -> list[int]:
+    """The numbers of the runs by their places, but first the best of each group, then its second, and so on."""
+    turns = {run: turn for of_group in members for turn, run in enumerate(of_group)}
+    return sorted(places, key=lambda at: (turns.get(runs[at], len(runs)), places[at]))
+
+
 def _short_names(names: list[str]) -> list[str]:
     """The names without the folders that all have in common, and numbered if two are the same."""
     paths = [name.rstrip("/").split("/") for name in names]
@@ -203,7 +207,7 @@ def _sorted_keys(runs: list[ShownRun], monitored: list[str]) -> tuple[list[str],
             having.setdefault(key, []).append(run)
     scores: list[str] = []
     charted: list[str] = []
-    others = [key for key in having if key not in monitored]
+    others = [key for key in having if key not in monitored and (key != runs[0].curves.x or key in (STEP, TIME))]
     for key in others:
         # While all are live, the first value of a curve looks like a score.
         if all(_has_one_value(run, key) for run in having[key]) and any(map(_has_ended, having[key])):
