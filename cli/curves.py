@@ -89,6 +89,7 @@ class FollowedRun:
         self.monitored = monitored or self._monitored_by_summary()
         self._is_own_monitor = monitored is None
         self._hints, self._keys, self._buckets, self._most_curves = hints, keys, buckets, most_curves
+        self._is_final = False
         self.log = self._new_log()
         self._begin({})
 
@@ -111,6 +112,7 @@ class FollowedRun:
 
     def news(self, *, final: bool = False, progress: Callable[[float], object] | None = None) -> Iterator[Event]:
         """Like :meth:`refresh`, but it passes the events on. After a `StartedOver` they all come again."""
+        self._is_final = final
         while True:
             self.log.request.progress = progress
             for event in self.log.read() if final else self.log.poll():
@@ -157,6 +159,25 @@ class FollowedRun:
         xs = self._axis_for(points)(wanted, np.interp(wanted, points.steps, points.times))
         return list(zip(xs.tolist(), points.values[before].tolist(), strict=True))
 
+    def values_at(self, step: int) -> dict[str, float]:
+        """Each key's value at a `step` of the monitored one. For those not kept, it reads the log once more."""
+        if self._values_at[0] != step:
+            self._values_at = (step, {})
+        known = self._values_at[1]
+        for key, latest in self.latest.items():
+            if latest.step == step:
+                known[key] = latest.value
+            elif key in self._curves and self._curves[key].has_all_from(step):
+                known[key] = self._curves[key].value_at(step)
+        if unknown := self.latest.keys() - known.keys():
+            known |= dict.fromkeys(unknown) | dict(self._logged_at(step, unknown))
+        monitored = self._counted_curve.thinned().points
+
+        def is_comparable(curve: Curve | None) -> bool:
+            return not curve or not self._counted_curve or _counts_alike(monitored, curve.thinned().points)
+
+        return {key: value for key, value in known.items() if value is not None and is_comparable(self.curve(key))}
+
     def lack_of_x(self) -> LogError | None:
         """Why the values so far cannot be placed on the x axis, if they cannot."""
         if self.x == STEP or self._is_by_clock or len(self._points_of_x().steps):
@@ -174,6 +195,13 @@ class FollowedRun:
     def _new_log(self) -> Log:
         keys = [*self._keys, self.monitored.key] if self.monitored else self._keys
         return Log(self.source, Request(list(dict.fromkeys(keys)), marks_void=True, in_bulk=True, **self._hints))
+
+    def _logged_at(self, step: int, keys: set[str]) -> Iterator[tuple[str, float]]:
+        log = self._new_log()
+        for event in log.read() if self._is_final else log.poll():
+            for key, column in event.by_key.items() if type(event) is Columns else ():
+                if key in keys and len(places := np.flatnonzero(np.asarray(column.steps) == step)):
+                    yield key, column.values[int(places[-1])]
 
     def _monitored_by_summary(self) -> Monitored | None:
         with suppress(OSError, JournalError):  # Reading the log says why.
@@ -193,6 +221,7 @@ class FollowedRun:
         self._repeats: tuple[int | None, float, int] = (None, 0.0, 0)
         """The step of the last monitored value, and the sum and the number of those at that step."""
         self._x_points: Points | None = None
+        self._values_at: tuple[int | None, dict[str, float | None]] = (None, {})
         self._first_time = math.inf
         self._last_time = self._waited = 0.0
 

@@ -63,8 +63,9 @@ def report(
 
     policies = options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta).resolved()
     hints = options.hints(step_column, pattern)
-    reading = Reading(hints, metrics, x, policies if has_policy(policies) else None, bool(where or group_by or show))
-    runs = RunsPage(logs, reading, Choice(where or (), group_by or (), show or ()))
+    choice = Choice(where or (), group_by or (), show or ())
+    asked = [*choice.where, *choice.group_by, *choice.show]
+    runs = RunsPage(logs, Reading(hints, metrics, x, policies if has_policy(policies) else None, asked), choice)
     (_keep_current if watch else _write_once)(runs, options.page_output(output, "report", overwrite))
 
 
@@ -94,7 +95,7 @@ def _keep_current(followed: "RunsPage", output: Output) -> None:
     from .pages.live import LivePage
 
     shown: object = None
-    told: set[str] = set()
+    told, earlier = set[str](), set[str]()
     with suppress(KeyboardInterrupt), _ending_like_ctrl_c(), _reporting_once(), LivePage(output) as live:
         while True:
             began = time.monotonic()
@@ -104,9 +105,12 @@ def _keep_current(followed: "RunsPage", output: Output) -> None:
             if shown is None:
                 say(f"Wrote {output.path}. It stays current in a browser until you press Ctrl-C here.")
             shown = (state, notes)
-            for problem in sorted({*followed.problems, *(str(run.error) for run in followed.runs if run.error)} - told):
+            # A run that is being made looks faulty for a moment, so only what lasts is told.
+            problems = {*followed.problems, *(str(run.error) for run in followed.runs if run.error)}
+            for problem in sorted((problems & earlier) - told):
                 told.add(problem)
                 complain(problem)
+            earlier = problems
             # It should take no more than a fifth of a core from the runs.
             time.sleep(min(max(_REFRESH_SECONDS, 4 * (time.monotonic() - began)), _LONGEST_PAUSE_SECONDS))
 

@@ -97,6 +97,15 @@ class Curve:
         """Minus infinity while there are no values."""
         return self._steps[-1] if self._steps else self._last_older_step
 
+    def has_all_from(self, step: int) -> bool:
+        """Whether nothing from `step` on has been thinned."""
+        return step > self._last_older_step
+
+    def value_at(self, step: int) -> float | None:
+        """Among the values that have not been thinned."""
+        place = bisect_left(self._steps, step)
+        return self._values[place] if place < len(self._steps) and self._steps[place] == step else None
+
     def add(self, step: int, value: float, time: float) -> None:
         self.drop_from(step)
         if not self._ahead or step < self._limit():

@@ -168,6 +168,7 @@ class Chart {
     const figure = FIGURES[spec.kind](spec, scene, this.scale === "Log");
     const axis = (name, title) => ({
       gridcolor: "#e8e8e8", zeroline: false, automargin: true, hoverformat: ".6~g", exponentformat: "SI",
+      minorloglabels: "complete",
       title: {text: asText(title ?? ""), standoff: 8}, ...(this.zoom[name] ? {range: [...this.zoom[name]]} : {autorange: true}),
     });
     const xaxis = {...axis("xaxis", figure.xTitle), hoverformat: ".12~g", ...figure.xaxis};

@@ -14,7 +14,7 @@ const parts = new Map();
 const charts = new Map();
 const staleCharts = new Set();
 const chosen = {sorts: new Map(), hidden: new Set(), steps: new Map(), colours: new Map()};
-let data, scene, controls, isDragging = false;
+let data, scene, controls, isDragging = false, drawingMilliseconds = 0;
 
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const made = (tag, settings = {}) => Object.assign(document.createElement(tag), settings);
@@ -86,7 +86,9 @@ const drawNext = soon(drawVisible);
 function draw(chart) {
   if (!chart.element.clientWidth) return;
   staleCharts.delete(chart);
+  const began = performance.now();
   chart.draw(scene);
+  drawingMilliseconds += performance.now() - began;
 }
 
 function toggleHidden(id) {
@@ -338,7 +340,10 @@ async function follow(folder) {
     const isLive = isThere && Date.now() - announced.heardAt < PATIENCE_MILLISECONDS;
     controls.elements.live.value = isLive ? "● live" : "No longer live";
     controls.elements.live.className = isLive ? "" : "problem";
-    await new Promise(resolve => setTimeout(resolve, POLL_MILLISECONDS));
+    // Drawing hundreds of runs takes a while, and the controls need their share of the time.
+    const pause = POLL_MILLISECONDS + Math.min(2 * drawingMilliseconds, PATIENCE_MILLISECONDS / 3);
+    drawingMilliseconds = 0;
+    await new Promise(resolve => setTimeout(resolve, pause));
   }
 }
 
@@ -347,6 +352,15 @@ function update(root) {
   const needed = new Set([root, ...data.parts]);
   for (const name of parts.keys()) if (!needed.has(name)) parts.delete(name);
   document.title = data.title;
+  // Rows that are added above must not push away what the reader is looking at.
+  const distance = element => {
+    const {top, bottom} = element.getBoundingClientRect();
+    return Math.max(top - innerHeight / 2, innerHeight / 2 - bottom, 0);
+  };
+  const [anchor] = all(".results, .grid > div > .chart, section > .chart, [data-media]")
+    .filter(element => element.clientWidth).sort((a, b) => distance(a) - distance(b));
+  const top = anchor?.getBoundingClientRect().top, wasScrolled = scrollY > 0;
   morph(document.querySelector("main"), fromHtml(data.body));
   render();
+  if (wasScrolled && anchor?.isConnected) scrollBy(0, anchor.getBoundingClientRect().top - top);
 }

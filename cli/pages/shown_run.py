@@ -2,8 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ...common.errors import ResultbusError
@@ -14,6 +15,8 @@ from ...policies.base import Stop
 from ...policies.offline.replay import Replay, Replayer
 from ...policies.offline.tracks import Tracks
 from ...trackers.events import Event, MediaLogged, RunStopped
+from ...trackers.journal.format import JOURNAL_NAME
+from ...trackers.journal.tags import REQUESTS_FOLDER
 from ...trackers.mirror import is_bucket_url
 from ..curves import FollowedRun, Monitored
 from .media import Frames
@@ -29,8 +32,8 @@ class Reading:
     patterns: list[str] | None
     x: str
     policies: Mapping[str, Any] | None
-    needs_results: bool
-    """Whether a row must have each key's latest value, and that at the best step."""
+    asked: Sequence[str]
+    """The keys and conditions that the rows must answer. What is not asked about need not be read."""
 
 
 class ShownRun:
@@ -47,6 +50,7 @@ class ShownRun:
         self.row: dict[str, Any] = {}
         self._reading, self._buckets = reading, buckets
         self._failed_at = 0.0
+        self._stamp: object = None
         self._begin()
 
     @property
@@ -88,26 +92,31 @@ class ShownRun:
             self.error, self._failed_at = error, time.monotonic()
             self.version += 1
             self._begin()
-        if self.version != version or not self.row:
+        if self.version != version:
             self.sweep = self._sweep()
         self.look()
 
     def look(self) -> None:
         """Renew the `row`. That of a run folder needs no :meth:`refresh`, unless there are policies."""
-        state, folder = self.curves.state, self.curves.folder
+        curves, asked = self.curves, self._reading.asked
+        needs_at_best = any("at_best." in each for each in asked)
+        state, folder = curves.state, curves.folder
+        stamp = (self.version, *(_stamp(folder / name) for name in (JOURNAL_NAME, REQUESTS_FOLDER) if folder))
+        if stamp == self._stamp and self.row.get("status") != "running":
+            return
         row: dict[str, Any]
         if folder is not None:
-            row = dict(row_of(folder))
+            row = dict(row_of(folder, with_results=bool(asked)))
         else:
-            last = {key: latest.value for key, latest in self.curves.latest.items()}
-            row = {"run": self.name, "name": state.name, "last": last, "tags": {}}
+            last = {key: latest.value for key, latest in curves.latest.items()}
+            row = {"run": self.name, "name": state.name, "last": last, "tags": state.tags}
         if folder is None or (self._reading.policies is not None and self.error is None):
             best_step, best_value = self.best or (None, None)
             if best_step != row.get("best_step"):
-                row["at_best"] = {}
+                row["at_best"] = curves.values_at(best_step) if needs_at_best and best_step is not None else {}
             row |= {"best_step": best_step, "best_value": best_value, "params": state.params_at(best_step)}
             row |= {"monitor": self.metric, "mode": self._mode or (state.monitor.mode if state.monitor else None)}
-        self.row = row
+        self.row, self._stamp = row, stamp
 
     def _begin(self) -> None:
         reading = self._reading
@@ -165,3 +174,12 @@ class ShownRun:
             return sweep._replace(monitor=()) if self._mode else sweep
         # Another tool's log does not say which sweep it is of, so those that are given together count as one.
         return (self.metric, self._mode or (state.monitor and state.monitor.mode)) if self.metric else None
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    """What changes with a file, or with the names in a folder."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size

@@ -102,9 +102,12 @@ def read_runs(*folders: str | os.PathLike[str]) -> list[RunRow]:
     return rows
 
 
-def row_of(folder: Path) -> RunRow:
-    """That of one run folder. It is part of no listing, so it has no `sweep`."""
-    return _read(LocalFolder(folder))[0]
+def row_of(folder: Path, *, with_results: bool = True) -> RunRow:
+    """That of one run folder. It is part of no listing, so it has no `sweep`.
+
+    Unless it is asked for `with_results`, which may take a reading of the journal, `last` and `at_best` may be behind.
+    """
+    return _read(LocalFolder(folder), with_results=with_results)[0]
 
 
 def sweep_at(source: str, state: RunState) -> Sweep:
@@ -170,18 +173,18 @@ def _has_moved(entrant: Entrant) -> bool:
     return first_dir is None or os.path.realpath(first_dir) != os.path.realpath(entrant.source)
 
 
-def _read(folder: LocalFolder) -> tuple[RunRow, Entrant]:
+def _read(folder: LocalFolder, *, with_results: bool = True) -> tuple[RunRow, Entrant]:
     journal = folder.path / JOURNAL_NAME
     try:
         folder.refresh()
         if not journal.is_file():
             raise JournalError(f"{journal} is no file")
         requests = requested_tags(folder.path)
-        seen = glance(journal, with_results=True)
+        seen = glance(journal, with_results=with_results)
         is_running = not seen.state.has_job_ended and folder.is_in_use()
         if not is_running and not seen.state.has_job_ended:  # It may have ended in between.
             folder.refresh()
-            seen = glance(journal, with_results=True)
+            seen = glance(journal, with_results=with_results)
         for request in requests.values():
             seen.state.note(request)
         row = _row(folder.name, seen, is_running=is_running)
