@@ -26,8 +26,8 @@ def test_runs_stand_side_by_side_with_their_decisions_marked_and_names_stay_text
     )
     page = opened("out/a.html")
     assert marked(page["charts"][0]) == [
-        (None, [(1, 3), (2, 1), (3, 2), (4, 4), (5, 0)]),
         (None, [(1, 5), (2, None), (3, 4)]),
+        (None, [(1, 3), (2, 1), (3, 2), (4, 4), (5, 0)]),
         ("triangle-up", [(2, 0.98)]),
         ("circle-open", [(3, 4)]),
         ("star", [(3, 4)]),
@@ -44,7 +44,7 @@ def test_runs_stand_side_by_side_with_their_decisions_marked_and_names_stay_text
 def test_without_a_policy_a_run_folder_shows_what_it_decided_and_a_long_curve_keeps_its_spike():
     run, _ = train([2, 1, 3, 4], stop={"type": "early_stopping", "patience": 1})
     resultbus("report", run.dir, losses_csv([99 if step == 12_345 else 1 for step in range(1, 20_001)]))
-    line, (_, long), kept, stop, best = marked(opened("report.html")["charts"][0])
+    (_, long), line, kept, stop, best = marked(opened("report.html")["charts"][0])
     assert [points for _, points in (line, kept, stop, best)] == [
         [(1, 2), (2, 1), (3, 3)],
         [(2, 1), (3, 3)],

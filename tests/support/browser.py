@@ -20,7 +20,7 @@ _FLAGS = (
 # What the page shows. Before printing, it draws the charts that are out of sight too.
 _PROBE = """(() => {
   dispatchEvent(new Event('beforeprint'));
-  const seen = selector => [...document.querySelectorAll(selector)].filter(node => !node.closest('[hidden]'));
+  const seen = selector => [...document.querySelectorAll(selector)].filter(node => node.checkVisibility());
   const texts = selector => seen(selector).map(node => node.textContent);
   const plots = seen('.js-plotly-plot');
   const charts = plots.map(chart => chart.data.flatMap((trace, index) => trace.visible === 'legendonly' ? [] : [{
@@ -68,8 +68,9 @@ class Tab:
                 return answer["result"]
 
     def open(self, page):
+        self.run("window.isLeft = true")
         self.call("Page.navigate", url=Path(page).absolute().as_uri())
-        wait_for(lambda: self.run("location.protocol === 'file:' && document.readyState === 'complete'"))
+        wait_for(lambda: self.run("!window.isLeft && document.readyState === 'complete'"))
 
     def run(self, script):
         answer = self.call("Runtime.evaluate", expression=script, returnByValue=True, awaitPromise=True)
@@ -114,8 +115,8 @@ class Tab:
 
 
 @contextmanager
-def browsing(page):
-    """A tab with `page` in Chromium, which can resolve no host name."""
+def browsing():
+    """A tab in Chromium, which can resolve no host name."""
     browser = next(filter(None, map(shutil.which, _NAMES)), None)
     assert browser, "install Chromium or Chrome, or name one in CHROMIUM"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -124,16 +125,15 @@ def browsing(page):
         command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", browser, *flags]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
             try:
-                tab = Tab(process.stdin, process.stdout)
-                tab.open(page)
-                yield tab
+                yield Tab(process.stdin, process.stdout)
             finally:
                 process.terminate()
 
 
 def opened(page, clicks=()):
     """What `page` shows after `clicks` on the headings of its tables."""
-    with browsing(page) as tab:
+    with browsing() as tab:
+        tab.open(page)
         for heading in clicks:
             tab.click("th", heading)
         return tab.look()
