@@ -12,6 +12,7 @@ import typer
 # The module of each, and its line in the list of commands.
 _COMMANDS = {
     "ls": ("runs", "List runs or settings, with their status, best, results and params."),
+    "show": ("show", "Draw the curves of runs in the terminal."),
     "tag": ("runs", "Label runs, or add a note."),
     "stop": ("runs", "Ask live runs to finish their step, save it and end."),
     "clean": ("checkpoints", "Delete the checkpoints that a sweep no longer needs."),

@@ -20,63 +20,74 @@ from .results import SECTIONS, Field, Group, Spread, as_number, identity
 from .terminal import Column
 
 STATUSES = ("running", *get_args(Outcome), "unreadable")
-COLOURS = {"running": "green", "paused": "yellow", "failed": "red", "killed": "red", "unreadable": "red"}
+_COLOURS = {"running": "green", "paused": "yellow", "failed": "red", "killed": "red", "unreadable": "red"}
 
 # The ranks of the columns. A narrow terminal loses them in this order.
-_EXTRA, _MINOR, _PARAM, _USEFUL, _ASKED_FOR, _VITAL = range(6)
+EXTRA, MINOR, PARAM, USEFUL, ASKED_FOR, VITAL = range(6)
 _FIRST_PARAMS = 3
 
 
 @dataclass
 class Listing:
-    """A table with the `remarks` that go below it. The first column's cells may all begin with one `folder`."""
+    """A table with the `remarks` that go below it."""
 
     columns: list[Column]
     remarks: list[str] = field(default_factory=list[str])
-    folder: str = ""
 
 
 def of_runs(rows: Sequence[RunRow], shown: Sequence[Field]) -> Listing:
     """A line for each run. Its last columns are what is `shown`, and the params and tags that differ."""
     monitors = {row["monitor"] for row in rows} - {None}
-    paths = [row["run"] for row in rows]
-    statuses = [status_cell(row["status"], row["reason"]) for row in rows]
-    names = ["" if row["name"] == os.path.basename(row["run"]) else row["name"] or "" for row in rows]  # noqa: PTH119
     bests = [(row["best_value"], row["monitor"]) for row in rows]
     has_sweeps = len({row["sweep"] for row in rows} - {None}) > 1
-    lefts = ["" if row["seconds_left"] is None else time_left(row["seconds_left"]) for row in rows]
     columns = [
-        Column("Run", paths, least=20),
-        *_if_any(_of_values("Name", names, _USEFUL)),
+        *run_columns(rows),
+        *([Column("Sweep", [_text(row["sweep"]) for row in rows], USEFUL)] if has_sweeps else []),
+        *if_any(Column("Copy of", [row["copy_of"] or "" for row in rows], MINOR, least=20)),
+        Column(
+            best_heading(monitors),
+            ["" if value is None else best_cell(value, key, names_metric=len(monitors) > 1) for value, key in bests],
+            VITAL if monitors else EXTRA,
+        ),
+        Column("At", [_text(row["best_step"]) for row in rows], MINOR if monitors else EXTRA),
+        *if_any(_of_latest(rows, monitors)),
+        Column("Age", ["" if row["age"] is None else in_one_unit(row["age"]) for row in rows], MINOR),
+        *(_of_field(each, rows, ASKED_FOR) for each in shown),
+        *param_columns(rows, shown),
+    ]
+    return Listing(columns, [_tally_of_runs(rows)])
+
+
+def run_columns(rows: Sequence[RunRow]) -> list[Column]:
+    """Which runs they are, and how far."""
+    statuses = [status_cell(row["status"], row["reason"]) for row in rows]
+    names = ["" if row["name"] == os.path.basename(row["run"]) else row["name"] or "" for row in rows]  # noqa: PTH119
+    lefts = ["" if row["seconds_left"] is None else _time_left(row["seconds_left"]) for row in rows]
+    return [
+        Column("Run", [row["run"] for row in rows], least=26),
+        *if_any(_of_values("Name", names, USEFUL)),
         Column(
             "Status",
             statuses,
-            _VITAL,
-            least=len("unreadable"),
+            VITAL,
+            least=max((len(row["status"]) for row in rows), default=0),
             narrowed=lambda width: [_status_within(cell, width) for cell in statuses],
-            styles=[COLOURS.get(row["status"], "") for row in rows],
+            styles=[_COLOURS.get(row["status"], "") for row in rows],
         ),
-        Column("Step", list(map(step_cell, rows)), _ASKED_FOR),
-        *_if_any(Column("Left", lefts, _USEFUL)),
-        *([Column("Sweep", [_text(row["sweep"]) for row in rows], _USEFUL)] if has_sweeps else []),
-        *_if_any(Column("Copy of", [row["copy_of"] or "" for row in rows], _MINOR, least=20)),
-        Column(
-            _best_heading(monitors),
-            ["" if value is None else best_cell(value, key, names_metric=len(monitors) > 1) for value, key in bests],
-            _VITAL if monitors else _EXTRA,
-        ),
-        Column("At", [_text(row["best_step"]) for row in rows], _MINOR if monitors else _EXTRA),
-        *_if_any(_of_latest(rows, monitors)),
-        Column("Age", ["" if row["age"] is None else in_one_unit(row["age"]) for row in rows], _MINOR),
-        *(_of_field(each, rows, _ASKED_FOR) for each in shown),
+        Column("Step", list(map(_step_cell, rows)), ASKED_FOR),
+        *if_any(Column("Left", lefts, USEFUL)),
     ]
+
+
+def param_columns(rows: Sequence[RunRow], shown: Sequence[Field]) -> list[Column]:
+    """The params and the tags that differ, but for those that are `shown` anyway."""
+    columns: list[Column] = []
     taken = {(each.section, each.key) for each in shown}
     for section, keys in {"params": _differing_params(rows), "tags": _differing_tags(rows)}.items():
         for number, key in enumerate(key for key in keys if (section, key) not in taken):
             name = f"tags.{key}" if section == "tags" and any(key in row["params"] for row in rows) else key
-            columns.append(_of_field(Field(name, section, key), rows, _PARAM if number < _FIRST_PARAMS else _EXTRA))
-    folder = os.path.commonprefix(paths).rpartition(os.sep)  # noqa: RUF071 - they may be URLs
-    return Listing(columns, [_tally_of_runs(rows)], "".join(folder[:2]))
+            columns.append(_of_field(Field(name, section, key), rows, PARAM if number < _FIRST_PARAMS else EXTRA))
+    return columns
 
 
 def of_groups(groups: Sequence[Group[RunRow]], by: Sequence[Field], shown: Sequence[Field]) -> Listing:
@@ -87,11 +98,11 @@ def of_groups(groups: Sequence[Group[RunRow]], by: Sequence[Field], shown: Seque
         bests = [cell and f"{cell} {group.monitor}" for cell, group in zip(bests, groups, strict=True)]
     statuses = [_tally(group.rows) for group in groups]
     columns = [
-        *(_of_values(each.name, [group.params[each.name] for group in groups], _VITAL) for each in by),
-        Column("n", [str(size_of(group)) for group in groups], _VITAL),
-        *([Column(_best_heading(monitors), bests, _VITAL)] if monitors else []),
-        *(Column(each.name, [_group_cell(group, each) for group in groups], _ASKED_FOR, least=28) for each in shown),
-        Column("Status", statuses, _USEFUL, least=24, narrowed=lambda width: [cut(each, width) for each in statuses]),
+        *(_of_values(each.name, [group.params[each.name] for group in groups], VITAL) for each in by),
+        Column("n", [str(size_of(group)) for group in groups], VITAL),
+        *([Column(best_heading(monitors), bests, VITAL)] if monitors else []),
+        *(Column(each.name, [_group_cell(group, each) for group in groups], ASKED_FOR, least=28) for each in shown),
+        Column("Status", statuses, USEFUL, least=24, narrowed=lambda width: [cut(each, width) for each in statuses]),
     ]
     rows = [row for group in groups for row in group.rows]
     remarks = [f"{counted(len(groups), 'setting')} of {_tally_of_runs(rows)}"]
@@ -138,13 +149,13 @@ def flat_records(records: Iterable[dict[str, Any]]) -> tuple[list[str], list[dic
     return list(dict.fromkeys(column for names in columns.values() for column in names)), rows
 
 
-def step_cell(row: RunRow) -> str:
+def _step_cell(row: RunRow) -> str:
     """That of a live run also says where it is to end."""
     is_on_its_way = row["status"] == "running" and row["planned_step"] is not None
     return f"{row['step'] or 0}/{row['planned_step']}" if is_on_its_way else _text(row["step"])
 
 
-def time_left(seconds: float) -> str:
+def _time_left(seconds: float) -> str:
     """An estimate has no tenths of a second."""
     return f"{seconds:.0f}s" if seconds < 59.5 else format_duration(max(seconds, 60))
 
@@ -173,7 +184,7 @@ def _of_latest(rows: Sequence[RunRow], monitors: set[str | None]) -> Column:
         "" if key is None else best_cell(row["last"][key], key, names_metric=len(found) > 1 and {key} != monitors)
         for row, key in zip(rows, keys, strict=True)
     ]
-    return Column(heading, cells, _USEFUL, least=12, narrowed=lambda width: [cut(cell, width) for cell in cells])
+    return Column(heading, cells, USEFUL, least=12, narrowed=lambda width: [cut(cell, width) for cell in cells])
 
 
 def _key_to_follow(row: RunRow) -> str | None:
@@ -214,7 +225,8 @@ def _spread_cell(spread: Spread, usual_count: int) -> str:
     return figure(spread.mean) + std + ("" if spread.n == usual_count else f" (n={spread.n})")
 
 
-def _best_heading(monitors: set[str | None]) -> str:
+def best_heading(monitors: set[str | None]) -> str:
+    """It names the metric, if all have the same."""
     return f"Best {next(iter(monitors))}" if len(monitors) == 1 else "Best"
 
 
@@ -233,7 +245,8 @@ def _tally_of_runs(rows: Sequence[RunRow]) -> str:
     return f"{counted(len(rows), 'run')}: {_tally(rows)}" if rows else "0 runs"
 
 
-def _if_any(column: Column) -> list[Column]:
+def if_any(column: Column) -> list[Column]:
+    """The column, unless it is empty."""
     return [column] if any(column.cells) else []
 
 

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -26,7 +26,7 @@ from .cells import status_cell as status_cell
 from .listing import STATUSES, Listing, flat_records, group_record, of_groups, of_runs, size_of
 from .output import complain, figure, say, say_json
 from .results import Field, Fields, Group, grouped, in_order, meeting
-from .terminal import fitted, full_width, keep_live, plain_lines, put, remark_lines
+from .terminal import fitted, keep_live, plain_lines, put, remark_lines, without_common_folder
 
 _POLL_SECONDS = 0.2
 
@@ -164,14 +164,13 @@ def _live_view(answer: _Answer, console: Console) -> tuple[list[Text], object]:
 
 def _for_terminal(listing: Listing, console: Console, height: int | None = None) -> list[Text]:
     """The table in colour, without the columns and the rows that do not fit."""
-    first, *others = columns = listing.columns
+    first, *others = listing.columns
     remarks = list(listing.remarks)
     if not first.cells:
         return remark_lines(remarks, console)
-    if listing.folder and full_width(columns) > console.width:
-        folder = printable(listing.folder)
-        first = replace(first, cells=[cell.removeprefix(folder) for cell in first.cells])
-        remarks[0] += f", in {folder}"
+    if first.heading == "Run":
+        first, folder = without_common_folder(listing.columns, console.width)
+        remarks[0] += f", in {folder}" if folder else ""
     lines, left_out = fitted([first, *others], console.width, height)
     if left_out:
         remarks.append(f"no room for {first_few(left_out)}, see --show or --csv")

@@ -1,9 +1,10 @@
 """Fitting a table into the terminal, and keeping what is shown there up to date."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -50,9 +51,13 @@ def plain_lines(columns: Sequence[Column]) -> list[str]:
     return table(list(zip(*([column.heading, *column.cells] for column in columns), strict=True)), indent="")
 
 
-def full_width(columns: Sequence[Column]) -> int:
-    """What the table needs if nothing is shortened."""
-    return sum(max(column.width, cell_len(column.heading)) + _GAP for column in columns) - _GAP
+def without_common_folder(columns: Sequence[Column], width: int) -> tuple[Column, str]:
+    """The first column, which has paths, and the folder that is taken off them all if the table is too wide."""
+    paths = columns[0]
+    if sum(max(column.width, cell_len(column.heading)) + _GAP for column in columns) - _GAP <= width:
+        return paths, ""
+    folder = "".join(os.path.commonprefix(paths.cells).rpartition(os.sep)[:2])  # noqa: RUF071 - they may be URLs
+    return replace(paths, cells=[cell.removeprefix(folder) for cell in paths.cells]), folder
 
 
 def fitted(columns: Sequence[Column], width: int, most_rows: int | None = None) -> tuple[list[Text], list[str]]:

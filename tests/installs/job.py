@@ -49,7 +49,7 @@ def train(steps, trackers):
 
 def resultbus(*arguments, status=0):
     script = shutil.which("resultbus", path=sysconfig.get_path("scripts"))
-    command = [script] if script else [sys.executable, "-m", "resultbus.cli"]
+    command = [script] if script else [sys.executable, "-m", "resultbus"]
     done = subprocess.run([*command, *arguments], capture_output=True, text=True, errors="replace", timeout=90)
     assert done.returncode == status, done.stderr
     return done.stdout + done.stderr
@@ -91,6 +91,7 @@ def use_extras():
     assert json.loads(resultbus("tune", *logs, *POLICY, "--json"))["training_saved"] > 0.5
     weights_of_two_checkpoints()
     assert "is up to date" in resultbus("sync", "runs/main")
+    assert "Latest" in resultbus("show", "runs/main")
     resultbus("report", "runs/main")
     assert "val/loss" in Path("report.html").read_text(encoding="utf-8")
 
@@ -112,6 +113,7 @@ def weights_of_two_checkpoints():
 def miss_extras():
     assert 'pip install "resultbus[weights]"' in resultbus("weights", "runs/main", "-o", "out", status=2)
     assert 'pip install "resultbus[report]"' in resultbus("report", "runs/main", status=2)
+    assert 'pip install "resultbus[show]"' in resultbus("show", "runs/main", status=2)
     for name in ("mlflow", "tensorboard"):
         try:
             make_tracker(name)
