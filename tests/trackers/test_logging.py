@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from resultbus.trackers import (
+    DataLossError,
     InvalidValueError,
     MemoryTracker,
     MetricsLogged,
@@ -220,10 +221,12 @@ class Broken(ResultTracker):
 def test_a_backend_that_fails_disturbs_neither_the_others_nor_the_listeners(reports):
     before, broken, after, heard = MemoryTracker(), Broken(), MemoryTracker(), []
     broken.bus.subscribe(heard.append, MetricsLogged)
-    with MultiTracker([before, broken, after]) as tracker:
-        tracker.bus.subscribe(heard.append, MetricsLogged)
-        tracker.log_metrics({"a": 1})
-        assert not tracker.flush()
+    tracker = MultiTracker([before, broken, after])
+    tracker.bus.subscribe(heard.append, MetricsLogged)
+    tracker.log_metrics({"a": 1})
+    assert not tracker.flush()
+    with pytest.raises(DataLossError, match="Broken has failed"):
+        tracker.end_run()
     assert before.events == after.events
     assert heard == [after.events[1]] * 2
     (message,) = reports()

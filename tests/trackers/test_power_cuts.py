@@ -214,7 +214,7 @@ def test_sync_delivers_what_is_left_of_a_trackers_own_journal(sqlite_uri, start,
         log_points(tracker, range(1, 21))
     (journal,) = Path(".resultbus").glob("*/journal.jsonl")
     damage(journal, zeroed_stretch, start)
-    resultbus("sync", journal.parent)
+    assert "lacks a part of the run" in resultbus("sync", journal.parent, status=1).err
     (run,) = readers.runs_of(sqlite_uri, "cut")
     assert readers.from_mlflow(sqlite_uri, run.info.run_id).series == readers.from_journal(journal).series
     assert any("damaged line" in message for message in reports())
