@@ -2,9 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, get_args
 
 from ..common.durations import format_duration
@@ -25,14 +25,16 @@ _COLOURS = {"running": "green", "paused": "yellow", "failed": "red", "killed": "
 # The ranks of the columns. A narrow terminal loses them in this order.
 EXTRA, MINOR, PARAM, USEFUL, ASKED_FOR, VITAL = range(6)
 _FIRST_PARAMS = 3
+_MOST_SPARSE_COLUMNS = 4
 
 
 @dataclass
 class Listing:
-    """A table with the `remarks` that go below it."""
+    """A table with the `remarks` that go below it, and the numbers of its rows that are `live`."""
 
     columns: list[Column]
     remarks: list[str] = field(default_factory=list[str])
+    live: Collection[int] = ()
 
 
 def of_runs(rows: Sequence[RunRow], shown: Sequence[Field]) -> Listing:
@@ -55,7 +57,7 @@ def of_runs(rows: Sequence[RunRow], shown: Sequence[Field]) -> Listing:
         *(_of_field(each, rows, ASKED_FOR) for each in shown),
         *param_columns(rows, shown),
     ]
-    return Listing(columns, [_tally_of_runs(rows)])
+    return Listing(columns, [_tally_of_runs(rows)], {at for at, row in enumerate(rows) if row["status"] == "running"})
 
 
 def run_columns(rows: Sequence[RunRow]) -> list[Column]:
@@ -81,13 +83,36 @@ def run_columns(rows: Sequence[RunRow]) -> list[Column]:
 
 def param_columns(rows: Sequence[RunRow], shown: Sequence[Field]) -> list[Column]:
     """The params and the tags that differ, but for those that are `shown` anyway."""
-    columns: list[Column] = []
     taken = {(each.section, each.key) for each in shown}
-    for section, keys in {"params": _differing_params(rows), "tags": _differing_tags(rows)}.items():
-        for number, key in enumerate(key for key in keys if (section, key) not in taken):
+    params = [key for key in _differing_params(rows) if ("params", key) not in taken]
+    tags = [key for key in _differing_tags(rows) if ("tags", key) not in taken]
+    # Each framework has dozens of params of its own, whose columns would be mostly empty.
+    complete = [row["params"] for row in rows if row["params"] and row["step"]]
+    sparse = {key for key in params if not all(key in each for each in complete)}
+    folded = sparse if len(sparse) > _MOST_SPARSE_COLUMNS else set[str]()
+    columns: list[Column] = []
+    for section, keys in {"params": [key for key in params if key not in folded], "tags": tags}.items():
+        for number, key in enumerate(keys):
             name = f"tags.{key}" if section == "tags" and any(key in row["params"] for row in rows) else key
             columns.append(_of_field(Field(name, section, key), rows, PARAM if number < _FIRST_PARAMS else EXTRA))
-    return columns
+    return [*columns, *if_any(_of_sparse([key for key in params if key in folded], rows))]
+
+
+def _of_sparse(keys: Sequence[str], rows: Sequence[RunRow]) -> Column:
+    """Each run's own among `keys`: those whose values differ, or else the first few, and the number of the rest."""
+    varying = set(differing_params([(row["params"], False) for row in rows]) if keys else ())
+
+    @cache
+    def cells_of(key: str) -> list[str]:
+        return param_cells([row["params"].get(key, "") for row in rows])
+
+    def cell(at: int, row: RunRow) -> str:
+        own = [key for key in keys if key in row["params"]]
+        named = [key for key in own if key in varying] or own[:_FIRST_PARAMS]
+        rest = f" +{len(own) - len(named)}" if len(own) > len(named) else ""
+        return " ".join(f"{key}={cells_of(key)[at]}" for key in named) + rest
+
+    return Column("Other params", [cell(at, row) for at, row in enumerate(rows)], PARAM, least=24)
 
 
 def of_groups(groups: Sequence[Group[RunRow]], by: Sequence[Field], shown: Sequence[Field]) -> Listing:
@@ -102,7 +127,7 @@ def of_groups(groups: Sequence[Group[RunRow]], by: Sequence[Field], shown: Seque
         Column("n", [str(size_of(group)) for group in groups], VITAL),
         *([Column(best_heading(monitors), bests, VITAL)] if monitors else []),
         *(Column(each.name, [_group_cell(group, each) for group in groups], ASKED_FOR, least=28) for each in shown),
-        Column("Status", statuses, USEFUL, least=24, narrowed=lambda width: [cut(each, width) for each in statuses]),
+        Column("Status", statuses, USEFUL, least=24, narrowed=partial(_tallies_within, statuses)),
     ]
     rows = [row for group in groups for row in group.rows]
     remarks = [f"{counted(len(groups), 'setting')} of {_tally_of_runs(rows)}"]
@@ -239,6 +264,11 @@ def _status_within(cell: str, width: int) -> str:
 def _tally(rows: Sequence[RunRow]) -> str:
     counts = Counter(row["status"] for row in rows)
     return ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
+
+
+def _tallies_within(tallies: Sequence[str], width: int) -> list[str]:
+    """Each count whole, or not at all."""
+    return [each if len(each) <= width else each[: width - 3].rpartition(",")[0] + ", ..." for each in tallies]
 
 
 def _tally_of_runs(rows: Sequence[RunRow]) -> str:

@@ -171,14 +171,17 @@ def _for_terminal(listing: Listing, console: Console, height: int | None = None)
     if first.heading == "Run":
         first, folder = without_common_folder(listing.columns, console.width)
         remarks[0] += f", in {folder}" if folder else ""
-    lines, left_out = fitted([first, *others], console.width, height)
+    columns, rows = [first, *others], range(len(first.cells))
+    _, left_out = fitted(columns, console.width, ())
     if left_out:
         remarks.append(f"no room for {first_few(left_out)}, see --show or --csv")
-    if height is not None and len(first.cells) + 1 + len(remark_lines(remarks, console)) > height:
-        count = max(height - 1 - len(remark_lines([*remarks, f"the first {height} are shown"], console)), 1)
-        remarks.append(f"the first {count} are shown")
-        del lines[count + 1 :]
-    return [*lines, *remark_lines(remarks, console)]
+    if height is not None and len(rows) + 1 + len(remark_lines(remarks, console)) > height:
+        remark = "{} are shown: the first and the live ones" if listing.live else "the first {} are shown"
+        count = max(height - 1 - len(remark_lines([*remarks, remark.format(height)], console)), 1)
+        remarks.append(remark.format(count))
+        # A run that has just begun ranks last, and is the very one that is being watched.
+        rows = sorted(sorted(rows, key=lambda row: row > 0 and row not in listing.live)[:count])
+    return [*fitted(columns, console.width, rows)[0], *remark_lines(remarks, console)]
 
 
 def tag(

@@ -60,8 +60,8 @@ def without_common_folder(columns: Sequence[Column], width: int) -> tuple[Column
     return replace(paths, cells=[cell.removeprefix(folder) for cell in paths.cells]), folder
 
 
-def fitted(columns: Sequence[Column], width: int, most_rows: int | None = None) -> tuple[list[Text], list[str]]:
-    """The lines of the table, none wider than `width`, and the headings of the columns that had no room."""
+def fitted(columns: Sequence[Column], width: int, rows: Sequence[int] | None = None) -> tuple[list[Text], list[str]]:
+    """The heading and the `rows`, by default all, within `width`; and the headings of the columns that had no room."""
     short_headings = shortened([column.heading for column in columns], _LONGEST_HEADING)
     widths = {
         index: max(cell_len(heading), min(column.width, column.least or column.width))
@@ -77,14 +77,16 @@ def fitted(columns: Sequence[Column], width: int, most_rows: int | None = None) 
     for index in sorted(widths, key=lambda index: wanted[index] - widths[index]):  # As many as can be come whole.
         widths[index] = max(min(wanted[index], widths[index] + spare()), 1)
 
-    count = len(columns[0].cells[:most_rows])
-    lines = [Text(style="bold"), *(Text() for _ in range(count))]
+    rows = range(len(columns[0].cells)) if rows is None else rows
+    lines = [Text(style="bold"), *(Text() for _ in rows)]
     for index, room in widths.items():
         column = columns[index]
         heading = column.heading if cell_len(column.heading) <= room else cut(short_headings[index], room)
-        cells = [heading, *column.within(room)[:count]]
+        narrowed = column.within(room) if rows else []
+        cells = [heading, *(narrowed[row] for row in rows)]
+        styles = ["", *(column.styles[row] if column.styles else "" for row in rows)]
         used = max(map(cell_len, cells))
-        for line, cell, style in zip(lines, cells, ["", *(column.styles or [""] * count)], strict=False):
+        for line, cell, style in zip(lines, cells, styles, strict=True):
             line.append(cell, style or None).append(" " * (used + _GAP - cell_len(cell)))
     for line in lines:
         line.rstrip()

@@ -148,6 +148,7 @@ def differing_params(runs: list[tuple[dict[str, Any], bool]]) -> list[str]:
     """The keys whose values are not the same in all `runs`, each given as its params and whether it has values.
 
     A missing key is no difference in a run that has no params, or that has not yet come far enough to log them all.
+    A key such as ``model/lr`` is left out if it only repeats ``lr``, as when a config and a framework both log it.
     """
     first_values: dict[str, Any] = {}
     differing: set[str] = set()
@@ -165,7 +166,13 @@ def differing_params(runs: list[tuple[dict[str, Any], bool]]) -> list[str]:
             # A run has the settings of its registered optimizers among its params only once they have changed.
             missing = (key for key in first_values.keys() - params.keys() if not key.startswith("registered/"))
             differing.update(key for key in missing if first_values[key] is not None)
-    return [key for key in first_values if key in differing]
+
+    def repeats_another(key: str) -> bool:
+        endings = differing.intersection(key[at + 1 :] for at, letter in enumerate(key) if letter == "/")
+        having = [params for params, _ in runs if key in params] if endings else []
+        return any(all(end in each and repr(each[end]) == repr(each[key]) for each in having) for end in endings)
+
+    return [key for key in first_values if key in differing and not repeats_another(key)]
 
 
 def _has_moved(entrant: Entrant) -> bool:

@@ -13,7 +13,9 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rich.console import Console
 
+from resultbus.cli import runs as runs_command
 from resultbus.cli.cells import param_cells, shortened
 from resultbus.common import locks
 from resultbus.listeners import read_log, read_runs
@@ -259,3 +261,32 @@ def test_texts_that_differ_stay_apart_in_any_width(texts, width):
     cells = shortened(texts, width)
     assert len(set(cells)) == len(set(zip(cells, texts, strict=True))) == len(set(texts))
     assert all(len(cell) + cell.count("語") <= width for cell in cells)
+
+
+def test_a_swept_value_has_one_column():
+    for lr, decay in ((0.1, 1), (0.01, 2)):
+        params = {"optimizer": {"lr": lr, "decay": decay}, "model": {"lr": lr, "decay": decay}, "head": {"lr": lr / 2}}
+        train([lr], params=params | {"lr": lr})
+    headings = resultbus("ls", "runs").out.splitlines()[0].split("Age")[1].split()
+    assert sorted(headings) == ["head/lr", "lr", "model/decay", "optimizer/decay"]
+
+
+def test_the_params_of_several_frameworks_share_a_column():
+    for seed, name in enumerate(["tree", "tree", "net", "net"]):
+        train([seed], params={"seed": seed} | {f"{name}{number}": 0 for number in range(40)} | {f"{name}9": seed})
+    header, *lines = resultbus("ls", "runs").out.splitlines()
+    assert header.endswith("seed  Other params")
+    cells = [line[header.index("Other") :] for line in lines]
+    assert cells == ["tree9=0 +39", "tree9=1 +39", "net9=2 +39", "net9=3 +39"]
+
+
+def test_a_watched_table_that_is_too_long_keeps_its_live_runs(monkeypatch):
+    for loss in range(6):
+        train([loss], dir=f"runs/r{loss}", checkpoints=False)
+    seen = []
+    monkeypatch.setattr(runs_command, "Console", lambda: Console(force_terminal=True, width=100, height=6))
+    monkeypatch.setattr(runs_command, "keep_live", lambda _, look: seen.extend(line.plain for line in look()[0]))
+    with quiet_run(dir="runs/live", monitor=None)[0]:
+        resultbus("ls", "runs", "--watch")
+    assert [line.split()[0] for line in seen[:-1]] == ["Run", "runs/r0", "runs/r1", "runs/live"]
+    assert seen[-1] == "7 runs: 1 running, 6 finished; 3 are shown: the first and the live ones"
