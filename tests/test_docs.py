@@ -155,7 +155,7 @@ def test_a_command_of_the_manual_runs(command, request, monkeypatch):
         command = command.replace("http://localhost:5000", request.getfixturevalue("server_uri"))
     with subprocess.Popen(python_command("import time; time.sleep(100)"), stderr=subprocess.DEVNULL) as job:
         command = re.sub(r"--pid \d+", f"--pid {job.pid} --grace 0", command.partition(" > ")[0].partition("  #")[0])
-        words = (sorted(map(str, Path().glob(word))) if "*" in word else [word] for word in shlex.split(command)[1:])
+        words = (("*" in word and sorted(map(str, Path().glob(word)))) or [word] for word in shlex.split(command)[1:])
         try:
             said = resultbus(*(sys.executable if word == "python" else word for word in itertools.chain(*words)))
             assert "stop at step" in said.err if " watch - " in command else said.out
