@@ -8,7 +8,7 @@ from typing import Any, cast
 from ..common.errors import ConfigError, ResultbusError
 from ..listeners.logs.base import Hints, LogError
 from ..listeners.logs.reading import each_run
-from ..listeners.logs.runs import RunRow, read_runs
+from ..listeners.logs.runs import Lister, RunRow
 from ..listeners.selection import closest_keys
 from .charts import COLOURS
 from .curves import STEP, TIME, FollowedRun, Monitored
@@ -82,6 +82,7 @@ class DrawnRuns:
     ) -> None:
         self.runs: list[DrawnRun] = []
         self.count = 0
+        self._lister = Lister()
         self.patterns, self.x = patterns, x
         self._logs, self._hints, self._where = logs, hints, where
         self._monitored, self._mode = Monitored(monitor) if monitor else None, mode
@@ -154,7 +155,7 @@ class DrawnRuns:
         own = {folder: source for source, folder in sources.items() if folder}
         rows: dict[str, RunRow] = {}
         with suppress(LogError):  # One has just been removed, and reading it says so.
-            rows = {own[Path(row["run"])]: row for row in read_runs(*own)}
+            rows = {own[Path(row["run"])]: row for row in self._lister.rows(*own)}
         others = [source for source, folder in sources.items() if folder is None or not rows]
         if others and self._where and not may_come:
             raise ConfigError(f"is for run folders of resultbus, and {others[0]} is none", "--where")

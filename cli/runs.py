@@ -17,7 +17,7 @@ from ..common.errors import ConfigError, JournalError, first_few, unknown
 from ..common.limits import LONGEST_KEY
 from ..common.plain import param_text, to_text
 from ..common.text import counted, printable
-from ..listeners.logs.runs import RunRow, read_runs, row_of
+from ..listeners.logs.runs import Lister, RunRow, row_of
 from ..trackers.backends.csv import as_cell
 from . import options
 from .cells import best_cell as best_cell
@@ -56,8 +56,10 @@ def ls(
     if watch and (as_json or as_csv):
         raise ConfigError(f"is for the table; for {'JSON' if as_json else 'CSV'}, call it again", "--watch")
 
+    lister = Lister()
+
     def look() -> _Answer:
-        return _Answer.of(read_runs(*folders), show or [], sort, status or [], where or [], group_by or [], watch)
+        return _Answer.of(lister.rows(*folders), show or [], sort, status or [], where or [], group_by or [], watch)
 
     console = Console()
     if watch:

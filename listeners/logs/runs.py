@@ -80,26 +80,53 @@ def read_runs(*folders: str | os.PathLike[str]) -> list[RunRow]:
     `planned_step`, `seconds_left`, `params`, `tags`, `last` (each key's latest value) and `at_best` (its value at the
     best step). A run that cannot be read has the status ``unreadable``. A folder that is missing raises `LogError`.
     """
-    mirrors: dict[str, tuple[RunRow, Entrant]] = {}
-    found: list[Path] = []
-    for given in [os.fspath(folder) for folder in folders]:
-        folder = local_folder(given, "journal")
-        if folder.is_remote:
-            mirrors[folder.name] = _read(folder)
-        elif folder.path.exists():
-            found += run_folders(folder.path)  # It may be a file: `runs/*` takes in those too, such as MLflow's store.
-        elif folder.path.is_symlink():
-            report(f"{given} is a link that leads nowhere")
-        else:
-            raise LogError(f"{given}: does not exist")
-    runs = [*(_read(LocalFolder(path)) for path in each_once(found)), *mirrors.values()]
-    rows: list[RunRow] = []
-    for position, sweep, original in standings([entrant for _, entrant in runs]):
-        row, _ = runs[position]
-        row["sweep"] = sweep
-        row["copy_of"] = None if original is None else runs[original][0]["run"]
-        rows.append(row)
-    return rows
+    return Lister().rows(*folders)
+
+
+class Lister:
+    """For listing again and again. A run that has ended is read again only once it has changed."""
+
+    def __init__(self) -> None:
+        self._ended: dict[Path, tuple[object, float, RunRow, Entrant]] = {}
+
+    def rows(self, *folders: str | os.PathLike[str]) -> list[RunRow]:
+        """Those of :func:`read_runs`."""
+        mirrors: dict[str, tuple[RunRow, Entrant]] = {}
+        found: list[Path] = []
+        for given in [os.fspath(folder) for folder in folders]:
+            folder = local_folder(given, "journal")
+            if folder.is_remote:
+                mirrors[folder.name] = _read(folder)
+            elif folder.path.exists():
+                found += run_folders(folder.path)  # `runs/*` takes in files too, such as MLflow's store.
+            elif folder.path.is_symlink():
+                report(f"{given} is a link that leads nowhere")
+            else:
+                raise LogError(f"{given}: does not exist")
+        runs = [*map(self._local, each_once(found)), *mirrors.values()]
+        rows: list[RunRow] = []
+        for position, sweep, original in standings([entrant for _, entrant in runs]):
+            row, _ = runs[position]
+            row["sweep"] = sweep
+            row["copy_of"] = None if original is None else runs[original][0]["run"]
+            rows.append(row)
+        return rows
+
+    def _local(self, path: Path) -> tuple[RunRow, Entrant]:
+        try:
+            status = (path / JOURNAL_NAME).stat()
+        except OSError:  # Reading it says why.
+            return _read(LocalFolder(path))
+        stamp = (status.st_ino, status.st_size, status.st_mtime_ns, list(requested_tags(path)))
+        if path in self._ended and self._ended[path][0] == stamp:
+            _, read_at, row, entrant = self._ended[path]
+            row = row.copy()
+            row["age"] = None if row["age"] is None else row["age"] + time.time() - read_at
+            return row, entrant
+        row, entrant = _read(LocalFolder(path))
+        if row["status"] not in ("running", "killed", "unreadable"):  # Those can change while the journal does not.
+            self._ended[path] = stamp, time.time(), row, entrant
+        return row, entrant
 
 
 def row_of(folder: Path, *, with_results: bool = True) -> RunRow:

@@ -22,6 +22,7 @@ from resultbus.listeners import read_log, read_runs
 from resultbus.listeners.logs import runs as runs_module
 from resultbus.trackers import RunTagged
 from resultbus.trackers.journal import summary
+from resultbus.trackers.journal.tags import request_tags
 from resultbus.training import reopen
 from support import NAN, quiet_run, train, wait_for
 from support.cli import resultbus
@@ -290,3 +291,19 @@ def test_a_watched_table_that_is_too_long_keeps_its_live_runs(monkeypatch):
         resultbus("ls", "runs", "--watch")
     assert [line.split()[0] for line in seen[:-1]] == ["Run", "runs/r0", "runs/r1", "runs/live"]
     assert seen[-1] == "7 runs: 1 running, 6 finished; 3 are shown: the first and the live ones"
+
+
+def test_a_run_that_has_ended_is_listed_again_without_being_read(monkeypatch):
+    config = {"dir": "run", "resume": True}
+    train([2], **config)
+    lister = runs_module.Lister()
+    (first,) = lister.rows("run")
+    with monkeypatch.context() as patch:
+        patch.setattr(runs_module, "glance", None)
+        (second,) = lister.rows("run")
+    assert second["age"] > first["age"]
+    assert second | {"age": 0} == first | {"age": 0}
+    request_tags(Path("run"), {"a": "1"})
+    assert lister.rows("run")[0]["tags"] == {"a": "1"}
+    train([2, 1], **config)
+    assert lister.rows("run")[0]["best_value"] == 1

@@ -5,6 +5,7 @@ cache: whoever finds it missing or unfit reads the journal instead, and leaves a
 """
 
 import functools
+import io
 import json
 import os
 import time
@@ -33,6 +34,9 @@ _MOST_BYTES_BEHIND = 32768
 _QUIET_SECONDS = 60
 # A job that writes more in a second does little but log, and would notice the reading of its results.
 _FLOOD_BYTES = 4_000_000
+
+# The summaries that their folders would not take, by journal. Watching such a run must not read all of it each time.
+_unwritten: dict[Path, bytes] = {}
 
 
 @dataclass
@@ -101,10 +105,13 @@ def glance(journal: Path, *, with_results: bool = False) -> Glance:
         seen.read_results(journal, end)
     is_growing = not seen.state.has_job_ended and time.time() - status.st_mtime < _QUIET_SECONDS
     if end >= _LEAST_BYTES and end - position > (_MOST_BYTES_BEHIND if position and is_growing else 0):
-        with suppress(OSError, RecursionError), replacing(journal.with_name(SUMMARY_NAME)) as partial:
-            partial.touch(status.st_mode & 0o666)  # It has the params, so it is as private as the journal.
+        with suppress(OSError, RecursionError):
             stamp = [end, status.st_size, status.st_mtime_ns, _identity(journal, status, end)]
-            partial.write_bytes(_header() + snapshot_of([*stamp, vars(seen)]))
+            summary = _unwritten[journal] = _header() + snapshot_of([*stamp, vars(seen)])
+            with replacing(journal.with_name(SUMMARY_NAME)) as partial:
+                partial.touch(status.st_mode & 0o666)  # It has the params, so it is as private as the journal.
+                partial.write_bytes(summary)
+            _unwritten.pop(journal, None)
     return seen
 
 
@@ -117,7 +124,8 @@ def update_summary(journal: Path) -> None:
 
 def _summary_of(journal: Path, status: os.stat_result) -> tuple[Glance, int] | None:
     """The stored fold with its position, if it is intact and the journal has only been appended to since."""
-    with suppress(Exception), journal.with_name(SUMMARY_NAME).open("rb") as file:  # The file may hold anything.
+    path, kept = journal.with_name(SUMMARY_NAME), _unwritten.get(journal)
+    with suppress(Exception), io.BytesIO(kept) if kept else path.open("rb") as file:  # The file may hold anything.
         if file.readline(len(_header())) == _header():
             position, size, modified, identity, fields = value_in(file)
             is_untouched = (status.st_size, status.st_mtime_ns) == (size, modified)

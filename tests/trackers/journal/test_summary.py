@@ -204,7 +204,7 @@ def test_the_summary_of_another_version_is_not_believed(decoded, monkeypatch):
 
 
 @pytest.mark.parametrize("obstacle", ["read-only", "folder"])
-def test_a_folder_that_takes_no_summary_is_read_all_the_same(obstacle, monkeypatch):
+def test_a_folder_that_takes_no_summary_is_read_in_full_only_once(obstacle, monkeypatch, decoded):
     def refuse(*_):
         raise PermissionError
 
@@ -217,6 +217,8 @@ def test_a_folder_that_takes_no_summary_is_read_all_the_same(obstacle, monkeypat
     before = contents("run")
     assert_right()
     assert contents("run") == before
+    decoded.clear()
+    assert (glance(JOURNAL).step, decoded) == (200, [])
 
 
 def test_a_summary_upsets_no_command():
