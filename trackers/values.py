@@ -42,16 +42,12 @@ def to_metrics(
     Given `unread`, the values that are on an accelerator go there, so that nothing waits for it. Raises
     `InvalidValueError` if there are too many.
     """
-    # The usual call has floats, under the same names as last time.
     entries = metrics
     if type(metrics) is dict and (prefix is None or type(prefix) is str):
-        for value in entries.values():
-            if type(value) is not float:
-                break
-        else:
-            keys = _full_keys(prefix, *entries)
-            if keys is not None:
-                return FrozenDict(zip(keys, entries.values()) if prefix else entries), {}  # noqa: B905 - equally long
+        try:
+            return FrozenDict(_usual_values(entries, prefix, None, 0)), {}
+        except Exception:  # What follows takes anything, and says what is wrong with it.
+            pass
     entries = _as_mapping(entries, "metrics")
     if hasattr(entries, "__len__") and len(entries) > MOST_VALUES:  # It may only have `items`.
         raise InvalidValueError(f"not logged: the call {_too_many(len(entries))}")
@@ -176,6 +172,55 @@ def fetched_together(entries: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
             for index, number in zip(indices, numbers, strict=True):
                 entries[index] = (entries[index][0], number)
     return entries
+
+
+class _UnusualError(Exception):
+    """The call needs a look at each of its entries."""
+
+
+def _usual_values(metrics: Mapping[Any, Any], prefix: str | None, entered: set[int] | None, depth: int) -> Any:
+    """What :func:`to_metrics` makes a dict of, for numbers and CPU tensors under the same names as last time.
+
+    Raises for any other call. `entered` has the ids of the dicts so far, of which `depth` lie around this one.
+    """
+    keys, values = _full_keys(prefix, *metrics), metrics.values()
+    if keys is None:
+        raise _UnusualError
+    for value in values:
+        if type(value) is not float:
+            break
+    else:
+        return zip(keys, values) if prefix else metrics  # noqa: B905 - equally long
+    kinds = set(map(type, values))
+    if (tensor := getattr(sys.modules.get("torch"), "Tensor", None)) in kinds:
+        values = [value.item() if type(value) is tensor and value.is_cpu else value for value in values]
+        kinds = set(map(type, values))
+    if not all(map(_is_plain_number, kinds - {dict})):
+        raise _UnusualError
+    if dict not in kinds:
+        return zip(keys, map(float, values))  # noqa: B905 - equally long
+    entered = entered or {id(metrics)}
+    pairs: list[tuple[str, float]] = []
+    for key, value in zip(keys, values, strict=True):
+        kind: type = value.__class__
+        if kind is not dict:
+            pairs.append((key, float(value)))
+        elif id(value) in entered or depth == MAX_DEPTH:
+            raise _UnusualError
+        else:
+            entered.add(id(value))
+            pairs += _usual_values(value, key, entered, depth + 1)
+    flat = dict(pairs)
+    if len(flat) < len(pairs) or len(flat) + len(entered) > MOST_VALUES:
+        raise _UnusualError
+    return flat.items()
+
+
+@functools.lru_cache(maxsize=64)
+def _is_plain_number(kind: type) -> bool:
+    """Whether `float` is all that such a value needs. It would also take text, and drop an imaginary part."""
+    is_numpys = kind.__module__ == "numpy" and kind.__name__.startswith(("float", "int", "uint", "bool"))
+    return is_numpys or kind in (float, int, bool)
 
 
 @functools.lru_cache(maxsize=256, typed=True)

@@ -12,7 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
 
+from resultbus.common.plain import MAX_DEPTH
 from resultbus.trackers import (
     DataLossError,
     InvalidValueError,
@@ -24,6 +27,7 @@ from resultbus.trackers import (
     RunRenamed,
     RunStarted,
 )
+from resultbus.trackers.values import to_metrics
 
 pytestmark = pytest.mark.heavy
 
@@ -275,3 +279,25 @@ def test_a_param_that_cannot_be_printed_costs_no_other():
     tracker = MemoryTracker()
     tracker.log_params({"model": Model(), "lr": 0.1})
     assert tracker.params == {"model": "<Model that cannot be printed>", "lr": 0.1}
+
+
+def nested_by(levels):
+    return {"a": nested_by(levels - 1)} if levels else 1
+
+
+_LEAVES = [0.5, 3, True, 10**400, "2", 1j, None, [0.1], np.float32(0.1), np.float16("nan"), np.uint64(2**64 - 1)]
+_LEAVES += [np.True_, np.complex64(1), np.str_("2"), np.timedelta64(1, "s"), torch.tensor(0.1, requires_grad=True)]
+_LEAVES += [torch.tensor([[7]]), torch.tensor(1j), torch.ones(2), torch.ones(1, device="meta"), {}, {"b": 1}]
+_NAMES = st.sampled_from(["a", "b", "a/b", "a/", "/", "", "é:", 1])
+
+
+@given(
+    st.dictionaries(_NAMES, st.recursive(st.sampled_from(_LEAVES), lambda inner: st.dictionaries(_NAMES, inner))),
+    st.sampled_from([None, "", "train/"]),
+)
+@example({"a": {"b": np.float32(0.1), "a": {"b": torch.tensor(2)}}, "b": 3}, "train")
+@example({"a": {"b": 1}, "a/b": 2}, None)
+@example(nested_by(MAX_DEPTH + 1), None)
+@example(nested_by(MAX_DEPTH + 2), None)
+def test_a_dict_gives_the_same_values_and_refusals_as_any_other_mapping(metrics, prefix):
+    assert repr(to_metrics(metrics, prefix)) == repr(to_metrics(OrderedDict(metrics), prefix))
