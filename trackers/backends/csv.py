@@ -1,7 +1,6 @@
 """The tracker that writes a table, and splitting such a table into rows, also if a power cut has damaged it."""
 
-import csv
-import io
+import functools
 import json
 import re
 import shutil
@@ -48,6 +47,7 @@ _STORED_ROW = re.compile(b"^" + ROW_PATTERN.pattern.encode(), re.MULTILINE)
 
 # A spreadsheet runs a cell that starts with one of these. The apostrophe is there so that the guard can be undone.
 _GUARDED_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
+_NEEDS_QUOTES = re.compile(r'[,"\r\n]')
 _CHUNK_BYTES = 1 << 20
 
 
@@ -133,11 +133,12 @@ class CSVTracker(FileTracker):
             _drop_rows(file.path.resolve(), hashes, run.id)
 
     def _encode(self, event: Event) -> bytes:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, _COLUMNS)
-        for row in _rows(event):
-            writer.writerow({"time": event.time} | {column: as_cell(cell) for column, cell in row.items()})
-        return text.getvalue().encode()
+        if type(event) is MetricsLogged:
+            start = _line(event.time, "metric", event.step, event.loop_step, None)
+            around = zip(_around_values(*event.metrics), event.metrics.values(), strict=True)
+            return "".join([f"{start}{before}{value}{after}" for (before, after), value in around]).encode()
+        rows = ({"time": event.time} | row for row in _rows(event))
+        return "".join(_line(*map(row.get, _COLUMNS)) + "\r\n" for row in rows).encode()
 
 
 class Row(NamedTuple):
@@ -207,12 +208,24 @@ def _require_own_table(path: Path) -> None:
         raise ConfigError(f"{path} holds another table; its first line is not {HEADER.decode().rstrip()}", "path")
 
 
+def _line(*cells: object) -> str:
+    """The cells as `csv.writer` joins them, but without a line end."""
+    return ",".join(["" if cell is None else _quoted(cell) if isinstance(cell, str) else str(cell) for cell in cells])
+
+
+def _quoted(text: str) -> str:
+    cell = str(as_cell(text))
+    return '"{}"'.format(cell.replace('"', '""')) if _NEEDS_QUOTES.search(cell) else cell
+
+
+@functools.lru_cache(maxsize=256)
+def _around_values(*keys: str) -> list[tuple[str, str]]:
+    """What a metric's row has between the steps and the value, and after the value, for each of a call's `keys`."""
+    return [(_line(key, None), _line(None, json.dumps(key) if "\0" in key else None) + "\r\n") for key in keys]
+
+
 def _rows(event: Event) -> Iterator[dict[str, object]]:
     match event:
-        case MetricsLogged():
-            for key, value in event.metrics.items():
-                row = {"kind": "metric", "step": event.step, "loop_step": event.loop_step, "key": key, "value": value}
-                yield {**row, "text": json.dumps(key) if "\0" in key else None}
         case MediaLogged():
             yield {
                 "kind": event.kind,

@@ -1,9 +1,12 @@
+import csv
+import io
+import math
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
-from resultbus.trackers import ConfigError, CSVTracker
+from resultbus.trackers import ConfigError, CSVTracker, MetricsLogged, ParamsLogged
 from support import readers
 
 
@@ -39,3 +42,23 @@ def test_somebody_elses_table_is_refused():
     Path("m.csv").write_text("epoch,loss\n1,2\n")
     with pytest.raises(ConfigError, match="another table"):
         CSVTracker("m.csv")
+
+
+def test_the_bytes_are_those_of_pythons_own_writer():
+    texts = ["plain", "a,b", 'say "x"', "a\nb", "a\rb", " é ", "-log p", "a\0b"]
+    numbers = [0.1, -0.0, 1e-300, 1e22, 3.0, math.inf, math.nan, 2 / 3]
+    with CSVTracker("m.csv") as tracker:
+        start = Path("m.csv").stat().st_size
+        for loop_step in (None, 7):
+            tracker.emit(MetricsLogged(dict(zip(texts, numbers, strict=True)), -3, loop_step, time=1.5))
+        tracker.emit(ParamsLogged({"n": -1, "x": 1e-5, "empty": "", **{text: text for text in texts}}, time=2.5))
+        written = Path("m.csv").read_bytes()[start:]
+    cells = [*texts[:-2], "'-log p", "a\\x00b"]
+    expected = io.StringIO()
+    writer = csv.writer(expected)
+    for loop_step in (None, 7):
+        for cell, number in zip(cells, numbers, strict=True):
+            writer.writerow([1.5, "metric", -3, loop_step, cell, number, '"a\\u0000b"' if "x00" in cell else None])
+    params = [("n", -1, None), ("x", 1e-5, None), ("empty", None, ""), *((cell, None, cell) for cell in cells)]
+    writer.writerows([2.5, "param", None, None, *param] for param in params)
+    assert written == expected.getvalue().encode()
