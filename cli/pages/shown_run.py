@@ -22,6 +22,8 @@ from ..curves import FollowedRun, Monitored
 from .media import Frames
 
 _SECONDS_BEFORE_RETRY = 20
+# A replay begins at the first step, so that of a long live run is renewed less often than its curves.
+_SHARE_OF_TIME_FOR_REPLAYS = 0.02
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,7 @@ class ShownRun:
         self.media = defaultdict[tuple[str, str], Frames](Frames)
         """By key and kind."""
         self.replay: Replay | None = None
+        self._replayed_version, self._next_replay = self.version, 0.0
         self.sweep: Hashable | None = None
         replayer = None if reading.policies is None else Replayer(reading.policies)
         monitor = replayer.policies.monitor if replayer else None
@@ -139,7 +142,6 @@ class ShownRun:
         )
 
     def _read(self, *, final: bool, progress: Callable[[float], object] | None) -> None:
-        version = self.version
         events = self._noting(self.curves.news(final=final, progress=progress))
         tracks, policies = self._tracks, self._reading.policies
         if tracks is None or policies is None:
@@ -147,15 +149,23 @@ class ShownRun:
                 pass
         else:
             tracks.gather(events)
-            if final or (self.version != version and self.curves.latest and all(tracks.by_key.values())):
-                replayer = Replayer(policies)  # One plays only once.
-                replayer.tracks = tracks
-                self.replay = replayer.run(self.curves.log, ())
+            is_due = self.curves.state.has_job_ended or time.monotonic() >= self._next_replay
+            has_news = self.version != self._replayed_version and self.curves.latest and all(tracks.by_key.values())
+            if final or (is_due and has_news):
+                self._renew_replay(tracks, policies)
         if final and not self.curves.latest and not self.media:
             raise LogError(f"{self.name}: holds no metric")
         if final:
             # The monitored metric's chart shows the values that count, and replaying has said which do not.
             self.curves.report_strays(besides=tracks.by_key if tracks else ())
+
+    def _renew_replay(self, tracks: Tracks, policies: Mapping[str, Any]) -> None:
+        began = time.process_time()
+        replayer = Replayer(policies)  # One plays only once.
+        replayer.tracks = tracks
+        self.replay = replayer.run(self.curves.log, ())
+        self._replayed_version = self.version = self.version + 1
+        self._next_replay = time.monotonic() + (time.process_time() - began) / _SHARE_OF_TIME_FOR_REPLAYS
 
     def _noting(self, events: Iterable[Event]) -> Iterator[Event]:
         for event in events:

@@ -4,6 +4,7 @@ Scripts log a closing test score under the validation key: at step 0, at the bes
 rule it would replace the evaluations from its step on. A restart goes back too, but training goes on from there.
 """
 
+import itertools
 import math
 from array import array
 from bisect import bisect_left, bisect_right
@@ -301,6 +302,7 @@ class Tracks:
     def __init__(self, keys: Iterable[str]) -> None:
         self.feed: CountedValues[tuple[float, int]] = CountedValues(keys)
         self.runs = 0
+        self._places = itertools.count()  # A live log is gathered in parts.
         self._begin_run()
 
     @property
@@ -323,7 +325,7 @@ class Tracks:
         return None if self.state.monitor is None else self.state.monitor.settings.get("reduce")
 
     def gather(self, events: Iterable[Event]) -> "Tracks":
-        for place, event in enumerate(events):
+        for event, place in zip(events, self._places, strict=False):
             if type(event) is MetricsLogged:
                 self._hear_metrics(event, place)
             elif type(event) is StepEnded:

@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import quiet_run, wait_for
+from resultbus.cli.pages.shown_run import Reading, ShownRun
+from support import LOSS, quiet_run, wait_for
 from support.browser import browsing
 from support.cli import resultbus
-from support.logs import losses_csv, write
+from support.logs import append, losses_csv, write
 
 pytestmark = pytest.mark.heavy
 
@@ -199,3 +200,14 @@ def test_an_open_page_follows_the_runs_and_keeps_what_the_reader_chose(browser):
     browser.open("report.html")
     page = browser.look()
     assert (sorted(lines(page)), page["loaded"]) == (["1-0", "2-0", "3-0"], 0)
+
+
+def test_a_live_run_is_replayed_again_even_if_nothing_follows_its_last_values():
+    run = ShownRun(losses_csv([3, 2]), Reading({}, None, "step", {"monitor": LOSS}, ()), buckets=10)
+    run.refresh(final=False)
+    assert run.best == (2, 2)
+    append(run.source, "3,1\n")
+    wait_for(lambda: run.refresh(final=False) or run.row["best_step"] == 3)
+    version = run.version
+    run.refresh(final=False)
+    assert run.version == version
