@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resultbus.cli.pages.shown_run import read_run
 from resultbus.listeners import MissingMetricError, ResultListenerAdapter
 from resultbus.listeners.logs.reading import Log
 from resultbus.policies import BestCheckpointSchedule, EarlyStopping, replay
@@ -21,6 +20,7 @@ from resultbus.trackers.journal.state import RunState
 from resultbus.training import CheckpointError, restore
 from support import LOSS, NAN, Model, kept, quiet_run, read_journal, train
 from support.cli import resultbus
+from support.report import drawn, shown_run
 
 PATIENT = {"type": "early_stopping", "patience": 2}
 STOPPERS = [
@@ -157,7 +157,7 @@ def job_that_dies_on_nan(config):
     run, _ = quiet_run(**config)
     with pytest.raises(MemoryError), run:  # noqa: PT012
         for step in run.steps(5):
-            run.log_metrics({"loss": NAN if step == 3 else 1 / step})
+            run.log_metrics({"loss": NAN if step == 3 else 1 / step, "epoch": step})
             if step == 3:
                 raise MemoryError
 
@@ -206,13 +206,13 @@ def test_the_report_draws_no_void_value():
     config = {"dir": "run", "resume": True}
     job_that_dies_on_nan(config)
     quiet_run(**config)[0].end_run()
-    assert list(read_run("run", {"checkpoints": False}, {}, None).curves["loss"].steps) == [1, 2, 3]
+    assert drawn(shown_run("run"), "epoch") == [(1, 1), (2, 2), (3, 3)]
     run, _ = quiet_run(**config)
     with suppress(MemoryError), run:
         for _ in run.steps(5):
             raise MemoryError
-    shown = read_run("run", {"checkpoints": False}, {}, None)
-    assert (list(shown.curves["loss"].steps), list(shown.monitored.steps), shown.kept) == ([1, 2], [1, 2], [2])
+    shown = shown_run("run")
+    assert (drawn(shown, "epoch"), drawn(shown, "loss"), shown.kept) == ([(1, 1), (2, 2)], [(1, 1), (2, 0.5)], [2])
 
 
 def test_a_run_that_diverged_and_was_requeued_has_that_stop_everywhere():

@@ -487,9 +487,9 @@ def test_an_update_after_the_evaluation_is_refused(log, order, key, is_refused):
 
 
 def test_the_report_and_tune_read_the_mean_that_a_run_went_by():
-    from resultbus.cli.pages.shown_run import read_run
     from resultbus.listeners import MetricSelection
     from resultbus.policies.tuning.inputs import read_curves
+    from support.report import drawn, shown_run
 
     run, _ = quiet_run(monitor=LOSS | {"reduce": "mean"})
     with run:
@@ -497,8 +497,8 @@ def test_the_report_and_tune_read_the_mean_that_a_run_went_by():
             for loss in BATCHES[step - 1]:
                 run.log_metrics({"loss": loss})
     (curve,) = read_curves([(0, run.dir)], MetricSelection.of(LOSS), {})
-    shown = [read_run(str(run.dir), config, {}, None).monitored for config in ({}, run.config)]
-    assert [list(each.values) for each in (curve, *shown)] == [[2, 5.5, 1.5]] * 3
+    shown = [drawn(shown_run(run.dir, config), "loss") for config in (None, run.config)]
+    assert [list(zip(curve.steps, curve.values, strict=True)), *shown] == [[(1, 2), (2, 5.5), (3, 1.5)]] * 3
 
 
 @pytest.mark.parametrize("closing_step", [None, 0, 3, 4, 5])

@@ -5,7 +5,6 @@ import warnings
 
 import pytest
 
-from resultbus.cli.pages.shown_run import read_run
 from resultbus.listeners import read_log
 from resultbus.listeners.logs.reading import Log
 from resultbus.policies import replay, tune
@@ -14,6 +13,7 @@ from resultbus.trackers import make_tracker
 from support import LOSS, NAN, quiet_run
 from support.cli import resultbus
 from support.logs import append, losses_csv, write
+from support.report import drawn, shown_run
 
 CURVE = [(100 * index, loss) for index, loss in enumerate([5, 3, 1, 2, 3, 4, 5, 6], 1)]
 CONFIG = {"monitor": LOSS, "stop": {"type": "early_stopping", "patience": 5}}
@@ -73,9 +73,8 @@ def test_replay_and_the_report_give_the_curves_own_best_and_stop(written, closin
     (message,) = reports()
     assert f"the value {value} of 'loss' at step {step} is left out" in message
 
-    for policies in (CONFIG, {"checkpoints": False}):
-        curve = read_run(log, policies, {}, None).curves["loss"]
-        assert (list(zip(curve.steps, curve.values, strict=True)), reports()) == (CURVE, [message])
+    for policies in (CONFIG, None):
+        assert (drawn(shown_run(log, policies), "loss"), reports()) == (CURVE, [message])
 
 
 def test_in_an_mlflow_run(sqlite_uri, reports):

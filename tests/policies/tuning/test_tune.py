@@ -248,7 +248,7 @@ def test_numpy_is_needed_only_to_tune():
     script = """
         import sys
         sys.modules["numpy"] = None
-        import resultbus.cli
+        import resultbus.cli.replay, resultbus.cli.tune
         resultbus.policies.tune([[3, 2, n] for n in range(9)], "loss", mode="min")
     """
     assert 'pip install "resultbus[tune]"' in run_python(script, returncode=1).stderr
