@@ -13,7 +13,7 @@ from ..listeners.selection import is_evaluation
 from ..trackers.backends.console.report import laid_out
 from ..trackers.events import SYSTEM_PREFIX
 from .cells import best_cell, cut
-from .charts import COLOURS, Trace, amount, chart
+from .charts import COLOURS, Floats, Trace, amount, chart
 from .curves import STEP, TIME, FollowedRun
 from .drawn_runs import BUCKETS, DrawnRun, DrawnRuns
 from .listing import ASKED_FOR, MINOR, PARAM, USEFUL, VITAL, best_heading, if_any, param_columns, run_columns
@@ -66,21 +66,23 @@ def _remarks(drawn: DrawnRuns) -> list[str]:
 
 
 def _keys_to_draw(drawn: DrawnRuns) -> list[str]:
-    """The monitored key first, then losses and scores, and last what only counts. One value makes no curve."""
+    """The monitored key first, then losses and scores. Unasked, no counter or constant, if there is anything else."""
     monitored = {run.monitored for run in drawn.runs}
-    only_counts: dict[str, bool] = {}
+    is_dull: dict[str, bool] = {}
     for followed in (run.curves for run in drawn.runs if not run.curves.lack_of_x()):
         for key in followed.keys:
             curve = followed.curve(key)
             is_wanted = drawn.patterns or not (key == drawn.x or key.startswith(SYSTEM_PREFIX))
-            if curve and is_wanted and not curve.is_single and key not in only_counts:
-                values = curve.thinned(64).points.values
-                is_counter = values[-1] > 1 and (values[1:] >= values[:-1]).all()
-                only_counts[key] = bool(is_counter or (values == values[0]).all())
-    return sorted(
-        only_counts,
-        key=lambda key: (key not in monitored, "loss" not in key.lower(), not is_evaluation(key), only_counts[key]),
-    )
+            if curve and is_wanted and not curve.is_single and is_dull.get(key, True):
+                is_dull[key] = not drawn.patterns and _is_counter_or_constant(key, curve.thinned(64).points.values)
+    ranks = {key: (key not in monitored, "loss" not in key.lower(), not is_evaluation(key)) for key in is_dull}
+    keys = [key for key in is_dull if not (is_dull[key] and all(ranks[key]))] or list(is_dull)
+    return sorted(keys, key=ranks.__getitem__)
+
+
+def _is_counter_or_constant(key: str, values: Floats) -> bool:
+    is_count = key.endswith("epoch") or all(map(float.is_integer, values.tolist()))
+    return bool((is_count and (values[1:] >= values[:-1]).all()) or (values == values[0]).all())
 
 
 def _chart(drawn: DrawnRuns, key: str, size: tuple[int, int], console: Console) -> list[Text]:

@@ -1,13 +1,16 @@
 """Fitting a table into the terminal, and keeping what is shown there up to date."""
 
+import io
 import os
+import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Sequence
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field, replace
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.control import Control
 from rich.text import Text
 
 from ..common.text import printable
@@ -112,16 +115,49 @@ def keep_live(console: Console, look: Callable[[], tuple[Sequence[Text], object]
     A terminal is redrawn when they have changed, which spares a slow connection. Anywhere else they are printed again
     when the second thing that `look` gives has changed.
     """
-    from rich.live import Live
-
     shown: object = None
-    live = Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=console.is_terminal)
-    with suppress(KeyboardInterrupt), live:
+    with suppress(KeyboardInterrupt), _drawing(console) as draw:
         while True:
             began = time.monotonic()
             lines, progress = look()
-            if console.is_terminal and shown != (shown := (lines, console.size)):
-                live.update(Text("\n", no_wrap=True, overflow="crop").join(lines), refresh=True)
-            elif not console.is_terminal and shown != (shown := [progress]):
-                put(console, [*lines, Text()])
+            if shown != (shown := (lines, console.size) if console.is_interactive else [progress]):
+                draw(lines)
             time.sleep(max(_REFRESH_SECONDS, 4 * (time.monotonic() - began)))
+
+
+@contextmanager
+def _drawing(console: Console) -> Generator[Callable[[Sequence[Text]], None]]:
+    """A terminal's second screen is written over, not erased, so it neither flickers nor minds a change of size.
+
+    What is on it last is printed at the end, and so is each message that has come meanwhile.
+    """
+    if not console.is_interactive:
+        yield lambda lines: put(console, [*lines, Text()])
+        return
+    last: list[Text] = []
+    messages = _Messages()
+
+    def draw(lines: Sequence[Text]) -> None:
+        last[:] = lines
+        console.control(Control.home())
+        screen.update(Text("\n", no_wrap=True, overflow="crop").join(lines))
+
+    try:
+        with console.screen() as screen, redirect_stderr(messages):
+            yield draw
+    finally:
+        put(console, last)
+        sys.stderr.writelines(messages.texts)
+
+
+class _Messages(io.StringIO):
+    """Keeps each text once, since a message may come again at each refresh."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.texts: dict[str, None] = {}
+
+    def write(self, text: str, /) -> int:
+        if text.strip():
+            self.texts[text.rstrip() + "\n"] = None
+        return len(text)

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from resultbus.cli import runs as runs_command
+from resultbus.cli import terminal
 from resultbus.cli.cells import param_cells, shortened
 from resultbus.common import locks
 from resultbus.listeners import read_log, read_runs
@@ -307,3 +308,17 @@ def test_a_run_that_has_ended_is_listed_again_without_being_read(monkeypatch):
     assert lister.rows("run")[0]["tags"] == {"a": "1"}
     train([2, 1], **config)
     assert lister.rows("run")[0]["best_value"] == 1
+
+
+def test_a_pipe_gets_the_watched_table_again_only_when_it_has_changed(monkeypatch):
+    train([1], dir="runs/a")
+    actions = [lambda: None, lambda: train([2], dir="runs/b"), lambda: None]
+
+    def between_refreshes(_):
+        if not actions:
+            raise KeyboardInterrupt
+        actions.pop()()
+
+    monkeypatch.setattr(terminal, "time", type("Time", (), {"sleep": between_refreshes, "monotonic": float}))
+    tables = resultbus("ls", "runs", "--watch").out.strip().split("\n\n")
+    assert [table.splitlines()[-1] for table in tables] == ["1 run: 1 finished", "2 runs: 2 finished"]

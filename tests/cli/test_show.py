@@ -3,6 +3,7 @@
 import io
 import itertools
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -55,7 +56,7 @@ def test_a_live_run_has_its_curves_its_speed_its_best_and_its_patience():
                 break
             run.log_metrics({"tokens": step * 1000, "norm": step % 2, "loss": [4, 1, 2, 3][step - 1]})
     titles = [title for line in lines if re.fullmatch(r"[ a-z]+", line) for title in line.split()]
-    assert titles == ["loss", "norm", "tokens"]
+    assert titles == ["loss", "norm"]
     cells = [cell(lines, heading, "run") for heading in ("Status", "Step", "Best loss", "At", "Patience")]
     assert cells == ["running", "4/9", "1", "2", "3 left"]
     assert re.fullmatch(r"\S+ steps/s|\S+/step", cell(lines, "Speed", "run"))
@@ -157,7 +158,9 @@ def test_watching_follows_a_run_from_before_its_start_and_sends_only_what_change
             for step in run.steps(3):
                 run.log_metrics({"loss": 4 - step, "b": step % 2, "c": step % 2})
                 yield
+        print("a message", file=sys.stderr)
         yield
+        print("a message", file=sys.stderr)
         yield
 
     def between_refreshes(_, steps=job()):  # noqa: B008
@@ -170,7 +173,7 @@ def test_watching_follows_a_run_from_before_its_start_and_sends_only_what_change
 
     monkeypatch.setattr(show_module, "Console", lambda: watched)
     monkeypatch.setattr(terminal, "time", type("Time", (), {"sleep": between_refreshes, "monotonic": float}))
-    resultbus("show", "runs", "--watch")
+    assert resultbus("show", "runs", "--watch").err == "a message\n"
     assert "runs: does not exist" in screens[0][-1]
     assert [line for screen in screens[2:5] for line in screen if "Latest" in line] == [
         "Latest  loss 3  b 1  c 1",
@@ -180,3 +183,5 @@ def test_watching_follows_a_run_from_before_its_start_and_sends_only_what_change
     assert (screens[-1][0].split(), cell(screens[-1], "Status", "runs/a")) == (["loss", "b"], "finished")
     assert screens[-1][-1] == "not drawn: c, see --metrics"
     assert sent[-1] == sent[-2]
+    assert sent[4].removeprefix(sent[3]).startswith(b"\x1b[H")
+    assert b"Latest" in watched.file.buffer.getvalue().partition(b"\x1b[?1049l")[2]  # It stays after the second screen.
