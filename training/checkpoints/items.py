@@ -18,6 +18,7 @@ from ...common.manifest import CheckpointError, StoredItem
 from ...trackers.values import is_one_part
 from ..ranks import Ranks
 from . import unpickling
+from .mapping import read_for
 from .plain import plain_state
 from .wrappers import pretrained_files, with_keys_of
 from .writing import create_file, save_with_torch
@@ -253,7 +254,8 @@ def _load_tensors(item: Stateful, path: Path, ranks: Ranks) -> None:
             devices[storage._cdata] = saved if ranks.size == 1 and (saved.index or 0) < count else saved.type
         return storage
 
-    state = with_keys_of(item, unpickling.load_torch(path, map_location=on_the_cpu, is_checked=True))
+    read = partial(unpickling.load_torch, path, map_location=on_the_cpu, is_checked=True)
+    state = with_keys_of(item, read_for(item, path, read))
     follows_parameters = isinstance(item, torch.nn.Module | torch.optim.Optimizer)
     leaves = () if follows_parameters or not devices else _leaves(state)
     tensors = [weakref.ref(leaf) for leaf in leaves if type(leaf) in (torch.Tensor, torch.nn.Parameter)]
