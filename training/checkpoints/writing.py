@@ -76,22 +76,35 @@ class Memory:
     """Room for one snapshot. It is used again for the next, since fresh memory takes three times as long to fill."""
 
     def __init__(self) -> None:
-        self.used = 0
         # Anonymous maps take up only what was written to. And unlike ordinary memory, they are not copied when we
         # write to them while a forked data loader is alive.
         self._blocks: list[mmap.mmap] = []
+        self._current = -1
+
+    @property
+    def used(self) -> int:
+        return 0 if self._current < 0 else self._current * _BLOCK + self._blocks[self._current].tell()
 
     def clear(self) -> None:
-        self.used = 0
+        self._current = -1
 
-    def append(self, data: memoryview) -> None:
-        while data:
-            number, start = divmod(self.used, _BLOCK)
-            if number == len(self._blocks):
-                self._blocks.append(mmap.mmap(-1, _BLOCK))
-            part, data = data[: _BLOCK - start], data[_BLOCK - start :]
-            self._blocks[number][start : start + len(part)] = part
-            self.used += len(part)
+    def append(self, data: Any) -> int:
+        """Like a file's `write`. torch calls that five times for each tensor, so what fits takes a single step."""
+        try:
+            if self._current >= 0:
+                return self._blocks[self._current].write(data)
+        except (ValueError, BufferError):  # It does not fit, or is in Fortran's order. Nothing was written.
+            pass
+        rest = whole = as_bytes(data)
+        while rest:
+            if not (room := -self.used % _BLOCK):
+                self._current += 1
+                if self._current == len(self._blocks):
+                    self._blocks.append(mmap.mmap(-1, _BLOCK))
+                self._blocks[self._current].seek(0)
+                room = _BLOCK
+            rest = rest[self._blocks[self._current].write(rest[:room]) :]
+        return len(whole)
 
     def parts(self, span: range) -> Iterator[memoryview]:
         """The bytes at the positions `span`, without a copy."""
@@ -107,11 +120,7 @@ class _FileInMemory:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self._start = memory.used
-
-    def write(self, data: Any) -> int:
-        view = as_bytes(data)
-        self._memory.append(view)
-        return len(view)
+        self.write = memory.append
 
     def tell(self) -> int:
         return self._memory.used - self._start

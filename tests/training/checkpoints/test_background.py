@@ -8,6 +8,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from resultbus.policies import Timer, replay
@@ -109,6 +110,17 @@ def test_a_snapshot_may_span_blocks_and_the_next_one_may_be_smaller(monkeypatch)
     for step, content in enumerate(contents):
         run.restore(step)
         assert (model.weights, other.weights) == (content, content[::-1])
+
+
+def test_memory_takes_any_buffer_at_any_place_in_a_block(monkeypatch):
+    monkeypatch.setattr(writing, "_BLOCK", 64)
+    memory, columns = writing.Memory(), np.asfortranarray(np.arange(6, dtype="u2").reshape(2, 3))
+    pieces = [b"", os.urandom(64), b"", b"a", pickle.PickleBuffer(columns), os.urandom(51), os.urandom(130), b"b"]
+    expected = [columns.tobytes("F") if type(piece) is pickle.PickleBuffer else piece for piece in pieces]
+    for _ in range(2):
+        memory.clear()
+        assert list(map(memory.append, pieces)) == list(map(len, expected))
+        assert b"".join(memory.parts(range(memory.used))) == b"".join(expected)
 
 
 def test_nothing_is_deleted_before_its_successor_is_complete_and_the_next_save_waits(disk):
