@@ -168,7 +168,7 @@ class RunCallback(hooks.WrappingCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
         if self._is_idle and "train_loss" in logs:
             return  # The summary of no training, with a loss of 0.0.
-        if args.world_size == 1:
+        if args.world_size == 1 and self._weights is not None and self._weights.matter_to(logs):
             self._look_at_weights()
         if "loss" in logs:
             self._awaited_logs -= {"training", "any"}
@@ -334,7 +334,8 @@ class RunCallback(hooks.WrappingCallback):
         """A callback that comes after this one may ask for an evaluation, or end training, which needs a save."""
         control = function(*call, **kwargs)
         event, args, state, *_ = call
-        if event in ("on_step_end", "on_epoch_end") and (control.should_log or control.should_evaluate):
+        is_look_due = control.should_evaluate or (control.should_log and args.world_size > 1)
+        if event in ("on_step_end", "on_epoch_end") and is_look_due:
             self._look_at_weights()  # All ranks are here, which they need not be in on_log.
         is_last_hook = event in ("on_epoch_end", "on_evaluate", "on_log") and not control.should_evaluate
         if control.should_training_stop and is_last_hook and not self._awaits_epoch_end:
@@ -430,6 +431,11 @@ class _WeightCheck:
         self._unmarked_keys = {"loss", *(key for key in monitored_keys if key.startswith("eval_"))}
         # Such as a CRF's forbidden transitions.
         self._infinite_on_purpose = {name for name, tensor in _changing(model) if not _are_finite([tensor])}
+
+    def matter_to(self, logs: Mapping[str, Any]) -> bool:
+        """Whether `logs` are worth reading all weights for. A finite training loss that no policy reads is not."""
+        is_finite = isinstance(loss := logs.get("loss"), float) and math.isfinite(loss)
+        return self.has_diverged or not is_finite or any(key in logs for key in self._monitored_keys)
 
     def look(self, step: int) -> None:
         """Check the weights, once for each step. All ranks must call it, since each may have a part of them."""

@@ -113,6 +113,16 @@ def test_a_scheduled_save_notices_nan_weights_that_no_loss_has_shown():
     assert (run.stop.step, run.stop.reason, kept(run)) == (6, "divergence", [4, 5])
 
 
+@pytest.mark.parametrize(("monitor", "stop_step"), [("loss", 6), ("eval_loss", 8)])
+def test_a_finite_training_log_has_the_weights_checked_only_if_a_policy_reads_it(monitor, stop_step):
+    with run_with(monitor, stop="divergence") as run:
+        trainer = trainer_for(run, model := Plain(), CLASSES[:-1] + CLASSES[:1], logging_steps=2)
+        trainer.add_callback(Breaker(6))
+        trainer.fit()
+    assert (run.stop.step, run.stop.reason, run.restore("best").step <= 4) == (stop_step, "divergence", True)
+    assert are_finite(model)
+
+
 @pytest.mark.parametrize(("logging_steps", "steps"), [(1, [2, 3, 5, 6, 7, 8]), (2, [4, 6, 8])])
 def test_single_overflows_neither_stop_the_run_nor_lower_its_loss(logging_steps, steps):
     with run_with("loss", stop="divergence") as run:
