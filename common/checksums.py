@@ -98,16 +98,22 @@ def checksum_of_part(path: Path, start: int, size: int) -> str:
         return checksum_of_bytes(file.read(size))
 
 
-def checksums_up_to(ends: Collection[int], lines: Iterable[bytes]) -> dict[int, str]:
-    """What :class:`GrowingChecksum` gives for each of `ends` at which one of a file's `lines` ends."""
+def checksums_up_to(ends: Collection[int], blocks: Iterable[bytes]) -> dict[int, str]:
+    """What :class:`GrowingChecksum` gives for each of `ends` at which a line ends in a file's `blocks`."""
     digest = xxhash.xxh3_128()
     position = 0
     checksums: dict[int, str] = {}
-    for line in lines:
-        digest.update(line)
-        position += len(line)
-        if position in ends:
-            checksums[position] = digest.hexdigest()
+    waiting = sorted((end for end in set(ends) if end > 0), reverse=True)
+    for block in blocks:
+        while waiting and waiting[-1] <= position + len(block):
+            end = waiting.pop()
+            part, block = block[: end - position], block[end - position :]
+            digest.update(part)
+            position = end
+            if part.endswith(b"\n"):
+                checksums[end] = digest.hexdigest()
+        digest.update(block)
+        position += len(block)
     return checksums
 
 

@@ -117,7 +117,7 @@ def _first_without_its_past(checkpoints: list[Path], journal: Path, state: RunSt
             if state.started is None or manifest.run_id == state.started.id:
                 manifests[path] = manifest
     # An editor may have taken the break from the last line.
-    lines = (line.removesuffix(b"\n") + b"\n" for line in lines_as_written(journal))
+    lines = (block.removesuffix(b"\n") + b"\n" for block in lines_as_written(journal))
     found = checksums_up_to({manifest.journal_position for manifest in manifests.values()}, lines)
     for path, manifest in manifests.items():
         checksum = found.get(manifest.journal_position)

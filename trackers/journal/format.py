@@ -66,6 +66,7 @@ _STORED_FIELDS = {
     event_type: [field.name for field in dataclasses.fields(event_type) if field.compare] for event_type in _NAMES
 }
 _METRICS_START = b'{"event":"metrics",'
+_STEP_ENDED_START = b'{"event":"step_ended",'
 FREQUENT = (MetricsLogged, MediaLogged, events.StepEnded, events.MonitorUpdated)
 _TELLING_BYTES = len(b'{"event":"metrics')  # So much of a line tells each of those from all other kinds.
 _BEST_STEP = re.compile(rb'"best_step":(\d{1,19}),')
@@ -251,7 +252,7 @@ def read_from(
     folder = path.absolute().parent
     with _opened(path, position, end) as (lines, position):
         unknown_kinds = set() if unknown_kinds is None else unknown_kinds
-        decode_metrics = _metrics_decoder()  # Nearly every line is one of those.
+        decode_metrics = _quick_decoder(MetricsLogged)  # Nearly every line is one of those.
         for line, after in lines:
             is_unwanted = unwanted and line.startswith(unwanted)
             if is_unwanted or (needed and needed not in line and line.startswith(_METRICS_START)):
@@ -330,7 +331,9 @@ def _if_readable(line: bytes, position: int) -> list[tuple[Event, int]]:
 
 def _decode(line: bytes, folder: Path = Path()) -> Event:
     if line.startswith(_METRICS_START):
-        return _metrics_decoder()(line)
+        return _quick_decoder(MetricsLogged)(line)
+    if line.startswith(_STEP_ENDED_START):
+        return _quick_decoder(events.StepEnded)(line)
     record: dict[str, Any] = from_json(line)
     event_type = _EVENT_TYPES.get(record["event"])
     if event_type is None:
@@ -350,20 +353,18 @@ def _decode(line: bytes, folder: Path = Path()) -> Event:
 
 
 @functools.cache
-def _metrics_decoder() -> Callable[[bytes], MetricsLogged]:
-    """Parses and checks a line of metrics in one pass, which takes a third of the time of the general way."""
-    fields = {
+def _quick_decoder(event_type: type[MetricsLogged | events.StepEnded]) -> Callable[[bytes], Event]:
+    """Parses and checks a line that each step writes in one pass, which takes a third of the general way's time."""
+    schemas = {
         "time": core_schema.with_default_schema(TIME_SCHEMA, default_factory=time.time),
         "metrics": core_schema.no_info_after_validator_function(FrozenDict, METRICS_SCHEMA),
         "step": STEP_SCHEMA,
         "loop_step": core_schema.with_default_schema(core_schema.nullable_schema(STEP_SCHEMA), default=None),
     }
-    arguments = core_schema.dataclass_args_schema(
-        "MetricsLogged", [core_schema.dataclass_field(name, schema) for name, schema in fields.items()]
-    )
-    return SchemaValidator(
-        core_schema.dataclass_schema(MetricsLogged, arguments, list(fields), slots=True)
-    ).validate_json
+    names = _STORED_FIELDS[event_type]
+    fields = [core_schema.dataclass_field(name, schemas[name]) for name in names]
+    arguments = core_schema.dataclass_args_schema(event_type.__name__, fields)
+    return SchemaValidator(core_schema.dataclass_schema(event_type, arguments, names, slots=True)).validate_json
 
 
 @functools.cache

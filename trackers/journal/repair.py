@@ -18,7 +18,7 @@ from ...common.permissions import create_as_private_as
 from ..events import CheckpointSaved, CheckpointStarted, Event, RunResumed, RunStarted
 from ..thinning import Thinner, Thinning
 from .format import HEADER, JOURNAL_NAME, LINE_START, end_of_whole_lines, event_in, read_from, skim, start_of
-from .lines import BLOCK, find, lines_in, start_of_line
+from .lines import BLOCK, blocks_in, find, lines_in, start_of_line
 from .sifter import Sifter
 
 
@@ -48,10 +48,15 @@ def repair(journal: Path) -> None:
 def lines_as_written(journal: Path) -> Iterator[bytes]:
     """The lines without the byte-order mark and the Windows line ends that an editor may have given them.
 
-    Of a long line with zeros, only the end comes.
+    They come many at a time. Of a long line with zeros, only the end comes.
     """
     with journal.open("rb") as file:
-        yield from (line.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n") for line, _ in lines_in(file))
+        for lines, _ in blocks_in(file):
+            block = b"".join(lines)
+            if not block.isascii() or b"\r" in block:
+                block = b"".join(line.removeprefix(codecs.BOM_UTF8) for line in lines).replace(b"\r\n", b"\n")
+            if block:
+                yield block
 
 
 def drop_zeroed_lines(journal: Path) -> None:

@@ -1,12 +1,16 @@
 import json
 import math
+from itertools import accumulate
 from pathlib import Path
 from types import MappingProxyType
 
 import pytest
 
 from resultbus import trackers
+from resultbus.common.checksums import checksum_of_bytes, checksums_up_to
 from resultbus.trackers import ConfigError, Event, JournalError, JournalTracker, MemoryTracker, MultiTracker
+from resultbus.trackers.journal.format import event_in
+from resultbus.trackers.journal.repair import lines_as_written
 from support import INF, NAN, quiet_run, read_journal, readers, run_python
 
 JOURNAL = Path("journal.jsonl")
@@ -177,3 +181,33 @@ def test_a_full_disk_neither_stops_the_loop_nor_tears_a_line():
     failed, recovered = result.stderr.splitlines()
     assert "cannot write" in failed
     assert "nothing was lost" in recovered
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        '"time":1.5,"step":3',
+        '"time":1,"step":"3","later":[]',
+        '"time":1.5,"step":3.0',
+        '"time":1.5,"step":3.5',
+        '"time":1.5,"step":null',
+        '"time":1.5',
+        '"time":NaN,"step":3',
+        f'"time":1.5,"step":{2**63}',
+        '"time":1.5,"step":3}',
+    ],
+)
+def test_the_end_of_a_step_reads_the_same_as_we_write_it_and_in_any_other_order(fields):
+    ours, other = f'{{"event":"step_ended",{fields}}}', f'{{{fields},"event":"step_ended"}}'
+    assert event_in(ours.encode()) == event_in(other.encode())
+
+
+def test_checksums_of_a_long_journal_that_an_editor_has_saved_are_those_of_its_lines_as_written():
+    lines = [f'{{"n":{n},"text":"{"é" * (n == 9000)}"}}\n'.encode() for n in range(10_000)]
+    whole = b"".join(lines)
+    Path("saved").write_bytes(b"\xef\xbb\xbf" + b"".join(lines[:5000]).replace(b"\n", b"\r\n") + b"".join(lines[5000:]))
+    ends = list(accumulate(map(len, lines)))
+    asked = [0, *ends, *(end + 1 for end in ends)]
+    found = checksums_up_to(asked, lines_as_written(Path("saved")))
+    assert list(found) == ends
+    assert all(found[end] == checksum_of_bytes(whole[:end]) for end in ends[::-99])
