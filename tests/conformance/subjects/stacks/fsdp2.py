@@ -13,6 +13,9 @@ class FsdpSubject(TrainerSubject):
 
     def parts(self, model, settings):
         own = {"fsdp": True, "ddp_backend": "gloo", "per_device_train_batch_size": 2}
+        # By default accelerate would shard BERT's embeddings twice, and fail.
+        layer = "BertLayer" if model.config.model_type == "bert" else "GPT2Block"
+        own["fsdp_config"] = {"transformer_layer_cls_to_wrap": [layer]}
         return super().parts(model, settings | own)
 
     def train(self, run, model, script):
