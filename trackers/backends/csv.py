@@ -134,7 +134,7 @@ class CSVTracker(FileTracker):
 
     def _encode(self, event: Event) -> bytes:
         if type(event) is MetricsLogged:
-            start = _line(event.time, "metric", event.step, event.loop_step, None)
+            start = f"{event.time},metric,{event.step},{'' if event.loop_step is None else event.loop_step},"
             around = zip(_around_values(*event.metrics), event.metrics.values(), strict=True)
             return "".join([f"{start}{before}{value}{after}" for (before, after), value in around]).encode()
         rows = ({"time": event.time} | row for row in _rows(event))

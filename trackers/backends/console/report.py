@@ -40,6 +40,8 @@ class Report:
         self._unprinted: dict[str, MetricsLogged] = {}
         self._fresh: dict[str, MetricsLogged] = {}
         """Those of the unprinted that came since the last step ended."""
+        self._fresh_step: int | None = None
+        """The step at which they all count, if there is one."""
         self._media: dict[tuple[str, str], MediaLogged] = {}
         self._saved: set[int] = set()
         self._deleted: list[int] = []
@@ -74,7 +76,11 @@ class Report:
         latest = dict.fromkeys(keys, event)
         replaces = not self._unprinted.keys().isdisjoint(latest)
         self._unprinted.update(latest)
-        self._fresh.update(latest)
+        if self._fresh:
+            self._fresh.update(latest)
+            self._fresh_step = self._fresh_step if self._fresh_step == event.counted_step else None
+        else:
+            self._fresh, self._fresh_step = latest, event.counted_step
         return replaces
 
     @property
@@ -84,6 +90,8 @@ class Report:
     def end_step(self, step: int) -> list[str]:
         """Take in the end of `step`. Returns the keys whose unprinted value was logged in it."""
         fresh, self._fresh = self._fresh, {}
+        if self._fresh_step == step:
+            return list(fresh)
         return [key for key, event in fresh.items() if event.counted_step == step]
 
     def take_lines(self, *, with_standing: bool) -> list[list[str]]:

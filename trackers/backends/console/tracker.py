@@ -4,6 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Hashable, Iterable
+from itertools import repeat
 from typing import Literal, TextIO
 
 from ....common.durations import format_duration, to_seconds
@@ -206,19 +207,22 @@ class _Throttle:
         self._allowance = float(_BURST + _RESERVE)
         self._refilled_at = clock()
         self._mentioned_at: dict[Hashable, float] = {}
+        self._latest: list[Hashable] = []
+        """The topics at `_refilled_at`. Most lines have the same, so they are entered above only once others come."""
 
     def allows(self, topics: Iterable[Hashable]) -> bool:
         """Whether a line about `topics` may be printed now. A yes uses up allowance."""
         if not self._interval:
             return True
-        now = self._clock()
+        now, topics = self._clock(), list(topics)
+        oldest = self._refilled_at
+        if not topics or topics != self._latest:
+            self._mentioned_at.update(dict.fromkeys(self._latest, self._refilled_at))
+            self._latest = topics
+            oldest = min(map(self._mentioned_at.get, topics, repeat(-math.inf)), default=now)
         self._allowance = min(self._allowance + (now - self._refilled_at) / self._interval, _BURST + _RESERVE)
         self._refilled_at = now
-        needed = 1 + _RESERVE
-        for topic in topics:
-            if now - self._mentioned_at.get(topic, -math.inf) >= self._interval:
-                needed = 1
-            self._mentioned_at[topic] = now
+        needed = 1 if now - oldest >= self._interval else 1 + _RESERVE
         if self._allowance < needed:
             return False
         self._allowance -= 1

@@ -78,6 +78,21 @@ def test_a_flood_is_thinned_but_rare_values_show_at_once_and_the_last_is_never_d
     assert after[-1] == "step 20000  train 20000"
 
 
+def test_a_key_is_news_only_after_an_interval_without_it(capsys):
+    clock = Clock()
+    with ConsoleTracker(interval=1, clock=clock) as tracker:
+        for step in range(1, 3501):
+            clock.now = step / 1000
+            tracker.log_metrics({"train": step}, step)
+        step_lines(capsys)
+        tracker.log_metrics({"val": 1}, 3500)
+        tracker.log_metrics({"train": 0}, 3501)
+        assert step_lines(capsys) == ["step 3500  train 3500  val 1"]
+        clock.now += 1
+        tracker.log_metrics({"train": 1}, 3502)
+        assert step_lines(capsys) == ["step 3502  train 1"]
+
+
 def test_a_flood_of_new_keys_is_thinned_too(capsys):
     with ConsoleTracker(clock=Clock()) as tracker:
         for number in range(1000):
