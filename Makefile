@@ -22,7 +22,7 @@ test-core: .venv/core.installed
 test-long: .venv/dev.installed
 	$(BIN)/python -m pytest -m long --numprocesses 2 $(ARGS)
 
-benchmark: .venv/dev.installed | object-store
+benchmark: .venv/benchmark.installed | object-store
 	$(BIN)/python benchmarks $(ARGS)
 
 crash-test: .venv/dev.installed | object-store
@@ -50,7 +50,7 @@ lint: .venv/dev.installed
 # Keeps each version that still fits pyproject.toml. ARGS="--upgrade" renews all, and ARGS="--upgrade-package NAME" one.
 lock: | $(BIN)/python
 	$(INSTALL) uv
-	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --group tools --universal --python-version 3.10 \
+	$(BIN)/uv pip compile pyproject.toml --all-extras --group benchmark --group tools --universal --python-version 3.10 \
 		--quiet --no-annotate --custom-compile-command "make lock" --output-file $(LOCK) $(ARGS)
 
 # The report is tested in a real browser. Where there is none, root can install Debian's, as in CI.

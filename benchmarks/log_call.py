@@ -1,9 +1,9 @@
-"""What a call that logs ten floats costs with a journal, the bus and early stopping, beside the floor."""
+"""What a call that logs ten floats costs with a journal, the bus and early stopping, beside the floor and trackio."""
 
 from functools import partial
 
 import writers
-from rounds import in_rounds, print_table
+from rounds import in_rounds
 
 VARIANTS: dict[str, writers.Writer] = {
     "floor": writers.floor,
@@ -12,7 +12,9 @@ VARIANTS: dict[str, writers.Writer] = {
     "Run with early stopping and best checkpoints": writers.run,
     "  with a prefix": partial(writers.run, prefix="train"),
     "  and run.end_step after each call": partial(writers.run, ask=True),
+    "trackio": writers.local_trackio,
 }
 
-rounds = in_rounds(VARIANTS, lambda writer: writers.cost(writer, calls=5000).until_stored, count=41)
-print_table("Until stored", rounds, peer="floor")
+rounds = in_rounds(VARIANTS, lambda writer: writers.cost(writer, calls=5000), count=41)
+writers.print_costs("Until stored", rounds, "until_stored", peer="floor")
+writers.print_costs("In the caller", rounds, "in_caller", peer="floor")

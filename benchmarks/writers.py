@@ -13,7 +13,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -137,6 +137,29 @@ def summary_writer(folder: Path) -> Generator[Log]:
 
     with SummaryWriter(folder / "tensorboard") as writer:
         yield lambda metrics, step: [writer.add_scalar(key, value, step) for key, value in metrics.items()]
+
+
+@contextmanager
+def local_trackio(folder: Path) -> Generator[Log]:
+    """`trackio.log` into its SQLite file, without its server, its system metrics and its record of the code."""
+    trackio, _ = _offline_trackio()
+    with redirect_stdout(None):
+        trackio.init(folder.name, auto_log_cpu=False, auto_log_gpu=False, capture_console=False)
+        yield trackio.log
+        trackio.finish()
+
+
+@functools.cache
+def _offline_trackio() -> tuple[Any, tempfile.TemporaryDirectory[str]]:
+    """It reads its settings once, as it is imported. The user's own could name a server."""
+    folder = tempfile.TemporaryDirectory()
+    for name in [name for name in os.environ if name.startswith("TRACKIO_")]:
+        del os.environ[name]
+    os.environ.update(TRACKIO_DIR=folder.name, TRACKIO_RECORD_PROVENANCE="0")
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+    import trackio
+
+    return trackio, folder
 
 
 @contextmanager
