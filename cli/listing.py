@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, get_args
+from typing import Any
 
 from ..common.durations import format_duration
 from ..common.errors import first_few
@@ -13,13 +13,11 @@ from ..common.text import counted
 from ..listeners.logs.runs import RunRow, differing_params
 from ..listeners.selection import is_evaluation
 from ..trackers.events import OWN_PREFIX, SYSTEM_PREFIX
-from ..trackers.journal.state import Outcome
 from .cells import LONGEST_CELL, best_cell, cut, in_one_unit, param_cells, status_cell
 from .output import figure
-from .results import SECTIONS, Field, Group, Spread, as_number, identity
+from .results import SECTIONS, STATUSES, Field, Fields, Group, Spread, as_number, identity
 from .terminal import Column
 
-STATUSES = ("running", *get_args(Outcome), "unreadable")
 _COLOURS = {"running": "green", "paused": "yellow", "failed": "red", "killed": "red", "unreadable": "red"}
 
 # The ranks of the columns. A narrow terminal loses them in this order.
@@ -91,10 +89,11 @@ def param_columns(rows: Sequence[RunRow], shown: Sequence[Field]) -> list[Column
     sparse = {key for key in params if not all(key in each for each in complete)}
     folded = sparse if len(sparse) > _MOST_SPARSE_COLUMNS else set[str]()
     columns: list[Column] = []
+    fields = Fields(rows)
     for section, keys in {"params": [key for key in params if key not in folded], "tags": tags}.items():
         for number, key in enumerate(keys):
-            name = f"tags.{key}" if section == "tags" and any(key in row["params"] for row in rows) else key
-            columns.append(_of_field(Field(name, section, key), rows, PARAM if number < _FIRST_PARAMS else EXTRA))
+            named = Field(fields.name_of(section, key), section, key)
+            columns.append(_of_field(named, rows, PARAM if number < _FIRST_PARAMS else EXTRA))
     return [*columns, *if_any(_of_sparse([key for key in params if key in folded], rows))]
 
 
@@ -123,7 +122,7 @@ def of_groups(groups: Sequence[Group[RunRow]], by: Sequence[Field], shown: Seque
         bests = [cell and f"{cell} {group.monitor}" for cell, group in zip(bests, groups, strict=True)]
     statuses = [_tally(group.rows) for group in groups]
     columns = [
-        *(_of_values(each.name, [group.params[each.name] for group in groups], VITAL) for each in by),
+        *(_of_values(each.name, [group.shown[each.name] for group in groups], VITAL) for each in by),
         Column("n", [str(size_of(group)) for group in groups], VITAL),
         *([Column(best_heading(monitors), bests, VITAL)] if monitors else []),
         *(Column(each.name, [_group_cell(group, each) for group in groups], ASKED_FOR, least=28) for each in shown),
@@ -193,10 +192,7 @@ def _of_values(heading: str, values: Sequence[Any], rank: int) -> Column:
 def _of_field(shown: Field, rows: Sequence[RunRow], rank: int) -> Column:
     if shown.section in ("last", "at_best"):
         return Column(shown.name, ["" if (value := shown.of(row)) is None else figure(value) for row in rows], rank)
-    if shown.section == "params":  # None is a value there.
-        values = (row["params"].get(shown.key, "") for row in rows)
-        return _of_values(shown.name, ["None" if value is None else value for value in values], rank)
-    return _of_values(shown.name, list(map(shown.of, rows)), rank)
+    return _of_values(shown.name, list(map(shown.as_shown, rows)), rank)
 
 
 def _of_latest(rows: Sequence[RunRow], monitors: set[str | None]) -> Column:

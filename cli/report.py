@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..common.errors import ConfigError, ResultbusError, first_few
+from ..listeners.selection import closest_keys
+from ..trackers.thinning import Thinning
 from ..training.outputs import Output
 from . import options
 from .output import complain, progress_bar, reading_lines, say
@@ -83,6 +85,7 @@ def _write_once(followed: "RunsPage", output: Output) -> None:
     lacking = _lacking_x(followed)
     if fatal or (lacking and len(lacking) == sum(bool(run.curves.latest) for run in runs)):
         raise (fatal or lacking)[0]
+    _require_matches(followed)
     for error in (*errors, *lacking):
         complain(error)
     write_page(output, followed.page(_notes(followed)))
@@ -145,6 +148,13 @@ def _reporting_once() -> Generator[None]:
         yield
     finally:
         logger.removeFilter(is_news)
+
+
+def _require_matches(followed: "RunsPage") -> None:
+    """A misspelt pattern would only leave its charts out."""
+    keys = dict.fromkeys(key for run in followed.runs for key in (*run.curves.latest, *(key for key, _ in run.media)))
+    if (pattern := Thinning.of(metrics=followed.reading.patterns).without_match(keys)) is not None:
+        raise ConfigError(f"{pattern!r} matches no key; {closest_keys(pattern, keys)}", "--metrics")
 
 
 def _lacking_x(followed: "RunsPage") -> list[ResultbusError]:

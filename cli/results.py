@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, get_args
 
-from ..common.errors import ConfigError, did_you_mean
+from ..common.errors import ConfigError, did_you_mean, unknown
 from ..common.plain import param_text
 from ..common.text import matches
 from ..listeners.logs.runs import RunRow
+from ..trackers.journal.state import Outcome
 
 T = TypeVar("T")
 Row = Mapping[str, Any]
@@ -24,8 +25,13 @@ RowT = TypeVar("RowT", bound=Row)
 SECTIONS = ("params", "last", "tags", "at_best")
 """The parts of a row that have keys of their own, in the order in which a bare name is looked for."""
 
+STATUSES = ("running", *get_args(Outcome), "unreadable")
+
 _COLUMNS = {name: name for name in RunRow.__annotations__ if name not in SECTIONS} | {"best": "best_value"}
+# Scripts often have a `name` or a `mode` of their own, and whoever asks for one then means that.
+_GIVE_WAY = ("run", "name", "mode", "monitor", "sweep", "reason")
 _MOST_NAMES_LISTED = 30
+_ONLY_SPELLING_IN_A_LIST = str.maketrans("()", "[]", " '\"")
 _CONDITION = re.compile(r"\s*(?P<name>.+?)\s*(?P<sign><=|>=|!=|==|=|<|>)\s*(?P<value>.*?)\s*")
 _SIGNS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
@@ -48,6 +54,10 @@ class Field(NamedTuple):
     def of(self, row: Row) -> Any:
         """Its value, or None if the run lacks it."""
         return (row if self.section is None else row.get(self.section, {})).get(self.key)
+
+    def as_shown(self, row: Row) -> Any:
+        """Like :meth:`of`, but a param that is set to None has a value: that text."""
+        return "None" if self.section == "params" and row.get("params", {}).get(self.key, ...) is None else self.of(row)
 
 
 class Fields:
@@ -72,6 +82,8 @@ class Fields:
 
     def one(self, name: str, flag: str) -> Field:
         """A column, a param, a metric's latest value or a tag, whichever comes first. ``tags.`` and the like choose."""
+        if name in _GIVE_WAY and (own := next((each for each in ("params", "tags") if name in self.keys[each]), None)):
+            return Field(name, own, name)
         if name in _COLUMNS:
             return Field(name, None, _COLUMNS[name])
         section, _, key = name.partition(".")
@@ -97,6 +109,11 @@ class Fields:
                 fields += [self.one(each, flag) for each in self._matching(name) or [name]]
         return list(dict.fromkeys(fields))
 
+    def name_of(self, section: str, key: str) -> str:
+        """The heading for a param or a tag, which is also what to ask for: the bare `key`, unless that is taken."""
+        is_param = section == "tags" and key in self.keys["params"]
+        return f"{section}.{key}" if is_param or (key in _COLUMNS and key not in _GIVE_WAY) else key
+
     def _matching(self, pattern: str) -> list[str]:
         section, _, rest = pattern.partition(".")
         if "*" not in pattern:
@@ -104,6 +121,22 @@ class Fields:
         if section in SECTIONS:
             return [f"{section}.{key}" for key in self.keys[section] if matches(key, [rest])]
         return [key for keys in self.keys.values() for key in keys if matches(key, [pattern])]
+
+    def require_comparable(self, field: Field, sign: str, limit: str) -> None:
+        """Raise for a `limit` that can only be a slip, as in ``lr=>0.1``. It would silently keep no run, or all."""
+        if field[1:] == (None, "status") and limit.casefold() not in STATUSES:
+            raise ConfigError(unknown("status", limit, STATUSES), "--where")
+        is_equality = sign in ("=", "==", "!=")
+        may_be_text = field.section == "tags" or limit.casefold() == "none" or self.may_come
+        if as_number(limit) is not None or (is_equality and may_be_text):
+            return
+        values = [value for value in map(field.of, self._rows) if value is not None]
+        if values and None not in map(as_number, values):
+            raise ConfigError(
+                f"{field.name} is a number in every run, so expected one after {sign!r}, got {limit!r}; "
+                "repeat the flag for a second condition",
+                "--where",
+            )
 
     def _unknown(self, name: str, flag: str) -> ConfigError:
         keys = list(dict.fromkeys(key for section in ("last", "tags", "params") for key in self.keys[section]))
@@ -126,10 +159,12 @@ def meeting(rows: Sequence[RowT], conditions: Iterable[str], fields: Fields) -> 
                 f"expected a condition such as 'lr<0.01' or 'optimizer=adam', got {condition!r}", "--where"
             )
         field = fields.one(parts["name"], "--where")
+        fields.require_comparable(field, parts["sign"], parts["value"])
         holds = _SIGNS[parts["sign"]]
         limit = _comparable(parts["value"])
         missing = "" if field.section == "tags" and holds in (operator.eq, operator.ne) else None
-        found = ((row, missing if field.of(row) is None else field.of(row)) for row in rows)
+        found = ((row, field.as_shown(row)) for row in rows)
+        found = ((row, missing if value is None else value) for row, value in found)
         values = ((row, _comparable(value)) for row, value in found if value is not None)
         # A number and a text are unequal, but neither is less than the other.
         rows = [row for row, value in values if (value[0] == limit[0] or holds is operator.ne) and holds(value, limit)]
@@ -173,9 +208,13 @@ class Spread(NamedTuple):
 
 @dataclass
 class Group(Generic[RowT]):
-    """The `rows` of one setting. `params` has the values that they share, by the names that were asked for."""
+    """The `rows` of one setting. `params` has the values that they share, by the names that were asked for.
+
+    `shown` has them for a table, which tells a param that is None from one that is missing.
+    """
 
     params: dict[str, Any]
+    shown: dict[str, Any]
     monitor: str | None
     mode: str | None
     rows: list[RowT]
@@ -202,7 +241,9 @@ def grouped(rows: Sequence[RowT], by: Sequence[Field]) -> list[Group[RowT]]:
             params = {field.name: field.of(row) for field in by}
             monitor, mode = row.get("monitor"), row.get("mode")
             key = (monitor, mode, *map(identity, params.values()))
-            groups.setdefault(key, Group(params, monitor, mode, [])).rows.append(row)
+            group = groups.setdefault(key, Group(params, dict(params), monitor, mode, []))
+            group.shown |= {field.name: field.as_shown(row) for field in by if group.shown[field.name] is None}
+            group.rows.append(row)
     monitors = list(dict.fromkeys((group.monitor, group.mode) for group in groups.values()))
 
     def rank(group: Group[RowT]) -> tuple[bool, int, float]:
@@ -229,6 +270,9 @@ def as_number(value: Any) -> float | None:
 
 
 def _comparable(value: Any) -> tuple[int, float | str]:
-    """Numbers come before texts."""
+    """Numbers come before texts. A list is the same with any brackets, spaces and quotes."""
     number = as_number(value)
-    return (1, param_text(value).casefold()) if number is None or math.isnan(number) else (0, number)
+    if number is not None and not math.isnan(number):
+        return 0, number
+    text = param_text(value).casefold()
+    return 1, text.translate(_ONLY_SPELLING_IN_A_LIST) if text.startswith(("[", "(")) else text

@@ -23,9 +23,9 @@ from . import options
 from .cells import best_cell as best_cell
 from .cells import cut
 from .cells import status_cell as status_cell
-from .listing import STATUSES, Listing, flat_records, group_record, of_groups, of_runs, size_of
+from .listing import Listing, flat_records, group_record, of_groups, of_runs, size_of
 from .output import complain, figure, say, say_json
-from .results import Field, Fields, Group, grouped, in_order, meeting
+from .results import STATUSES, Field, Fields, Group, grouped, in_order, meeting
 from .terminal import fitted, keep_live, plain_lines, put, remark_lines, without_common_folder
 
 _POLL_SECONDS = 0.2
@@ -195,8 +195,7 @@ def tag(
     """Label runs or add a note, while they train or afterwards. `KEY=` removes a tag."""
     from ..training.tagging import tag_run  # Imported late, to keep `ls` quick.
 
-    # Hydra names folders like tags, so it is what exists that tells them apart.
-    count = next((at for at, word in enumerate(words) if at and "=" in word and not os.path.isdir(word)), len(words))  # noqa: PTH112 - a note may be too long for a path
+    count = next((at for at in range(1, len(words)) if _is_tag(words[at], words[at - 1])), len(words))
     if count == len(words):
         raise ConfigError("expected a tag after the run, as in: resultbus tag runs/3 verdict=keep")
     tags: dict[str, str | None] = {}
@@ -218,6 +217,13 @@ def tag(
     if tagged:
         say(f"Tagged {tagged[0] if len(tagged) == 1 else counted(len(tagged), 'run')}.")
     raise typer.Exit(int(len(tagged) < len(rows)))
+
+
+def _is_tag(word: str, run_before: str) -> bool:
+    """Hydra names folders like tags. So what exists is a run, and so is a misspelt neighbour of the run before it."""
+    folder = Path(word.partition("=")[0]).parent
+    is_neighbour = folder != Path() and Path(run_before).is_relative_to(folder) and Path(run_before) != folder
+    return "=" in word and not is_neighbour and not os.path.isdir(word)  # noqa: PTH112 - a note may be too long for a path
 
 
 def stop(

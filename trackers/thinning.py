@@ -1,6 +1,6 @@
 """Choosing the values that one backend stores, by key and by cadence."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -42,6 +42,11 @@ class Thinning:
         if dropped and not chosen:
             chosen = ["*"]
         return _matches(key, chosen) and not _matches(key, dropped)
+
+    def without_match(self, keys: Collection[str]) -> str | None:
+        """The first pattern that is to choose keys and matches none of `keys`."""
+        choosing = (pattern for pattern in self.metrics or () if not pattern.startswith("!"))
+        return next((pattern for pattern in choosing if not any(_matches(key, [pattern]) for key in keys)), None)
 
 
 class _Value(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ...common.plain import param_text
 from ..cells import best_cell, param_cells, status_cell
 from ..output import figure, listed
-from ..results import Field, Group, Spread
+from ..results import Field, Fields, Group, Spread
 from .shown_run import ShownRun
 
 
@@ -36,8 +36,7 @@ def value_column(heading: str, values: Sequence[Any], name: str = "") -> Column:
 
 def param_values(key: str, entries: Iterable[Entry]) -> list[Any]:
     """None for a run that lacks it, and a text where it is set to None."""
-    found = [entry.run.row.get("params", {}).get(key, ...) for entry in entries]
-    return [None if value is ... else param_text(value) if value is None else value for value in found]
+    return [Field(key, "params", key).as_shown(entry.run.row) for entry in entries]
 
 
 def runs_table(
@@ -52,6 +51,7 @@ def runs_table(
     replays = [run.replay if run.replay and run.stop else None for run in runs]
     bests = [best_cell(run.best.value, run.metric, names_metric=len(monitored) > 1) if run.best else "" for run in runs]
     numbers_sweeps = len({entry.sweep for entry in entries} - {None}) > 1
+    name_of = Fields([run.row for run in runs]).name_of
     columns = [
         Column("Run", [entry.name for entry in entries]),
         Column("Status", [status_cell(run.row.get("status", ""), run.row.get("reason")) for run in runs]),
@@ -61,10 +61,10 @@ def runs_table(
         Column("Step", [_progress(run) for run in runs]),
         Column(_best_heading(monitored), bests, "best"),
         Column("At", [str(run.best.step) if run.best else "" for run in runs], "best_step"),
-        *(value_column(field.name, [field.of(run.row) for run in runs]) for field in shown),
-        *(value_column(key, param_values(key, entries)) for key in params),
+        *(value_column(field.name, [field.as_shown(run.row) for run in runs]) for field in shown),
+        *(value_column(name_of("params", key), param_values(key, entries)) for key in params),
         *(Column(key, [_figure(score_of(run, key)) for run in runs]) for key in scores),
-        *(value_column(key, [run.row.get("tags", {}).get(key) for run in runs]) for key in tags),
+        *(value_column(name_of("tags", key), [run.row.get("tags", {}).get(key) for run in runs]) for key in tags),
         Column(stops, [str(run.stop.step) if run.stop else "" for run in runs], "stop"),
         Column("Steps saved", [str(replay.steps_saved) if replay else "" for replay in replays]),
         Column("Gives up", [figure(replay.given_up) if replay else "" for replay in replays]),
@@ -85,7 +85,7 @@ def groups_table(
 
     return _filled(
         [
-            *(value_column(name, [group.params[name] for group in groups]) for name in groups[0].params),
+            *(value_column(name, [group.shown[name] for group in groups]) for name in groups[0].params),
             Column("Runs", [str(len(runs)) for runs in members]),
             Column("Running", [str(sum(run.row.get("status") == "running" for run in runs) or "") for runs in members]),
             Column("Monitor", [group.monitor or "" if len(monitored) > 1 else "" for group in groups]),
@@ -99,7 +99,7 @@ def groups_table(
 def group_names(groups: list[Group[Any]]) -> list[str]:
     """Such as ``lr=0.01, width=64``."""
     names = list(groups[0].params) if groups else []
-    cells = {name: value_column(name, [group.params[name] for group in groups]).cells for name in names}
+    cells = {name: value_column(name, [group.shown[name] for group in groups]).cells for name in names}
     texts = [", ".join(f"{name}={cells[name][at] or 'none'}" for name in names) for at in range(len(groups))]
     has_several = len({group.monitor for group in groups}) > 1
     return [f"{text} ({group.monitor})" if has_several else text for text, group in zip(texts, groups, strict=True)]

@@ -53,9 +53,8 @@ def read_metrics(
             for key in filter(is_chosen.get, batch.by_key):
                 by_key[key].append(batch.by_key[key])
         parts += [(log.name, key, column) for key, columns in by_key.items() for column in columns]
-    for wanted in chosen.metrics or ():
-        if is_chosen and not any(map(Thinning(metrics=(wanted,)).lets_through, is_chosen)) and wanted[:1] != "!":
-            raise MissingMetricError(f"no log has a metric {wanted!r}; {closest_keys(wanted, is_chosen)}")
+    if is_chosen and (wanted := chosen.without_match(is_chosen)) is not None:
+        raise MissingMetricError(f"no log has a metric {wanted!r}; {closest_keys(wanted, is_chosen)}")
 
     def numbers(name: str, dtype: str) -> Any:
         return np.frombuffer(bytearray().join(getattr(column, name) for _, _, column in parts), dtype)

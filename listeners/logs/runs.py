@@ -10,7 +10,7 @@ from operator import is_not
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from ...common.errors import JournalError, ResultbusError, report
+from ...common.errors import ConfigError, JournalError, ResultbusError, report
 from ...common.text import letters
 from ...trackers.events import RunStarted
 from ...trackers.journal.format import JOURNAL_NAME
@@ -80,6 +80,10 @@ def read_runs(*folders: str | os.PathLike[str]) -> list[RunRow]:
     `planned_step`, `seconds_left`, `params`, `tags`, `last` (each key's latest value) and `at_best` (its value at the
     best step). A run that cannot be read has the status ``unreadable``. A folder that is missing raises `LogError`.
     """
+    for folder in folders:
+        if not isinstance(folder, str | os.PathLike):  # pyright: ignore[reportUnnecessaryIsInstance]
+            problem = f"expected a path, got {type(folder).__name__}; give several as in read_runs(*folders)"
+            raise ConfigError(problem, "folders")
     return Lister().rows(*folders)
 
 

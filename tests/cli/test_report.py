@@ -67,3 +67,19 @@ def test_it_charts_the_chosen_keys_and_says_how_many_it_leaves_out():
 def test_it_replaces_no_log():
     assert "is no output of `resultbus report`" in resultbus("report", losses_csv([1]), "-o", "log.csv", status=2).err
     assert Path("log.csv").read_text().startswith("epoch")
+
+
+def test_a_pattern_that_matches_no_key_is_refused():
+    run, _ = train([2, 1])
+    error = resultbus("report", run.dir, "--metrics", "loss", "--metrics", "los,acc", status=2).err
+    assert "--metrics: 'los,acc' matches no key; the closest keys are 'loss'" in error
+    assert not Path("report.html").exists()
+
+
+def test_a_param_and_a_tag_of_one_name_have_the_headings_of_ls():
+    for depth in (None, 3):
+        train([depth or 1], params={"depth": depth}, tags={"depth": "deep"})
+    resultbus("report", "runs", "--group-by", "depth")
+    settings, (headings, *_) = opened("report.html")["tables"]
+    assert [row[0] for row in settings] == ["depth", "None", "3"]
+    assert [heading for heading in headings if "depth" in heading] == ["depth", "tags.depth"]

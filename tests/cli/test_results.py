@@ -19,6 +19,7 @@ from resultbus.cli import runs as runs_command
 from resultbus.cli import terminal
 from resultbus.cli.cells import param_cells, shortened
 from resultbus.common import locks
+from resultbus.common.errors import ConfigError
 from resultbus.listeners import read_log, read_runs
 from resultbus.listeners.logs import runs as runs_module
 from resultbus.trackers import RunTagged
@@ -192,6 +193,49 @@ def test_settings_are_ranked_by_their_mean():
     assert [(each["mode"], each["n"]) for each in records("--group-by", "lr")] == [("min", 3), ("min", 3), ("max", 1)]
 
 
+@pytest.mark.parametrize(
+    ("condition", "problem"),
+    [
+        ("lr=>0.1", "expected one after '=', got '>0.1'"),
+        ("lr!=0.1,0.2", "lr is a number in every run"),
+        ("step>0 and lr<1", "repeat the flag"),
+        ("age<1h", "got '1h'"),
+        ("status!=faild", "did you mean 'failed'"),
+    ],
+)
+def test_a_slip_in_a_condition_is_refused(condition, problem):
+    train([1], params={"lr": 0.1}, checkpoints=False)
+    assert problem in resultbus("ls", "runs", "--where", condition, status=2).err
+
+
+def test_lists_and_none_are_found_as_they_are_typed():
+    train([1], dir="runs/a", params={"layers": [64, 32], "acts": ["relu"], "depth": None, "batch": "auto"})
+    train([2], dir="runs/b", params={"layers": [6, 432], "acts": ["gelu"], "depth": 3, "batch": 8})
+    for condition in ("layers=[64,32]", "layers=(64, 32)", "acts=['relu']", "depth=None", "depth!=3", "batch=auto"):
+        assert names("--where", condition) == ["a"]
+    assert names("--where", "depth<5") == names("--where", "depth!=None") == ["b"]
+    lines = resultbus("ls", "runs", "--group-by", "depth").out.splitlines()
+    assert [line.split()[0] for line in lines] == ["depth", "None", "3"]
+    assert records("--group-by", "depth")[0]["params"] == {"depth": None}
+
+
+def test_each_heading_of_a_param_or_a_tag_is_the_key_that_asks_for_it():
+    for loss, name in enumerate("ab"):
+        tags = {"sweep": name, "status": name, "mode": name}
+        train([loss], dir=f"runs/{name}", params={"name": name, "mode": name, "step": name}, tags=tags)
+    headings = resultbus("ls", "runs").out.splitlines()[0].split("Age")[1].split()
+    assert sorted(headings) == ["mode", "name", "params.step", "sweep", "tags.mode", "tags.status"]
+    for key in headings:
+        assert names("--where", f"{key}=b") == ["b"]
+        assert [each["params"] for each in records("--group-by", key)] == [{key: "a"}, {key: "b"}]
+    assert names("--where", "step=1", "--where", "status=finished") == ["a", "b"]
+
+
+def test_read_runs_says_how_to_give_several_folders():
+    with pytest.raises(ConfigError, match=r"got list; give several as in read_runs\(\*folders\)"):
+        read_runs(["a", "b"])
+
+
 def test_a_spreadsheet_gets_all_digits_and_no_formula():
     train([1 / 3], dir="runs/a", name="@x", params={"text": "=1+1", "low": -2, "list": [1, "a"]})
     resultbus("tag", "runs/a", 'note=-1, "so"\nit \x1b[2Jgoes')
@@ -248,6 +292,13 @@ def test_a_bad_tag_is_refused(words, problem):
     train([1], dir="run")
     assert problem in resultbus("tag", *words, status=2).err
     assert row()["tags"] == {}
+
+
+def test_a_misspelt_folder_that_looks_like_a_tag_does_not_become_one():
+    train([1], dir="runs/lr=1")
+    assert "runs/lr=2: does not exist" in resultbus("tag", "runs/lr=1", "runs/lr=2", "a=1", status=2).err
+    resultbus("tag", "runs", "runs/kind=x", "data/version=a/b")
+    assert row("runs")["tags"] == {"runs/kind": "x", "data/version": "a/b"}
 
 
 def test_long_values_show_where_they_differ():
