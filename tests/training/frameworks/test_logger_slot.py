@@ -42,7 +42,7 @@ def test_beside_the_callback_each_value_is_stored_once():
     assert steps_by_key() == {
         "lr-Adam": [2, 4, 6, 8],
         "loss_step": [2, 4, 6, 8],
-        "epoch": [1, 3, 5, 7],
+        "epoch": [2, 4, 6, 8],
         **{key: [4, 8] for key in ("direct", "val_loss", "loss", "loss_epoch")},
     }
     params = [key for event in read_journal("run") if type(event) is ParamsLogged for key in event.params]

@@ -52,6 +52,8 @@ class RunCallback(EarlyCallback):
         """Their fingerprint, from the start of a validation until its first batch."""
         self._averaged: dict[int, dict[str, Any]] = {}
         """For the latest step, if it has any: the weights that stand in for those of the module."""
+        self._loaded_step: int | None = None
+        """That of the run's checkpoint whose weights have been loaded since the last fit."""
         self._following = ExitStack()
         self._stage = ExitStack()
         self._sanity_check = ExitStack()
@@ -86,7 +88,7 @@ class RunCallback(EarlyCallback):
             self._driver.warn_of_rival("Lightning's EarlyStopping")
         if self._steps.trainer is not trainer:
             self._steps = _StepCounter(trainer)
-        self._epoch, self._has_trained = EpochState(trainer), False
+        self._epoch, self._has_trained, self._loaded_step = EpochState(trainer), False, None
         self._register(trainer, pl_module)
         for other in trainer.callbacks:
             if class_named(other, "LearningRateFinder"):
@@ -160,10 +162,10 @@ class RunCallback(EarlyCallback):
             )
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._stage.enter_context(self._driver.run.stage("validate"))
+        self._begin_evaluation(trainer, "validate")
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        self._stage.enter_context(self._driver.run.stage("test"))
+        self._begin_evaluation(trainer, "test")
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._stage.close()
@@ -212,7 +214,7 @@ class RunCallback(EarlyCallback):
     def _stand_beside_logger(self, trainer: Any) -> None:
         for logger in trainer.loggers:
             if isinstance(logger, RunLogger) and logger.experiment is self.run:
-                logger.stand_beside_callback(trainer)
+                logger.stand_beside_callback(trainer, self._step_of)
 
     def _register(self, trainer: Any, pl_module: Any) -> None:
         """Make the Trainer's state part of each checkpoint, and start from the weights of `from_checkpoint`."""
@@ -224,6 +226,7 @@ class RunCallback(EarlyCallback):
         def load(folder: Path) -> None:
             if is_registered:
                 load_with_trainer(trainer, pl_module, folder / FILE_NAME)
+                self._loaded_step = self.step_saved_in(folder / FILE_NAME)
             else:
                 self._following.callback(start_from(trainer, folder / FILE_NAME))
 
@@ -370,7 +373,15 @@ class RunCallback(EarlyCallback):
             self._averaged = {self._steps.step: average}
             self.run.checkpoint(self._steps.step, force=True)
 
+    def _begin_evaluation(self, trainer: Any, stage: Any) -> None:
+        self._stage.enter_context(self._driver.run.stage(stage))
+        if trainer.state.fn != "fit" and trainer.ckpt_path:
+            self._loaded_step = self.step_saved_in(trainer.ckpt_path)
+
     def _step_of(self, trainer: Any) -> int:
+        """That of the weights which are scored."""
+        if trainer.state.fn != "fit" and self._loaded_step is not None:
+            return self._loaded_step
         return self._steps.step if self._steps.trainer is trainer else trainer.global_step
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ....common.errors import ConfigError, warn
-from ....common.manifest import CheckpointError
+from ....common.manifest import CheckpointError, Manifest
 from ....common.process import is_requeued_by_slurm
 from ....common.versions import check_version
 from ....trackers.journal.format import JOURNAL_NAME
@@ -62,6 +62,17 @@ class EarlyCallback(pl.Callback):
             others = [each for each in trainer.callbacks if each not in trainer.checkpoint_callbacks]
             trainer.callbacks = [*others, ours, *trainer.checkpoint_callbacks]
         ours.callback = self
+
+    def owns(self, path: Any) -> bool:
+        """Internal. Whether `path` is Lightning's file in one of the run's checkpoints."""
+        file = Path(os.path.realpath(path))
+        if self.run is None:
+            return file.match(f"{_ITEM}/{FILE_NAME}") and file.is_relative_to(self.run_folder.resolve())
+        return any(checkpoint.location.resolve() == file.parent.parent for checkpoint in self.run.checkpoints)
+
+    def step_saved_in(self, path: Any) -> int | None:
+        """Internal. None unless the run :meth:`owns` that file."""
+        return Manifest.read(Path(os.path.realpath(path)).parent.parent).step if path and self.owns(path) else None
 
 
 class RunCheckpoints(pl.callbacks.Checkpoint):
@@ -133,7 +144,7 @@ class RunCheckpoints(pl.callbacks.Checkpoint):
     def _choose(self, theirs: Callable[..., Any], function: str, ckpt_path: Any, **model: bool) -> object:
         """The path that `ckpt_path` stands for. `model` says whether a module was passed, and whether one is known."""
         self._unasked_hpc_path = None
-        if self._trainer.fast_dev_run and function == "fit" and ckpt_path and self._is_own(ckpt_path):
+        if self._trainer.fast_dev_run and function == "fit" and ckpt_path and self.callback.owns(ckpt_path):
             return None
         if ckpt_path is None and not model["model_provided"] and model["model_connected"]:
             ckpt_path = "best"
@@ -177,15 +188,8 @@ class RunCheckpoints(pl.callbacks.Checkpoint):
             say(f"this run is new, but Lightning goes on from {path}; if another run saved that, remove it")
         return takes
 
-    def _is_own(self, path: Any) -> bool:
-        file = Path(os.path.realpath(path))
-        run = self.callback.run
-        if run is None:
-            return file.match(f"{_ITEM}/{FILE_NAME}") and file.is_relative_to(self.callback.run_folder.resolve())
-        return any(checkpoint.location.resolve() == file.parent.parent for checkpoint in run.checkpoints)
-
     def _read(self, theirs: Callable[..., Any], checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
-        is_own = self._is_own(checkpoint_path)
+        is_own = self.callback.owns(checkpoint_path)
         checkpoint = read_with(theirs, checkpoint_path) if is_own else theirs(checkpoint_path, *args, **kwargs)
         if checkpoint_path == self._unasked_hpc_path:
             saved_by = checkpoint.get(SLURM_JOB_KEY)

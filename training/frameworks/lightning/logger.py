@@ -21,6 +21,7 @@ class RunLogger(pl.loggers.Logger):
         self.experiment = run
         """The run: `self.logger.experiment.log_image(...)`."""
         self._trainer_with_callback: Callable[[], Any] = lambda: None
+        self._step_of: Callable[[], Any] = lambda: None
         self._last_epoch: object = None
 
     @property
@@ -30,8 +31,9 @@ class RunLogger(pl.loggers.Logger):
 
     root_dir = log_dir = save_dir
 
-    def stand_beside_callback(self, trainer: Any) -> None:
-        """Internal. Leave to the run's callback in `trainer` what that logs too."""
+    def stand_beside_callback(self, trainer: Any, step_of: Callable[[Any], int]) -> None:
+        """Internal. Leave to the run's callback in `trainer` what that logs too. Its method `step_of` has its step."""
+        self._step_of = weakref.WeakMethod(step_of)
         self._trainer_with_callback = weakref.ref(trainer)
 
     def log_hyperparams(self, params: Any, *args: object, **kwargs: object) -> None:
@@ -48,6 +50,14 @@ class RunLogger(pl.loggers.Logger):
             # Not the property `callback_metrics`, which may start a collective that the other ranks never enter.
             theirs = trainer._logger_connector._callback_metrics
             metrics = {key: value for key, value in metrics.items() if not _is_same(theirs.get(key), value)}
+            if metrics.get("epoch") == trainer.current_epoch and (step_of := self._step_of()):
+                # It places the callback's values under `--x epoch`. After the fit, it is no epoch of any weights.
+                epoch = metrics.pop("epoch")
+                if trainer.state.fn == "fit":
+                    self._log({"epoch": epoch}, step_of(trainer))
+        self._log(metrics, step)
+
+    def _log(self, metrics: Mapping[str, Any], step: int | None) -> None:
         if "epoch" in metrics:  # Lightning adds it to each of a step's calls.
             epoch_at_step = (step, metrics["epoch"])
             if epoch_at_step == self._last_epoch:

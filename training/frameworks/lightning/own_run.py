@@ -82,7 +82,8 @@ class LightningCallback(EarlyCallback):
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._inner is None:
-            self._own.log_evaluation(trainer.callback_metrics, trainer.global_step, is_main=trainer.is_global_zero)
+            step = self.step_saved_in(trainer.ckpt_path) or trainer.global_step
+            self._own.log_evaluation(trainer.callback_metrics, step, is_main=trainer.is_global_zero)
 
     on_test_end = on_validation_end
 

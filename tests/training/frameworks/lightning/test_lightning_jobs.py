@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelChec
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resultbus.callbacks import LightningCallback
+from resultbus.listeners import read_runs
 from resultbus.listeners.loggers import patching
 from resultbus.trackers import ConfigError, MediaLogged
 from resultbus.trackers.journal.state import RunState
@@ -224,6 +225,35 @@ def test_a_callback_from_configure_callbacks_works_too():
     (trainer := trainer_with()).fit(module := WithCallback(), loader(), loader())
     trainer.test(module, loader(), "best", verbose=False)
     assert module.tested[0] == module.scored[2]
+
+
+def test_a_score_after_the_fit_stands_at_the_step_of_its_weights_and_each_epoch_at_that_of_its_scores():
+    class Scoring(Net):
+        def test_step(self, batch):
+            self.log(self.key, 1.0)
+
+    def score(trainer, key, ckpt_path=None):
+        module.key = key
+        trainer.test(module, loader(), ckpt_path, verbose=False)
+
+    callback = LightningCallback(CONFIG)
+    (trainer := trainer_with(callback)).fit(module := Scoring(), loader(), loader())
+    score(trainer, "trained")
+    score(trainer, "best", "best")
+    score(trainer, "still best")
+    score(trainer, "last", "last")
+    callback.run.restore("best")
+    score(trainer, "restored")
+    for which in ("best", "last"):
+        score(trainer_with(LightningCallback(CONFIG)), f"later {which}", which)
+    at_best = ("best", "still best", "restored", "later best")
+    series = readers.from_journal("run").series
+    assert {key: [step for step, _ in points] for key, points in series.items()} == {
+        **{key: [4, 8, 12, 16] for key in ("val_loss", "epoch")},
+        **{key: [12] for key in at_best},
+        **{key: [16] for key in ("trained", "last", "later last")},
+    }
+    assert read_runs("run")[0]["at_best"] == {"val_loss": 1, "epoch": 2, **dict.fromkeys(at_best, 1)}
 
 
 def test_the_images_of_the_sanity_check_are_left_out():
