@@ -58,6 +58,10 @@ class StoredItem(BaseModel):
     """For a framework's save, patterns of the names in its directory that the model's weights can do without."""
     pretrained: dict[str, str] | None = None
     """For a Hugging Face model, the text of each file that `from_pretrained` needs beside the weights."""
+    layout: str | None = None
+    """Beside `pretrained`, as JSON: the part of the saved tensors for each key of each file of `save_pretrained`."""
+    why_no_layout: str | None = None
+    """For a Hugging Face model whose folder cannot be made from the saved tensors, the reason."""
 
     def training_only_entries(self, checkpoint: Path) -> list[Path]:
         """What is in its directory and matches `training_only`."""

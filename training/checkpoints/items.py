@@ -20,7 +20,8 @@ from ..ranks import Ranks
 from . import unpickling
 from .mapping import read_for
 from .plain import plain_state
-from .wrappers import pretrained_files, with_keys_of
+from .pretrained import pretrained_fields
+from .wrappers import with_keys_of
 from .writing import create_file, save_with_torch
 
 
@@ -182,7 +183,7 @@ def save_item(name: str, item: Item, checkpoint: Path, ranks: Ranks) -> StoredIt
     torch = sys.modules.get("torch")
     if torch is not None and any(isinstance(leaf, torch.Tensor) for leaf in _leaves(state)):
         save_with_torch(state, checkpoint / f"{name}.pt")
-        return StoredItem(format="torch", path=f"{name}.pt", bytes=0, pretrained=pretrained_files(item))
+        return StoredItem(format="torch", path=f"{name}.pt", bytes=0, **pretrained_fields(item, state))
     with create_file(checkpoint / f"{name}.pkl") as file:
         pickle.dump(state, file, _PROTOCOL_WITHOUT_COPIES)
     return StoredItem(format="pickle", path=f"{name}.pkl", bytes=0)

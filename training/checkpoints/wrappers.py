@@ -1,14 +1,12 @@
-"""Seeing through what wraps a torch model: its weights' keys, the model itself, and its Hugging Face config.
+"""Seeing through what wraps a torch model: its weights' keys, and the model itself.
 
 `torch.compile` and `DistributedDataParallel` hold the model as an attribute, whose name becomes part of each key:
 ``layer.weight`` turns into ``_orig_mod.layer.weight``. The weights are the same, so the keys are renamed when loading.
 """
 
-import copy
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 from typing import Any, cast
 
 # The attributes of torch.compile; DataParallel and DDP; Opacus; Fabric; activation checkpointing; and FSDP.
@@ -16,10 +14,6 @@ _WRAPPER_ATTRIBUTES = frozenset(
     {"_orig_mod", "module", "_module", "_forward_module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 )
 
-OUTSIDE_ADAPTERS = "outside_adapters.safetensors"
-"""The file beside a PEFT model's adapters for the other weights that training has changed."""
-PEFT_PREFIX = "base_model.model."
-"""The keys of a PeftModel start with this. Those of a model with `add_adapter` do so only in the files."""
 _UPDATES_OF_AN_AVERAGE = "n_averaged"  # All that torch's AveragedModel has beside its `module`.
 
 
@@ -95,26 +89,6 @@ def plain_keys(keys: Collection[str]) -> dict[str, str]:
         parts = {key: path[1:] for key, path in parts.items()}
     plain = {key: ".".join(path) for key, path in parts.items()}
     return plain if len(set(plain.values())) == len(plain) else {key: key for key in keys}
-
-
-def pretrained_files(item: object) -> dict[str, str] | None:
-    """For a Hugging Face model, the text of each file that `save_pretrained` would write beside its weights."""
-    kind: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    if kind is None:
-        return None
-    model = find_wrapped(item, lambda module: isinstance(module, kind))
-    # With adapters, the weights have other names than `from_pretrained` looks for.
-    if model is None or getattr(model, "peft_config", None):
-        return None
-    with suppress(Exception):  # A config that is no JSON must not cost the checkpoint.
-        config = copy.deepcopy(model.config)
-        config.architectures = [type(model).__name__]
-        setattr(config, "dtype" if hasattr(config, "dtype") else "torch_dtype", str(model.dtype).split(".")[1])
-        files = {"config.json": config.to_json_string()}
-        if getattr(model, "generation_config", None) is not None:
-            files["generation_config.json"] = model.generation_config.to_json_string()
-        return files
-    return None
 
 
 def _pair(saved_keys: Iterable[str], own_keys: Iterable[str]) -> dict[str, str]:

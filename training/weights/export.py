@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...common.errors import ConfigError, in_words, needs_extra
+from ...common.errors import ConfigError, in_words, needs_extra, warn
 from ...common.files import rename, sync_tree
 from ...common.manifest import CheckpointError, Manifest
 from ...common.settings.checks import Name, PathSetting, PositiveCount, checked
@@ -76,6 +76,8 @@ def _export(paths: Sequence[Path], item: str | None, output: Output) -> list[Che
         models: dict[Path, Weights] = {}
         for path, manifest in manifests.items():
             stored = manifest.items[items[path]]
+            if stored.why_no_layout is not None:
+                _accept_plain_keys(stored.why_no_layout, output)
             fetch_items(path, [items[path]])
             with showing_reading("Checking", manifest, [items[path]]), _reading(path):
                 manifest.verify(path, [items[path]])
@@ -143,6 +145,15 @@ def _put_in_order(file: Path, entries: list[str]) -> None:
 
 def _takes_a_folder(model: "Weights", output: Output) -> bool:
     return (bool(model.other_files) or len(model.tensors) > 1) and output.path.suffix != _SUFFIX
+
+
+def _accept_plain_keys(reason: str, output: Output) -> None:
+    """They will do for a single file. In a folder, `from_pretrained` might take them for something else."""
+    problem = f"cannot write this model as its save_pretrained does ({reason})"
+    if output.path.suffix != _SUFFIX:
+        advice = f"load it with restore(folder, ...) and call that, or export its state_dict() to a {_SUFFIX} file"
+        raise CheckpointError(f"{problem}; {advice}")
+    warn(f"{problem}, so {output.path} is a file for load_state_dict")
 
 
 def _require_same_pickles(models: "dict[Path, Weights]") -> None:

@@ -7,19 +7,19 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeVar
 
-from ...common.errors import ConfigError
+from ...common.errors import ConfigError, warn
 from ...common.manifest import MODEL, CheckpointError, Manifest, StoredItem, files_in
 from ..checkpoints.averages import average_among
-from ..checkpoints.wrappers import OUTSIDE_ADAPTERS, PEFT_PREFIX, plain_keys
+from ..checkpoints.pretrained import ADAPTER_FILE, MODEL_FILE, OUTSIDE_ADAPTERS, PEFT_PREFIX
+from ..checkpoints.wrappers import plain_keys
 from ..frameworks.finding import FRAMEWORKS
+from .layouts import arranged
 from .tensors import Tensors, has_arrays, in_keras_file, in_pickle, in_safetensors, in_shards, in_torch_archive
 
 T = TypeVar("T")
 
-MODEL_FILE = "model.safetensors"
-_ADAPTER_FILE = "adapter_model.safetensors"
 # The files of torch that a model's loader also takes as safetensors, under these names.
-_CONVERTED = {"pytorch_model.bin": MODEL_FILE, "adapter_model.bin": _ADAPTER_FILE}
+_CONVERTED = {"pytorch_model.bin": MODEL_FILE, "adapter_model.bin": ADAPTER_FILE}
 _INDEX = ".index.json"
 # Those of transformers, PEFT, sentence-transformers and diffusers.
 _CONFIGS = ("config.json", "adapter_config.json", "modules.json", "model_index.json")
@@ -63,11 +63,23 @@ def weights_in(item: StoredItem, checkpoint: Path) -> Weights:
         weights = _in_directory(path, item.training_only or [])
     else:
         tensors = in_torch_archive(path) if item.format == "torch" else in_pickle(path)
-        texts = {name: text.encode() for name, text in (item.pretrained or {}).items() if name == Path(name).name}
-        weights = Weights({MODEL_FILE: {key or path.stem: tensor for key, tensor in tensors.items()}}, texts)
+        weights = _as_registered({key or path.stem: tensor for key, tensor in tensors.items()}, item)
     if not any(map(has_arrays, weights.tensors.values())):
         raise CheckpointError(f"{path} holds no tensors that can be read")
     return _for_inference(weights)
+
+
+def _as_registered(tensors: Tensors, item: StoredItem) -> Weights:
+    texts = {name: text.encode() for name, text in (item.pretrained or {}).items()}
+    if item.layout is None and texts:
+        problem = "the checkpoint is of an earlier release, so the weights have the keys of the model's state_dict()"
+        warn(f"{problem}; load them with the version of transformers that trained them")
+    files = {MODEL_FILE: tensors} if item.layout is None else arranged(_unwrapped(tensors), item.layout)
+
+    def inside(files: dict[str, T]) -> dict[str, T]:  # A manifest may come from anybody.
+        return {name: each for name, each in files.items() if not Path(name).anchor and ".." not in Path(name).parts}
+
+    return Weights(inside(files), inside(texts))
 
 
 def _in_directory(folder: Path, training_only: list[str]) -> Weights:
@@ -120,9 +132,9 @@ def _shards_of(folder: Path, index: Path) -> list[Path]:
 def _for_inference(weights: Weights) -> Weights:
     """`weights` without wrappers' keys and TRL's reference, and with all that was trained in each adapter's file."""
     tensors = {name: _unwrapped(each) for name, each in weights.tensors.items()}
-    has_reference = {_ADAPTER_FILE, f"{_REFERENCE_ADAPTER}/{_ADAPTER_FILE}"} <= tensors.keys()
+    has_reference = {ADAPTER_FILE, f"{_REFERENCE_ADAPTER}/{ADAPTER_FILE}"} <= tensors.keys()
     unwanted = (OUTSIDE_ADAPTERS, f"*/{OUTSIDE_ADAPTERS}", *([f"{_REFERENCE_ADAPTER}/*"] if has_reference else []))
-    for name in [name for name in tensors if name.endswith(_ADAPTER_FILE)]:
+    for name in [name for name in tensors if name.endswith(ADAPTER_FILE)]:
         # The model's folder is the adapter's own, or the one above.
         beside = ((folder / OUTSIDE_ADAPTERS).as_posix() for folder in Path(name).parents[:2])
         outside = next((tensors[file] for file in beside if file in tensors), Tensors())

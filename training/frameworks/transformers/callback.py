@@ -21,12 +21,13 @@ from ....common.errors import ConfigError
 from ....common.manifest import CheckpointError
 from ....common.plain import param_text, to_plain
 from ....trackers.events import LoopEnded
+from ...checkpoints.pretrained import changed_by_training
 from ...checkpoints.wrappers import without_wrappers
 from ..driver import LoopDriver
 from ..internals import wrap_method
 from . import hooks, torch, transformers
 from .companions import Companions
-from .weights import changed_by_training, load_weights
+from .weights import load_weights
 
 _TRAINING_KEYS = frozenset({"loss", "grad_norm", "learning_rate"})
 # Under fp16 a model can be beyond help while its weights are finite, because each update is skipped.

@@ -15,15 +15,14 @@ from typing import Any
 
 from ....common.errors import first_few, warn
 from ....common.manifest import CheckpointError
-from ...checkpoints.wrappers import OUTSIDE_ADAPTERS, uncompiled, with_keys_of, without_wrapper_keys, without_wrappers
+from ...checkpoints.pretrained import OUTSIDE_ADAPTERS, PEFT_PREFIX, outside_adapters
+from ...checkpoints.wrappers import uncompiled, with_keys_of, without_wrapper_keys, without_wrappers
 from ..finding import import_framework
 from . import safetensors, torch, transformers
 from .shards import taking_whole_tensors
 
 _MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-# The keys of a PeftModel start with this. Those of a model with `add_adapter` do so only in the files.
-_PREFIX = "base_model.model."
 # These scale what an adapter adds. They change no shape, so the weights of another setting would seem to fit.
 _SCALES = ("lora_alpha", "alpha", "alpha_pattern", "use_rslora", "scaling")
 
@@ -96,34 +95,10 @@ def _loads(model: Any, folder: Path, *, partly: bool, resuming: bool) -> list[Ca
 def save_what_adapters_omit(model: Any, folder: Path) -> None:
     """If `folder` holds adapters, add what else training changes, such as a layer unfrozen by hand, and the head."""
     for part, path in _parts_of(model, folder):
-        names = set(getattr(part, "peft_config", ()))
-        omitted = {
-            key: tensor.detach().to("cpu", copy=True).contiguous()
-            for key, tensor in (_head_of(part) | changed_by_training(part) if _saved_adapters(path) else {}).items()
-            # An adapter's name is part of its keys. But of a prompt encoder, PEFT saves only the output.
-            if names.isdisjoint(key.split(".")) or key.startswith("prompt_encoder.")
-        }
+        tensors = outside_adapters(part) if _saved_adapters(path) else {}
+        omitted = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
         if omitted:
             safetensors.save_file(omitted, path / OUTSIDE_ADAPTERS)
-
-
-def _head_of(model: Any) -> _Tensors:
-    """The parameters of a head for a task. `from_pretrained` draws them at random, and PEFT may leave them frozen."""
-    whole: Any = next((each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)), None)
-    if whole is None or whole.can_generate() or whole.get_output_embeddings() is not None:
-        return {}
-    in_head = set(whole.parameters()) - set(whole.base_model.parameters())
-    plain = {key: each for key, each in model.named_parameters() if type(each) is torch.nn.Parameter}  # Not quantized.
-    return {key: each for key, each in plain.items() if each in in_head and ".original_module." not in key}
-
-
-def changed_by_training(model: Any) -> dict[str, Any]:
-    """The trainable parameters, and the running statistics of layers such as BatchNorm, by key."""
-    tensors = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
-    for name, module in model.named_modules():
-        if getattr(module, "track_running_stats", False):
-            tensors.update(module.named_buffers(name))
-    return tensors
 
 
 def _find_file(folder: Path, names: Collection[str]) -> Path | None:
@@ -340,5 +315,5 @@ def _with_prefix_of(model: Any, saved: _Tensors) -> _Tensors:
     """`saved` without the prefixes of the wrappers that `model` does not have."""
     saved = without_wrapper_keys(model, saved)
     if isinstance(model, transformers.PreTrainedModel):
-        return {key.removeprefix(_PREFIX): tensor for key, tensor in saved.items()}
+        return {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in saved.items()}
     return saved
