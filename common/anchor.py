@@ -90,13 +90,24 @@ class Anchor:
             elif found is not None and self.eviction is None:
                 eviction = next(filter(None, (guard(found) for guard in guards)), None)
             if eviction is None and found in (known, None):
-                self.sure_until = began + _SURE_SECONDS
+                self.note_check(began)
                 return
             with self._changing:
                 # Unless another thread was quicker, or the folder has moved on while the guards looked.
                 if self in _held and self._path is known and (found is None or self._is_at(found)):
-                    self.move_to(found if found is not None and eviction is None else _refuge_near(known))
+                    self.move_to(found if found is not None and eviction is None else self.refuge_near(known))
                     self.eviction = eviction or self.eviction
+
+    def note_check(self, began: float) -> None:
+        """A check that `began` at this `time.time` has found the folder as it is known now."""
+        self.sure_until = began + _SURE_SECONDS
+
+    def refuge_near(self, folder: Path) -> Path:
+        """A new folder, as near as possible, since a cluster node's /tmp may go with the job."""
+        for parent in [*folder.parents[:-1], None]:
+            with suppress(OSError):
+                return Path(tempfile.mkdtemp(prefix=f"{folder.name}.rescued-", dir=parent))
+        return Path(os.devnull)  # Nothing can be written below it.
 
     def move_to(self, path: Path) -> None:
         """Follow the folder at `path` from now on."""
@@ -205,11 +216,3 @@ def _path_of(descriptor: int) -> Path:
 
         return Path(os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0]))
     return Path(f"/proc/self/fd/{descriptor}").readlink()
-
-
-def _refuge_near(folder: Path) -> Path:
-    """A new folder, as near as possible, since a cluster node's /tmp may go with the job."""
-    for parent in [*folder.parents[:-1], None]:
-        with suppress(OSError):
-            return Path(tempfile.mkdtemp(prefix=f"{folder.name}.rescued-", dir=parent))
-    return Path(os.devnull)  # Nothing can be written below it.

@@ -89,13 +89,15 @@ class Lock:
     def is_held(self) -> bool:
         """Whether a live process has it. It waits for nothing, and writes nothing."""
         is_held = self._is_held_for_certain()
-        if is_held is not None:
-            return is_held
+        return time.time() - self.latest_sign() < _STALE_DATE_SECONDS if is_held is None else is_held
+
+    def latest_sign(self) -> float:
+        """When a process that has taken it for long last gave a sign of life. It does so at once."""
         dates = [0.0]
         for path in [self.path, *self._claims()]:
             with suppress(OSError):
                 dates.append(path.stat().st_mtime)
-        return time.time() - max(dates) < _STALE_DATE_SECONDS
+        return max(dates)
 
     def _renew_date(self) -> None:
         os.utime(self.path)

@@ -12,22 +12,40 @@ import sysconfig
 import threading
 import time
 import traceback
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, cast
 
 from .errors import ConfigError, unknown
 
 pid = os.getpid()
 
 
+# `Popen` can hang if another thread forks in the middle of it.
+_spawning = threading.RLock()
+
+
 def _after_fork() -> None:
-    global pid
+    global pid, _spawning
     pid = os.getpid()
+    _spawning = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):  # Windows cannot fork.
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(
+        before=lambda: _spawning.acquire(),
+        after_in_parent=lambda: _spawning.release(),
+        after_in_child=_after_fork,
+    )
+
+
+def spawn(command: Sequence[str | Path], **options: Any) -> subprocess.Popen[bytes]:
+    """Start a process of ours, with pipes to and from it. Neither Ctrl-C nor a signal to the job's group reaches it."""
+    with _spawning:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        started = subprocess.Popen(command, start_new_session=True, **pipes | options)
+    return cast("subprocess.Popen[bytes]", started)
 
 
 PASSES_SIGNALS_ON = "TORCHRUN_PASSES_SIGNALS_ON"

@@ -198,6 +198,11 @@ def remember(secret: object) -> None:
     _known.add(os.fsdecode(secret) if isinstance(secret, bytes) else str(secret))
 
 
+def known_secrets() -> list[str]:
+    """All that :func:`redact` searches for, so that another process of ours can mask them too."""
+    return _known.all()
+
+
 class _KnownSecrets:
     """What this process's secret variables, options and settings hold. Each step is atomic, so it needs no lock."""
 
@@ -214,14 +219,16 @@ class _KnownSecrets:
 
     def found_in(self, text: str) -> list[str]:
         """The longest first, since one may hold another."""
+        return sorted([secret for secret in self.all() if secret in text], key=len, reverse=True)
+
+    def all(self) -> list[str]:
         # This runs for each cell of a table. Going through `os.environ` itself takes a hundred times as long.
         environment = getattr(os.environ, "_data", os.environ)
         if environment != self._environment:
             seen = dict(environment)
             self._of_the_process = [spelling for secret in _secrets_of_the_process() for spelling in _spellings(secret)]
             self._environment = seen
-        found = [secret for secret in (*self._of_the_process, *self._remembered) if secret in text]
-        return sorted(found, key=len, reverse=True)
+        return [*self._of_the_process, *self._remembered]
 
 
 _known = _KnownSecrets()

@@ -14,10 +14,10 @@ from ..common.settings.classes import ARGTYPES, CLASSPATH, classpath_of
 from ..common.settings.masked import MaskedSettingError
 from ..listeners.series import Point
 from ..trackers.base import ResultTracker
+from ..trackers.delivery.helped_feed import HelpedFeed
 from ..trackers.delivery.sync import saved_feeds
 from ..trackers.delivery.tracker import RemoteTracker
 from ..trackers.delivery.trust import is_plain_store
-from ..trackers.delivery.worker import Delivery
 from ..trackers.events import Event, LoopEnded, MonitorUpdated, RunEnded, RunStarted, Status, StepEnded
 from ..trackers.factory import make_tracker, tracker_resolver
 from ..trackers.journal.folder import FolderInUseError, RunFolder
@@ -25,7 +25,8 @@ from ..trackers.journal.format import JOURNAL_NAME, read_from
 from ..trackers.journal.tags import take_tags
 from ..trackers.journal.void import valid_events
 from ..trackers.mirror import is_bucket_url
-from ..trackers.mirror.writer import GIVE_UP_SECONDS, JobMirror, MirrorRecord
+from ..trackers.mirror.job import JobMirror
+from ..trackers.mirror.writer import GIVE_UP_SECONDS, MirrorRecord
 from ..trackers.multi import MultiTracker
 from .config.files import read_config
 from .config.record import CONFIG_NAME
@@ -60,7 +61,7 @@ class ReopenedRun(ResultTracker):
         if not journal.is_file():
             raise JournalError(f"there is no run in {folder}")
         self._backends = MultiTracker([])
-        self._deliveries: list[Delivery] = []
+        self._deliveries: list[HelpedFeed] = []
         with ExitStack() as self._held:
             try:
                 self._folder = self._held.enter_context(RunFolder.open(folder))
@@ -118,7 +119,7 @@ class ReopenedRun(ResultTracker):
         deliveries, self._deliveries = self._deliveries, []
         with self._held:
             self._journal.release()
-            arrived = [delivery.finish(GIVE_UP_SECONDS) for delivery in deliveries]
+            arrived = [delivery.finish() for delivery in deliveries]
             if self._mirror is not None:  # Last, so that it gets the cursors as they are now.
                 self._mirror.finish()
         if not all(arrived):
@@ -152,7 +153,9 @@ class ReopenedRun(ResultTracker):
         if any(recipe.settings.get("offline") for recipe in remote):
             report(f"this run is logged offline. Deliver it with: {command('resultbus', 'sync', short_path(self.dir))}")
         elif remote:
-            self._deliveries = [Delivery(feed) for feed in saved_feeds(self.dir, trust=trust)]
+            for feed in saved_feeds(self.dir, trust=trust):
+                self._deliveries.append(HelpedFeed(feed, GIVE_UP_SECONDS))
+                self._held.callback(self._deliveries[-1].close)
 
     def _describe_start(self, name: str | None) -> RunStarted:
         if self.has_started:

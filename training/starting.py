@@ -21,7 +21,7 @@ from ..trackers.journal.folder import RunFolder
 from ..trackers.journal.format import JOURNAL_NAME
 from ..trackers.journal.tracker import JournalTracker
 from ..trackers.mirror import is_bucket_url, require_client
-from ..trackers.mirror.writer import JobMirror
+from ..trackers.mirror.job import JobMirror
 from .checkpoints.lineage import Lineage
 from .checkpoints.loader import Loader
 from .checkpoints.manager import CheckpointManager

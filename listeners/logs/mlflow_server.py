@@ -5,11 +5,13 @@ from collections.abc import Generator
 from contextlib import contextmanager
 from typing import Any
 
+from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from mlflow.utils.search_utils import SearchUtils
 
 from ...common.process import own_write
-from ...trackers.backends.mlflow.store import in_workspace, open_client, require_workspaces, without_retries
+from ...trackers.backends.mlflow.address import require_workspaces
+from ...trackers.backends.mlflow.store import in_workspace, without_retries
 from .base import LogError, LogUnavailableError, Request
 from .mlflow import Row, RunInfo, Store, several_runs
 
@@ -22,7 +24,7 @@ class ServerStore(Store):
     def __init__(self, uri: str, name: str, workspace: str | None, request: Request) -> None:
         require_workspaces(workspace)
         try:
-            self._client: Any = open_client(uri)
+            self._client: Any = MlflowClient(uri)
         except MlflowException as error:
             raise LogError(f"MLflow cannot use it: {error}") from None
         # Databricks has page tokens of its own.

@@ -3,22 +3,29 @@
 import importlib
 import logging
 import os
-import queue
 import threading
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, get_args
 
+from ...common.anchor import Following
 from ...common.durations import format_duration, to_seconds
 from ...common.errors import ConfigError, JournalError, needs_extra, report, unknown
 from ...common.secrets import HIDDEN
 from ...common.settings.checks import Duration, Texts, as_list, checked
 from ..base import ResultTracker
+from ..delivery.commissions import Commission
+from ..delivery.errands import Errand
 from ..events import CheckpointSaved, Event, JobDescribed, RunEnded, RunStarted, StepEnded
-from ..journal.format import JOURNAL_NAME, skim
+from ..journal.format import FREQUENT, JOURNAL_NAME, skim
 from ..journal.state import Outcome, RunState
+from ..journal.summary import Glance
+
+Message = dict[str, str]
+"""The arguments of Apprise's `notify`."""
 
 _VARIABLE = "APPRISE_URLS"
-_THREAD_NAME = "resultbus-notify"
 _OUTCOMES: tuple[str, ...] = get_args(Outcome)
 _IN_WORDS = {"paused": "is paused", "killed": "was killed"}
 _COLOURS = {"finished": "success", "stopped": "success", "paused": "info", "failed": "failure", "killed": "warning"}
@@ -29,6 +36,7 @@ class NotifyTracker(ResultTracker):
 
     `urls` are Apprise's, and default to ``APPRISE_URLS``. They are stored nowhere. `when` names the outcomes that are
     worth a message. The end of the run waits up to `give_up_after` for it to be sent, and the loop never does.
+    The helper process sends it, also for a job that is killed outright.
     """
 
     secret_settings = ("urls",)
@@ -41,88 +49,138 @@ class NotifyTracker(ResultTracker):
         if misspelt := [name for name in self._when if name not in _OUTCOMES]:
             raise ConfigError(unknown("outcome", misspelt[0], _OUTCOMES), "when")
         self._give_up_after = to_seconds(give_up_after)
-        with needs_extra("notify"):
-            library: Any = importlib.import_module("apprise")
-        # With a timeout, or for several services at once, Apprise sends from a pool of threads. Those cannot start
-        # while Python exits, and what they log could not be told from the rest.
-        self._apprise = library.Apprise(asset=library.AppriseAsset(service_timeout=0, async_mode=False))
-        logging.getLogger("apprise").addFilter(_is_not_ours)
-        self._add_urls(urls)
+        self._urls = _checked_urls(urls)
         self._state = RunState()
         self._earlier_end: object = None
-        self._messages: queue.SimpleQueue[dict[str, str] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
+        self._due: Message | None = None
+        self._commission: Commission[None] | None = None
 
     def write(self, event: Event) -> None:
         self._state.note(event)
         if type(event) is RunStarted:
             self._earlier_end = _last_end_in(event)
-            # Now, since no thread can start while Python exits.
-            self._messages = queue.SimpleQueue()
-            self._thread = threading.Thread(target=self._send, args=[self._messages], name=_THREAD_NAME, daemon=True)
-            self._thread.start()
-        elif type(event) is JobDescribed and not len(self._apprise):  # A run that is only reopened has no job.
-            report(f"a stored config does not have the URLs to notify, so nothing is sent; set {_VARIABLE}")
+            if event.dir is None and self._urls:
+                self._commission = Commission(_Notifying(self._urls, self._when, self._give_up_after, event), None)
+        elif type(event) is JobDescribed and self._state.started and self._commission is None:
+            # A run that is only reopened has no job.
+            if not self._urls:
+                report(f"a stored config does not have the URLs to notify, so nothing is sent; set {_VARIABLE}")
+            elif (started := self._state.started).dir is not None:
+                errand = _Notifying(self._urls, self._when, self._give_up_after, started)
+                self._commission = Commission(errand, started.dir)
         elif type(event) in (StepEnded, CheckpointSaved):
             self._earlier_end = None  # This job has trained, so its end is news.
-        elif type(event) is RunEnded:
-            state = self._state
-            is_reopened = state.job is None and state.started is not None and state.started.dir is not None
-            is_due = state.outcome in self._when and self._earlier_end != _end_of(state) and not is_reopened
-            self._messages.put(self._message(event) if is_due else None)
+        elif (
+            type(event) is RunEnded and self._state.outcome in self._when and self._earlier_end != _end_of(self._state)
+        ):
+            self._due = _message(self._state, event.error)
 
     def release(self) -> None:
-        thread, self._thread = self._thread, None
-        if thread is not None:
-            thread.join(self._give_up_after)
-            if thread.is_alive():
-                report(f"the notification was not sent within {format_duration(self._give_up_after)}")
+        commission, self._commission = self._commission, None
+        message, self._due = self._due, None
+        if commission is not None:
+            try:
+                if message is not None and not commission.confirms(_Notifying.send, message):
+                    report(f"the notification was not sent within {format_duration(self._give_up_after)}")
+            finally:
+                commission.close(timeout=0)
 
-    def _add_urls(self, given: Any) -> None:
-        is_from_record = given is not None and as_list(given) == [HIDDEN]
-        urls = as_list(os.environ.get(_VARIABLE, "").split() if given is None or is_from_record else given)
-        if not urls and not is_from_record:
-            raise ConfigError(
-                f"missing; give Apprise's URLs, such as slack://... or json://..., or set {_VARIABLE}", "urls"
-            )
-        logging.getLogger("apprise").addFilter(_never)  # It would log the URL that it cannot read.
-        try:
-            for number, url in enumerate(urls):
-                if not self._apprise.add(url):
-                    raise ConfigError(
-                        "Apprise cannot read this URL, which is not shown since it may hold a token", "urls", number
-                    )
-        finally:
-            logging.getLogger("apprise").removeFilter(_never)
 
-    def _message(self, ended: RunEnded) -> dict[str, str]:
-        state = self._state
-        outcome = self._state.outcome
-        folder = state.started.dir if state.started else None
-        last = state.stop or state.loop_ended
-        name = state.name or (folder.name if folder else "")
-        title = f"Run {name} ".replace("  ", " ") + _IN_WORDS.get(outcome, outcome)
-        lines = [title + (f" at step {last.step}." if last and last.step is not None else ".")]
-        if ended.error:
-            lines.append(f"Error: {ended.error}")
-        if state.stop:
-            lines.append(f"Reason: {state.stop.reason}. {state.stop.message}")
-        if state.standing and state.best:
-            lines.append(f"Best: {state.standing.metric} {state.best[1]:.6g} at step {state.best[0]}")
-        if folder:
-            lines.append(f"Folder: {folder} on {state.job.host}" if state.job else f"Folder: {folder}")
-        return {"title": title, "body": "\n".join(lines), "notify_type": _COLOURS[outcome], "body_format": "text"}
+@dataclass
+class _Notifying(Errand[None]):
+    """Sends the job's message, or else one of its own if the job is killed outright."""
 
-    def _send(self, messages: queue.SimpleQueue[dict[str, str] | None]) -> None:
-        message = messages.get()
-        if message is None:
-            return
-        for service in self._apprise:
-            is_sent = False
-            with suppress(Exception):  # Its text may hold the URL.
-                is_sent = type(self._apprise)(service).notify(**message)
-            if not is_sent:
-                report(f"the notification could not be sent through {service.service_name}")
+    urls: list[str]
+    when: list[str]
+    give_up_after: float
+    started: RunStarted
+    _has_sent = False
+    _folder = Following()
+
+    def begin(self, folder: Path, job_is_gone: threading.Event) -> None:
+        self._folder = folder
+
+    def status(self) -> None:
+        pass
+
+    def send(self, message: Message) -> bool:
+        """Returns whether each service has answered in time."""
+        if not self._has_sent:
+            self._has_sent = True
+            self._sending = threading.Thread(target=_send, args=[_apprise_for(self.urls), message], daemon=True)
+            self._sending.start()
+        self._sending.join(self.give_up_after)
+        return not self._sending.is_alive()
+
+    def carry_on_alone(self) -> None:
+        seen = Glance(RunState(self.started, name=self.started.name))
+        if self.started.dir is not None:
+            seen = Glance()
+            for event, position in skim(self._folder / JOURNAL_NAME, latest=FREQUENT):
+                seen.note(event, position)
+        state = seen.state
+        if state.is_visited:
+            state.status, state.stop, state.ended = "running", None, None
+        if state.outcome in self.when:
+            self.send(_message(state, state.ended and state.ended.error, seen.step))
+
+    def close(self) -> None:
+        pass
+
+
+def _checked_urls(given: Any) -> list[str]:
+    is_from_record = given is not None and as_list(given) == [HIDDEN]
+    urls = as_list(os.environ.get(_VARIABLE, "").split() if given is None or is_from_record else given)
+    if not urls and not is_from_record:
+        raise ConfigError(
+            f"missing; give Apprise's URLs, such as slack://... or json://..., or set {_VARIABLE}", "urls"
+        )
+    _apprise_for(urls)
+    return urls
+
+
+def _apprise_for(urls: list[str]) -> Any:
+    with needs_extra("notify"):
+        library: Any = importlib.import_module("apprise")
+    apprise = library.Apprise()
+    logging.getLogger("apprise").addFilter(_never)  # It would log the URL that it cannot read.
+    try:
+        for number, url in enumerate(urls):
+            if not apprise.add(url):
+                problem = "Apprise cannot read this URL, which is not shown since it may hold a token"
+                raise ConfigError(problem, "urls", number)
+    finally:
+        logging.getLogger("apprise").removeFilter(_never)
+    return apprise
+
+
+def _message(state: RunState, error: str | None, step: int | None = None) -> Message:
+    """`step` is for a run that has neither stopped nor ended its loop."""
+    outcome = state.outcome
+    folder = state.started.dir if state.started else None
+    last = state.stop or state.loop_ended
+    step = last.step if last else step
+    name = state.name or (folder.name if folder else "")
+    title = f"Run {name} ".replace("  ", " ") + _IN_WORDS.get(outcome, outcome)
+    lines = [title + ("." if step is None else f" at step {step}.")]
+    if error:
+        lines.append(f"Error: {error}")
+    if state.stop:
+        lines.append(f"Reason: {state.stop.reason}. {state.stop.message}")
+    if state.standing and state.best:
+        lines.append(f"Best: {state.standing.metric} {state.best[1]:.6g} at step {state.best[0]}")
+    if folder:
+        lines.append(f"Folder: {folder} on {state.job.host}" if state.job else f"Folder: {folder}")
+    return {"title": title, "body": "\n".join(lines), "notify_type": _COLOURS[outcome], "body_format": "text"}
+
+
+def _send(apprise: Any, message: Message) -> None:
+    for service in apprise:
+        is_sent = False
+        with suppress(Exception):  # Its text may hold the URL.
+            is_sent = type(apprise)(service).notify(**message)
+        if not is_sent:
+            report(f"the notification could not be sent through {service.service_name}")
 
 
 def _end_of(state: RunState) -> object:
@@ -144,11 +202,6 @@ def _last_end_in(run: RunStarted) -> object:
             elif type(event) is CheckpointSaved:  # A later job has trained, and was killed before it could tell.
                 last = None
     return last
-
-
-def _is_not_ours(record: logging.LogRecord) -> bool:
-    """Apprise logs the addresses that it calls, and the script's log may go to a file."""
-    return record.threadName != _THREAD_NAME
 
 
 def _never(record: logging.LogRecord) -> bool:

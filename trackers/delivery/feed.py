@@ -20,10 +20,10 @@ from ...common.errors import JournalError, ResultbusError
 from ...common.files import replace_file
 from ...common.locks import Lock
 from ...common.plain import to_plain
-from ...common.process import own_write
 from ..events import Event, MediaLogged, MetricsLogged, MonitorUpdated, ParamsLogged, RunEnded, RunResumed, RunStarted
 from ..journal.format import end_of_whole_lines, is_line_end, read_from
 from ..journal.sifter import Sifter
+from ..journal.state import RunState
 from ..thinning import Thinner, Thinning
 
 CURSOR_FOLDER = "delivery"
@@ -76,6 +76,13 @@ class Destination(ABC):
     @abstractmethod
     def __str__(self) -> str:
         """The backend and its address, for messages."""
+
+    def prepare(self) -> None:  # noqa: B027 - not all have something to do
+        """Spend the seconds that the first delivery would, on imports and the like. It waits for no network."""
+
+    @abstractmethod
+    def mark_killed(self, milliseconds: int) -> None:
+        """Show the run as killed at that time, unless a later job has been heard of there."""
 
     @abstractmethod
     def deliver(self, events: Sequence[Event]) -> None:
@@ -160,7 +167,7 @@ class Feed:
         self.journal = journal
         self.destination = destination
         self.position = 0
-        self._thinning = thinning or Thinning()
+        self.thinning = thinning or Thinning()
         self._thinned: dict[str, Any] | None = None
         name = f"{destination.backend}-{destination.digest(destination.address_settings)}.json"
         self.cursor_path = journal.parent / CURSOR_FOLDER / name
@@ -171,12 +178,14 @@ class Feed:
         self._lock = Lock(self.cursor_path.with_suffix(".lock"))
         self._waiting_since: float | None = None
         """Since when another process has had the turn without moving the cursor."""
-        self._follow_cursor()
+        self._killed_at: int | None = None
+        """The end of a journal whose job was killed, until the destination has been told so."""
+        self.follow_cursor()
 
     @property
     def delivered(self) -> int:
         """The `position`, or just short of it while the destination has yet to store something from before."""
-        return self.position - 1 if self.destination.unfinished else self.position
+        return self.position - 1 if self.destination.unfinished or self._killed_at else self.position
 
     @property
     def busy_until(self) -> float:
@@ -198,7 +207,7 @@ class Feed:
                 return True
             # Each attempt has a clock, a thinner and a sifter of its own, so that one which fails leaves no trace.
             clock = _ForwardClock(self._clock, self.position)
-            thinner = Thinner(self._thinning, self._thinned, self.journal.parent) if self._thinning.thins else None
+            thinner = Thinner(self.thinning, self._thinned, self.journal.parent) if self.thinning.thins else None
             if self._sifted[0] != self.position:
                 self._sifted = self.position, Sifter.at(self.journal, self.position, follows_jobs=False)
             sifter = self._sifted[1].copy()
@@ -206,8 +215,7 @@ class Feed:
             was_unfinished = self.destination.unfinished
             try:
                 if batch or was_unfinished:
-                    with own_write():
-                        self.destination.deliver(batch)
+                    self.destination.deliver(batch)
             except RemoteRunGoneError:
                 self.start_over()
                 return True
@@ -217,9 +225,18 @@ class Feed:
                 self._sifted = position, sifter
                 self.save_cursor(position)
                 self.position = position
+            if self._killed_at and not is_full:
+                if position == self._killed_at:  # Or else the next job has begun.
+                    self.destination.mark_killed(clock.reading(position).shown)
+                self._killed_at = None
         if self.destination.unfinished and not is_full:
             raise ResultbusError(self.destination.unfinished)
         return is_full
+
+    def note_kill(self) -> None:
+        """The job is dead. If it has left the run without an end, the destination is told after the last batch."""
+        end = self.end()
+        self._killed_at = end if RunState.read(self.journal).status == "running" else None
 
     def start_over(self) -> None:
         """Forget the remote run, and deliver everything again."""
@@ -230,7 +247,7 @@ class Feed:
 
     def change_thinning(self, thinning: Thinning) -> None:
         """Thin by other settings from the next batch on. It is safe while another thread delivers."""
-        self._thinning = thinning
+        self.thinning = thinning
         # An outage may keep any batch from saving it, and `sync` must not thin what a policy has monitored.
         saved = self._known_cursor
         if thinning.thins and saved is not None:
@@ -241,8 +258,8 @@ class Feed:
         settings = to_plain(to.settings)
         state = to_plain(to.state)
         cursor = Cursor(backend=to.backend, settings=settings, position=position, state=state, clock=self._clock)
-        if self._thinning.thins:
-            cursor.thinning = self._thinning
+        if self.thinning.thins:
+            cursor.thinning = self.thinning
             cursor.thinned = self._thinned
         self._save(cursor)
 
@@ -272,7 +289,7 @@ class Feed:
             position = end_of_line
         return batch, position, False
 
-    def _follow_cursor(self) -> None:
+    def follow_cursor(self) -> None:
         """Go on where another process got to. Without a usable cursor, everything is delivered again."""
         with suppress(OSError, JournalError):
             cursor = Cursor.load(self.cursor_path)
@@ -297,7 +314,7 @@ class Feed:
             except OSError:
                 is_free = True
             before = self.position
-            self._follow_cursor()
+            self.follow_cursor()
             if is_free or self.position != before:
                 self._waiting_since = None
                 is_stuck = False

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from ...common.errors import ConfigError, JournalError, needs_extra
+from ...common.errors import ConfigError, JournalError
+from ..backends.mlflow.address import require_mlflow
+from ..backends.mlflow.destination import MLflowDestination
 from ..journal.format import find_journal, media_in, read_journal
 from ..mirror import LocalFolder
 from .feed import CURSOR_FOLDER, Cursor, Feed
@@ -44,8 +46,7 @@ def _feed(journal: Path, path: Path, *, trust: bool) -> Feed:
             f"{path} names the store {uri!r}, and opening that could run any code. "
             "If you trust whoever made the run, set MLFLOW_TRACKING_URI to it"
         )
-    with needs_extra("mlflow"):
-        from ..backends.mlflow.destination import MLflowDestination
+    require_mlflow()
     try:
         destination = MLflowDestination(journal.parent, cursor.settings)
         feed = Feed(journal, destination, cursor.thinning)

@@ -1,11 +1,11 @@
 """What the backends that are fed from a journal share."""
 
 import os
-import shutil
 import tempfile
 from abc import abstractmethod
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ...common.anchor import anchor_of
 from ...common.append_file import AppendFile
@@ -17,11 +17,11 @@ from ..file_tracker import append_with_content
 from ..journal.format import HEADER, JOURNAL_NAME, encode
 from ..thinning import Thinning
 from .feed import Destination, Feed
-from .worker import Delivery
+from .helped_feed import OWN_JOURNALS, HelpedFeed, remove_own_folder
 
 
 class RemoteTracker(ResultTracker):
-    """A backend that no log call waits for: a background thread reads the journal and delivers it.
+    """A backend that no log call waits for: the helper process reads the journal and delivers it.
 
     In a run folder that is the run's journal. Elsewhere the tracker keeps one of its own, under ``.resultbus/``, until
     all of it is delivered. Ending the run waits while there is progress, and `give_up_after` seconds without any.
@@ -34,7 +34,7 @@ class RemoteTracker(ResultTracker):
         self._give_up_after = give_up_after
         self._feed: Feed | None = None
         self._own_journal: AppendFile | None = None
-        self._delivery: Delivery | None = None
+        self._delivery: HelpedFeed | None = None
         self._offline = offline
         self._gave_up = False
         self._loss: str | None = None
@@ -49,13 +49,12 @@ class RemoteTracker(ResultTracker):
             append_with_content(self._own_journal, encode(event), event)
         elif self._own_journal is not None:
             self._own_journal.append(encode(event))
-        if self._delivery is not None:
-            self._delivery.check_pulse()
-        elif self._feed is not None and not self._gave_up:
+        if type(event) is RunStarted and self._feed is not None:
             # Saved before anything is sent, so that `sync` knows the destination even if nothing ever arrives.
             self._feed.save_cursor(self._feed.position)
-            self._gave_up = self._offline
-            self._delivery = None if self._offline else Delivery(self._feed)
+            if not self._offline:
+                self._delivery = HelpedFeed(self._feed, self._give_up_after, owns_folder=event.dir is None)
+                self._gave_up = False
         if type(event) is RunEnded and self._offline and self._feed is not None:
             report(f"this run was logged offline. Deliver it to {self._feed.destination} with: {_sync(self._feed)}")
 
@@ -85,12 +84,12 @@ class RemoteTracker(ResultTracker):
             return
         self._gave_up = True  # Stays so if Ctrl-C ends the wait.
         try:
-            self._gave_up = not delivery.finish(self._give_up_after)
+            self._gave_up = not delivery.finish()
         finally:
             if self._gave_up and not self._loss and anchor_of(feed.journal.parent).eviction is None:
                 report(f"{feed.destination} does not have the whole run yet. Deliver the rest with: {_sync(feed)}")
         if self._own_journal is not None and not (self._gave_up or self._loss or feed.destination.rejected):
-            _remove_own_folder(feed.journal.parent)
+            remove_own_folder(feed.journal.parent)
             feed.position = 0
 
     def _begin(self, run: RunStarted) -> None:
@@ -98,7 +97,7 @@ class RemoteTracker(ResultTracker):
         journal = folder / JOURNAL_NAME
         self._own_journal = None if run.dir else AppendFile(journal, HEADER)
         self._feed = self._loss = None
-        self._gave_up = False
+        self._gave_up = True
         self._feed = Feed(journal, self._destination_for(run, folder), self.thinning)
 
     def _thin_by(self, thinning: Thinning) -> None:
@@ -106,7 +105,13 @@ class RemoteTracker(ResultTracker):
         with self.bus.lock:
             self.thinning = thinning
             if self._feed is not None and self._run_is_open:
-                self._feed.change_thinning(thinning)
+                (self._delivery or self._feed).change_thinning(thinning)
+
+    def _state_there(self) -> Mapping[str, Any]:
+        """That of the destination. A short run first waits for the helper to start, which its end has to anyway."""
+        if self._delivery is not None and self._feed is not None and not self._feed.destination.state:
+            self._delivery.await_first_batch()
+        return {} if self._feed is None else self._feed.destination.state
 
 
 def _sync(feed: Feed) -> str:
@@ -116,15 +121,8 @@ def _sync(feed: Feed) -> str:
 def _own_folder() -> Path:
     # The working directory comes first because it outlives the job, which a cluster node's /tmp may not.
     try:
-        folder = Path(".resultbus", os.urandom(6).hex()).absolute()
+        folder = Path(OWN_JOURNALS, os.urandom(6).hex()).absolute()
         folder.mkdir(parents=True)
     except OSError:
         return Path(tempfile.mkdtemp(prefix="resultbus-"))
     return folder
-
-
-def _remove_own_folder(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    if folder.parent.name == ".resultbus":
-        with suppress(OSError):  # Another tracker's journal is still in there.
-            folder.parent.rmdir()

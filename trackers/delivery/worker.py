@@ -1,4 +1,4 @@
-"""Running a feed in the background, so that no log call waits for a server."""
+"""Keeping a feed up to date through outages, in the helper process or in ``resultbus sync``."""
 
 import math
 import os
@@ -17,8 +17,6 @@ _LONGEST_RETRY_SECONDS = 30.0
 # A frozen server says nothing for minutes. That is reported after this long, and sooner to somebody who waits.
 _SILENCE_SECONDS = 30.0
 _SILENCE_SECONDS_IF_AWAITED = 10.0
-# The thread's computing holds the GIL. Unless somebody waits for it, it takes at most this share of the time.
-_CPU_SHARE = 0.2
 
 
 class Deliverable(Protocol):
@@ -75,9 +73,8 @@ class Delivery:
         self._thread.start()
 
     def check_pulse(self) -> None:
-        """Report an attempt that hangs, which the thread itself cannot. Cheap enough for every log call."""
-        if not self._paused and time.monotonic() - self._attempt_began > _SILENCE_SECONDS:
-            self._pause_if_silent(_SILENCE_SECONDS)
+        """Report an attempt that hangs, which the thread itself cannot."""
+        self._pause_if_silent(_SILENCE_SECONDS)
 
     def wait(self, timeout: float) -> bool:
         """Wait up to `timeout` seconds for what is in the journal now, and say whether it has arrived."""
@@ -120,7 +117,7 @@ class Delivery:
             self._is_wanted_now = True
             self._changed.notify_all()
             try:
-                while self._delivered < target:
+                while min(self._delivered, self._feed.delivered) < target:
                     left = deadline(max(began, self._progress_at, self._feed.busy_until)) - time.monotonic()
                     if left <= 0 or self._closed:
                         return False
@@ -134,8 +131,7 @@ class Delivery:
     def _work(self) -> None:
         retry_delay = 0.0
         while True:
-            cpu_before = time.thread_time()
-            self._attempt_began = began = time.monotonic()
+            self._attempt_began = time.monotonic()
             try:
                 has_more = self._advance()
                 retry_delay = 0.0
@@ -149,10 +145,9 @@ class Delivery:
             self._attempt_began = math.inf
             if self._feed.delivered != self._delivered and not retry_delay:
                 self._note_progress()
-            rest = (time.thread_time() - cpu_before) / _CPU_SHARE - (time.monotonic() - began)
             with self._changed:
                 least = 0.0 if has_more else self._shortest_rest
-                unhurried = min(max(least, rest, retry_delay), self._longest_rest)
+                unhurried = min(max(least, retry_delay), self._longest_rest)
                 delay = min(least, _POLL_SECONDS) if self._waiters else unhurried
                 self._changed.wait_for(lambda: self._closed or self._is_wanted_now, delay)
                 self._is_wanted_now = False

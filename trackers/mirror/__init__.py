@@ -1,7 +1,7 @@
 """Keeping a copy of a run in an object store, from which a job on any machine can go on.
 
 The rest of resultbus reads only local folders, through the names here. :func:`local_folder` turns a path or a URL into
-one, and :func:`fetch_items` downloads what a checkpoint lacks. Whoever writes to a mirror imports `writer`.
+one, and :func:`fetch_items` downloads what a checkpoint lacks. Whoever writes imports `job` or `writer`.
 """
 
 from .client import MirrorError, PathOrUrl, checked_url, is_bucket_url, require_client, run_and_checkpoint

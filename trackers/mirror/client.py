@@ -124,8 +124,6 @@ class Bucket:
         self._is_closed = False
         self._process: subprocess.Popen[bytes] | None = None
         self._dismissed: list[subprocess.Popen[bytes]] = []
-        # Now, and not in the thread that will use it: `Popen` can hang if another thread forks in the middle of it.
-        self._running()
 
     def read(self, key: str) -> tuple[bytes, Version] | None:
         """A small object and its version, or None if there is none."""
@@ -201,12 +199,9 @@ class Bucket:
     def _running(self) -> subprocess.Popen[bytes]:
         if self._is_closed or process.pid != self._owner_pid:
             raise MirrorError(f"the connection to {self.url} is closed")
-        self._process = self._process or subprocess.Popen(
+        self._process = self._process or process.spawn(
             [sys.executable, _SCRIPT, self.url],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [_SCRIPT.parent, *sys.path]))},
-            start_new_session=True,  # So that Ctrl-C cannot reach it while it starts.
         )
         return self._process
 

@@ -2,7 +2,8 @@
 
 import time
 import uuid
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ...common.durations import format_duration
 from ...common.errors import ConfigError, report
@@ -18,34 +19,56 @@ class SupersededError(DeliveryEndedError):
     """Another job has taken the run's copy over."""
 
 
+class LastWordsError(ConfigError):
+    """A job that has ended, or its helper, has changed the head just as it was to be taken over. Try again."""
+
+
+class Claim(NamedTuple):
+    """Who wants a lease. The nonce of each head of theirs begins with the `mark`.
+
+    Once their job `is_gone`, the heads say that nobody writes, so that the next job need not wait for what is left.
+    """
+
+    writer: Writer
+    mark: str
+    is_gone: Callable[[], bool]
+
+
 class Lease:
     """The right to replace the head, which was `found` so. Each write names the version that it replaces.
 
     So a job that has stood still while another one took over cannot commit, however sure it is of its lease. Raises
-    `ConfigError` if another job is quicker, or if the store cannot keep two apart.
+    `ConfigError` if another job is quicker, or if it `probes` the store and that cannot keep two apart.
     """
 
-    def __init__(self, bucket: Bucket, found: Found | None, writer: Writer, run_id: str) -> None:
+    def __init__(self, bucket: Bucket, found: Found | None, claim: Claim, run_id: str, *, probes: bool) -> None:
         self.successor: str | None = None
         """Words for the job that has taken over, once that is known."""
         self._bucket = bucket
-        self._own_mark = uuid.uuid4().hex
+        self._claim = claim
+        self._rival: Writer | None = None
         self._version = found.version if found else None
         earlier = found.head if found else _first_head(bucket, run_id)
-        self.head = earlier.model_copy(update={"job": earlier.job + 1, "writer": writer, "run_id": run_id})
+        self.head = earlier.model_copy(update={"job": earlier.job + 1, "writer": claim.writer, "run_id": run_id})
         """As of the last write that is known to have succeeded."""
-        _require_conditional_writes(bucket, self.head.key_for("probes", self._own_mark))
+        if probes:
+            _require_conditional_writes(bucket, self.head.key_for("probes", claim.mark))
         try:
             self.commit()
         except SupersededError:
-            raise ConfigError(f"{self.successor} is writing to {bucket.url}") from None
+            is_alive = self._rival is not None and self._rival.id != claim.writer.id
+            raise (ConfigError if is_alive else LastWordsError)(
+                f"{self.successor} is writing to {bucket.url}"
+            ) from None
 
     def commit(self, **changes: Any) -> None:
         """Replace the head by one with these changes. After a `MirrorError` that may or may not have happened."""
         if self.successor is not None:
             raise SupersededError
+        if self._claim.is_gone():
+            changes["writer"] = None
         # A store's version is often a hash of the content, so no two heads may be alike.
-        head = self.head.model_copy(update={**changes, "nonce": f"{self._own_mark}-{uuid.uuid4().hex[:12]}"})
+        head = self.head.model_copy(update={**changes, "nonce": f"{self._claim.mark}-{uuid.uuid4().hex[:12]}"})
         data = head.model_dump_json(indent=1).encode()
         version = self._bucket.write_if(HEAD_KEY, data, self._version or "create")
         if version is None:
@@ -70,13 +93,19 @@ class Lease:
             report(f"{self._bucket.url} has been emptied, so the run is copied there again")
             raise MirrorError(f"{self._bucket.url} has been emptied")
         # A store may also refuse a write because another one is under way, and then nothing has changed.
-        if found.version != self._version and not found.head.nonce.startswith(self._own_mark):
-            self.successor = _in_words(found.head.writer)
-            if self.head.nonce.startswith(self._own_mark):
-                report(f"{self.successor} has taken over {self._bucket.url}, so nothing more of this job gets there")
+        if found.version != self._version and not found.head.nonce.startswith(self._claim.mark):
+            self._rival = found.head.writer
+            self.successor = job_in_words(self._rival)
+            if self.head.nonce.startswith(self._claim.mark):
+                report_successor(self.successor, self._bucket.url)
             raise SupersededError
         self._version = found.version
         return found.version if found.head.nonce == refused.nonce else None
+
+
+def report_successor(successor: str, url: str) -> None:
+    """Tell a job that it has been superseded."""
+    report(f"{successor} has taken over {url}, so nothing more of this job gets there")
 
 
 def await_turn(bucket: Bucket, found: Found | None, own: Writer) -> Found | None:
@@ -87,14 +116,14 @@ def await_turn(bucket: Bucket, found: Found | None, own: Writer) -> Found | None
         return found
     seconds = max(earlier.lease, own.lease)  # It has promised no more than its own lease.
     report(
-        f"{bucket.url} was last written by {_in_words(earlier)}, which has not said that it ended. "
+        f"{bucket.url} was last written by {job_in_words(earlier)}, which has not said that it ended. "
         f"This job goes on if that one gives no sign of life for {format_duration(seconds)}"
     )
     for _ in range(2):  # One sign of life may be the last request of a job that has just been killed.
         found, has_given_sign = _watch(bucket, found.head, seconds)
         if found is None or not has_given_sign:
             return found
-    raise ConfigError(f"{_in_words(found.head.writer)} is still writing to {bucket.url}")
+    raise ConfigError(f"{job_in_words(found.head.writer)} is still writing to {bucket.url}")
 
 
 def is_writer_alive(bucket: Bucket, head: Head) -> bool:
@@ -140,5 +169,6 @@ def _require_conditional_writes(bucket: Bucket, key: str) -> None:
         )
 
 
-def _in_words(writer: Writer | None) -> str:
+def job_in_words(writer: Writer | None) -> str:
+    """For a message."""
     return "another job" if writer is None else f"a job on {writer.host!r}"

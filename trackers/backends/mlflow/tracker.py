@@ -11,14 +11,16 @@ from typing import Annotated
 from pydantic import TypeAdapter, ValidationError
 
 from ....common.durations import to_seconds
-from ....common.errors import ConfigError, located, needs_extra
+from ....common.errors import ConfigError, located
 from ....common.plain import to_plain, to_text
 from ....common.settings.checks import Cadence, Duration, Name, Text, Texts, as_list, checked, read_by
-from ....common.versions import check_version
+from ...delivery.commissions import in_helper
 from ...delivery.feed import Destination
 from ...delivery.tracker import RemoteTracker
 from ...events import RunStarted
 from ...thinning import Thinning
+from . import address
+from .destination import MLflowDestination
 
 
 def _read_all_or_items(value: object) -> bool | list[str]:
@@ -34,7 +36,7 @@ _AllOrItems = Annotated[bool | str | Iterable[str], read_by(_read_all_or_items, 
 
 
 class MLflowTracker(RemoteTracker):
-    """Delivers a run to MLflow in the background, through `MlflowClient`. MLflow's active run is never touched.
+    """Delivers a run to MLflow from the helper process. This one neither imports MLflow nor touches its active run.
 
     `tracking_uri` defaults to ``MLFLOW_TRACKING_URI``, or else to an SQLite file ``mlflow.db`` beside the run folder
     or in its Hydra multirun (without a folder, in the working directory). `experiment` is a name, and is created if
@@ -62,31 +64,27 @@ class MLflowTracker(RemoteTracker):
         metrics: Texts | None = None,
     ) -> None:
         super().__init__(to_seconds(give_up_after), Thinning.of(every, metrics), offline=offline)
-        with needs_extra("mlflow"):
-            # Now, and not on the delivery thread: a short script exits first, and imports fail during shutdown.
-            from mlflow.version import VERSION
-
-            check_version("mlflow", VERSION)
-            from . import destination, store
-        self._store = store
-        self._destination_type = destination.MLflowDestination
+        address.require_mlflow()
         uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         with located("tracking_uri"):
-            uri = destination.with_secrets(uri) if isinstance(uri, str) else uri
-            self.tracking_uri = self._given_uri = store.checked_uri(uri, offline=offline) if uri else None
+            uri = address.checked_uri(address.with_secrets(uri), offline=offline) if uri else None
+            if uri and not address.is_well_known(uri):
+                in_helper(_check_uri, uri, offline)
+        self.tracking_uri = self._given_uri = uri
         if run_id and experiment:
             raise ConfigError("an existing run already has its experiment; give one or the other", "run_id")
+        database = address.sqlite_path(uri) if uri and not offline else None  # A server is not asked: it may be down.
         for setting, given_id in (("run_id", run_id), ("parent_run_id", parent_run_id)):
-            if given_id and not offline:
+            if given_id and database is not None and database.exists():
                 with located(setting):
-                    store.check_run_exists(self.tracking_uri, given_id)
+                    in_helper(_check_run_exists, uri, given_id)
         self._settings = {
             "experiment": experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME"),
             "experiment_id": None if experiment else os.environ.get("MLFLOW_EXPERIMENT_ID"),
             "run_id": run_id,
             # A run that is to be nested cannot be the launcher's, which is most likely its parent.
             "launcher_run_id": None if run_id or parent_run_id else os.environ.get("MLFLOW_RUN_ID"),
-            "workspace": store.current_workspace(),
+            "workspace": address.current_workspace(),
             "run_name": to_plain(run_name),
             "tags": ({} if run_id else _origin_tags()) | _parent_tag(parent_run_id) | to_plain(tags or {}),
             "log_best_checkpoint": log_best_checkpoint,
@@ -100,18 +98,25 @@ class MLflowTracker(RemoteTracker):
     def views(self) -> list[tuple[str, str]]:
         if self._feed is None or self.tracking_uri is None:
             return []
-        return [("MLflow", self._store.view(self.tracking_uri, self._feed.destination.state))]
+        return [("MLflow", address.view(self.tracking_uri, self._state_there))]
 
     def _destination_for(self, run: RunStarted, folder: Path) -> Destination:
-        uri = self._given_uri or (None if run.dir else self._store.default_uri(Path.cwd()))
-        destination = self._destination_type(folder, {"tracking_uri": uri, **self._settings})
+        uri = self._given_uri or (None if run.dir else address.default_uri(Path.cwd()))
+        destination = MLflowDestination(folder, {"tracking_uri": uri, **self._settings})
         self.tracking_uri = destination.uri
-        # Creating a database takes seconds of Python, which are better spent before training than beside it.
-        # If it fails, delivery tries again and says why.
-        if not self._offline:
-            with suppress(Exception):
-                self._store.prepare_sqlite(destination.uri)
         return destination
+
+
+def _check_uri(uri: str, offline: bool) -> None:
+    from .store import check_uri
+
+    check_uri(uri, offline=offline)
+
+
+def _check_run_exists(uri: str, run_id: str) -> None:
+    from .store import check_run_exists
+
+    check_run_exists(uri, run_id)
 
 
 def _origin_tags() -> dict[str, str]:
