@@ -12,7 +12,8 @@ from hypothesis import HealthCheck, settings
 
 from resultbus.listeners.loggers import attach
 from resultbus.trackers import exits
-from support import ROOT, buckets
+from resultbus.trackers.delivery import commissions
+from support import ROOT, buckets, helper
 from support.servers import Gateway, running_mlflow_server
 
 # Set before anything imports mlflow, and inherited by the processes that tests start.
@@ -37,6 +38,8 @@ for name in [name for name in os.environ if name.startswith("RESULTBUS_")]:
     del os.environ[name]
 # An old MLflow client that a test opens for itself would take pytest's handlers away, and with them all reports.
 logging.config.fileConfig = lambda *args, **kwargs: None
+# One helper serves all tests of this process, so that it imports MLflow only once.
+commissions._IDLE_SIGNS_OF_LIFE = sys.maxsize
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -116,6 +119,20 @@ def reports(caplog):
 
     yield take
     assert take() == []
+
+
+@pytest.fixture
+def set_in_both(monkeypatch):
+    """Like `monkeypatch.setattr` for a module, here and in the helper process."""
+    undo = []
+
+    def set_both(module, name, value):
+        monkeypatch.setattr(module, name, value)
+        undo.append((module.__name__, name, commissions.in_helper(helper.replace, module.__name__, name, value)))
+
+    yield set_both
+    for arguments in reversed(undo):
+        commissions.in_helper(helper.replace, *arguments)
 
 
 @pytest.fixture(scope="session")

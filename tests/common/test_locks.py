@@ -171,14 +171,13 @@ def test_a_run_is_delivered_to_a_database(sqlite_uri):
 
 
 def test_a_job_that_hangs_on_a_database_is_not_waited_for_for_ever(sqlite_uri, monkeypatch):
-    from resultbus.trackers import MLflowTracker
     from resultbus.trackers.backends.mlflow import store
 
     monkeypatch.setattr(store, "_LONGEST_CREATION_SECONDS", 0.1)
     held = [locks.Lock(Path("store", name)) for name in (".mlflow.db.lock", ".new.db.lock")]
     assert all(lock.acquire(0) for lock in held)
-    MLflowTracker(sqlite_uri)
-    with pytest.raises(ConfigError, match=r"another job is creating .*new\.db"):
-        MLflowTracker("sqlite:///store/new.db")
+    store.connect(sqlite_uri)
+    with pytest.raises(TimeoutError, match=r"another job is creating .*new\.db"):
+        store.connect("sqlite:///store/new.db")
     for lock in held:
         lock.release()

@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 import tomli
@@ -28,7 +29,9 @@ def test_any_other_gets_a_warning_with_the_range_and_the_command(example, versio
 
 @pytest.mark.heavy
 def test_the_mlflow_tracker_checks_its_client_when_it_is_built(monkeypatch):
-    monkeypatch.setattr("mlflow.version.VERSION", "2.22.1")
+    (installed := Path("mlflow_skinny-2.22.1.dist-info")).mkdir()
+    (installed / "METADATA").write_text("Name: mlflow-skinny\nVersion: 2.22.1\n")
+    monkeypatch.syspath_prepend(Path.cwd())
     with pytest.warns(ResultbusWarning, match=r"mlflow 2\.22\.1 is not supported"):
         MLflowTracker()
 

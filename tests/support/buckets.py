@@ -263,7 +263,7 @@ def die(run):
     """Leave the bucket as a kill would. What the run still writes to its folder is undone."""
     shutil.copytree(run.dir, "frozen", ignore=shutil.ignore_patterns(".mirroring"))
     (mirror,) = run._folder.copies
-    mirror._mirror.close()
+    mirror._commission.close(60)
     mirror._is_open = mirror._is_whole = False
     run.end_run(success=False)
     for path in run.dir.iterdir():

@@ -18,7 +18,7 @@ from ...common.secrets import remember
 
 StatusT_co = TypeVar("StatusT_co", covariant=True)
 
-GREETING = b"resultbus helper ready\n"
+GREETING = b"[resultbus helper is ready]"
 """What comes before it from the helper is the output of a Python that is starting."""
 
 _LENGTH_BYTES = 4

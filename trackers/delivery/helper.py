@@ -37,12 +37,12 @@ def main() -> NoReturn:
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    sys.stdout.flush()
+    with suppress(OSError):  # The job may be dead already, and its errands are in the other pipe.
+        print(end=errands.GREETING.decode(), flush=True)
     incoming, outgoing = os.dup(0), os.dup(1)
     nowhere = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1, 2):
         os.dup2(nowhere, stream)
-    os.write(outgoing, errands.GREETING)
     helper = _Helper(outgoing)
     with noting_losses() as losses:
         logging.getLogger("resultbus").addHandler(_Forwarding(helper.send, losses))

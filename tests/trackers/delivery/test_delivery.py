@@ -3,7 +3,6 @@
 import json
 import shlex
 import subprocess
-import threading
 from pathlib import Path
 
 import pytest
@@ -125,7 +124,6 @@ def test_a_frozen_server_holds_up_neither_the_loop_nor_its_end(gateway, server_u
     assert not tracker.flush()
     (message,) = reports()
     gateway.thawed.set()
-    wait_for(lambda: all(thread.name != "resultbus-delivery" for thread in threading.enumerate()))
 
     assert subprocess.run(shlex.split(message.rpartition("with: ")[2])).returncode == 0
     (run,) = readers.runs_of(server_uri, experiment)

@@ -11,13 +11,14 @@ from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_MAX_RETRIES
 from resultbus.trackers import MLflowTracker
 from resultbus.trackers.delivery import worker as delivery
 from support import kept, log_points, points, python_command, quiet_run, readers, train, wait_for
+from support.helper import helpers_of
 from support.servers import mlflow_server
 
 pytestmark = pytest.mark.heavy
 
 
-def test_a_real_server_that_is_down_at_the_start_hangs_and_dies(empty_database, reports, monkeypatch):
-    monkeypatch.setattr(delivery, "_SILENCE_SECONDS", 3)
+def test_a_real_server_that_is_down_at_the_start_hangs_and_dies(empty_database, reports, set_in_both):
+    set_in_both(delivery, "_SILENCE_SECONDS", 3)
     logged = []
 
     def log_until(expected):
@@ -119,10 +120,11 @@ def test_jobs_that_start_together_share_one_new_experiment(gateway, server_uri, 
 
 
 def test_a_job_that_is_killed_while_it_creates_the_database_does_not_spoil_it():
-    script = "from resultbus.trackers import MLflowTracker; MLflowTracker('sqlite:///new.db')"
+    script = "from resultbus.trackers import MLflowTracker; MLflowTracker('sqlite:///new.db').start_run()"
     with subprocess.Popen(python_command(script)) as job:
         wait_for(lambda: any(path.stat().st_size > 100_000 for path in Path().glob(".new.db.*.partial")))
-        job.kill()
+        for process in [job, *helpers_of(job.pid)]:
+            process.kill()
     with MLflowTracker("sqlite:///new.db") as tracker:
         log_points(tracker, [1])
     assert readers.from_mlflow(tracker.tracking_uri, tracker.run_id).series == points([1])

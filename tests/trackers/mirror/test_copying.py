@@ -13,12 +13,13 @@ import pytest
 
 from resultbus.listeners import read_log
 from resultbus.trackers import CheckpointSaved, DataLossError, MirrorUpdated
-from resultbus.trackers.mirror import commits, push, writer
+from resultbus.trackers.mirror import commits, job, push, writer
 from resultbus.trackers.mirror.layout import read_blob
 from resultbus.training import Saver, restore, start
 from support import LOSS, Model, change_a_byte, contents, kept, quiet_run, read_journal, run_python, train, wait_for
 from support.buckets import is_file_of, step
 from support.cli import resultbus
+from support.helper import refuse
 
 pytestmark = pytest.mark.heavy
 
@@ -150,11 +151,8 @@ def test_a_savers_files_come_back_whatever_their_names_and_sizes(s3):
     assert (fetched / "files/nothing inside").is_dir()
 
 
-def test_a_file_system_without_hard_links_is_mirrored_too(s3, monkeypatch):
-    def refuse(*_):
-        raise PermissionError
-
-    monkeypatch.setattr(os, "link", refuse)
+def test_a_file_system_without_hard_links_is_mirrored_too(s3, set_in_both):
+    set_in_both(os, "link", refuse)
     train([3, 1, 2], mirror=s3.url, checkpoints=EVERY_STEP)
     assert s3.steps() == [2, 3]
 
@@ -174,8 +172,8 @@ def test_a_damaged_checkpoint_does_not_replace_an_intact_one(s3, reports):
     assert s3.all_keys() == s3.named_keys()
 
 
-def test_removing_the_only_checkpoint_by_hand_does_not_empty_the_bucket(s3, monkeypatch):
-    monkeypatch.setattr(push, "_SECONDS_UNTIL_ANNOUNCED", 0)
+def test_removing_the_only_checkpoint_by_hand_does_not_empty_the_bucket(s3, set_in_both):
+    set_in_both(push, "_SECONDS_UNTIL_ANNOUNCED", 0)
     run, model = quiet_run(mirror=s3.url, monitor=None)
     with run:
         step(run, model, 1, 1)
@@ -185,8 +183,8 @@ def test_removing_the_only_checkpoint_by_hand_does_not_empty_the_bucket(s3, monk
     assert s3.steps() == [1]
 
 
-def test_a_journal_that_keeps_growing_stays_in_few_pieces(s3, monkeypatch):
-    monkeypatch.setattr(commits, "_LARGEST_PIECE", 4000)
+def test_a_journal_that_keeps_growing_stays_in_few_pieces(s3, set_in_both):
+    set_in_both(commits, "_LARGEST_PIECE", 4000)
     with quiet_run(dir="run", mirror=s3.url, checkpoints=False)[0] as run:
         for number in range(60):
             run.log_metrics({"loss": number})
@@ -230,9 +228,9 @@ def test_a_commit_whose_answer_is_lost_is_not_taken_for_another_jobs(s3):
     assert len(lost) > 2
 
 
-def test_sync_finishes_what_the_end_of_the_run_gave_up_on(s3, monkeypatch, reports):
-    monkeypatch.setattr(writer, "GIVE_UP_SECONDS", 0.3)
-    monkeypatch.setattr(writer, "_SECOND_CHANCE_SECONDS", 0.3)
+def test_sync_finishes_what_the_end_of_the_run_gave_up_on(s3, set_in_both, reports):
+    set_in_both(job, "GIVE_UP_SECONDS", 0.3)
+    set_in_both(writer, "_SECOND_CHANCE_SECONDS", 0.3)
     run, model = quiet_run(dir="run", mirror=s3.url)
     assert "is left to the job that is running" in resultbus("sync", "run").out
     s3.go_down()
@@ -312,7 +310,7 @@ def test_a_timer_reserves_the_time_of_the_upload(s3):
 
 
 def test_the_console_says_how_far_the_mirror_is(s3, monkeypatch, capsys):
-    monkeypatch.setattr(writer, "_LAG_SECONDS", 2)
+    monkeypatch.setattr(job, "_LAG_SECONDS", 2)
     with start(
         {
             "dir": "run",

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from resultbus.trackers import DataLossError
-from resultbus.trackers.mirror import writer
+from resultbus.trackers.mirror import job, writer
 from resultbus.training import reopen
 from support import quiet_run, train
 from support.buckets import step
@@ -18,9 +18,9 @@ from support.cli import resultbus
     [lambda run, model: step(run, model, 2, 5), lambda run, model: run.log_metrics({"test/loss": 1})],
     ids=["checkpoint", "journal"],
 )
-def test_an_outage_at_the_end_raises_and_names_the_remedy(s3, monkeypatch, reports, last_call):
-    monkeypatch.setattr(writer, "GIVE_UP_SECONDS", 0.3)
-    monkeypatch.setattr(writer, "_SECOND_CHANCE_SECONDS", 0.3)
+def test_an_outage_at_the_end_raises_and_names_the_remedy(s3, set_in_both, reports, last_call):
+    set_in_both(job, "GIVE_UP_SECONDS", 0.3)
+    set_in_both(writer, "_SECOND_CHANCE_SECONDS", 0.3)
     run, model = quiet_run(dir="run", mirror=s3.url)
     step(run, model, 1, 1)
     assert run.flush(60)
@@ -49,9 +49,9 @@ def test_the_mirror_keeps_the_best_of_a_folder_that_is_deleted(s3, reports):
     assert all("is paused" in message for message in reports())
 
 
-def test_an_outage_at_the_end_of_a_reopened_run_raises(s3, monkeypatch, reports):
+def test_an_outage_at_the_end_of_a_reopened_run_raises(s3, set_in_both, reports):
     train([1], dir="run", mirror=s3.url)
-    monkeypatch.setattr(writer, "GIVE_UP_SECONDS", 0.3)
+    set_in_both(job, "GIVE_UP_SECONDS", 0.3)
     run = reopen("run")
     s3.go_down()
     run.log_metrics({"test/loss": 1})

@@ -11,7 +11,7 @@ import pytest
 from resultbus.trackers import ConfigError, RunStarted
 from resultbus.trackers.mirror import pull as fetching
 from resultbus.training import CheckpointError, MirrorError, restore, start
-from support import LOSS, Model, contents, kept, quiet_run, read_journal, readers, train
+from support import LOSS, Model, contents, kept, quiet_run, read_journal, readers, train, wait_for
 from support.buckets import NOWHERE, aim_at, die, is_file_of, step
 from support.cli import resultbus
 from support.ranks import launch
@@ -120,7 +120,7 @@ def test_a_job_goes_back_to_a_checkpoint_whose_best_has_arrived(s3, job, reports
     step(run, model, 2, 2)
     step(run, model, 3, 3)
     gate.await_request()
-    run._folder.copies[0]._mirror._committer.advance()
+    wait_for(lambda: s3.journal() == (run.dir / "journal.jsonl").read_bytes())
     die(run)
     s3.come_back()
     run, model = job("second")
