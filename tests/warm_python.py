@@ -23,16 +23,16 @@ import threading
 from pathlib import Path
 
 # Not the frameworks: Lightning reads its rank from the variables while it is imported.
-_IMPORTED = ["torch", "torch._dynamo", "torch.distributed.checkpoint", "sklearn.datasets"]
+_IMPORTED = ("torch", "torch._dynamo", "torch.distributed.checkpoint", "sklearn.datasets")
 
 
 @functools.cache
-def warm_python():
-    """The path of the program, which is alone in its folder but for a socket."""
+def warm_python(modules=_IMPORTED):
+    """The path of the program, which is alone in its folder but for a socket. It may have other `modules`."""
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder)
     with socket.create_server(str(folder / "socket"), family=socket.AF_UNIX) as listener:
-        command = [sys.executable, "-c", f"from {__name__} import _serve; _serve({listener.fileno()})"]
+        command = [sys.executable, "-c", f"from {__name__} import _serve; _serve({listener.fileno()}, {modules})"]
         server = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
     atexit.register(server.communicate)
     call = shlex.join([sys.executable, "-IS", __file__, str(folder / "socket")])
@@ -53,10 +53,10 @@ def _call(address, *arguments):
     sys.exit(status)
 
 
-def _serve(descriptor):
+def _serve(descriptor, modules):
     """Fork for each call, until the tests close stdin."""
     listener = socket.socket(fileno=descriptor)
-    for module in _IMPORTED:
+    for module in modules:
         importlib.import_module(module)
     gc.freeze()  # A fork that searched these objects for garbage would have to copy them all.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -96,8 +96,9 @@ def _run(connection):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)
-    sys.modules["torch"].seed()
-    sys.modules["numpy"].random.seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].seed()
+        sys.modules["numpy"].random.seed()
     main = sys.modules["__main__"]
     if sys.argv[0] == "-c":
         source = sys.argv.pop(1)

@@ -76,7 +76,7 @@ def config(scenario, folder, uri, experiment):
     }
 
 
-def job(settings, moment, acknowledged, was_signalled, outcome: Path, store_port=NOWHERE):
+def job(settings, moment, helpers, acknowledged, was_signalled, outcome: Path, store_port=NOWHERE):
     """`acknowledged` counts the values whose log call has returned. A job that ends writes its `outcome`.
 
     With a mirror, it also writes the step and the journal's length of each `flush` that was true.
@@ -87,7 +87,8 @@ def job(settings, moment, acknowledged, was_signalled, outcome: Path, store_port
     warnings.simplefilter("error", ResultbusWarning)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for what runs in the background.
     note_syncs_in(outcome.with_name("synced.txt"))
-    trap = Trap(moment, was_signalled)
+    trap = Trap(moment, lambda: setattr(was_signalled, "value", True))
+    helpers.use()
     aim_at(store_port)
 
     seed = settings["params"]["seed"]
@@ -137,6 +138,9 @@ def job(settings, moment, acknowledged, was_signalled, outcome: Path, store_port
     # A job that wakes up after another has taken over its mirror does not end well.
     may_be_superseded = suppress(DataLossError) if "mirror" in settings else nullcontext()
     with may_be_superseded, training.start(settings) as run:
+        if seed % 3:  # The run is short, and would otherwise be over before its helper has sent anything.
+            with suppress(KeyboardInterrupt):
+                run.trackers[-1].flush(timeout=1)
         run.register(model=model, optimizer=optimizer, scheduler=scheduler, torch=torch, random=random, sampler=sampler)
         try:
             SCRIPTS[seed % len(SCRIPTS)](run, train)

@@ -17,20 +17,24 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from support import read_journal, readers
+from resultbus.trackers.journal.state import RunState
+from support import read_journal, readers, wait_for
 from support.buckets import S3Gateway
 from support.cli import resultbus
 
+from .helpers import Helpers
 from .job import config, job
 from .rounds import SCENARIOS, processes
 
 LOST_DURING = {"lost in an upload": "upload", "lost in a commit": "commit", "lost in a deletion": "delete"}
 OUTAGE, LOST_IN_OUTAGE, FROZEN = "outage", "lost in an outage", "frozen job"
-KINDS = [*LOST_DURING, OUTAGE, LOST_IN_OUTAGE, FROZEN]
+HELPER_ALONE, JOB_ALONE = "the helper alone", "the job alone"
+KINDS = [*LOST_DURING, OUTAGE, LOST_IN_OUTAGE, FROZEN, HELPER_ALONE, JOB_ALONE]
 _LEASE_SECONDS = 0.6
 _EXPECTED_REPORTS = re.compile(
     "which has not said that it ended|an earlier job ended before its checkpoints|has taken over"
     "|is gone from .*; it (goes on after|starts afresh|begins)|delivery to s3:|objects that are no longer needed"
+    "|is started again"
     # A void step's file may have gone with its machine. Verifying the bucket finds any that is missing and counts.
     "|is missing or no longer has the checksum that was logged, so it is not uploaded to MLflow"
 )
@@ -58,7 +62,8 @@ class MirrorCrashTest:
                 if kind in (OUTAGE, LOST_IN_OUTAGE):
                     run.faults[kind] += run.take_store_down(moment, kills=kind == LOST_IN_OUTAGE)
                 else:
-                    run.faults[kind] += run.freeze(moment) if kind == FROZEN else run.lose_machine(moment)
+                    faults = {FROZEN: run.freeze, HELPER_ALONE: run.kill_helper, JOB_ALONE: run.kill_job}
+                    run.faults[kind] += faults.get(kind, run.lose_machine)(moment)
             run.finish_and_compare(self._crash_test.unbroken_run(scenario)[0])
         return +run.faults
 
@@ -106,7 +111,8 @@ class _Machine:
         folder.mkdir()
         self._acknowledged = processes.RawValue("i")
         counters = self._acknowledged, processes.RawValue("b")
-        arguments = (settings | {"dir": self.dir}, None, *counters, folder / "outcome", s3.server_port)
+        self.helpers = Helpers.below(folder)
+        arguments = (settings | {"dir": self.dir}, None, self.helpers, *counters, folder / "outcome", s3.server_port)
         self._process = processes.Process(target=job, args=arguments)
 
     def start(self):
@@ -121,6 +127,11 @@ class _Machine:
     def send(self, number):
         with suppress(ProcessLookupError):
             os.kill(self._process.pid, number)
+
+    def switch_off(self):
+        self.send(signal.SIGSTOP)
+        self.helpers.switch_off()
+        self.send(signal.SIGKILL)
 
     def wait(self, until=None):
         """Wait until the job has ended, or the event is set. Returns whether it was killed."""
@@ -153,11 +164,48 @@ class _MirroredRun:
         machine = self._new_machine()
 
         def kill():
-            machine.send(signal.SIGKILL)
+            machine.switch_off()
             return moment.rng.choice([None, 403])
 
         moment.arm(self._s3, kill)
         machine.start()
+        return self._see_off(machine)
+
+    def kill_helper(self, moment):
+        """The job goes on, and has to end as if nothing had happened."""
+        machine, hits = self._new_machine(), []
+
+        def kill():
+            hits.append(machine.helpers.kill())
+            return moment.rng.choice([None, 403])
+
+        # After its run, the job restores each checkpoint for us to compare. A refusal then rightly raises.
+        moment.arm(self._s3, kill, counts=lambda: machine.is_training() and not machine.has_ended_its_run())
+        machine.start()
+        assert not self._see_off(machine)
+        return any(hits)
+
+    def kill_job(self, moment):
+        """Its helper copies the rest, or meets a job on another machine. That one must not have to wait."""
+        machine = self._new_machine()
+        moment.arm(self._s3, lambda: machine.send(signal.SIGKILL), counts=machine.is_training)
+        machine.start()
+        if not machine.wait():
+            return self._see_off(machine)
+        self._s3.come_back()
+        if moment.rng.random() < 0.5:
+            wait_for(lambda: self._s3.head().writer is None)
+            self._note_confirmed(machine)
+            (successor := self._new_machine()).start()
+            successor.wait()
+            assert not any("has not said that it ended" in line for line in successor.lines_of("reports.txt"))
+            machine.helpers.wait()
+            return not self._see_off(successor)
+        machine.helpers.wait()
+        journal = (machine.dir / "journal.jsonl").read_bytes()
+        assert (self._s3.journal(), self._s3.head().writer) == (journal[: journal.rindex(b"\n") + 1], None)
+        kept = RunState.read(machine.dir / "journal.jsonl").checkpoints
+        assert not kept or max(kept) in self._s3.steps()
         return self._see_off(machine)
 
     def take_store_down(self, moment, *, kills):
@@ -172,7 +220,7 @@ class _MirroredRun:
             if next(refused, 0):
                 self._s3.before = refuse
             elif kills:
-                machine.send(signal.SIGKILL)
+                machine.switch_off()
             else:
                 self._s3.come_back()
             return status
@@ -262,6 +310,7 @@ class _MirroredRun:
         """Wait for the job, check the bucket and wipe the disk. Returns whether the job was killed."""
         was_killed = machine.wait()
         self._s3.come_back()
+        machine.helpers.wait()
         self._check_bucket(machine)
         shutil.rmtree(machine.folder)
         return was_killed

@@ -29,7 +29,7 @@ ACTIVITIES = {
     "delivering": [(Feed, "advance")],
     "ending": [(training.Run, "_end_as")],
 }
-"""The functions of each. Writing and most of pruning are in another thread."""
+"""The functions of each. Writing and most of pruning are in another thread, and delivering is in the helper."""
 _GATEWAYS = (io.FileIO, io.BufferedWriter, socket.socket, sqlite3.Connection, sqlite3.Cursor)
 _WRITING_FUNCTIONS = {io.open, os.fsync, os.mkdir, os.open, os.rename, os.replace, os.rmdir, os.truncate, os.unlink}
 
@@ -44,14 +44,15 @@ COUNT_ONLY = Moment("", 0)
 
 
 class Trap:
-    """Signals this process at `moment`. With `COUNT_ONLY`, counts the moments of each activity instead."""
+    """Signals this process at `moment`. With `COUNT_ONLY`, counts the moments of its `activities` instead."""
 
-    def __init__(self, moment, was_signalled):
+    def __init__(self, moment, before_signal, activities=ACTIVITIES, on_moment=lambda: None):
         self.counts = Counter()
         self._moment = moment
-        self._was_signalled = was_signalled
-        for activity, functions in ACTIVITIES.items():
-            for owner, name in functions if moment is not None and moment.activity in (activity, "") else ():
+        self._before_signal = before_signal
+        self._on_moment = on_moment
+        for activity in activities:
+            for owner, name in ACTIVITIES[activity] if moment and moment.activity in (activity, "") else ():
                 setattr(owner, name, self._watched(activity, getattr(owner, name)))
 
     def _watched(self, activity, function):
@@ -60,8 +61,9 @@ class Trap:
                 called in _WRITING_FUNCTIONS or isinstance(called.__self__, _GATEWAYS)
             ):
                 self.counts[activity] += 1
+                self._on_moment()
                 if self._moment[:2] == (activity, self.counts[activity] - 1):
-                    self._was_signalled.value = True
+                    self._before_signal()
                     os.kill(os.getpid(), self._moment.signal)
 
         @functools.wraps(function)

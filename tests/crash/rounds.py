@@ -14,18 +14,26 @@ from pathlib import Path
 
 from resultbus.common.manifest import Manifest
 from resultbus.trackers import MetricsLogged, RunStarted
+from resultbus.trackers.journal.state import RunState
 from resultbus.training.verifying import verify
-from support import contents, read_journal, readers
+from support import contents, read_journal, readers, wait_for
 
 from .disk import change_a_byte_in, cut_power
+from .helpers import Helpers
 from .job import FIRST_LOOP, SCRIPTS, config, job, two_loops
 from .moments import ACTIVITIES, COUNT_ONLY, Moment
 
 SCENARIOS = 24
 BY_TIMER, INTERRUPT, CHANGED_BYTES, POWER_CUT = "at any time", "caught interrupt", "changed bytes", "power cut"
-KINDS = [*ACTIVITIES, BY_TIMER, INTERRUPT, CHANGED_BYTES, POWER_CUT]
-"""A kill in each activity and at any time, Ctrl-C, and two faults of the disk that follow a kill."""
+HELPER_ALONE, ORPHAN = "the helper alone", "the helper finishes"
+KINDS = [*ACTIVITIES, BY_TIMER, INTERRUPT, CHANGED_BYTES, POWER_CUT, HELPER_ALONE, ORPHAN]
+"""A kill in each activity and at any time, Ctrl-C, two faults of the disk that follow a kill, and two for the helper.
+
+A kill in delivering takes both processes. After the others, the helper is killed too, or else meets the next job.
+"""
 _REPORTED_AFTER = {
+    HELPER_ALONE: "is started again",
+    "delivering": "is started again",
     CHANGED_BYTES: "no longer has the checksum",
     POWER_CUT: "power cut|skipped a damaged line",
 }
@@ -37,8 +45,7 @@ processes.set_forkserver_preload(
         "crash.job",
         "torch._dynamo",
         "tensorboard.plugins.hparams.metadata",
-        "mlflow.store.tracking.sqlalchemy_store",
-        "resultbus.trackers.backends.mlflow.destination",
+        "crash.helpers",
     ]
 )
 
@@ -61,12 +68,20 @@ class CrashTest:
                 # A resumed job has less left to do.
                 share = rng.random() * (0.4 if run.faults and kind not in ("starting", "ending") else 1)
                 activity = kind if kind in ACTIVITIES else rng.choice(["logging", "saving", "writing", "pruning"])
+                activity = "delivering" if kind == HELPER_ALONE else activity
                 moment = Moment(activity, int(share * moments[activity]))
                 if kind == BY_TIMER:
                     has_hit = run.job(kill_after=share * seconds)
                 else:
-                    has_hit = run.job(moment._replace(signal=signal.SIGINT) if kind == INTERRUPT else moment)
+                    moment = moment._replace(signal=signal.SIGINT) if kind == INTERRUPT else moment
+                    has_hit = run.job(moment, spares_job=kind == HELPER_ALONE)
+                if kind == ORPHAN:
+                    has_hit = has_hit and run.check_what_the_helper_finishes()
+                elif rng.random() < 0.5:
+                    run.helpers[-1].switch_off()
                 if has_hit and kind in (CHANGED_BYTES, POWER_CUT):
+                    for helpers in run.helpers:
+                        helpers.switch_off()
                     has_hit = run.change_bytes(rng) if kind == CHANGED_BYTES else run.cut_power(rng)
                 run.faults[kind] += has_hit
                 if rng.random() < 0.2:
@@ -85,7 +100,8 @@ class CrashTest:
                 run = self._new_run(scenario, Path(folder))
                 assert not run.job(COUNT_ONLY)
                 # Counting is slow, and takes about as long again as the job.
-                self._unbroken[scenario] = run.results(), run.outcome()[1], run.seconds / 2
+                moments = run.outcome()[1] + Counter(delivering=run.helpers[-1].count_moments())
+                self._unbroken[scenario] = run.results(), moments, run.seconds / 2
         return self._unbroken[scenario]
 
     def _new_run(self, scenario, folder):
@@ -100,12 +116,14 @@ class _Run:
         self._dir = folder / "run"
         self._damaged = {}
         self.faults = Counter()
+        self.helpers = []
 
-    def job(self, moment=None, kill_after=None):
+    def job(self, moment=None, kill_after=None, spares_job=False):
         """Run a job and say whether it got its signal. Either way, each local file must have all it acknowledged."""
         acknowledged, was_signalled = processes.RawValue("i"), processes.RawValue("b")
         settings = config(self._scenario, self._dir, self._uri, self._experiment)
-        arguments = (settings, moment, acknowledged, was_signalled, self._folder / "outcome")
+        self.helpers.append(helpers := Helpers.below(self._folder, moment, kills_job=not spares_job))
+        arguments = (settings, moment, helpers, acknowledged, was_signalled, self._folder / "outcome")
         process = processes.Process(target=job, args=arguments)
         process.start()
         began = time.monotonic()
@@ -118,7 +136,21 @@ class _Run:
         assert process.exitcode in (0, -signal.SIGKILL)
         if acknowledged.value:
             self._check_values_of_last_job(acknowledged.value)
-        return process.exitcode != 0 or bool(was_signalled.value)
+        if process.exitcode == 0:
+            helpers.wait()
+        return process.exitcode != 0 or bool(was_signalled.value) or helpers.has_hit()
+
+    def check_what_the_helper_finishes(self):
+        """After the job alone was killed. Returns whether the run was left without an end."""
+        wait_for(self.helpers[-1].have_started)
+        self.helpers[-1].wait()
+        state = RunState.read(self._dir / "journal.jsonl")
+        if state.status != "running" or state.is_visited or self.faults[POWER_CUT]:
+            return False
+        remote = self._run_in_mlflow()
+        logged = {key: sorted(points) for key, points in readers.from_journal(self._dir).series.items()}
+        assert (remote.info.status, readers.from_mlflow(self._uri, remote.info.run_id).series) == ("KILLED", logged)
+        return True
 
     def move(self):
         if self._dir.exists():
@@ -143,6 +175,8 @@ class _Run:
 
     def results(self):
         """All that must equal the unbroken run's. A step that is done again gives its points again, hence the sets."""
+        for helpers in self.helpers:
+            helpers.wait()
         expected = [pattern for kind, pattern in _REPORTED_AFTER.items() if self.faults[kind]]
         for line in (self._folder / "reports.txt").read_text().splitlines():
             assert any(re.search(pattern, line) for pattern in expected), line

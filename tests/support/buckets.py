@@ -155,6 +155,7 @@ class S3Gateway(ThreadingHTTPServer):
         if url not in self._direct:
             aim_at(self.target_port)
             self._direct[url] = Bucket(url)
+            self._direct[url].keys_below("none")  # Its client starts now, with these variables.
             aim_at(self.server_port)
         return self._direct[url]
 

@@ -320,7 +320,7 @@ def test_ranks_share_the_folder_and_rank_0_mirrors(s3):
                 say(best=[model.weights, own.weights])
     """
     results = launch(script)
-    assert [each["second"] for each in results] == [[3, 30, 2], [3, 31, 0]]
+    assert [each["second"] for each in results] == [[3, 30, 1], [3, 31, 0]]
     assert [each["best"] for each in results] == [[2, 20], [2, 21]]
     assert (s3.steps(), s3.steps_moved("download")) == ([2, 5], [3, 3, 3, 2, 2, 2])
 
