@@ -5,6 +5,7 @@ import pytest
 from nbclient import NotebookClient
 
 from support import ROOT
+from support.webhooks import serving_webhook
 
 pytestmark = pytest.mark.heavy
 
@@ -67,3 +68,15 @@ def test_what_a_failed_step_logged_stops_nothing_and_a_break_is_no_failure():
     *_, redone, _, _, after = outputs(START, failing, loop(4, "-step"), breaking, "oops", loop(6, "-step"))
     assert redone.startswith("step 3/4")
     assert after.startswith("step 6/6")
+
+
+def test_an_interrupt_of_the_kernel_spares_the_helper_whose_reports_reach_the_cell():
+    with serving_webhook() as webhook:
+        trackers = [{"type": "notify", "urls": [webhook.url, "json://127.0.0.1:1"]}]
+        _, interrupted, ended = outputs(
+            f"run = start({{'trackers': {trackers}, 'checkpoints': False}})",
+            "import os, signal, time\nos.killpg(0, signal.SIGINT)\ntime.sleep(9)",
+            "run.end_run()",
+        )
+    assert (interrupted, len(webhook.messages)) == ("KeyboardInterrupt", 1)
+    assert ended == "resultbus: the notification could not be sent through JSON\n"

@@ -162,6 +162,7 @@ class _Helper:
         self._surroundings: Surroundings | None = None
         self._is_awaited = threading.Event()
         self._idle_signs = self._messages_heard = 0
+        self._has_answered = False
 
     def begin(self, commission: Commission[Any]) -> int:
         whereabouts = _whereabouts(commission.anchor)
@@ -261,11 +262,11 @@ class _Helper:
         delay = 0.0
         with process.own_write():  # An attached logger would hear a report, and wait for whoever waits for us.
             while True:
-                began = time.monotonic()
+                began, self._has_answered = time.monotonic(), False
                 cause = self._listen_to(helper) if helper else ""
                 if not self._note_death():
                     return
-                if time.monotonic() - began > _LONGEST_RESTART_SECONDS:
+                if self._has_answered or time.monotonic() - began > _LONGEST_RESTART_SECONDS:
                     delay = 0.0
                 if not delay:
                     report(f"the helper process that delivers this run has ended ({cause}), and is started again")
@@ -305,6 +306,7 @@ class _Helper:
                 if self._idle_signs > _IDLE_SIGNS_OF_LIFE:
                     self.dismiss()
             case Result(ticket) if pending := self._pending.get(ticket):
+                self._has_answered = True
                 pending.result.put(message)
             case Report(text, is_loss):
                 (report_loss if is_loss else report)(text)
