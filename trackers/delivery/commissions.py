@@ -51,6 +51,7 @@ _WAKE_SECONDS = 0.2
 _SILENCE_SECONDS = 60.0
 _ANSWER_SECONDS = 2.0
 _MOST_DEATHS_PER_CALL = 4
+_MOST_KILLS_PER_CALL = 2
 _LONGEST_RESTART_SECONDS = 30.0
 
 _numbers = itertools.count()
@@ -241,16 +242,17 @@ class _Helper:
 
     def _await(self, pending: _Pending, deadline: float, while_waiting: Callable[[], object]) -> Result:
         # Silence is counted in wake-ups, since the clock goes on while this process is suspended.
-        heard, silent_for = self._messages_heard, 0.0
-        while (left := deadline - time.monotonic()) > 0:
+        heard, silent_for, kills = self._messages_heard, 0.0, 0
+        while (left := deadline - time.monotonic()) > 0 and kills < _MOST_KILLS_PER_CALL:
             with suppress(queue.Empty):
                 return pending.result.get(timeout=min(left, _WAKE_SECONDS))
             while_waiting()
             silent_for = silent_for + _WAKE_SECONDS if heard == self._messages_heard else 0.0
             heard = self._messages_heard
-            if silent_for > _SILENCE_SECONDS and (helper := self._process) is not None:
-                silent_for = 0.0
-                helper.kill()
+            if silent_for > _SILENCE_SECONDS:
+                silent_for, kills = 0.0, kills + 1
+                if (helper := self._process) is not None:
+                    helper.kill()
         raise NoAnswerError("the helper process has not answered in time")
 
     def _start(self) -> subprocess.Popen[bytes]:

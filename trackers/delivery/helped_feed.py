@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ _CLOSING_SECONDS = 5.0
 
 
 class HelpedFeed:
-    """Hands `feed` over, which then only learns where the run is and how many values were rejected. Raises `OSError`.
+    """Hands `feed` over, until :meth:`finish` brings it up to date. Raises `OSError`.
 
     A wait at the end lasts until there have been `give_up_after` seconds without progress. With `owns_folder`, the
     journal is of no use once it has arrived.
@@ -33,6 +34,12 @@ class HelpedFeed:
         to = feed.destination
         self._errand = _Feeding(type(to), to.settings, feed.thinning, give_up_after, owns_folder)
         self._commission = Commission(self._errand, feed.journal.parent, self._note)
+
+    @property
+    def place(self) -> Mapping[str, Any]:
+        """The texts in the destination's state, which say where the run is."""
+        status = self._commission.status
+        return self._feed.destination.state if status is None else status.place
 
     def wait(self, timeout: float) -> bool:
         """Wait up to `timeout` seconds for what is in the journal now, and say whether it has arrived."""
@@ -49,6 +56,8 @@ class HelpedFeed:
             has_arrived = self._commission.confirms(_Feeding.wait_while_progress)
         finally:
             self._commission.close(_CLOSING_SECONDS if has_arrived else 0)
+            self._feed.follow_cursor()
+            self._feed.destination.state.update(self.place)  # A full disk may have kept it from the cursor.
         return has_arrived
 
     def close(self) -> None:
@@ -63,7 +72,6 @@ class HelpedFeed:
 
     def _note(self, status: "_Status") -> None:
         to = self._feed.destination
-        to.state = status.place
         to.rejected = max(to.rejected, status.rejected)
 
 
@@ -76,8 +84,6 @@ def remove_own_folder(folder: Path) -> None:
 
 
 class _Status(NamedTuple):
-    """`place` has the texts in the destination's state, which say where the run is."""
-
     place: dict[str, Any]
     rejected: int
 

@@ -6,7 +6,6 @@ import logging
 import os
 import queue
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -70,7 +69,8 @@ class _Helper:
     def __init__(self, outgoing: int) -> None:
         self.job_is_gone = threading.Event()
         self._outgoing = outgoing
-        self._sending = threading.RLock()
+        self._sending = threading.Lock()
+        self._comparing = threading.Lock()
         self._parent = os.getppid()
         self._surroundings = Surroundings(dict(os.environ), None, [], [])
         self._guard = threading.Lock()
@@ -93,7 +93,7 @@ class _Helper:
         except BaseException as error:  # The job is alive, and must not be declared dead.
             report(f"the helper process has failed: {in_words(error)}")
             os._exit(1)
-        self.job_is_gone.set()
+        self._note_that_job_is_gone()
 
     def serve(self) -> None:
         """Keep the job informed while it lives."""
@@ -102,9 +102,7 @@ class _Helper:
             if self.job_is_gone.wait(_TICK_SECONDS) or os.getppid() != self._parent:
                 break
             self._send_statuses(is_due=tick % _TICKS_PER_SIGN_OF_LIFE == 0)
-        self.job_is_gone.set()
-        for waiting in list(self._questions.values()):
-            waiting.put(None)
+        self._note_that_job_is_gone()
 
     def carry_on_alone(self) -> None:
         """Return when each errand is done, or has lost its folder to the next job."""
@@ -131,6 +129,11 @@ class _Helper:
             return None if self.job_is_gone.is_set() else waiting.get()
         finally:
             del self._questions[ticket]
+
+    def _note_that_job_is_gone(self) -> None:
+        self.job_is_gone.set()
+        for waiting in list(self._questions.values()):
+            waiting.put(None)
 
     def _take(self, message: object) -> None:
         match message:
@@ -181,7 +184,7 @@ class _Helper:
         pass
 
     def _send_statuses(self, *, is_due: bool) -> None:
-        with self._sending:
+        with self._comparing:
             now = {number: each.errand.status() for number, each in list(self._runners.items()) if each.has_begun}
             changed = {
                 number: status for number, status in now.items() if (number, status) not in self._statuses.items()

@@ -49,11 +49,12 @@ class RemoteTracker(ResultTracker):
             append_with_content(self._own_journal, encode(event), event)
         elif self._own_journal is not None:
             self._own_journal.append(encode(event))
-        if type(event) is RunStarted and self._feed is not None:
+        if self._delivery is None and self._feed is not None and not self._gave_up:
             # Saved before anything is sent, so that `sync` knows the destination even if nothing ever arrives.
             self._feed.save_cursor(self._feed.position)
+            self._gave_up = True  # Stays so if no process can be started.
             if not self._offline:
-                self._delivery = HelpedFeed(self._feed, self._give_up_after, owns_folder=event.dir is None)
+                self._delivery = HelpedFeed(self._feed, self._give_up_after, owns_folder=self._own_journal is not None)
                 self._gave_up = False
         if type(event) is RunEnded and self._offline and self._feed is not None:
             report(f"this run was logged offline. Deliver it to {self._feed.destination} with: {_sync(self._feed)}")
@@ -97,7 +98,7 @@ class RemoteTracker(ResultTracker):
         journal = folder / JOURNAL_NAME
         self._own_journal = None if run.dir else AppendFile(journal, HEADER)
         self._feed = self._loss = None
-        self._gave_up = True
+        self._gave_up = False
         self._feed = Feed(journal, self._destination_for(run, folder), self.thinning)
 
     def _thin_by(self, thinning: Thinning) -> None:
@@ -107,11 +108,17 @@ class RemoteTracker(ResultTracker):
             if self._feed is not None and self._run_is_open:
                 (self._delivery or self._feed).change_thinning(thinning)
 
-    def _state_there(self) -> Mapping[str, Any]:
-        """That of the destination. A short run first waits for the helper to start, which its end has to anyway."""
-        if self._delivery is not None and self._feed is not None and not self._feed.destination.state:
-            self._delivery.await_first_batch()
+    def _place(self) -> Mapping[str, Any]:
+        """Where the run is in the backend, as far as that is known."""
+        if (delivery := self._delivery) is not None:
+            return delivery.place
         return {} if self._feed is None else self._feed.destination.state
+
+    def _awaited_place(self) -> Mapping[str, Any]:
+        """For the summary. A short run first waits for the helper to start, as its end has to anyway."""
+        if self._delivery is not None and not self._delivery.place:
+            self._delivery.await_first_batch()
+        return self._place()
 
 
 def _sync(feed: Feed) -> str:

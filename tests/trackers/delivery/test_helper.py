@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from resultbus.trackers import ConfigError, MLflowTracker, NotifyTracker
+from resultbus.trackers import ConfigError, MLflowTracker, NotifyTracker, RunEnded
 from resultbus.trackers.delivery import commissions
 from resultbus.training import start
-from support import contents, log_points, points, python_command, quiet_run, readers, run_python, wait_for
+from support import contents, log_points, points, python_command, quiet_run, readers, run_python, train, wait_for
 from support.buckets import is_file_of, step
 from support.helper import has_ended, helpers_of, own_helper
 from support.mlflow_runs import only_run
@@ -246,3 +246,23 @@ def test_the_next_helper_does_not_take_the_mirror_back_from_another_job(s3):
         job.communicate("run.flush()\n")
     assert (job.returncode, s3.head()) == (1, head)
     assert '"reason":"superseded"' in Path("run/journal.jsonl").read_text()
+
+
+def test_the_summary_of_a_short_run_has_its_page_and_later_values_still_arrive(server_uri, experiment):
+    with quiet_run(trackers=[to_mlflow(server_uri, experiment)], monitor=None)[0] as run:
+        run.bus.subscribe((ends := []).append, RunEnded)
+    run.log_metrics({"test": 1}, 1)
+    remote, stored = only_run(server_uri, experiment)
+    assert dict(ends[0].views)["MLflow"].endswith(f"/runs/{remote.info.run_id}")
+    assert stored.series == {"test": [(1, 1)]}
+
+
+def test_sync_imports_no_mlflow_if_nothing_is_left(sqlite_uri):
+    train([1], dir="run", trackers=[to_mlflow(sqlite_uri, "e")])
+    script = """
+        import sys
+        from support.cli import resultbus
+        assert "is up to date" in resultbus("sync", "run").out
+        assert "mlflow" not in sys.modules
+    """
+    run_python(script)

@@ -93,12 +93,12 @@ class MLflowTracker(RemoteTracker):
     @property
     def run_id(self) -> str | None:
         """MLflow's id of the run, or None until it exists there. `flush()` waits for that."""
-        return None if self._feed is None else self._feed.destination.state.get("run_id")
+        return self._place().get("run_id")
 
     def views(self) -> list[tuple[str, str]]:
         if self._feed is None or self.tracking_uri is None:
             return []
-        return [("MLflow", address.view(self.tracking_uri, self._state_there))]
+        return [("MLflow", address.view(self.tracking_uri, self._awaited_place))]
 
     def _destination_for(self, run: RunStarted, folder: Path) -> Destination:
         uri = self._given_uri or (None if run.dir else address.default_uri(Path.cwd()))
