@@ -119,7 +119,7 @@ def upload(megabytes: int) -> tuple[float, float, float]:
         run.checkpoint(1, force=True)
         began = time.perf_counter()
         run.flush()
-        return time.perf_counter() - began, peak(own := psutil.Process()), sum(map(peak, own.children()))
+        return time.perf_counter() - began, peak(own := psutil.Process()), sum(map(peak, own.children(recursive=True)))
 
 
 def memory() -> None:

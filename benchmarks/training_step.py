@@ -1,16 +1,19 @@
 """How much logging to the console, TensorBoard and MLflow slows a 10 ms step of pure Python.
 
-Such a step never lets go of the GIL by itself, so it pays for all that a background thread computes.
+Such a step never lets go of the GIL by itself, so it pays for all that a background thread computes. The helper
+process needs a core of its own.
 """
 
 import contextlib
 import io
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Generator
 from functools import partial
 from pathlib import Path
 
+import psutil
 import writers
 from rounds import in_rounds
 
@@ -20,6 +23,9 @@ STEPS = 500
 STEP_SECONDS = 0.01
 
 Loop = Callable[[Path], Generator[None]]
+
+helper_costs: list[tuple[float, float, int]] = []
+"""For each round, the helper's CPU seconds before the loop and for each step, and then its memory."""
 
 
 def compute() -> None:
@@ -59,11 +65,15 @@ def with_run(folder: Path) -> Generator[None]:
     with start(writers.run_config(folder, "console", "tensorboard", mlflow)) as run:
         run.register(nothing=Saver(id, id))
         run.flush()
+        helper = next(child for child in psutil.Process().children() if "delivery.helper" in " ".join(child.cmdline()))
+        before = sum(helper.cpu_times()[:2])
         yield
         for _, metrics in zip(run.steps(STEPS), writers.samples(STEPS), strict=True):
             compute()
             run.log_metrics(metrics)
         yield
+        run.flush()
+        helper_costs.append((before, (sum(helper.cpu_times()[:2]) - before) / STEPS, helper.memory_info().rss))
 
 
 def cost(loop: Loop) -> writers.Cost:
@@ -83,3 +93,8 @@ LOOPS: dict[str, Loop] = {
 rounds = in_rounds(LOOPS, cost, count=7)
 writers.print_costs("A step, in the loop", rounds, "in_caller", peer="no logging")
 writers.print_costs("A step, until stored", rounds, "until_stored", peer="no logging")
+started, per_step, memory = zip(*helper_costs, strict=True)
+print(
+    f"The helper: {started[0]:.1f} s of CPU to start, {statistics.median(per_step) * 1e6:.0f} µs for each step, "
+    f"and {max(memory) / 1e6:.0f} MB"
+)

@@ -153,10 +153,10 @@ def test_ending_releases_threads_and_files(backend, tmp_path):
     tracker.log_metrics({"late": 1})
     if isinstance(tracker, WandbTracker):
         tracker.flush()
-    assert set(threading.enumerate()) <= threads
-    # MLflow keeps its own pool of connections to a database for the life of the process.
+    # The helper process waits a little for a next run.
+    assert {thread.name for thread in set(threading.enumerate()) - threads} <= {"resultbus-helper"}
     open_files = {link.resolve() for link in Path("/dev/fd").iterdir()}
-    assert [path for path in open_files if path.is_relative_to(tmp_path) and path.suffix != ".db"] == []
+    assert [path for path in open_files if path.is_relative_to(tmp_path)] == []
 
 
 def test_a_run_shows_its_values_and_why_it_stopped(backend):
