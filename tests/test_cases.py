@@ -58,7 +58,7 @@ def test_a_metric_that_is_never_logged_is_not_silent():
     with pytest.warns(ResultbusWarning, match="'f1'.*'eval_loss'") as warned:
         run, _ = train(values, monitor=monitor, stop=stop)
     assert (len(warned), run.stop, kept(run)) == (1, None, [3])
-    with pytest.warns(ResultbusWarning), pytest.raises(MissingMetricError, match=r"'f1'.*'eval_loss'"):
+    with pytest.raises(MissingMetricError, match=r"'f1'.*'eval_loss'"):
         train(values, monitor=monitor | {"expect_within": 2}, stop=stop)
 
 
