@@ -20,7 +20,7 @@ from typing import Any
 from ....common.errors import ConfigError
 from ....common.manifest import CheckpointError
 from ....common.plain import param_text, to_plain
-from ....trackers.events import LoopEnded
+from ....trackers.events import CheckpointRestored, LoopEnded
 from ...checkpoints.pretrained import changed_by_training
 from ...checkpoints.wrappers import without_wrappers
 from ..driver import LoopDriver
@@ -30,6 +30,7 @@ from .companions import Companions
 from .weights import load_weights
 
 _TRAINING_KEYS = frozenset({"loss", "grad_norm", "learning_rate"})
+_COUNTS = ("epoch", "num_input_tokens_seen")
 # Under fp16 a model can be beyond help while its weights are finite, because each update is skipped.
 _MOST_STEPS_WITHOUT_LOSS = 10
 # The labels of a model with a thousand classes are no setting, and MLflow would refuse them.
@@ -72,7 +73,10 @@ class RunCallback(hooks.WrappingCallback):
         self._has_begun = False
         self._is_idle = False
         self._during_training = ExitStack()
+        self._restored_step: int | None = None
+        """That of the checkpoint whose weights have been loaded since the last training."""
         driver.run.bus.subscribe(lambda _: self._saves.close(), LoopEnded)
+        driver.run.bus.subscribe(self._note_restore, CheckpointRestored)
 
     @property
     def resume_path(self) -> str | None:
@@ -300,7 +304,7 @@ class RunCallback(hooks.WrappingCallback):
 
     def _after_train(self) -> None:
         """Tidy up, also after an exception, of which the Trainer tells its callbacks nothing."""
-        trainer, self._trainer = self._trainer, None
+        trainer, self._trainer, self._restored_step = self._trainer, None, None
         self._has_begun = self._is_idle = False
         self._during_training.close()
         self._saves.close()
@@ -353,7 +357,13 @@ class RunCallback(hooks.WrappingCallback):
     def _log(self, logs: Any, state: Any) -> None:
         if self._weights is not None and self._driver.is_training:
             logs = {**self._losses.corrected(logs), **self._weights.marks(logs)}
-        self._driver.log(logs, self._step(state))
+        restored_step = self._restored_step if self._trainer is None else None
+        if restored_step is not None:  # The Trainer's counts are still those of its last step.
+            logs = {key: value for key, value in logs.items() if key not in _COUNTS}
+        self._driver.log(logs, self._step(state), charted_at=restored_step)
+
+    def _note_restore(self, event: CheckpointRestored) -> None:
+        self._restored_step = event.step
 
     def _decide(self, args: Any, state: Any, control: Any) -> None:
         if not self._driver.is_training or self._is_evaluating or self._weights is None:

@@ -150,7 +150,7 @@ def test_an_evaluation_of_the_restored_best_after_a_divergence_is_logged_as_it_i
         (trainer := trainer_for(run, bert(), kind=diverging_at(6))).fit()
         run.restore("best")
         trainer.evaluate()
-    assert logged(run, "eval_loss")[-1] == (6, run.best.value)
+    assert logged(run, "eval_loss")[-1] == (4, run.best.value)
 
 
 def test_all_ranks_stop_when_the_weights_of_one_are_nan():

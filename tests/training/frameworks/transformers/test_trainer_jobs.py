@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from resultbus.callbacks import TrainerCallback
+from resultbus.listeners import read_runs
 from resultbus.trackers import ConfigError
 from resultbus.trackers.journal.state import RunState
 from resultbus.training import CheckpointError
@@ -174,3 +175,14 @@ def test_the_trainers_state_names_the_best_also_with_background_saves_and_in_a_j
             (trainer := trainer_for(run, Plain())).fit()
         named = trainer.state.best_metric, Path(trainer.state.best_model_checkpoint)
         assert named == (run.best.value, run.best_checkpoint.path / "transformers")
+
+
+def test_a_test_score_stands_at_the_step_of_the_restored_weights():
+    with run_with(monitor="epoch") as run:  # So the first evaluation is the best.
+        (trainer := trainer_for(run, bert(), logging_strategy="no")).fit()
+        trainer.evaluate(metric_key_prefix="last")
+        run.restore("best")
+        score = trainer.evaluate(metric_key_prefix="test")["test_loss"]
+    (row,) = read_runs("run")
+    assert (row["best_step"], row["at_best"]["test_loss"], "last_loss" in row["at_best"]) == (4, score, False)
+    assert row["at_best"]["epoch"] == 1
