@@ -43,8 +43,9 @@ if hasattr(os, "register_at_fork"):  # Windows cannot fork.
 def spawn(command: Sequence[str | Path], **options: Any) -> subprocess.Popen[bytes]:
     """Start a process of ours, with pipes to and from it. Neither Ctrl-C nor a signal to the job's group reaches it."""
     with _spawning:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        started = subprocess.Popen(command, start_new_session=True, **pipes | options)
+        started = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True, **options
+        )
     return cast("subprocess.Popen[bytes]", started)
 
 
