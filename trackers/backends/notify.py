@@ -80,8 +80,11 @@ class NotifyTracker(ResultTracker):
         message, self._due = self._due, None
         if commission is not None:
             try:
-                if message is not None and not commission.confirms(_Notifying.send, message):
-                    report(f"the notification was not sent within {format_duration(self._give_up_after)}")
+                if message is not None:
+                    # In its order, so that it comes before whatever the helper would say if this job is killed now.
+                    commission.tell(_Notifying.start_sending, message)
+                    if not commission.confirms(_Notifying.send, message):
+                        report(f"the notification was not sent within {format_duration(self._give_up_after)}")
             finally:
                 commission.close(timeout=0)
 
@@ -94,7 +97,7 @@ class _Notifying(Errand[None]):
     when: list[str]
     give_up_after: float
     started: RunStarted
-    _has_sent = False
+    _sending: threading.Thread | None = None
     _folder = Following()
 
     def begin(self, folder: Path, job_is_gone: threading.Event) -> None:
@@ -103,16 +106,23 @@ class _Notifying(Errand[None]):
     def status(self) -> None:
         pass
 
-    def send(self, message: Message) -> bool:
-        """Returns whether each service has answered in time."""
-        if not self._has_sent:
-            self._has_sent = True
+    def start_sending(self, message: Message) -> threading.Thread:
+        """Only the first message is sent."""
+        if self._sending is None:
             self._sending = threading.Thread(target=_send, args=[_apprise_for(self.urls), message], daemon=True)
             self._sending.start()
-        self._sending.join(self.give_up_after)
-        return not self._sending.is_alive()
+        return self._sending
+
+    def send(self, message: Message) -> bool:
+        """Returns whether each service has answered in time."""
+        sending = self.start_sending(message)
+        sending.join(self.give_up_after)
+        return not sending.is_alive()
 
     def carry_on_alone(self) -> None:
+        if self._sending is not None:
+            self._sending.join(self.give_up_after)
+            return
         seen = Glance(RunState(self.started, name=self.started.name))
         if self.started.dir is not None:
             seen = Glance()

@@ -105,11 +105,11 @@ class _Helper:
         self._note_that_job_is_gone()
 
     def carry_on_alone(self) -> None:
-        """Return when each errand is done, or has lost its folder to the next job."""
+        """Return when each errand is done, or has lost its folder to the next job. One that was closed stays so."""
         runners = list(self._runners.values())
         # All stay open until the last is done: a mirror is the first to hear of a next job on another machine.
         for method in ("carry_on_alone", "close"):
-            done = [runner.do(getattr(runner.errand, method), self._tell_nobody) for runner in runners]
+            done = [each.closed or each.do(getattr(each.errand, method), self._tell_nobody) for each in runners]
             while True:
                 for runner in runners:
                     if runner.has_begun and runner.errand.knows_of_successor():
@@ -155,7 +155,8 @@ class _Helper:
                 task = partial(method, runner.errand, *arguments)
                 runner.do(task, None if ticket is None else partial(self._answer, ticket))
             case Close(number, ticket) if number in self._runners:
-                self._runners[number].do(partial(self._close, number), partial(self._answer, ticket))
+                runner = self._runners[number]
+                runner.closed = runner.do(partial(self._close, number), partial(self._answer, ticket))
             case _:
                 pass
 
@@ -178,7 +179,10 @@ class _Helper:
         if error is not None and not isinstance(error, ResultbusError) and type(error).__module__ != "builtins":
             error = ResultbusError(in_words(error))  # The job would import its library to unpickle it.
         self._send_statuses(is_due=False)
-        self.send(Result(ticket, value, error))
+        try:
+            self.send(Result(ticket, value, error))
+        except Exception as failure:  # It cannot be pickled. The job must not wait for ever.
+            self.send(Result(ticket, None, ResultbusError(in_words(error or failure))))
 
     def _tell_nobody(self, value: object, error: Exception | None) -> None:
         pass
@@ -204,6 +208,8 @@ class _Runner:
         self.errand = errand
         self.anchor = anchor
         self.has_begun = False
+        self.closed: threading.Event | None = None
+        """There is one once the job has asked for that, and it is set when that is done. No task may follow."""
         self._failure: Exception | None = None
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         threading.Thread(target=self._work, args=[job_is_gone], daemon=True).start()
