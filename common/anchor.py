@@ -66,7 +66,7 @@ class Anchor:
         """Raises `OSError`. Windows cannot open a folder, but neither moves one in which a file is open."""
         if os.name != "nt":
             self._descriptor = os.open(self._path, os.O_RDONLY)
-            _held.append(self)
+            _held.insert(0, self)  # The helper process may still hold the same folder for a job that has ended.
             self.check()
 
     def release(self) -> None:
