@@ -1,6 +1,7 @@
 """Reaching into the helper process, and finding it."""
 
 import importlib
+import threading
 from contextlib import suppress
 
 import psutil
@@ -18,6 +19,10 @@ def replace(module, name, value):
 
 def refuse(*_):
     raise PermissionError
+
+
+def hang(*_):
+    threading.Event().wait()
 
 
 def own_helper():

@@ -131,7 +131,6 @@ class Delivery:
     def _work(self) -> None:
         retry_delay = 0.0
         while True:
-            self._attempt_began = time.monotonic()
             try:
                 has_more = self._advance()
                 retry_delay = 0.0
@@ -157,6 +156,7 @@ class Delivery:
     def _advance(self) -> bool:
         with suppress(Exception):  # One failure may be no more than a connection that had gone stale.
             if not self._is_over():
+                self._attempt_began = time.monotonic()  # Not before, since a job that is suspended holds that check up.
                 return self._feed.advance()
         if self._is_over():
             raise DeliveryEndedError

@@ -5,18 +5,20 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
+from resultbus.common.errors import ResultbusError
 from resultbus.trackers import ConfigError, MLflowTracker, NotifyTracker, RunEnded
-from resultbus.trackers.delivery import commissions
+from resultbus.trackers.delivery import commissions, worker
 from resultbus.training import start
 from support import contents, log_points, points, python_command, quiet_run, readers, run_python, train, wait_for
 from support.buckets import is_file_of, step
-from support.helper import has_ended, helpers_of, own_helper
+from support.helper import hang, has_ended, helpers_of, own_helper
 from support.mlflow_runs import only_run
 from support.webhooks import serving_webhook
 
@@ -142,6 +144,76 @@ def test_a_killed_job_without_a_run_folder_is_delivered_and_its_journal_removed(
     assert (run.info.status, stored.series) == ("KILLED", points([1]))
 
 
+@pytest.mark.parametrize(
+    ("when", "exit_with", "titles"),
+    [("killed", "", []), ("finished", "threading.Timer(0.02, os._exit, [0]).start()", ["Run finished"])],
+)
+def test_a_process_that_is_gone_right_at_its_runs_end_gets_the_message_that_was_due(when, exit_with, titles):
+    with serving_webhook() as webhook:
+        script = f"""
+            import os, threading
+            from resultbus.trackers import NotifyTracker
+            from resultbus.trackers.delivery import commissions
+
+            with NotifyTracker({webhook.url!r}, when={when!r}):
+                print(commissions._helper._process.pid, flush=True)
+                if {exit_with!r}:
+                    commissions.in_helper(os.getpid)
+                    {exit_with or "pass"}
+            os._exit(0)  # As a pool's worker does.
+        """
+        with suppress(psutil.NoSuchProcess):
+            helper = psutil.Process(int(run_python(script).stdout))
+            wait_for(lambda: has_ended(helper))
+    assert [message["title"] for message in webhook.messages] == titles
+
+
+def test_a_run_that_follows_at_once_in_the_same_folder_is_delivered(gateway, server_uri, experiment, reports):
+    config = {"dir": "run", "resume": True, "checkpoints": False}
+    gateway.thawed.clear()
+    with start(config | {"trackers": [to_mlflow(gateway.uri, experiment, give_up_after=0.1)]}) as run:
+        run.log_metrics({"loss": 1}, 1)
+    with start(config | {"trackers": [to_mlflow(server_uri, experiment)]}) as run:
+        commissions.in_helper(time.sleep, 0.2)
+        gateway.status = 503
+        gateway.thawed.set()
+        time.sleep(0.5)  # The first run's delivery ends.
+        run.log_metrics({"later": 2}, 1)
+        assert run.flush(10)
+    assert only_run(server_uri, experiment)[1].series["later"] == [(1, 2)]
+    (message,) = reports()
+    assert f"{gateway.uri} does not have the whole run" in message
+
+
+@pytest.mark.heavy
+def test_a_database_server_that_hangs_does_not_hold_up_the_end(set_in_both, reports):
+    from resultbus.trackers.backends.mlflow import store
+
+    set_in_both(store, "MlflowClient", hang)
+    set_in_both(worker, "_SILENCE_SECONDS_IF_AWAITED", 0)
+    with MLflowTracker("postgresql://127.0.0.1:1/mlflow", give_up_after=1.2):
+        pass
+    paused, not_whole = reports()
+    assert "no answer" in paused
+    assert "does not have the whole run" in not_whole
+
+
+def test_a_job_that_stands_still_is_not_told_of_an_outage(sqlite_uri):
+    script = f"""
+        import os, signal
+        from resultbus.trackers import MLflowTracker
+        from resultbus.trackers.delivery import commissions, worker
+        from support.helper import replace
+
+        with MLflowTracker({sqlite_uri!r}) as tracker:
+            assert tracker.flush()
+            commissions.in_helper(replace, worker.__name__, "_SILENCE_SECONDS", 0.5)
+            os.system(f"kill -STOP {{os.getpid()}}; sleep 2; kill -CONT {{os.getpid()}}")
+            commissions.in_helper(replace, worker.__name__, "_SILENCE_SECONDS", 30)
+    """
+    assert run_python(script).stderr == ""
+
+
 def test_a_helper_that_dies_is_replaced_and_each_point_is_stored_once(gateway, server_uri, experiment, reports):
     with MLflowTracker(gateway.uri, experiment) as tracker:
         log_points(tracker, [1])
@@ -183,6 +255,13 @@ def test_a_frozen_helper_is_replaced_by_whoever_waits_for_it(monkeypatch, report
             own_helper().suspend()
         assert len(webhook.messages) == 1
     assert "is started again" in reports()[0]
+
+
+def test_an_answer_that_cannot_be_sent_is_an_error_and_no_endless_wait():
+    commission = commissions.Commission(commissions._Idle(), None)
+    with pytest.raises(ResultbusError, match="cannot pickle"):
+        commission.call(commissions._Idle.apply, eval, ["(each for each in [])"], timeout=10)
+    commission.close(0)
 
 
 def test_a_schedulers_warning_to_all_processes_does_not_end_it():

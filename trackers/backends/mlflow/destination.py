@@ -1,5 +1,6 @@
 """MLflow as the destination of a feed. It imports MLflow only when there is something to deliver."""
 
+import importlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ from ....common.errors import needs_extra
 from ....common.secrets import redact, without_secrets
 from ...delivery.feed import Destination
 from ...events import Event
-from .address import default_home, default_uri, require_workspaces, with_secrets
+from .address import default_home, default_uri, require_workspaces, sqlite_path, with_secrets
 
 if TYPE_CHECKING:
     from .remote_run import RemoteRun
@@ -58,7 +59,10 @@ class MLflowDestination(Destination):
         return self.settings["tracking_uri"] is None and self.state.get("store", self.uri) != self.uri
 
     def prepare(self) -> None:
-        self._remote_run()
+        if sqlite_path(self.uri):
+            self._remote_run()
+        else:  # The client of a database server connects as it is built.
+            importlib.import_module(".remote_run", __package__)
 
     def deliver(self, events: Sequence[Event]) -> None:
         self._remote_run().deliver(events)
