@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -183,6 +184,14 @@ def test_a_run_that_follows_at_once_in_the_same_folder_is_delivered(gateway, ser
     assert only_run(server_uri, experiment)[1].series["later"] == [(1, 2)]
     (message,) = reports()
     assert f"{gateway.uri} does not have the whole run" in message
+
+
+def test_a_store_that_is_replaced_between_two_runs_gets_the_second(sqlite_uri, empty_database):
+    for step_number in (1, 2):
+        Path(shutil.copy(empty_database, "new.db")).replace(sqlite_uri.removeprefix("sqlite:///"))
+        with MLflowTracker(sqlite_uri, "e", give_up_after=5) as tracker:
+            log_points(tracker, [step_number])
+    assert only_run(sqlite_uri, "e")[1].series == points([2])
 
 
 @pytest.mark.heavy

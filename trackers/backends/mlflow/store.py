@@ -76,7 +76,7 @@ def prepare_sqlite(uri: str) -> None:
         if not path.exists():
             _create_whole(path)
         require_database(path, timeout=20)
-        MlflowClient(uri)
+        _open_and_disconnect(uri)  # MLflow keeps its connections, also to a file that has since been replaced.
 
 
 def connect(uri: str) -> Any:
@@ -134,8 +134,12 @@ def _create_whole(path: Path) -> None:
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial*"):
         leftover.unlink()
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    cast("Any", MlflowClient(sqlite_uri(partial)))._tracking_client.store.engine.dispose()
+    _open_and_disconnect(sqlite_uri(partial))
     rename(partial, path.resolve(), replace=True)
+
+
+def _open_and_disconnect(uri: str) -> None:
+    cast("Any", MlflowClient(uri))._tracking_client.store.engine.dispose()
 
 
 def _retries() -> int:
