@@ -50,8 +50,8 @@ class GrowingChecksum:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._at_start: tuple[int, xxhash.xxh3_128] = (0, xxhash.xxh3_128())
-        self._so_far: tuple[int, xxhash.xxh3_128] = self._at_start
+        self._at_start: tuple[int, Any] = (0, xxhash.xxh3_128())
+        self._so_far: tuple[int, Any] = self._at_start
 
     def up_to(self, end: int) -> str:
         """That of the first `end` bytes. For fewer than the time before, it reads the file anew."""

@@ -326,8 +326,9 @@ def _is_bulk_in_cell(part: Any) -> bool:
         return False
     if _is_picture(part):
         raise InvalidValueError(f"a cell cannot hold an image ({kind.__name__}); log those with log_image, as a list")
+    is_frame = hasattr(part, "columns") and hasattr(part, "shape")
     is_opaque = kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__ and as_mapping(part) is part
-    if (is_opaque and not isinstance(part, Mapping)) or (hasattr(part, "columns") and hasattr(part, "shape")):
+    if is_frame or (is_opaque and not isinstance(part, Mapping)):
         raise InvalidValueError(f"a cell cannot hold a {kind.__name__}; give it a number, a text, a list or a dict")
     return is_bulk(part)
 
