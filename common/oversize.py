@@ -49,6 +49,8 @@ def within_limit(plain: Any, stand_in: Callable[[Any], Any] = note_for, room: in
         return _as_lists(plain) if size <= max(room, _SMALL) else stand_in(plain)
     fitted = dict(cast("dict[Any, Any]", plain))
     sizes = {key: size_of(item) for key, item in fitted.items() if type(item) not in _NUMBERS}
+    if sum(sizes.values()) <= room:  # Or else each level of a deep mapping would measure all below it again.
+        return _as_lists(fitted)
     for key in sorted(sizes, key=sizes.__getitem__):
         fitted[key] = within_limit(fitted[key], stand_in, room)
         room -= size_of(fitted[key])

@@ -3,6 +3,7 @@ import os
 import re
 import runpy
 import shutil
+import signal
 import sys
 import tempfile
 import uuid
@@ -38,6 +39,8 @@ for name in [name for name in os.environ if name.startswith("RESULTBUS_")]:
     del os.environ[name]
 # An old MLflow client that a test opens for itself would take pytest's handlers away, and with them all reports.
 logging.config.fileConfig = lambda *args, **kwargs: None
+# A shell has what runs in the background ignore Ctrl-C, and the processes that it starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # One helper serves all tests of this process, so that it imports MLflow only once.
 commissions._IDLE_SIGNS_OF_LIFE = sys.maxsize
 

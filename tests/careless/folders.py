@@ -113,7 +113,7 @@ def loss_of(folder, step):
 
 
 def row_of(folder):
-    return read_runs(folder)[0] | {"age": None}
+    return read_runs(folder)[0] | dict.fromkeys(["age", "last", "at_best"])  # A visit may add values.
 
 
 def values_of(folder):

@@ -616,7 +616,8 @@ class Job:
         *_, ended = (event for event in read_log(run.dir) if type(event) is RunEnded)
         if ended.kept_status is not None:  # The job has trained nothing.
             require(not self.has_ended_a_step or run.stop, "a job that has trained is taken for a visit", row)
-            require(row | {"age": 0} == self.row_before | {"age": 0}, "a visit changes the run", row)
+            may_change = dict.fromkeys(["age", "last", "at_best"])  # It may add values.
+            require(row | may_change == self.row_before | may_change, "a visit changes the run", row)
             return
         listed = None if row["best_step"] is None else (row["best_step"], row["best_value"])
         require(listed == best, "ls disagrees", f"{row} has not {best}")

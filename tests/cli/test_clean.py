@@ -74,7 +74,8 @@ def job(*, is_own=False, ends=None, ends_at=4, **config):
 
 
 def row(run="runs/a"):
-    return read_runs(run)[0] | {"age": None}
+    found = read_runs(run)[0]
+    return found | {"age": None, "last": repr(found["last"])}  # As text, NaN equals itself.
 
 
 def copy(flags, source, target):

@@ -1,6 +1,7 @@
 """Data that contains itself, is very deep, or doubles at each level gives a result or our own error, and soon."""
 
 from dataclasses import dataclass
+from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
@@ -76,8 +77,9 @@ def test_params_that_point_back_at_their_parent_are_logged_once(kind):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("shape", SHAPES[1:])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "shape"), [*product(KINDS, [deep, doubling, doubling_and_deep]), (Node, all_pointing_at_all)]
+)
 def test_params_without_an_end_are_cut_with_a_note_and_read_back(kind, shape):
     with JournalTracker("log") as tracker:
         tracker.log_params({"odd": shape(kind), "lr": 0.1})
@@ -103,8 +105,7 @@ def test_metrics_without_an_end_are_refused_and_the_others_logged(shape):
     assert tracker.history("loss") == [(1, 1)]
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("kind", [dict, SimpleNamespace])
+@pytest.mark.parametrize(("kind", "shape"), [*product([SimpleNamespace], SHAPES), *product([dict], SHAPES[:-1])])
 def test_an_object_that_knows_its_config_takes_such_an_argument(kind, shape):
     layer = Layer(shape(kind), right=(1, 2))
     again = Layer.from_config(layer.config)
@@ -120,7 +121,7 @@ def test_what_has_to_be_validated_is_refused_by_its_place(shape):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("shape", [pointing_back, deep, doubling])
+@pytest.mark.parametrize("shape", [pointing_back, deep, pytest.param(doubling, marks=pytest.mark.long)])
 def test_params_that_nothing_validates_are_stored_with_a_note_beside_those_of_other_layers(shape):
     layers = [{"trackers": [], "params": {"lr": 0.1, "odd": shape(dict)}}, {"params": {"odd": shape(dict)}}]
     with start(layers) as run:

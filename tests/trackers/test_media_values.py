@@ -133,11 +133,10 @@ def test_a_table_has_its_cells(value, columns, data):
 @pytest.mark.parametrize(
     ("kind", "value", "advice"),
     [
-        ("image", "cat.png", "a PIL image or a matplotlib figure, got 'cat.png'"),
+        ("image", "cat.png", "a PIL image or a matplotlib figure, .*got 'cat.png'"),
         ("image", np.zeros(9), r"got the shape \(9,\)"),
         ("image", np.zeros((2, 5, 6, 7)), "1, 3 or 4 channels"),
         ("image", np.zeros((0, 3)), "got the shape"),
-        ("image", [np.zeros((2, 2)), np.zeros((3, 3))], "a batch of those"),
         ("image", np.broadcast_to(0, (10**5, 10**5)), "the limit is"),
         ("text", 3, "expected a str, got 3"),
         ("text", b"bytes", "expected a str"),

@@ -139,7 +139,7 @@ def test_lightning_counts_optimizer_steps_and_ignores_the_sanity_check_and_a_lat
     assert (run.stop.step, run.best, kept(run)) == (14, (8, 2), [8, 10, 14])
     assert trained.weights() == trained.weights_at[8]
     logged = readers.from_journal(run.dir).series
-    assert logged["val_loss"] == [*zip(range(2, 15, 2), SCORES, strict=False), (14, -99)]
+    assert logged["val_loss"] == [*zip(range(2, 15, 2), SCORES, strict=False), (8, -99)]
     assert logged["late"] == [(2 * epoch + 2, epoch) for epoch in range(7)]
     assert [step for step, _ in logged["train_loss_step"]] == list(range(1, 15))
 

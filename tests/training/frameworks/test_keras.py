@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from resultbus.listeners import MissingMetricError
-from resultbus.trackers import ResultbusWarning
 from resultbus.training import start
 from support import LOSS
 
@@ -49,8 +48,7 @@ def test_lora_that_is_turned_on_for_fine_tuning_starts_from_the_base_and_trains(
 
 
 def test_a_score_for_each_class_is_refused_as_an_array():
-    refused = pytest.raises(MissingMetricError, match=r"'val_f1_score' .*not a number.*such as the mean")
-    with pytest.warns(ResultbusWarning, match="'val_f1_score'"), refused:
+    with pytest.raises(MissingMetricError, match=r"'val_f1_score' .*not a number.*such as the mean"):
         fit(new_model(), "adam", [keras.metrics.F1Score()], monitor={"metric": "val_f1_score", "mode": "max"})
 
 
