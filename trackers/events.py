@@ -208,15 +208,21 @@ class MetricsLogged(Event):
     def __init__(
         self, metrics: Mapping[str, float], step: int, loop_step: int | None = None, *, time: float | None = None
     ) -> None:
-        _set_field(self, "time", now() if time is None else time)
-        _set_field(self, "metrics", metrics)
-        _set_field(self, "step", step)
-        _set_field(self, "loop_step", loop_step)
+        _set_time(self, now() if time is None else time)
+        _set_metrics(self, metrics)
+        _set_step(self, step)
+        _set_loop_step(self, loop_step)
 
     @property
     def counted_step(self) -> int:
         """The step at which policies count the values."""
         return self.step if self.loop_step is None else self.loop_step
+
+
+# There is one of these events for each log call and each row of a table, and a slot's own setter is the quickest.
+_set_time, _set_metrics, _set_step, _set_loop_step = (
+    getattr(MetricsLogged, name).__set__ for name in ("time", "metrics", "step", "loop_step")
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ import json
 import re
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -106,13 +106,13 @@ class TextReader(Reader):
         if self._parser is not None:
             yield from self._parser.pause(final=final)
 
-    def _parse(self, data: bytes, *, final: bool) -> Iterator[MetricsLogged]:
+    def _parse(self, data: bytes, *, final: bool) -> Iterable[MetricsLogged]:
         if self._parser is None or self._decoder is None:
             data = self._unparsed = self._unparsed + data
             is_all = final or len(data) > CHUNK_BYTES
             self._parser = _parser_for(self._file.path, self._request, data, must_choose=is_all)
             if self._parser is None:
-                return
+                return ()
             is_lenient = self._parser.keeps_line_ends
             self._unparsed = b""
             self._decoder = decoder_for(data, "replace" if is_lenient else "strict", keeps_line_ends=is_lenient)
@@ -125,7 +125,7 @@ class TextReader(Reader):
             raise LogError(NUL_PROBLEM)
         if final and self._decoder.getstate()[1] % 2:  # It holds a last carriage return back.
             text += "\r" if self._parser.keeps_line_ends else "\n"
-        yield from self._parser.feed(text)
+        return self._parser.feed(text)
 
 
 def _parser_for(path: Path, request: Request, head: bytes, *, must_choose: bool) -> Parser | None:
