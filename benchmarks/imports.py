@@ -1,4 +1,4 @@
-"""How long importing and the first step take, in a new interpreter and with the bytecode compiled, as after `pip install`."""
+"""How long importing and the first step take, in a new interpreter whose bytecode is compiled."""
 
 import os
 import subprocess

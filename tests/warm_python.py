@@ -78,7 +78,8 @@ def _watch(script, connection):
     def kill_with_the_caller():
         (hangup := select.poll()).register(connection, 0)
         hangup.poll()
-        os.kill(script, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(script, signal.SIGKILL)
 
     threading.Thread(target=kill_with_the_caller, daemon=True).start()
     status = os.waitstatus_to_exitcode(os.waitpid(script, 0)[1])

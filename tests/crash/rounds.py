@@ -35,7 +35,7 @@ _REPORTED_AFTER = {
     HELPER_ALONE: "is started again",
     "delivering": "is started again",
     CHANGED_BYTES: "no longer has the checksum",
-    POWER_CUT: "power cut|skipped a damaged line",
+    POWER_CUT: "power cut|skipped a damaged line|so it is not uploaded to MLflow",
 }
 
 # Importing takes seconds and a job a fraction of one, so each is forked from a process that has done only that.
@@ -149,7 +149,8 @@ class _Run:
             return False
         remote = self._run_in_mlflow()
         logged = {key: sorted(points) for key, points in readers.from_journal(self._dir).series.items()}
-        assert (remote.info.status, readers.from_mlflow(self._uri, remote.info.run_id).series) == ("KILLED", logged)
+        stored = remote.info.status, readers.from_mlflow(self._uri, remote.info.run_id).series
+        assert stored == ("KILLED", logged), (stored, logged)
         return True
 
     def move(self):

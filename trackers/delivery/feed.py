@@ -225,7 +225,7 @@ class Feed:
                 self._sifted = position, sifter
                 self.save_cursor(position)
                 self.position = position
-            if self._killed_at and not is_full:
+            if self._killed_at and position >= self._killed_at:
                 if position == self._killed_at:  # Or else the next job has begun.
                     self.destination.mark_killed(clock.reading(position).shown)
                 self._killed_at = None

@@ -92,7 +92,9 @@ def test_after_a_kill_the_helper_delivers_the_rest_tells_of_it_and_exits(gateway
     with serving_webhook() as webhook:
         trackers = [to_mlflow(gateway.uri, experiment), {"type": "notify", "urls": webhook.url}]
         with job_in_third_step(trackers=trackers) as (job, helper):
-            job.stdin.write("os.fork() or (os.close(1), time.sleep(30), os._exit(0)); os.kill(os.getpid(), 9)\n")
+            wait_for(lambda: gateway.requests)  # The batch that is under way lacks the last value.
+            lingering = "os.fork() or (os.close(1), time.sleep(30), os._exit(0))"
+            job.stdin.write(f"run.log_metrics({{'last': 1}}, 3); {lingering}; os.kill(os.getpid(), 9)\n")
             assert job.stdout.read() == "", "nothing holds the job's output open"
             (message,) = wait_for(lambda: webhook.messages, seconds=20)  # A worker that lingers does not hide the kill.
             gateway.thawed.set()
@@ -100,7 +102,7 @@ def test_after_a_kill_the_helper_delivers_the_rest_tells_of_it_and_exits(gateway
     assert message["message"].splitlines()[:2] == ["Run run was killed at step 2.", "Best: loss 8 at step 2"]
     run, stored = only_run(server_uri, experiment)
     assert (run.info.status, stored.series["loss"]) == ("KILLED", [(1, 9), (2, 8), (3, 7)])
-    assert len(webhook.messages) == 1
+    assert (stored.series["last"], len(webhook.messages)) == ([(3, 1)], 1)
 
 
 def test_the_helper_of_a_killed_job_gives_way_to_the_next_one(gateway, server_uri, experiment):
