@@ -1,6 +1,8 @@
 """A run on an MLflow server. Only a log that names one imports this, and with it mlflow."""
 
+import logging.config
 import re
+import threading
 from collections.abc import Generator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +19,8 @@ from .mlflow import Row, RunInfo, Store, several_runs
 
 PAGE_POINTS = 25_000
 
+_opening = threading.Lock()
+
 
 class ServerStore(Store):
     """`name` is a run's id or name; the newest of that name is meant."""
@@ -24,7 +28,7 @@ class ServerStore(Store):
     def __init__(self, uri: str, name: str, workspace: str | None, request: Request) -> None:
         require_workspaces(workspace)
         try:
-            self._client: Any = MlflowClient(uri)
+            self._client: Any = _client_for(uri)
         except MlflowException as error:
             raise LogError(f"MLflow cannot use it: {error}") from None
         # Databricks has page tokens of its own.
@@ -107,3 +111,17 @@ def _asking(workspace: str | None) -> Generator[None]:
 
 def _row(metric: Any) -> Row:
     return metric.timestamp, metric.step, metric.value
+
+
+def _client_for(uri: str) -> MlflowClient:
+    """Older versions replace the script's logging handlers with their own when they open a database."""
+    with _opening:
+        configure, logging.config.fileConfig = logging.config.fileConfig, _configure_nothing
+        try:
+            return MlflowClient(uri)
+        finally:
+            logging.config.fileConfig = configure
+
+
+def _configure_nothing(*args: object, **kwargs: object) -> None:
+    pass

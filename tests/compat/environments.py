@@ -39,7 +39,7 @@ def old_frameworks():
 
 
 def old_client():
-    return _with_project("client", "mlflow,tensorboard", [_oldest("mlflow")])
+    return _with_project("client", "mlflow,tensorboard,cloud,notify", [_oldest("mlflow")])
 
 
 def old_server():

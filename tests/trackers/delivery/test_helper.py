@@ -147,22 +147,17 @@ def test_a_killed_job_without_a_run_folder_is_delivered_and_its_journal_removed(
     assert (run.info.status, stored.series) == ("KILLED", points([1]))
 
 
-@pytest.mark.parametrize(
-    ("when", "exit_with", "titles"),
-    [("killed", "", []), ("finished", "threading.Timer(0.02, os._exit, [0]).start()", ["Run finished"])],
-)
-def test_a_process_that_is_gone_right_at_its_runs_end_gets_the_message_that_was_due(when, exit_with, titles):
+@pytest.mark.parametrize(("when", "titles"), [("killed", []), ("finished", ["Run finished"])])
+def test_a_process_that_is_gone_right_at_its_runs_end_gets_the_message_that_was_due(when, titles):
     with serving_webhook() as webhook:
         script = f"""
-            import os, threading
+            import os
             from resultbus.trackers import NotifyTracker
             from resultbus.trackers.delivery import commissions
 
             with NotifyTracker({webhook.url!r}, when={when!r}):
                 print(commissions._helper._process.pid, flush=True)
-                if {exit_with!r}:
-                    commissions.in_helper(os.getpid)
-                    {exit_with or "pass"}
+                commissions.Commission.confirms = lambda *_: os._exit(0)  # Just as it would wait for the sending.
             os._exit(0)  # As a pool's worker does.
         """
         with suppress(psutil.NoSuchProcess):

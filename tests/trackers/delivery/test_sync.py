@@ -137,7 +137,9 @@ def test_neither_a_torn_last_line_nor_a_bad_argument_holds_a_run_up(sqlite_uri, 
     with (run.dir / "journal.jsonl").open("ab") as journal:
         journal.write(b'{"event":"metrics","time":1' + bytes(100_000))
     result = resultbus("sync", "store/mlflow.db", run.dir)
-    errors = [line for line in result.stderr.splitlines() if " INFO mlflow." not in line]  # As an old client prints.
+    errors = [
+        line for line in result.stderr.splitlines() if not re.search(r"\bINFO\b", line)
+    ]  # As an old client prints.
     assert (result.returncode, result.stdout.count("is up to date"), len(errors)) == (2, 1, 1)
     assert stored(sqlite_uri, "e") == ("FINISHED", points([1, 2]))
 
