@@ -222,7 +222,7 @@ def test_the_trainer_evaluating_by_steps_stops_inside_an_epoch_and_a_later_evalu
         trained.trainer.evaluate()
     assert (run.stop.step, trained.trainer.state.global_step, run.best, kept(run)) == (7, 7, (4, 2), [4, 5, 7])
     assert trained.weights() == trained.weights_at[4]
-    assert readers.from_journal(run.dir).series["eval_score"][-2:] == [(7, 7), (7, 0)]
+    assert readers.from_journal(run.dir).series["eval_score"][-2:] == [(7, 7), (4, 0)]
     assert (trained.trainer.args.output_dir, list(Path("out").iterdir())) == ("out", [])
 
 
