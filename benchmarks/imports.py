@@ -13,7 +13,7 @@ FIRST_STEP = """
 import sys, time
 began = time.perf_counter()
 import resultbus
-with resultbus.start({"dir": "runs/<autoindex>", "trackers": sys.argv[1:]}) as run:
+with resultbus.start({"dir": "runs/<autoindex>", "trackers": sys.argv[1:], "checkpoints": False}) as run:
     for _ in run.steps(1):
         print(time.perf_counter() - began)
 """

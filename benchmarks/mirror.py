@@ -61,10 +61,10 @@ def log_calls() -> None:
 
         rounds = in_rounds({PLAIN: plain, MIRRORED: mirrored, AGAIN: again}, burst, 600)
     print_table("A log call", rounds, PLAIN)
-    # The mirror's threads share the GIL with all three. So a run has to be alone to show what they cost.
+    # The helper shares the machine with all three. So a run has to be alone to show what it costs.
     variants = {name: functools.partial(run_logging, is_mirrored=name == MIRRORED) for name in (PLAIN, MIRRORED, AGAIN)}
     rounds = in_rounds(variants, lambda writer: busy_for(writer, seconds=12), 7)
-    print_table("A log call in a loop that does nothing else, with all that the threads take from it", rounds, PLAIN)
+    print_table("A log call in a loop that does nothing else, with all that the helper takes from it", rounds, PLAIN)
 
 
 def busy_for(writer: writers.Writer, seconds: float) -> float:
