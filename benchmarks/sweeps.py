@@ -104,7 +104,8 @@ def thousand_runs(folder: Path, steps: int, params: dict[str, object], *, is_kil
 
 def seconds_to_list(runs: Path | None, *flags: str, release: str | None = None) -> float:
     """The whole command, with the start of Python."""
-    command = [sys.executable, "-m", "resultbus.cli", *(["ls", runs] if runs else []), *flags]
+    script = "from resultbus.cli import main; main()"  # The earlier release has no `python -m resultbus`.
+    command = [sys.executable, "-c", script, *(["ls", runs] if runs else []), *flags]
     variables = os.environ | ({"PYTHONPATH": release} if release else {})
     began = time.perf_counter()
     printed = subprocess.run(command, capture_output=True, check=True, env=variables).stdout

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import plotille
-from numpy.typing import NDArray
 from rich.text import Text
 
 from ..common.text import printable
 from .cells import cut
-
-Floats = NDArray[np.float64]
+from .thinned import Floats
 
 COLOURS = (33, 208, 35, 197, 135, 178, 44, 245)
 """Of the terminal's 256, those that show on black and on white."""

@@ -5,6 +5,7 @@ logger (:func:`report`), which never raises, whatever the warning filters say.
 """
 
 import difflib
+import importlib.util
 import inspect
 import logging
 import traceback
@@ -81,6 +82,13 @@ def needs_extra(extra: str) -> Generator[None]:
             f"the extra {extra!r} needs packages that are not installed ({error}). "
             f'Install them with: pip install "resultbus[{extra}]"'
         ) from error
+
+
+def require_extra(extra: str, package: str) -> None:
+    """Raise :class:`MissingExtraError` unless the `package` of that extra is installed, without importing it."""
+    with needs_extra(extra):
+        if importlib.util.find_spec(package) is None:
+            raise ModuleNotFoundError(f"No module named {package!r}")
 
 
 def first_few(names: list[str], count: int = 5) -> str:

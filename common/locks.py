@@ -92,7 +92,7 @@ class Lock:
         return time.time() - self.latest_sign() < _STALE_DATE_SECONDS if is_held is None else is_held
 
     def latest_sign(self) -> float:
-        """When a process that has taken it for long last gave a sign of life. It does so at once."""
+        """When its holder last gave a sign of life. :meth:`acquire_unless_in_use` gives the first one at once."""
         dates = [0.0]
         for path in [self.path, *self._claims()]:
             with suppress(OSError):

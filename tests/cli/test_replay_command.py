@@ -102,7 +102,7 @@ def test_bad_input_exits_2_with_one_message(flags, message):
 
 def test_a_long_read_shows_progress_on_a_terminal():
     screen, terminal = pty.openpty()
-    command = [sys.executable, "-m", "resultbus.cli", "replay", losses_csv(range(50_000))]
+    command = [sys.executable, "-m", "resultbus", "replay", losses_csv(range(50_000))]
     with subprocess.Popen(
         command, stderr=terminal, stdout=subprocess.PIPE, env=os.environ | {"TERM": "xterm"}
     ) as process:

@@ -174,7 +174,7 @@ def test_an_open_page_follows_the_runs_and_keeps_what_the_reader_chose(browser):
         return set(Path("report.html.live").glob("part-*"))
 
     finished(2, 0)
-    with subprocess.Popen([sys.executable, "-m", "resultbus.cli", "report", "runs", "--watch"]) as command:
+    with subprocess.Popen([sys.executable, "-m", "resultbus", "report", "runs", "--watch"]) as command:
         try:
             wait_for(Path("report.html").exists)
             browser.open("report.html")

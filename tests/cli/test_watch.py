@@ -16,7 +16,7 @@ from support.cli import resultbus
 from support.logs import append, losses_csv, series, write
 
 POLICY = ["--monitor", "loss", "--mode", "min", "--patience", "2", "--interval", "0.02"]
-WATCH = [sys.executable, "-m", "resultbus.cli", "watch"]
+WATCH = [sys.executable, "-m", "resultbus", "watch"]
 
 
 def job(losses, before="", after="time.sleep(60)", mode="a"):

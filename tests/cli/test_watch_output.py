@@ -17,7 +17,7 @@ from support import python_command
 pytestmark = pytest.mark.heavy
 
 POLICY = ["--monitor", "val loss", "--mode", "min", "--patience", "2", "--interval", "0.02"]
-WATCH = [sys.executable, "-m", "resultbus.cli", "watch", "-", *POLICY]
+WATCH = [sys.executable, "-m", "resultbus", "watch", "-", *POLICY]
 STALLS = "for epoch, loss in enumerate([3, 1, 2, 2], 1): print(f'Epoch {epoch}: val loss {loss}.5', file=%s)"
 PRINTED = b"".join(b"Epoch %d: val loss %d.5\n" % pair for pair in enumerate([3, 1, 2, 2], 1))
 

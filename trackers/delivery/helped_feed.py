@@ -23,10 +23,10 @@ _CLOSING_SECONDS = 5.0
 
 
 class HelpedFeed:
-    """Hands `feed` over, until :meth:`finish` brings it up to date. Raises `OSError`.
+    """Has the helper process deliver `feed`, which is itself out of date until :meth:`finish`. Raises `OSError`.
 
     A wait at the end lasts until there have been `give_up_after` seconds without progress. With `owns_folder`, the
-    journal is of no use once it has arrived.
+    helper of a killed job deletes the journal's folder once all of it has arrived.
     """
 
     def __init__(self, feed: Feed, give_up_after: float, *, owns_folder: bool = False) -> None:
@@ -76,7 +76,7 @@ class HelpedFeed:
 
 
 def remove_own_folder(folder: Path) -> None:
-    """Delete that of a tracker without a run, once all of its journal has arrived."""
+    """Delete the folder in which a tracker without a run has kept its journal."""
     shutil.rmtree(folder, ignore_errors=True)
     if folder.parent.name == OWN_JOURNALS:
         with suppress(OSError):  # Another tracker's journal is still in there.

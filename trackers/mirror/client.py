@@ -3,7 +3,6 @@
 `transfers.py` says why it is a process.
 """
 
-import importlib.util
 import os
 import pickle
 import re
@@ -18,7 +17,7 @@ from typing import IO, Annotated, Any, Literal, NamedTuple, cast
 from pydantic import WrapValidator
 
 from ...common import process
-from ...common.errors import ConfigError, ResultbusError, needs_extra
+from ...common.errors import ConfigError, ResultbusError, needs_extra, require_extra
 from ...common.secrets import redact
 from ...common.settings.checks import PathSetting
 
@@ -94,9 +93,7 @@ class Transfer(NamedTuple):
 
 def require_client() -> None:
     """Raise `MissingExtraError` unless obstore is installed, without importing it."""
-    with needs_extra("cloud"):
-        if importlib.util.find_spec("obstore") is None:
-            raise ModuleNotFoundError("No module named 'obstore'")
+    require_extra("cloud", "obstore")
 
 
 def require_lasting_keys(url: str) -> None:

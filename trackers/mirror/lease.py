@@ -170,5 +170,5 @@ def _require_conditional_writes(bucket: Bucket, key: str) -> None:
 
 
 def job_in_words(writer: Writer | None) -> str:
-    """For a message."""
+    """How a message names the job of this `writer`."""
     return "another job" if writer is None else f"a job on {writer.host!r}"

@@ -148,7 +148,7 @@ def _takes_a_folder(model: "Weights", output: Output) -> bool:
 
 
 def _accept_plain_keys(reason: str, output: Output) -> None:
-    """They will do for a single file. In a folder, `from_pretrained` might take them for something else."""
+    """Allow the keys of `state_dict()` in a single file. Raise for a folder, which `from_pretrained` might misread."""
     problem = f"cannot write this model as its save_pretrained does ({reason})"
     if output.path.suffix != _SUFFIX:
         advice = f"load it with restore(folder, ...) and call that, or export its state_dict() to a {_SUFFIX} file"

@@ -13,8 +13,16 @@ from ..checkpoints.averages import average_among
 from ..checkpoints.pretrained import ADAPTER_FILE, MODEL_FILE, OUTSIDE_ADAPTERS, PEFT_PREFIX
 from ..checkpoints.wrappers import plain_keys
 from ..frameworks.finding import FRAMEWORKS
-from .layouts import arranged
-from .tensors import Tensors, has_arrays, in_keras_file, in_pickle, in_safetensors, in_shards, in_torch_archive
+from .tensors import (
+    Tensors,
+    arranged,
+    has_arrays,
+    in_keras_file,
+    in_pickle,
+    in_safetensors,
+    in_shards,
+    in_torch_archive,
+)
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -273,6 +273,34 @@ def _span_of(info: zipfile.ZipInfo, file: Any) -> range:
 
 def _opened(file: Path | bytes) -> BinaryIO:
     return io.BytesIO(file) if isinstance(file, bytes) else file.open("rb")
+
+
+def arranged(tensors: Tensors, layout: str) -> dict[str, Tensors]:
+    """A registered model's tensors for each file of its `save_pretrained`, by the `layout` in the manifest.
+
+    `checkpoints.tracing` describes the parts of a layout.
+    """
+
+    @lru_cache(maxsize=2)  # Hundreds of experts are cut from one tensor, one after the other.
+    def whole(part: str) -> Any:
+        return array_of(json.loads(part))
+
+    def array_of(part: Any) -> Any:
+        if isinstance(part, str):
+            return tensors[part]()
+        if part[0] == "join":
+            return np.concatenate([array_of(each) for each in part[1]], part[2])
+        _, source, offset, shape, strides = part
+        array: Any = np.ascontiguousarray(whole(json.dumps(source)))
+        data, size = array.reshape(-1).view(np.uint8), array.itemsize
+        view: Any = np.ndarray(shape, array.dtype, data, offset * size, [each * size for each in strides])
+        return view.copy()  # NumPy has checked the bounds.
+
+    files: dict[str, dict[str, Any]] = json.loads(layout)
+    return {
+        name: {key: tensors[part] if isinstance(part, str) else partial(array_of, part) for key, part in parts.items()}
+        for name, parts in files.items()
+    }
 
 
 def averaged(models: Mapping[Path, Tensors]) -> dict[str, Any]:

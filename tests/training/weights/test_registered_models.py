@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from resultbus.common.errors import ResultbusWarning
 from resultbus.training import CheckpointError, export_weights, start
 from resultbus.training.checkpoints.tracing import traced
-from resultbus.training.weights.layouts import arranged
+from resultbus.training.weights.tensors import arranged
 from support import LOSS
 from support.trainer import SIZES, TOKENS, bert, gpt2
 

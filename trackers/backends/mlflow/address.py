@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from ....common.errors import ConfigError, needs_extra
+from ....common.errors import ConfigError, require_extra
 from ....common.files import require_writable
 from ....common.process import command
 from ....common.secrets import HIDDEN, may_stand_for
@@ -33,9 +33,7 @@ _SERVER = re.compile(r"(https?|databricks(-uc)?|(postgresql|mysql|mssql)(\+\w+)?
 
 def require_mlflow() -> None:
     """Raise `MissingExtraError` unless it is installed, and warn of a version that is not supported."""
-    with needs_extra("mlflow"):
-        if importlib.util.find_spec("mlflow") is None:
-            raise ModuleNotFoundError("No module named 'mlflow'")
+    require_extra("mlflow", "mlflow")
     for name in ("mlflow-skinny", "mlflow"):
         for distribution in importlib.metadata.distributions(name=name):
             check_version("mlflow", distribution.version)

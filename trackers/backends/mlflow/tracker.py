@@ -36,7 +36,7 @@ _AllOrItems = Annotated[bool | str | Iterable[str], read_by(_read_all_or_items, 
 
 
 class MLflowTracker(RemoteTracker):
-    """Delivers a run to MLflow from the helper process. This one neither imports MLflow nor touches its active run.
+    """Delivers a run to MLflow from a helper process, so the script need not import MLflow. It sets no active run.
 
     `tracking_uri` defaults to ``MLFLOW_TRACKING_URI``, or else to an SQLite file ``mlflow.db`` beside the run folder
     or in its Hydra multirun (without a folder, in the working directory). `experiment` is a name, and is created if
