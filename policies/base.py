@@ -36,13 +36,14 @@ class Stop:
     """A verdict to stop at `step`.
 
     `reason` is the stopper's config name and `message` gives the figures. `resumable` says that the job should be
-    continued later, as after a preemption.
+    continued later, as after a preemption. `onset` is the first step of the trouble, if the stopper knows one.
     """
 
     step: int
     reason: str
     message: str
     resumable: bool = False
+    onset: int | None = None
 
 
 class Until(NamedTuple):
