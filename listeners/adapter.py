@@ -7,6 +7,7 @@ from ..trackers.base import ResultTracker
 from .loggers.attach import tracker_for
 from .loggers.tracker import AttachedTracker
 from .selection import MetricSelection
+from .series import Keeps
 from .view import MetricView
 
 Selection = MetricSelection | str | Mapping[str, Any]
@@ -22,12 +23,12 @@ class ResultListenerAdapter:
     """
 
     def __init__(
-        self, tracker: object, metric_selection: Selection, *, mode: str | None = None, _keeps_worst: bool = False
+        self, tracker: object, metric_selection: Selection, *, mode: str | None = None, _keeps: Keeps = "one"
     ) -> None:
         self.selection = MetricSelection.of(metric_selection, mode)
         tracker = tracker if isinstance(tracker, ResultTracker) else tracker_for(tracker, {})
         self._let_go = tracker.attachment.hold() if isinstance(tracker, AttachedTracker) else None
-        self.view = MetricView(tracker, self.selection, keeps_worst=_keeps_worst)
+        self.view = MetricView(tracker, self.selection, keeps=_keeps)
         """The whole series, for a policy that needs more than the best."""
 
     @classmethod
@@ -38,9 +39,14 @@ class ResultListenerAdapter:
 
         So a NaN in one batch is seen, even if the next batch of the same step is fine.
         """
-        given = MetricSelection.of(metric_selection, mode)
-        raw = MetricSelection(given.key, mode=given.mode, expect_within=given.expect_within)
-        return cls(tracker, raw, _keeps_worst=True)
+        return cls(tracker, _raw(metric_selection, mode), _keeps="worst")
+
+    @classmethod
+    def of_all_values(
+        cls, tracker: object, metric_selection: Selection, *, mode: str | None = None
+    ) -> "ResultListenerAdapter":
+        """Like :meth:`of_worst_values`, but its view's `fold` is given each of a step's values, in their order."""
+        return cls(tracker, _raw(metric_selection, mode), _keeps="all")
 
     @property
     def best(self) -> float | None:
@@ -78,3 +84,9 @@ class ResultListenerAdapter:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace what was heard, and listen on from there."""
         self.view.load_state(state)
+
+
+def _raw(metric_selection: Selection, mode: str | None) -> MetricSelection:
+    """The selection without its warm-up, its smoothing and its `reduce`."""
+    given = MetricSelection.of(metric_selection, mode)
+    return MetricSelection(given.key, mode=given.mode, expect_within=given.expect_within)

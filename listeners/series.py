@@ -6,11 +6,12 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from .selection import MetricSelection
 
 S = TypeVar("S")
+Keeps = Literal["one", "worst", "all"]
 
 # How many points a fold can take back without starting again. A late evaluator's scores go back by a few, and often.
 _RECENT_STATES = 256
@@ -35,13 +36,13 @@ def points_kept(steps: Sequence[int], step: int) -> int:
 class Series:
     """A selection's values after warm-up, smoothed, with repeats resolved. A point costs 24 bytes, a new best 32.
 
-    Of several values at one step it keeps the last, or their mean if the selection says so. With `keeps_worst` it keeps
-    the worst, which may be a non-finite one.
+    Of several values at one step it `keeps` ``one``, which is the last or, if the selection says so, their mean; or the
+    ``worst``, which may be a non-finite one; or ``all``, so that `steps` has repeats.
     `last` and `best` are replaced and never changed, so they can be read without a lock.
     """
 
-    def __init__(self, selection: MetricSelection, *, keeps_worst: bool = False) -> None:
-        self.keeps_worst = keeps_worst
+    def __init__(self, selection: MetricSelection, *, keeps: Keeps = "one") -> None:
+        self.keeps: Keeps = keeps
         self.steps = array("q")
         self.values = array("d")
         self.last: tuple[int, float] | None = None
@@ -63,16 +64,17 @@ class Series:
         return len(self.steps)
 
     def add(self, step: int, value: float) -> None:
-        """Add a value. One at or before the last step replaces the values from that step on."""
+        """Add a value. One at or before the last step replaces the values from that step on, but see `keeps`."""
         count = 1
         if self.last is not None and step <= self.last[0]:
             if step == self.last[0]:
-                if self.keeps_worst and not self._is_worse(value, self._raw[-1]):
+                if self.keeps == "worst" and not self._is_worse(value, self._raw[-1]):
                     return
                 if self._takes_mean:
                     count += self._counts.get(step, 1)
                     value = self._raw[-1] + (value - self._raw[-1]) / count
-            self.drop_from(step)
+            if step < self.last[0] or self.keeps != "all":
+                self.drop_from(step)
         if self._takes_mean:
             self._counts[step] = count
         warmup = self._selection.warmup_steps

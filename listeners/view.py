@@ -24,7 +24,7 @@ from ..trackers.values import to_step
 from .counting import CountingRule
 from .loggers.tracker import AttachedTracker
 from .selection import MetricSelection, MissingMetric, MissingMetricError
-from .series import Fold, Point, Series, as_point
+from .series import Fold, Keeps, Point, Series, as_point
 
 S = TypeVar("S")
 
@@ -41,7 +41,7 @@ class MetricView:
     Any thread may ask.
     """
 
-    def __init__(self, tracker: ResultTracker, selection: MetricSelection, *, keeps_worst: bool = False) -> None:
+    def __init__(self, tracker: ResultTracker, selection: MetricSelection, *, keeps: Keeps = "one") -> None:
         self.selection = selection
         """The metric's key, and how it is read."""
         self._tracker = tracker
@@ -50,7 +50,7 @@ class MetricView:
         self._values_checked = self._lag = self._mismatches = 0
         self._previous_question: tuple[int | None, int | None] = (None, None)
         """Its step, and that of the latest value then."""
-        self._record = _Record(tracker, selection, keeps_worst)
+        self._record = _Record(tracker, selection, keeps)
         with self._lock:
             self._record.listen(tracker.past_events())
 
@@ -197,10 +197,10 @@ class MetricView:
         A run has several policies on one metric, and then a log call pays for only one.
         """
         blank = [view for view in (self, *others) if view._tracker is self._tracker and view._record.is_blank]
-        firsts: dict[tuple[MetricSelection, bool], _Record] = {}
+        firsts: dict[tuple[MetricSelection, Keeps], _Record] = {}
         # The oldest record stays, so that each policy's own receivers still hear a value after its listener.
         for view in sorted(blank, key=lambda view: view._record.number):
-            first = firsts.setdefault((view.selection, view.series.keeps_worst), view._record)
+            first = firsts.setdefault((view.selection, view.series.keeps), view._record)
             if view._record is not first:
                 view._record.stop_listening()
                 view._record = first
@@ -249,11 +249,11 @@ class _Record:
     Call its methods with the bus's lock held.
     """
 
-    def __init__(self, tracker: ResultTracker, selection: MetricSelection, keeps_worst: bool) -> None:
+    def __init__(self, tracker: ResultTracker, selection: MetricSelection, keeps: Keeps) -> None:
         self.number = next(_record_numbers)
         self.is_shared = False
         """Whether several views have read it. Then it listens for as long as the tracker lives."""
-        self.series = Series(selection, keeps_worst=keeps_worst)
+        self.series = Series(selection, keeps=keeps)
         self.values_heard = 0
         self._tracker = tracker
         self._selection = selection
@@ -294,7 +294,7 @@ class _Record:
 
     def with_state(self, state: Mapping[str, Any]) -> "_Record":
         """Another record of the same metric, which holds `state` and is not listening."""
-        record = _Record(self._tracker, self._selection, self.series.keeps_worst)
+        record = _Record(self._tracker, self._selection, self.series.keeps)
         for step, value in zip(state["steps"], state["values"], strict=True):
             record.series.add(step, value)
         if len(state["steps"]):

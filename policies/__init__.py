@@ -30,6 +30,7 @@ from .schedules import (
     schedule_resolver,
 )
 from .stoppers.basic import Divergence, EarlyStopping, MaxSteps, Target
+from .stoppers.blowup import Blowup
 from .stoppers.combined import AllOf, AnyOf, stopper_resolver
 from .stoppers.halving import Halving
 from .stoppers.preemption import Preemption
@@ -42,6 +43,7 @@ __all__ = [
     "AnyOf",
     "BestCheckpointKeeper",
     "BestCheckpointSchedule",
+    "Blowup",
     "CatchesSignals",
     "CheckpointKeeper",
     "CheckpointSchedule",

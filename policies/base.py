@@ -18,7 +18,7 @@ from ..common.settings.classes import Recipe
 from ..common.settings.resolver import Resolver
 from ..listeners.adapter import ResultListenerAdapter, Selection
 from ..listeners.series import Series
-from ..trackers.events import DIVERGENCE
+from ..trackers.events import DIVERGED_REASONS
 
 T = TypeVar("T")
 
@@ -384,7 +384,7 @@ def _paired(bases: list[Any], settings: list[Any]) -> Iterator[tuple[Any, Mappin
 def _priority(stop: Stop) -> tuple[bool, bool]:
     if not isinstance(stop, Stop):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise TypeError(f"a stopper must return a Stop or None, got {stop!r}")
-    return stop.reason != DIVERGENCE, stop.resumable
+    return stop.reason not in DIVERGED_REASONS, stop.resumable
 
 
 def _named_members(policy: object) -> list[Policy]:

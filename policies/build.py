@@ -57,7 +57,7 @@ def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = 
     keys = tracker.thinning.monitored.union(selection.key for selection in selections)
     with_deadline = frozenset(each.key for each in [monitor, *selections] if each and each.expect_within is not None)
     views = [view, *(listener.view for listener in listeners)]
-    deciding = {each.selection: each for each in views if each and not each.series.keeps_worst}
+    deciding = {each.selection: each for each in views if each and each.series.keeps == "one"}
     return PolicySet(view, stoppers, rules, divergence_checks_of(stoppers), keys, with_deadline, [*deciding.values()])
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..listeners.selection import MetricSelection
 from ..listeners.view import MetricView
-from ..trackers.events import DIVERGENCE, RunStopped
+from ..trackers.events import DIVERGED_REASONS, RunStopped
 from .base import (
     CheckpointKeeper,
     Policy,
@@ -231,7 +231,9 @@ def decide(
     if divergence is not None:
         # At the last step a divergence cannot wait for its `check_every`, and is the real reason for the stop.
         return Decision(False, divergence if is_last else None)
-    saves_the_end = policies.checkpoints is not None and is_last and (stop is None or stop.reason != DIVERGENCE)
+    saves_the_end = (
+        policies.checkpoints is not None and is_last and (stop is None or stop.reason not in DIVERGED_REASONS)
+    )
     return Decision(is_due or saves_the_end, stop)
 
 

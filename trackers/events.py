@@ -28,7 +28,9 @@ SYSTEM_PREFIX = "system/"
 """The keys of `system_metrics` begin with this."""
 
 DIVERGENCE = "divergence"
-"""The reason of a stop whose weights are not worth saving."""
+BLOWUP = "blowup"
+DIVERGED_REASONS = (DIVERGENCE, BLOWUP)
+"""The reasons of a stop whose weights are not worth saving."""
 
 SUPERSEDED = "superseded"
 """The reason of a stop after another job has taken the run's mirror over."""

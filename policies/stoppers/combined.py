@@ -7,6 +7,7 @@ from ...common.settings.checks import Cadence, Count, checked
 from ...common.settings.resolver import Resolver
 from ..base import Stop, Stopper, Until, call, make_members
 from .basic import Divergence, EarlyStopping, MaxSteps, Target
+from .blowup import Blowup
 from .gate import Gated, GatedStopper
 from .halving import Halving
 from .preemption import Preemption
@@ -63,6 +64,7 @@ stopper_resolver: Resolver[Stopper] = Resolver(
     {
         "all": AllOf,
         "any": AnyOf,
+        "blowup": Blowup,
         "divergence": Divergence,
         "early_stopping": EarlyStopping,
         "halving": Halving,

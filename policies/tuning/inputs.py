@@ -10,7 +10,7 @@ from ...common.errors import ResultbusError
 from ...listeners.logs.base import Hints, LogError, Reading, Request
 from ...listeners.logs.reading import Log, Source, is_source
 from ...listeners.selection import MetricSelection, MissingMetricError, closest_keys
-from ...trackers.events import DIVERGENCE
+from ...trackers.events import DIVERGED_REASONS
 from ..offline.tracks import PastRun, Tracks, points_of
 
 FEWEST_RUNS = 5
@@ -194,7 +194,7 @@ def _from_log(source: Source, selection: MetricSelection, hints: Hints) -> Curve
         raise MissingMetricError(f"{log.name}: has no metric {key!r} to go by; {closest_keys(key, log.request.seen)}")
     track.reduce(selection.reduce or tracks.own_reduce)
     unfit = None
-    if state.stop is not None and state.stop.reason not in ("max_steps", DIVERGENCE):
+    if state.stop is not None and state.stop.reason not in ("max_steps", *DIVERGED_REASONS):
         unfit = "were stopped early, and so hide what came next"
     elif state.stop is None and state.status not in (None, "finished"):
         unfit = "failed, were killed or still run, and so hide what came next"

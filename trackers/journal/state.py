@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..events import (
-    DIVERGENCE,
+    DIVERGED_REASONS,
     OWN_PREFIX,
     CheckpointDeleted,
     CheckpointRestored,
@@ -331,7 +331,7 @@ class RunState:
                 self.mirror = event
             case RunStopped():
                 self.stop = event
-                self.divergence = event if event.reason == DIVERGENCE else None
+                self.divergence = event if event.reason in DIVERGED_REASONS else None
             case RunEnded():
                 self.status = event.status
                 self.ended = event

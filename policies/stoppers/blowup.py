@@ -1,0 +1,208 @@
+"""Stopping when a curve blows up, judged against its own recent level and noise."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import median
+from typing import NamedTuple
+
+from ...common.settings.checks import Cadence, Count, checked
+from ...listeners.adapter import ResultListenerAdapter
+from ...listeners.series import Point
+from ...trackers.events import BLOWUP
+from ..base import Metric, Stop, TrackerOrLogger, Until
+from .gate import GatedStopper
+
+# After each `_BLOCK` values, the level and the noise of the last `_WINDOW` are measured.
+_BLOCK = 16
+_WINDOW = 64
+# The best of this many windows is the baseline.
+_WINDOWS_REMEMBERED = 128
+# A value is bad if it is worse than the baseline by this many times its noise, and by this share of its level.
+_NOISE_MULTIPLE = 4
+_LEAST_SHARE = 0.1
+# A rise counts once the bad values outnumber the others by this many.
+_LASTING = 10
+# The distance between the 10th and the 90th percentile of a normal distribution, in standard deviations.
+_DECILE_RANGE = 2.563
+
+
+class _Window(NamedTuple):
+    """A stretch of the curve, turned so that lower is better. Values above `limit` are bad by its standard."""
+
+    number: int
+    first_step: int
+    level: float
+    noise: float
+    limit: float
+
+
+class _History(NamedTuple):
+    """What the complete blocks have shown."""
+
+    points: tuple[Point, ...] = ()
+    """Those of the latest window."""
+    lowest: tuple[_Window, ...] = ()
+    """The remembered windows that are lower than all later ones. The first is the baseline."""
+    calm_step: int | None = None
+    """The first step of the latest window that was about as low as the baseline. No later rise began before it."""
+
+
+class _Episode(NamedTuple):
+    """Bad values, from the first until the curve is back."""
+
+    onset: int
+    first_bad_step: int
+    values: int = 0
+    excess: int = 0
+    """By how many the bad values outnumber the others, up to `_LASTING`. At 0 the episode is over."""
+    non_finite_in_a_row: int = 0
+    finding: str | None = None
+    """What makes it a blow-up, once it is one."""
+    non_finite_step: int | None = None
+    """The latest step with more non-finite values than are tolerated."""
+
+
+class _State(NamedTuple):
+    history: _History
+    block: tuple[Point, ...]
+    """The finite values that have come since."""
+    episode: _Episode | None
+
+
+# Half the cost of the constructor, which is written in Python.
+_as_state: Callable[[tuple[object, ...]], _State] = partial(tuple.__new__, _State)  # pyright: ignore[reportUnknownMemberType, reportUnknownArgumentType]
+
+
+class Blowup(GatedStopper):
+    """Stops on a value that is not finite, and on a rise that lasts, whether sudden or slow. Its stop has an `onset`.
+
+    A value is bad if it is worse than the curve's best recent level by 4 times its noise and by a tenth. A rise lasts
+    once the bad values outnumber the others by ten, and it has gone on for more than `patience_steps` steps or values.
+    Up to `tolerate_non_finite` non-finite values in a row are merely bad. A curve that comes back is forgiven.
+
+    It reads every raw value from step `min_steps` on, also several in one step. With ``mode="max"``, a fall is bad.
+    """
+
+    defines_best = False  # What it watches, usually the training loss, says nothing about the best.
+
+    @checked
+    def __init__(
+        self,
+        result_tracker: TrackerOrLogger,
+        metric_selection: Metric,
+        *,
+        patience_steps: Count = 60,
+        tolerate_non_finite: Count = 0,
+        min_steps: Count = 0,
+        check_every: Cadence | None = None,
+        mode: str | None = None,
+    ) -> None:
+        super().__init__(min_steps, check_every)
+        self.patience_steps = patience_steps
+        self.tolerate_non_finite = tolerate_non_finite
+        self.listener = ResultListenerAdapter.of_all_values(result_tracker, metric_selection, mode=mode)
+        self._sign = self.listener.selection.gain(0.0, 1.0)
+        self._state = self.listener.view.fold(_State(_History(), (), None), self._advance)
+
+    def idle_until(self, step: int) -> Until:
+        return self._gate_idle_until(step)
+
+    def verdict(self, step: int) -> Stop | None:
+        self.listener.view.expect_metric(step)
+        episode = self._state().episode
+        if episode is None or episode.finding is None:
+            return None
+        return Stop(step, BLOWUP, episode.finding, onset=episode.onset)
+
+    def divergence_checks(self) -> list[Callable[[int], Stop | None]]:
+        return [self.verdict]
+
+    def earliest_onset(self, step: int) -> int:
+        """The earliest `onset` that a later stop can have. It goes back only if values are taken back."""
+        history, block, episode = self._state()
+        onset = step + 1
+        if history.calm_step is not None:
+            onset = min(onset, history.calm_step)
+        elif block:
+            onset = min(onset, block[0].step)
+        return onset if episode is None else min(onset, episode.onset)
+
+    def _advance(self, state: _State, point: Point) -> _State:
+        step, value = point
+        if self.min_steps and step < self.min_steps:
+            return state
+        history, block, episode = state
+        is_finite = math.isfinite(value)
+        is_bad = not is_finite or (self._sign * value > history.lowest[0].limit if history.lowest else False)
+        if is_bad and episode is None:
+            episode = _Episode(self._onset(history, block, step) if is_finite else step, step)
+        if episode is not None:
+            episode = self._follow(episode, history, point, is_bad=is_bad)
+        # A blow-up must not become the new normal, however long it takes until somebody asks.
+        if is_finite and (episode is None or episode.finding is None):
+            block = (*block, point)
+            if len(block) == _BLOCK:
+                history, block = self._with_block(history, block), ()
+        return _as_state((history, block, episode))
+
+    def _follow(self, episode: _Episode, history: _History, point: Point, *, is_bad: bool) -> _Episode | None:
+        """The episode after one more value, or None if that ends it."""
+        onset, first_bad_step, values, excess, in_a_row, finding, non_finite_step = episode
+        key = self.listener.selection.key
+        values += 1
+        duration = max(values, point.step - first_bad_step + 1)
+        excess = min(excess + 1, _LASTING) if is_bad else excess - 1
+        in_a_row = 0 if math.isfinite(point.value) else in_a_row + 1
+        if in_a_row > self.tolerate_non_finite:
+            excess, non_finite_step = _LASTING, point.step
+            began = f" The trouble began at step {onset}." if onset != point.step else ""
+            finding = finding or f"{key} was {point.value} at step {point.step}.{began}"
+        elif point.step == non_finite_step:  # The step's later values do not make up for it.
+            excess = _LASTING
+        elif finding is None and excess == _LASTING and history.lowest and duration > self.patience_steps:
+            baseline = history.lowest[0]
+            finding = (
+                f"{key} has been getting worse since step {onset}. It was {point.value:.4g} at step {point.step}, "
+                f"against {self._sign * baseline.level:.4g} ± {baseline.noise:.2g} before."
+            )
+        return _Episode(onset, first_bad_step, values, excess, in_a_row, finding, non_finite_step) if excess else None
+
+    def _onset(self, history: _History, block: tuple[Point, ...], step: int) -> int:
+        """Where the rise began whose first bad value is at `step`. In doubt it is early, for a rollback's sake."""
+        baseline = history.lowest[0]
+        calm_step = history.calm_step or 0
+        before = (*history.points, *block)
+        heights = [self._sign * point.value - baseline.level for point in before[-_BLOCK:]]
+        if median(heights) > (baseline.limit - baseline.level) / 3:  # The curve has crept up.
+            return calm_step
+        rising = next(count for count, height in enumerate([*reversed(heights), 0]) if height <= baseline.noise)
+        # The beginning of the rise is hidden in the noise, so go back as far again.
+        return max(before[-min(2 * rising, len(before))].step, calm_step) if rising else step
+
+    def _with_block(self, history: _History, block: tuple[Point, ...]) -> _History:
+        points = (*history.points, *block)[-_WINDOW:]
+        level, noise = _level_and_noise([self._sign * value for _, value in points])
+        lowest = history.lowest
+        number = lowest[-1].number + 1 if lowest else 0
+        if lowest and not noise:  # A curve that is rounded may stand still, and then move as it did before.
+            noise = lowest[-1].noise
+        limit = level + max(_NOISE_MULTIPLE * noise, _LEAST_SHARE * abs(level))
+        while lowest and lowest[-1].level >= level:
+            lowest = lowest[:-1]
+        if lowest and lowest[0].number <= number - _WINDOWS_REMEMBERED:
+            lowest = lowest[1:]
+        lowest = (*lowest, _Window(number, points[0].step, level, noise, limit))
+        baseline = lowest[0]
+        calm = lowest[-1] if level <= baseline.level + baseline.noise / 2 else baseline
+        return _History(points, lowest, max(calm.first_step, history.calm_step or calm.first_step))
+
+
+def _level_and_noise(values: Sequence[float]) -> tuple[float, float]:
+    """The median of the later half, and the spread around the trend as a standard deviation. Outliers move neither."""
+    half = len(values) // 2
+    level = median(values[half:])
+    slope = (level - median(values[:half])) / half
+    residuals = sorted([value - slope * index for index, value in enumerate(values)])
+    tenth = len(values) // 10
+    return level, (residuals[-1 - tenth] - residuals[tenth]) / _DECILE_RANGE
