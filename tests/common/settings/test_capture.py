@@ -223,6 +223,7 @@ def our_policies(tracker):
         policies.BestCheckpointKeeper(tracker, "loss", 2, mode="min"),
         policies.BestCheckpointSchedule(tracker, {"metric": "loss", "mode": "min"}),
         policies.Divergence(tracker, "loss", mode="min"),
+        policies.Blowup(tracker, "loss", patience_steps=5, mode="min"),
         patient,
         policies.EveryCheckpointSchedule(),
         policies.ExplicitCheckpointKeeper({1, 2}),
