@@ -23,7 +23,7 @@ from ..delivery.errands import Errand
 from ..delivery.worker import Delivery
 from ..events import CheckpointSaved, MirrorUpdated, RunStarted, StepEnded
 from ..journal.format import JOURNAL_NAME, end_of_whole_lines, skim
-from .client import Bucket, require_client
+from .client import Bucket, require_client, require_lasting_keys
 from .layout import Head, MirrorRecord
 from .lease import SupersededError, job_in_words, report_successor
 from .pull import bring_into_line
@@ -58,6 +58,7 @@ class JobMirror:
         self._status = _Status(None, time.monotonic())
         require_client()
         with located("mirror"), ExitStack() as undo:
+            require_lasting_keys(url)
             self._record = MirrorRecord.for_job(folder, url, lease)
             self._errand = _Mirroring(self._record, uuid.uuid4().hex)
             self._commission = Commission(self._errand, folder, self._note)

@@ -1,7 +1,9 @@
 """The key `mirror`. Nothing here talks to a store."""
 
+import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import jsonschema
 import pytest
@@ -12,6 +14,7 @@ from resultbus.training import MirrorConfig, RunConfig, start
 from resultbus.training.config.layers import Layers
 from resultbus.training.config.schema import json_schema
 from support import LOSS, train
+from support.buckets import NOWHERE, aim_at
 from support.cli import resultbus
 from support.logs import write
 
@@ -61,6 +64,15 @@ def test_a_bad_mirror_is_refused_before_anything_is_written(given, problem):
         start({"dir": "run", "mirror": given})
     assert problem in str(raised.value)
     assert "hush" not in str(raised.value)
+    assert not Path("run").exists()
+
+
+def test_exported_keys_that_expire_are_refused_before_anything_is_written():
+    with patch.dict(os.environ):
+        aim_at(NOWHERE)
+        os.environ["AWS_CREDENTIAL_EXPIRATION"] = "2030-01-01T12:00:00+00:00"
+        with pytest.raises(ConfigError, match=r"mirror: the keys in the variables expire at 2030.*AWS_PROFILE"):
+            start({"dir": "run", "mirror": "s3://bucket/run"})
     assert not Path("run").exists()
 
 
