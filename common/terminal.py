@@ -5,7 +5,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Generator, Iterable
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any, Literal, TextIO
 
 from .durations import format_duration
@@ -46,6 +47,16 @@ def print_lines(stream: TextIO | None, lines: Iterable[str]) -> None:
         with tqdm.external_write_mode(file=stream) if tqdm else nullcontext():
             stream.write(text)
             stream.flush()
+
+
+def drop_unwritten(stream: TextIO) -> None:
+    """Empty the buffer of a stream whose reader has gone. Python would fail on it at exit, with the status 120."""
+    with suppress(OSError), ExitStack() as undo, Path(os.devnull).open("wb") as nowhere:
+        pipe = os.dup(stream.fileno())
+        undo.callback(os.close, pipe)
+        undo.callback(os.dup2, pipe, stream.fileno())  # The script's own output fails as it would without us.
+        os.dup2(nowhere.fileno(), stream.fileno())
+        stream.flush()
 
 
 def active_tqdm() -> Any:

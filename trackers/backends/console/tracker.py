@@ -10,7 +10,7 @@ from typing import Literal, TextIO
 from ....common.durations import format_duration, to_seconds
 from ....common.process import is_interactive
 from ....common.settings.checks import Cadence, DurationOrZero, Texts, checked
-from ....common.terminal import is_terminal, print_lines, terminal_width
+from ....common.terminal import drop_unwritten, is_terminal, print_lines, terminal_width
 from ...base import ResultTracker
 from ...events import (
     OWN_PREFIX,
@@ -162,7 +162,10 @@ class ConsoleTracker(ResultTracker):
 
     def _print(self, lines: list[str]) -> None:
         if self._bar is None:
-            print_lines(self._stream, lines)
+            try:
+                print_lines(self._stream, lines)
+            except BrokenPipeError:  # Nobody reads any more, as under `| head`.
+                drop_unwritten(self._stream)
         else:
             self._bar.print_lines(lines)
 

@@ -183,3 +183,21 @@ def test_a_long_line_is_not_copied_for_each_of_its_cells():
     (line,) = laid_out([[Text("step 1"), *["a 1"] * 5000]], None)
     assert line == "step 1" + "  a 1" * 5000
     assert sum(copied) <= len(line)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has another error for it")
+def test_a_run_goes_on_in_silence_when_its_reader_has_gone():
+    script = """
+import os, sys
+from resultbus.trackers import ConsoleTracker
+
+unread, written = os.pipe()
+os.dup2(written, 1)
+with ConsoleTracker(interval=0) as tracker:
+    tracker.log_metrics({"loss": 0.5})
+    os.close(unread)  # As `head` does.
+    tracker.log_metrics({"loss": 0.25})
+    assert tracker.flush()
+assert os.path.sameopenfile(written, 1)
+"""
+    assert run_python(script, env=os.environ | {"PYTHONUNBUFFERED": ""}).stderr == ""
