@@ -58,10 +58,14 @@ def format_duration(seconds: float) -> str:
 
 
 class Pacer:
-    """Lets a look that usually takes more than `slow_seconds` have a hundredth of the loop's time."""
+    """Lets a look that usually takes more than `slow_seconds` have a hundredth of the loop's time.
 
-    def __init__(self, slow_seconds: float) -> None:
+    However quick they are, two looks are at least `pause_seconds` apart.
+    """
+
+    def __init__(self, slow_seconds: float, pause_seconds: float = 0.0) -> None:
         self._slow_seconds = slow_seconds
+        self._pause_seconds = pause_seconds
         self._began = self._last_cost = self._next_look = 0.0
 
     def may_look(self) -> bool:
@@ -72,6 +76,6 @@ class Pacer:
     def has_looked(self) -> None:
         """The look is over. The next one is put off if this one and the one before were slow; one may be chance."""
         cost = time.monotonic() - self._began
-        if cost > self._slow_seconds and self._last_cost > self._slow_seconds:
-            self._next_look = self._began + 100 * min(cost, self._last_cost)
+        is_slow = cost > self._slow_seconds and self._last_cost > self._slow_seconds
+        self._next_look = self._began + (100 * min(cost, self._last_cost) if is_slow else self._pause_seconds)
         self._last_cost = cost

@@ -89,6 +89,8 @@ class Manifest(BaseModel):
     step: NonNegativeInt
     skipped_from: NonNegativeInt | None = None
     """If the loop jumped over steps to get to `step`, the first of them."""
+    is_requested: bool | None = None
+    """Whether the file SAVE has asked for it, so that it stays whatever the keepers say."""
     items: dict[str, StoredItem]
     settings: dict[str, list[dict[str, Any]]] | None = None
     """What each optimizer's groups and each scheduler were built with, by their path in the items."""

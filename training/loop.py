@@ -243,7 +243,8 @@ class Loop:
             self._gather(step, None)
             self.values.require_one_each(step, was_trained_on=False)
             decision = self._decide(step, final=final, by_schedule=True)
-            return decision._replace(save=decision.save or self.checkpoints.must_save_again(step))
+            is_due = self._is_save_requested(step) or decision.save or self.checkpoints.must_save_again(step)
+            return decision._replace(save=is_due)
 
         self.means.close(step)
         decision = self._agree_on_step(step, ask, final=final)
@@ -380,7 +381,10 @@ class Loop:
 
     def _is_save_due(self, step: int, *, force: bool) -> bool:
         is_due = is_save_due(self._deciding, step, self._jumps.skipped_before(step))
-        return is_due or force or self.checkpoints.must_save_again(step)
+        return self._is_save_requested(step) or is_due or force or self.checkpoints.must_save_again(step)
+
+    def _is_save_requested(self, step: int) -> bool:
+        return self.checkpoints.is_requested(step) and divergence_at(self._deciding, step) is None
 
     def _or_refusal(self, step: int, ask: Callable[[], Verdict]) -> Verdict:
         """The answer of `ask`. If that refuses to go on, the step is saved first, so that its training is not lost."""

@@ -59,6 +59,7 @@ class Lineage:
     `resumed` is the event that a job would write to go on from the latest. `slim` are the slim checkpoints
     that were passed over on the way to it. `replaced` are those that a job was about to delete, since it had saved
     their steps anew or gone back before them. `skipped` has the steps that the loop had jumped over right before each.
+    `requested` are the steps of those that the file SAVE has asked for.
     """
 
     journal: Path
@@ -69,6 +70,7 @@ class Lineage:
     slim: Sequence[Checkpoint] = ()
     replaced: Sequence[Checkpoint] = ()
     skipped: Mapping[int, range] = field(default_factory=dict[int, range])
+    requested: Collection[int] = ()
 
     @classmethod
     def find(
@@ -108,7 +110,8 @@ class Lineage:
         paths = tuple((step, kept[step].location.relative_to(run_dir).as_posix()) for step in sorted(kept))
         checkpoints = [saved for saved, _ in found if kept.get(saved.step) is saved]
         resumed = RunResumed(latest.step, latest.journal_position, latest.time, paths)
-        return cls(journal, state, checkpoints, damage, resumed, slim, replaced, skipped)
+        requested = [saved.step for saved, each in ancestors if each.is_requested and kept.get(saved.step) is saved]
+        return cls(journal, state, checkpoints, damage, resumed, slim, replaced, skipped, requested)
 
     def events(self) -> Iterator[Event]:
         """What a listener must hear to stand where the run stood at its latest checkpoint."""

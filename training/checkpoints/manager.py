@@ -34,6 +34,7 @@ from .holding import Held, HeldSaves
 from .lineage import Lineage
 from .metrics import StepMetrics
 from .registry import Registry
+from .requests import SaveRequest
 from .store import Checkpoint, CheckpointStore, checkpoint_at, step_of
 from .worker import Worker
 from .writing import DiskWriter, Memory, SnapshotWriter
@@ -119,6 +120,9 @@ class CheckpointManager:
         """The one that last saved or pruned. A job that has done neither may only be looking, and deletes nothing."""
         self._ranked_by_earlier_job: set[int] = set()
         self._earlier_bests: set[int] = set()
+        self._request = SaveRequest(store.run_dir)
+        self._requested: set[int] = set()
+        """The steps that the file SAVE has asked for. They stay whole."""
         self._inherited_best: int | None = None
         """For a job without a monitor, the step that is best by the run's."""
         self._slimmed_for: dict[int, frozenset[str]] = {}
@@ -206,6 +210,19 @@ class CheckpointManager:
             return False
         return taken.score is not None or self.best_step == step
 
+    def is_requested(self, step: int) -> bool:
+        """Whether `step` is to be saved for the file SAVE. That waits for a step whose losses are finite."""
+        request = self._request
+        if not (self._ranks.is_main and request.is_open()):
+            return False
+        with self._tracker.bus.lock:  # A background save may be about to answer it.
+            save = self._in_flight()
+            is_in_flight = save is not None and save.step == request.step
+            if is_in_flight or not (request.is_open() and self.registry.items and self.is_enabled):
+                return False
+            request.step = step if self.can_save(step) and self._step_metrics.are_sound() else None
+            return request.step is not None
+
     def has_items(self, *, force: bool) -> bool:
         """Whether there is anything to save. Raises `StepError` if there is not, though the script relies on it."""
         if self.registry.items:
@@ -245,6 +262,7 @@ class CheckpointManager:
         checkpoints, earlier = lineage.checkpoints, lineage.state
         self._skipped = dict(lineage.skipped)
         self._replaced = list(lineage.replaced)
+        self._requested = set(lineage.requested)
         self._kept = {checkpoint.step: checkpoint for checkpoint in checkpoints}
         paths = set(map(self.relative_path, checkpoints))
         self._announced_items = {path: items for path, items in earlier.slim_checkpoints.items() if path in paths}
@@ -272,6 +290,7 @@ class CheckpointManager:
         self._dropped_steps = {at for at in self._dropped_steps if at < step}
         self._ranked_by_earlier_job &= self._kept.keys()
         self._earlier_bests &= self._kept.keys()
+        self._requested &= self._kept.keys()
 
     def share(self) -> None:
         """Tell all ranks which checkpoints there are. All of them must call it."""
@@ -313,6 +332,8 @@ class CheckpointManager:
         if rules is None or self._ranks.size > 1 or self.awaits_scores or not self.registry.can_hold:
             return False
         if held.is_pause_over or self._replaced or self.has(step) or rules.is_due_by_step(step):
+            return False
+        if step == self._request.step:
             return False
         self._loop_thread = threading.current_thread()
         self.registry.end_loading()
@@ -455,6 +476,9 @@ class CheckpointManager:
         try:
             items, settings = held.items() if held else self.registry.items_to_save, self.registry.settings.to_save()
             draft = self._store.stage(step, items, settings, save.metrics, writer, self._skipped[step])
+            if step == self._request.step or step in self._requested:
+                self._requested.add(step)
+                draft.manifest.is_requested = True
             if held is not None:  # A job that resumes from it goes back to that point.
                 draft.manifest.journal_position, draft.manifest.time = held.journal_position, held.time
             if self._taken is not taken_before and self.has(step):
@@ -515,6 +539,8 @@ class CheckpointManager:
             self._kept = {**self._kept, checkpoint.step: checkpoint}
             is_best = self._ranks.is_main and self.best_step == checkpoint.step
             self._tracker.emit(CheckpointSaved(checkpoint.step, self.relative_path(checkpoint), is_best))
+            if checkpoint.step == self._request.step:
+                self._request.close()
 
     def _add_late_values(self, step: int, metrics: Mapping[str, float]) -> None:
         """Give the checkpoint of `step` the values that it does not have yet."""
@@ -566,7 +592,7 @@ class CheckpointManager:
         wanted = rules.steps_to_keep(saved, monitor)
         wanted_in_part = rules.items_to_keep(saved, monitor)
         # A monitor that was changed must never cost the earlier one's best, nor any that it ranked while none ranks.
-        whole = wanted - wanted_in_part.keys() | self._earlier_bests
+        whole = wanted - wanted_in_part.keys() | self._earlier_bests | self._requested
         if self._ranked_by_earlier_job and (monitor is None or not monitor.ranked(steps)):
             whole |= self._ranked_by_earlier_job
         unscored: list[Checkpoint] = []

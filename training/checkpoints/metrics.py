@@ -41,6 +41,11 @@ class StepMetrics:
             logs = self._latest_logs.items()
             return FrozenDict({key: log.metrics[key] for key, log in logs if log.counted_step == step})
 
+    def are_sound(self) -> bool:
+        """Whether the latest value of each loss and each monitored metric is finite."""
+        with self._tracker.bus.lock:
+            return are_sound(self._latest_values(), self._tracker.thinning.monitored)
+
     def note_saved(self, step: int, latest: Mapping[str, float]) -> None:
         """Take in that `step` is saved as it was when these were the `latest` values."""
         self._saved_steps.add(step)
@@ -59,7 +64,7 @@ class StepMetrics:
         self._counting.note(event)
         match event:
             case CheckpointStarted() | CheckpointSaved() if event.step not in self._saved_steps:
-                self.note_saved(event.step, {key: log.metrics[key] for key, log in self._latest_logs.items()})
+                self.note_saved(event.step, self._latest_values())
             case CheckpointDeleted():
                 self._saved_steps.discard(event.step)
                 self.unsound_steps.discard(event.step)
@@ -70,6 +75,9 @@ class StepMetrics:
                         self._latest_logs[key] = MetricsLogged({key: values[-1]}, event.step)
             case _:
                 pass
+
+    def _latest_values(self) -> dict[str, float]:
+        return {key: log.metrics[key] for key, log in self._latest_logs.items()}
 
     def _note_soundness(self, step: int, latest: Mapping[str, float]) -> None:
         if not are_sound(latest, self._tracker.thinning.monitored):

@@ -151,6 +151,10 @@ class CheckpointStore:
         self._journal_checksum = GrowingChecksum(self._journal)
         self._latest: Place | None = None
 
+    @property
+    def run_dir(self) -> Path:
+        return self._anchor.path
+
     def close(self) -> None:
         """At the end of the run, stop following its folder."""
         if not self._ranks.is_main:
