@@ -11,8 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..common.errors import ConfigError, JournalError, located
-from ..common.losses import noting_losses, report_loss
+from ..common.errors import ConfigError, JournalError, located, noting_losses, report_loss
 from ..listeners.logs.base import FIRST_DATE, LogError, Request
 from ..listeners.logs.reading import Log
 from ..trackers.backends.tensorboard.tracker import TensorBoardTracker

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar, get_args
 
-from ..common.errors import ConfigError, did_you_mean, unknown
+from ..common.errors import ConfigError, did_you_mean, first_few, unknown
 from ..common.plain import param_text
 from ..common.text import matches
 from ..listeners.logs.runs import RunRow
@@ -140,7 +140,7 @@ class Fields:
 
     def _unknown(self, name: str, flag: str) -> ConfigError:
         keys = list(dict.fromkeys(key for section in ("last", "tags", "params") for key in self.keys[section]))
-        listed = ", ".join([*keys[:_MOST_NAMES_LISTED], *(["..."] if len(keys) > _MOST_NAMES_LISTED else [])])
+        listed = first_few(keys, _MOST_NAMES_LISTED)
         advice = did_you_mean(name, [*_COLUMNS, *keys])
         return ConfigError(
             f"no run has a column, param, metric or tag {name!r}{advice} (they have: {listed or 'only columns'})", flag

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..common.errors import ResultbusError
-from ..common.losses import noting_losses
+from ..common.errors import ResultbusError, noting_losses
 from ..trackers.delivery.feed import Feed
 from ..trackers.delivery.sync import feeds_of
 from ..trackers.delivery.worker import Delivery

@@ -133,6 +133,7 @@ def in_words(error: BaseException | None) -> str:
 
 
 _logger = logging.getLogger("resultbus")
+_noted_losses: dict[object, list[str]] = {}
 
 
 class ResultbusWarning(UserWarning):
@@ -150,6 +151,24 @@ def warn(message: str) -> None:
 def report(message: str) -> None:
     """Log `message` at WARNING level, which reaches stderr even where logging was never set up."""
     _logger.warning("resultbus: %s", fit_to_print(message))
+
+
+def report_loss(message: str) -> None:
+    """Report that something is left out for good, such as a damaged line or a value that a server has refused."""
+    for losses in list(_noted_losses.values()):
+        losses.append(message)
+    report(message)
+
+
+@contextmanager
+def noting_losses() -> Generator[list[str]]:
+    """Yields a list, which gets each loss that any thread reports inside the block."""
+    key = object()
+    _noted_losses[key] = []
+    try:
+        yield _noted_losses[key]
+    finally:
+        del _noted_losses[key]
 
 
 class FailureReporter:

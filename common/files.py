@@ -61,6 +61,15 @@ def replacing(path: Path) -> Generator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def create_as_private_as(original: os.stat_result, path: Path) -> None:
+    """Create the empty file `path`, which nobody may read who cannot read the `original`. The umask applies too."""
+    mode = original.st_mode & 0o066 | 0o600
+    path.touch(mode, exist_ok=False)
+    if mode & 0o044 != 0o044 and path.stat().st_gid != original.st_gid:  # The group's rights would go to other people.
+        path.unlink()  # Somebody may have opened it already.
+        path.touch(0o600, exist_ok=False)
+
+
 def sync_file(path: Path) -> None:
     """Force a file's content, or a folder's list of names, onto the disk."""
     windows = os.name == "nt"
@@ -135,6 +144,15 @@ def _mounts() -> list[tuple[str, str]]:
 
     mounts = {os.path.join(each.mountpoint, ""): each.fstype.lower() for each in psutil.disk_partitions(all=True)}  # noqa: PTH118
     return sorted(mounts.items(), reverse=True)
+
+
+def stamp_of(path: Path) -> tuple[int, int, int] | None:
+    """What changes with a file, or with the names in a folder. None if it cannot be looked at."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def file_identity(path: Path) -> tuple[int, int] | Path:

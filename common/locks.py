@@ -59,16 +59,16 @@ class Lock:
         """
         holder = self._try_for(_LOOK_SECONDS)
         if holder == "unknown":
-            holder = self._try_while_unknown(2 * _BEAT_SECONDS)
+            holder = self._try_while(("unknown",), 2 * _BEAT_SECONDS)
         if holder == "unknown":
             report(
                 f"{self.path.parent} was claimed by a job that may have been killed, and its file system has no locks "
                 f"to tell. This job goes on if that one gives no sign of life for {_SILENCE_SECONDS:.0f} s"
             )
-            holder = self._try_while_unknown(float("inf"))
+            holder = self._try_while(("unknown",), float("inf"))
         if holder == "gone" and self._claim_name is None:  # A claim has its heartbeat already.
             self._file_number = self.path.stat().st_ino
-            self._held.enter_context(Heartbeat(self._renew_date))
+            self._held.enter_context(Heartbeat(lambda: os.utime(self.path)))
         return holder == "gone"
 
     def release(self) -> None:
@@ -98,9 +98,6 @@ class Lock:
             with suppress(OSError):
                 dates.append(path.stat().st_mtime)
         return max(dates)
-
-    def _renew_date(self) -> None:
-        os.utime(self.path)
 
     def _is_held_for_certain(self) -> bool | None:
         """None if this machine cannot tell.
@@ -137,14 +134,11 @@ class Lock:
             except Timeout:
                 return "alive"
             return "gone"
-        deadline = time.monotonic() + seconds
-        while (holder := self._try_claim()) != "gone" and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-        return holder
+        return self._try_while(("alive", "unknown"), seconds)
 
-    def _try_while_unknown(self, seconds: float) -> _Holder:
+    def _try_while(self, holders: tuple[_Holder, ...], seconds: float) -> _Holder:
         deadline = time.monotonic() + seconds
-        while (holder := self._try_claim()) == "unknown" and time.monotonic() < deadline:
+        while (holder := self._try_claim()) in holders and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         return holder
 

@@ -14,6 +14,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeInt, Priv
 from .checksums import checksum_of_bytes, checksum_of_file, is_torch_archive, passes_own_crc
 from .errors import ResultbusError, unknown
 from .limits import LARGEST_MANIFEST, read_whole
+from .settings.checks import first_problem
 
 CHECKPOINT_FOLDER = "checkpoints"
 MANIFEST_NAME = "manifest.json"
@@ -225,8 +226,7 @@ class Manifest(BaseModel):
                 manifest._is_as_written = manifest.checksums.get(MANIFEST_NAME) == _own_checksum(fields)
             return manifest
         except ValidationError as error:
-            first = error.errors()[0]
-            problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+            problem = first_problem(error)
         except KeyError as error:
             problem = f"it has no field {error}"
         except (OSError, ValueError, TypeError, OverflowError, RecursionError) as error:

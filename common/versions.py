@@ -25,9 +25,6 @@ SUPPORTED = {
 }
 """By the name under which pip installs the package."""
 
-OLDEST_MLFLOW_SERVER = "2.17"
-"""The entry above is for MLflow's client. Servers before this one take shorter tags than resultbus sends."""
-
 
 def check_version(package: str, version: str) -> None:
     """Warn if `version` of `package` is outside its supported range.

@@ -16,7 +16,6 @@ from ..common import process
 from ..common.errors import FailureReporter, ResultbusError, in_words, report, warn
 from ..common.interrupts import uninterrupted
 from ..common.plain import to_text
-from ..common.secrets import redact_message
 from ..common.settings.capture import ConfigTracker
 from ..common.settings.checks import Cadence, Texts
 from .bus import Bus
@@ -327,7 +326,10 @@ class ResultTracker(ConfigTracker, ABC):
     def _let_go(self) -> None:
         if self._run_started is not None:
             uninterrupted.unwrap_at_exit()
-        self._guarded(self.release)
+        try:
+            self.release()
+        except Exception as error:
+            self._note_failure(error)
 
     def _write_thinned(self, thinner: Thinner, event: Event) -> None:
         for kept in thinner.thin(event):
@@ -393,7 +395,7 @@ class ResultTracker(ConfigTracker, ABC):
         if not losses:
             return
         self._has_told_of_loss = True
-        message = redact_message(". Also, ".join(losses))
+        message = ". Also, ".join(losses)
         is_exit = isinstance(on_its_way, SystemExit)
         if on_its_way is None or (is_exit and status_after(on_its_way) == "finished"):
             if not threading.main_thread().is_alive():  # Python is exiting, and ignores what its hooks raise.
@@ -418,12 +420,6 @@ class ResultTracker(ConfigTracker, ABC):
     def _step_after(self, keys: Collection[Hashable], last: int) -> int:
         """The step for a log call without one. `last` is the last step of its `keys`."""
         return max(last + 1, self.loop_step or 0)
-
-    def _guarded(self, backend_call: Callable[[], object]) -> None:
-        try:
-            backend_call()
-        except Exception as error:
-            self._note_failure(error)
 
     def _note_failure(self, error: Exception) -> None:
         self._failure = self._failure or in_words(error)

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ..common.checksums import checksum_of_bytes, checksum_of_file
 from ..common.errors import InvalidValueError, needs_extra
-from ..common.files import replacing
+from ..common.files import create_as_private_as, replacing
 from ..common.limits import (
     LONGEST_KEY,
     LONGEST_TEXT,
@@ -28,7 +28,6 @@ from ..common.limits import (
     MOST_VALUES,
 )
 from ..common.oversize import is_bulk, within_limit
-from ..common.permissions import create_as_private_as
 from ..common.plain import as_mapping, to_plain, to_text
 from .events import MediaKind, MediaLogged
 from .values import ONE_PART, describe, is_one_part, long_key

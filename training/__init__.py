@@ -2,12 +2,13 @@
 
 from ..common.manifest import CheckpointError
 from ..common.settings.capture import ConfigTracker, from_config
+from ..policies.config import CheckpointConfig
 from ..trackers.mirror import MirrorError
 from .accumulation import History
 from .checkpoints.items import PerRank, Saver
 from .checkpoints.sharding import sharded
 from .checkpoints.store import Checkpoint
-from .config.models import CheckpointConfig, MirrorConfig, RunConfig
+from .config.models import MirrorConfig, RunConfig
 from .config.params import one_per
 from .config.sections import Section
 from .evaluator.checkpoints import follow_checkpoints

@@ -12,6 +12,7 @@ from ..common.errors import ConfigError, located
 from ..common.manifest import CHECKPOINT_FOLDER
 from ..common.plain import to_plain
 from ..policies.base import CatchesSignals, ComparesWithSiblings, KeepsTime, Stop
+from ..policies.build import build_policies
 from ..policies.decide import PolicySet
 from ..trackers.backends.memory import MemoryTracker
 from ..trackers.base import ResultTracker
@@ -28,7 +29,7 @@ from .checkpoints.manager import CheckpointManager
 from .checkpoints.registry import Registry
 from .checkpoints.store import CheckpointStore
 from .config.layers import Layer, Layers, Overrides
-from .config.models import RunConfig, params_of, policies_of
+from .config.models import RunConfig, params_of
 from .config.record import StoredConfig, as_params, as_record
 from .experiment import Experiment, describe
 from .folder import check_template, claiming, own_journal, require_visible, require_whole_journal, usable_path
@@ -109,7 +110,7 @@ class _Frameworks:
 def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
     """Give `run` its folder, its checkpoints and its loop, and open it. All ranks call this."""
     # Everything that can be wrong with the config shows before anything is written.
-    policies = policies_of(config, run)
+    policies = build_policies(config, run)
     run.params = params_of(config, params)
     run.config = as_record(config, run.params, policies)
     stored_config = StoredConfig(run.config)
@@ -255,7 +256,7 @@ def preflight(config: RunConfig, params: type | None) -> Preflight:
 
     A taken folder or a missing checkpoint is an obstacle, and no error.
     """
-    policies = policies_of(config, MemoryTracker())
+    policies = build_policies(config, MemoryTracker())
     record = as_record(config, params_of(config, params), policies)
     with located("dir"):
         check_template(Path(config.dir), resume=config.resume)

@@ -4,10 +4,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ...common.errors import ResultbusError
+from ...common.files import stamp_of
 from ...listeners.logs.base import Hints, LogError, StartedOver
 from ...listeners.logs.runs import row_of, sweep_at
 from ...listeners.series import Point
@@ -103,7 +103,7 @@ class ShownRun:
         curves, asked = self.curves, self._reading.asked
         needs_at_best = any("at_best." in each for each in asked)
         state, folder = curves.state, curves.folder
-        stamp = (self.version, *(_stamp(folder / name) for name in (JOURNAL_NAME, REQUESTS_FOLDER) if folder))
+        stamp = (self.version, *(stamp_of(folder / name) for name in (JOURNAL_NAME, REQUESTS_FOLDER) if folder))
         if stamp == self._stamp and self.row.get("status") != "running":
             return
         row: dict[str, Any]
@@ -184,12 +184,3 @@ class ShownRun:
             return sweep._replace(monitor=()) if self._mode else sweep
         # Another tool's log does not say which sweep it is of, so those that are given together count as one.
         return (self.metric, self._mode or (state.monitor and state.monitor.mode)) if self.metric else None
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    """What changes with a file, or with the names in a folder."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_mtime_ns, status.st_size

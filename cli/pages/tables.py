@@ -28,10 +28,10 @@ class Column(NamedTuple):
     whole: Sequence[str] = ()
 
 
-def value_column(heading: str, values: Sequence[Any], name: str = "") -> Column:
+def value_column(heading: str, values: Sequence[Any]) -> Column:
     """That of a param or a tag. None is a run without it."""
     given = ["" if value is None else value for value in values]
-    return Column(heading, param_cells(given), name, list(map(param_text, given)))
+    return Column(heading, param_cells(given), whole=list(map(param_text, given)))
 
 
 def param_values(key: str, entries: Iterable[Entry]) -> list[Any]:

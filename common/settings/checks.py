@@ -144,6 +144,12 @@ def config_error(error: ValidationError) -> ConfigError:
     return ConfigError(f"{problem[0].lower()}{problem[1:]}, {got}", *first["loc"])
 
 
+def first_problem(error: ValidationError) -> str:
+    """The place and the first fault that pydantic has found in a stored file."""
+    first = error.errors()[0]
+    return ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+
+
 def check_names(given: Iterable[object], valid: Iterable[str]) -> None:
     """Refuse a setting that is not among the `valid` ones, and name the nearest that is."""
     valid = list(valid)

@@ -1,1 +1,1 @@
-"""Reading stored and growing logs: `formats` finds the format, and each format has a file."""
+"""Reading stored and growing logs: `detect` finds the format, and each format has a file."""

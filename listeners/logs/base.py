@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, TypedDict
 
-from ...common.errors import ResultbusError, report
-from ...common.losses import report_loss
+from ...common.errors import ResultbusError, report, report_loss
+from ...common.limits import LONGEST_LINE
 from ...trackers.events import Event
 from ..printed_line import as_pattern
 
-MAX_LINE = 10_000_000
+MAX_LINE = LONGEST_LINE
 """Characters in a line of a text format, or in one record of a JSON document."""
 MAX_KEYS = 100_000
 FIRST_DATE = 1e8

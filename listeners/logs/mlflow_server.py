@@ -2,7 +2,6 @@
 
 import logging.config
 import re
-import threading
 from collections.abc import Generator
 from contextlib import contextmanager
 from typing import Any
@@ -14,12 +13,11 @@ from mlflow.utils.search_utils import SearchUtils
 from ...common.process import own_write
 from ...trackers.backends.mlflow.address import require_workspaces
 from ...trackers.backends.mlflow.store import in_workspace, without_retries
+from ..loggers.patching import answering, intercept
 from .base import LogError, LogUnavailableError, Request
 from .mlflow import Row, RunInfo, Store, several_runs
 
 PAGE_POINTS = 25_000
-
-_opening = threading.Lock()
 
 
 class ServerStore(Store):
@@ -115,13 +113,8 @@ def _row(metric: Any) -> Row:
 
 def _client_for(uri: str) -> MlflowClient:
     """Older versions replace the script's logging handlers with their own when they open a database."""
-    with _opening:
-        configure, logging.config.fileConfig = logging.config.fileConfig, _configure_nothing
-        try:
-            return MlflowClient(uri)
-        finally:
-            logging.config.fileConfig = configure
-
-
-def _configure_nothing(*args: object, **kwargs: object) -> None:
-    pass
+    undo = intercept(logging.config, "fileConfig", answering(None))
+    try:
+        return MlflowClient(uri)
+    finally:
+        undo()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from ...common.errors import ConfigError, JournalError, ResultbusError, report
+from ...common.files import stamp_of
 from ...common.text import letters
 from ...trackers.events import RunStarted
 from ...trackers.journal.format import JOURNAL_NAME
@@ -117,11 +118,7 @@ class Lister:
         return rows
 
     def _local(self, path: Path) -> tuple[RunRow, Entrant]:
-        try:
-            status = (path / JOURNAL_NAME).stat()
-        except OSError:  # Reading it says why.
-            return _read(LocalFolder(path))
-        stamp = (status.st_ino, status.st_size, status.st_mtime_ns, list(requested_tags(path)))
+        stamp = (stamp_of(path / JOURNAL_NAME), list(requested_tags(path)))
         if path in self._ended and self._ended[path][0] == stamp:
             _, read_at, row, entrant = self._ended[path]
             row = row.copy()

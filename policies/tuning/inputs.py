@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...common.errors import ResultbusError
+from ...common.errors import ResultbusError, first_few
 from ...listeners.logs.base import Hints, LogError, Reading, Request
 from ...listeners.logs.reading import Log, Source, is_source
 from ...listeners.selection import MetricSelection, MissingMetricError, closest_keys
@@ -181,8 +181,7 @@ def _ends_finite(run: Curve) -> bool:
 
 
 def _names(runs: list[Curve]) -> str:
-    names = ", ".join(run.name for run in runs[:_MOST_NAMED])
-    return f"{names}, ..." if len(runs) > _MOST_NAMED else names
+    return first_few([run.name for run in runs], _MOST_NAMED)
 
 
 def _from_log(source: Source, selection: MetricSelection, hints: Hints) -> Curve:

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import tomli
 
+from compat.environments import OLDEST_MLFLOW_SERVER
 from resultbus.common import versions
 from resultbus.trackers import MLflowTracker, ResultbusWarning
 from support import ROOT
@@ -42,4 +43,4 @@ def test_the_extra_and_the_manual_give_the_same_mlflow_versions():
     assert extras["mlflow"] == [f"mlflow>={oldest}"]
     manual = (ROOT / "docs/trackers.md").read_text()
     assert f"| The client | {oldest} to" in manual
-    assert f"| The server | {versions.OLDEST_MLFLOW_SERVER} to" in manual
+    assert f"| The server | {OLDEST_MLFLOW_SERVER} to" in manual

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import tomli
 
-from resultbus.common.versions import OLDEST_MLFLOW_SERVER, SUPPORTED
+from resultbus.common.versions import SUPPORTED
 
+OLDEST_MLFLOW_SERVER = "2.17"  # Earlier ones take shorter tags than resultbus sends.
 ROOT = Path(__file__).parents[2]
 LOCK = ROOT / "constraints.txt"
 SETTINGS = tomli.loads((ROOT / "pyproject.toml").read_text())

@@ -21,8 +21,7 @@ from weakref import WeakKeyDictionary
 
 from ...common import process
 from ...common.anchor import Anchor, anchor_of
-from ...common.errors import ResultbusError, in_words, report
-from ...common.losses import report_loss
+from ...common.errors import ResultbusError, in_words, report, report_loss
 from ...common.secrets import known_secrets
 from ..journal.format import JOURNAL_NAME
 from . import errands

@@ -20,6 +20,7 @@ from ...common.errors import JournalError, ResultbusError
 from ...common.files import replace_file
 from ...common.locks import Lock
 from ...common.plain import to_plain
+from ...common.settings.checks import first_problem
 from ..events import Event, MediaLogged, MetricsLogged, MonitorUpdated, ParamsLogged, RunEnded, RunResumed, RunStarted
 from ..journal.format import end_of_whole_lines, is_line_end, read_from
 from ..journal.sifter import Sifter
@@ -148,9 +149,7 @@ class Cursor(BaseModel):
         try:
             return cls.model_validate_json(path.read_bytes())
         except ValidationError as error:
-            first = error.errors()[0]
-            where = "".join(f"{part}: " for part in first["loc"])
-            raise JournalError(f"{path} is not a cursor that this version can read: {where}{first['msg']}") from None
+            raise JournalError(f"{path} is not a cursor that this version can read: {first_problem(error)}") from None
 
 
 class Feed:

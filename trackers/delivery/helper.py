@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ...common.anchor import Anchor, Eviction
-from ...common.errors import ResultbusError, in_words, report
+from ...common.errors import ResultbusError, in_words, noting_losses, report
 from ...common.locks import Lock
-from ...common.losses import noting_losses
 from ..events import RunStarted
 from ..journal.folder import LOCK_NAME
 from ..journal.format import JOURNAL_NAME, mentions

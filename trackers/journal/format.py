@@ -16,10 +16,9 @@ from pydantic import TypeAdapter
 from pydantic_core import SchemaSerializer, SchemaValidator, core_schema, from_json, to_json
 
 from ...common.append_file import is_zeroed
-from ...common.errors import JournalError, NewerJournalError
+from ...common.errors import JournalError, NewerJournalError, report_loss
 from ...common.files import read_first_line
 from ...common.limits import LONGEST_EVENT
-from ...common.losses import report_loss
 from ...common.plain import to_text
 from .. import events
 from ..events import Event, FrozenDict, MediaLogged, MetricsLogged, frozen

@@ -13,8 +13,7 @@ from pathlib import Path
 
 from ...common.append_file import content_of, cut_off, lines_before
 from ...common.errors import JournalError
-from ...common.files import replacing, sync_file
-from ...common.permissions import create_as_private_as
+from ...common.files import create_as_private_as, replacing, sync_file
 from ..events import CheckpointSaved, CheckpointStarted, Event, RunResumed, RunStarted
 from ..thinning import Thinner, Thinning
 from .format import HEADER, JOURNAL_NAME, LINE_START, end_of_whole_lines, event_in, read_from, skim, start_of

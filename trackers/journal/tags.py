@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ...common.files import replacing, sync_file
+from ...common.files import create_as_private_as, replacing, sync_file
 from ...common.limits import LONGEST_EVENT
-from ...common.permissions import create_as_private_as
 from ..events import Event, RunTagged, frozen
 from .format import JOURNAL_NAME, encode, event_in
 

@@ -18,7 +18,6 @@ from pydantic import WrapValidator
 
 from ...common import process
 from ...common.errors import ConfigError, ResultbusError, needs_extra, require_extra
-from ...common.secrets import redact
 from ...common.settings.checks import PathSetting
 
 SCHEMES = ("s3", "gs", "az")
@@ -60,7 +59,7 @@ def checked_url(value: object) -> str:
     return f"{scheme.lower()}://{place}"
 
 
-def run_and_checkpoint(url: str) -> tuple[str, str | None]:
+def run_and_checkpoint(url: object) -> tuple[str, str | None]:
     """The URL of the run, and the path inside it if `url` goes on to one of its checkpoints."""
     url = checked_url(url)
     match = _CHECKPOINT.fullmatch(url)
@@ -77,9 +76,6 @@ PathOrUrl = Annotated[PathSetting, WrapValidator(_url_or_path)]
 
 class MirrorError(ResultbusError, RuntimeError):
     """An object store cannot be reached or refuses a request, or a run's copy in it cannot be used."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(redact(message))
 
 
 class Transfer(NamedTuple):

@@ -19,6 +19,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
 from ...common.checksums import checksum_of_bytes
 from ...common.files import replace_durably
 from ...common.manifest import RelativePath
+from ...common.settings.checks import first_problem
 from .client import CHECKPOINT_PATH, Bucket, MirrorError, Version
 
 RECORD_NAME = "mirror.json"
@@ -131,8 +132,7 @@ def read_head(bucket: Bucket) -> Found | None:
             raise MirrorError(f"{where} has mirror format {version}; this resultbus reads up to {VERSION}. Upgrade it.")
         return Found(Head.model_validate(fields), version_in_store)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise MirrorError(f"{where} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise MirrorError(f"{where} is damaged: {first_problem(error)}") from None
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         raise MirrorError(f"{where} is damaged, or is not that of a resultbus run") from None
 
@@ -193,9 +193,7 @@ class MirrorRecord(BaseModel):
         except FileNotFoundError:
             return None
         except ValidationError as error:
-            first = error.errors()[0]
-            where = "".join(f"{part}: " for part in first["loc"])
-            raise MirrorError(f"this version cannot read {folder / RECORD_NAME}: {where}{first['msg']}") from None
+            raise MirrorError(f"this version cannot read {folder / RECORD_NAME}: {first_problem(error)}") from None
 
     @classmethod
     def for_job(cls, folder: Path, url: str, lease: float) -> "MirrorRecord":

@@ -123,7 +123,7 @@ def local_folder(source: str | os.PathLike[str], needs: Needs) -> LocalFolder:
         return LocalFolder(Path(os.path.expanduser(source)))  # noqa: PTH111 - unlike pathlib's, it never raises
     if needs != "checkpoints":
         return _MirrorFolder(Replica(checked_url(source)), needs)
-    url, checkpoint = run_and_checkpoint(str(source))
+    url, checkpoint = run_and_checkpoint(source)
     return _MirrorFolder(Replica(url), needs, checkpoint)
 
 
@@ -134,7 +134,7 @@ def current_folder(source: str | os.PathLike[str]) -> LocalFolder:
     """
     if not is_bucket_url(source):
         return LocalFolder(Path(source).expanduser().absolute())
-    url, checkpoint = run_and_checkpoint(str(source))
+    url, checkpoint = run_and_checkpoint(source)
     key = (process.pid, url)
     replica = _shared_replicas.get(key) or _shared_replicas.setdefault(key, Replica(url))
     folder = _MirrorFolder(replica, "checkpoints", checkpoint)
@@ -154,7 +154,7 @@ def local_checkpoint(source: str | os.PathLike[str], scratch: Path) -> Generator
     if not is_bucket_url(source):
         yield Path(source).absolute()
         return
-    url, path = run_and_checkpoint(str(source))
+    url, path = run_and_checkpoint(source)
     try:
         with Bucket(url) as bucket:
             found = read_head(bucket)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from ...common.anchor import Following
 from ...common.checksums import checksum_of_bytes, checksum_of_file
-from ...common.losses import report_loss
+from ...common.errors import report_loss
 from ...common.manifest import MANIFEST_NAME, CheckpointError, Manifest, name_in_manifest, path_of
 from ..events import CheckpointDeleted, CheckpointSaved, CheckpointSlimmed, MediaLogged
 from ..journal.format import JOURNAL_NAME, end_of_whole_lines, media_in, mentions, skim

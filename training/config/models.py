@@ -25,11 +25,7 @@ from ...common.settings.checks import (
     read_by,
 )
 from ...listeners.selection import MetricSelection
-from ...policies.build import build_policies
-from ...policies.config import CheckpointConfig as CheckpointConfig
 from ...policies.config import ConfigModel, Entries, PolicyConfig
-from ...policies.decide import PolicySet
-from ...trackers.base import ResultTracker
 from ...trackers.mirror import PathOrUrl, checked_url, run_and_checkpoint
 from ..checkpoints.store import Checkpoint
 from .params import validated
@@ -44,7 +40,7 @@ _OR_NAMES = BeforeValidator(
 
 
 def _read_mirror_url(value: object) -> str:
-    url, checkpoint = run_and_checkpoint(checked_url(value))
+    url, checkpoint = run_and_checkpoint(value)
     if checkpoint is not None:
         raise ConfigError(f"names a checkpoint; the run's copy is {url}")
     if unknown := [found for found in re.findall(r"<[^<>]*>", url) if found != _FOLDER_NAME]:
@@ -142,11 +138,6 @@ class RunConfig(PolicyConfig):
         if self.resume_items is not None and not self.resume and self.from_checkpoint is None:
             raise ConfigError("limits what is loaded, so it needs `from_checkpoint` or `resume`", "resume_items")
         return self
-
-
-def policies_of(config: RunConfig, tracker: ResultTracker) -> PolicySet:
-    """A config's policies, listening to `tracker`. Raises :class:`ConfigError` with a bad entry's place."""
-    return build_policies(config, tracker)
 
 
 def params_of(config: RunConfig, model: type[Any] | None) -> Any:

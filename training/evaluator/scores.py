@@ -17,6 +17,7 @@ from ...trackers.values import join_key
 from ..checkpoints.manager import CheckpointManager
 from ..step_values import StepValues
 
+_POLL_SECONDS = 0.1
 _REMOTE_POLL_SECONDS = 0.5
 _CLOCK_SKEW_SECONDS = 600.0
 _SECONDS_FOR_LAST_POLL = 5.0
@@ -48,7 +49,7 @@ class Follower:
         self._thread: threading.Thread | None = None
         if not log.may_block:
             self._poll(log.poll)  # A log that is there but cannot be read is the caller's error.
-        if log.may_block:
+        if log.may_block:  # That may have shown only now.
             self._read_in_background()
 
     def take(self, *, now: bool = False) -> Iterator[MetricsLogged]:
@@ -113,10 +114,7 @@ class Follower:
             return False
         # What a file gets after the first look is new, even if the other machine's clock is a little behind.
         came_later = not self._is_first_poll and self._thread is None
-        return event.time < self._since - came_later * _CLOCK_SKEW_SECONDS
-
-
-_POLL_SECONDS = 0.1
+        return event.time < self._since - (_CLOCK_SKEW_SECONDS if came_later else 0)
 
 
 class LateScores:

@@ -14,8 +14,7 @@ from mlflow.entities import RunStatus
 from mlflow.exceptions import MlflowException
 from requests import HTTPError
 
-from ....common.errors import ConfigError, JournalError, ResultbusError, in_words, report
-from ....common.losses import report_loss
+from ....common.errors import ConfigError, JournalError, ResultbusError, in_words, report, report_loss
 from ....common.manifest import MANIFEST_NAME, CheckpointError, Manifest, files_in
 from ....common.secrets import HIDDEN, redact
 from ...base import output_folder

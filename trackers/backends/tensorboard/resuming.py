@@ -37,8 +37,8 @@ from .records import Records, is_system_sample
 OWN_NAME = re.compile(r"events\.out\.tfevents\.[\d.]+\.(?P<run>[0-9a-f]{32})(?P<params>\.params)?")
 """The name of an event file that we have written."""
 
-# Each resume would add them to the files again. A point has about 50 bytes.
 _ZEROS = re.compile(rb"\0{16,}")
+# Each resume would add them to the files again. A point has about 50 bytes.
 _MOST_COPIES = 100_000
 _MOST_COPIED_BYTES = 64 << 20
 
