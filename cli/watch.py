@@ -1,24 +1,18 @@
 """`resultbus watch`: stop a job by what it logs, without touching its code.
 
-The job is a command that it starts, or a process that runs already. Where the log is what the job prints, that is
-passed on while it is read.
+The job is a command that it starts, a process that runs already, or what writes to its standard input.
 """
 
-import math
 import os
-import select
 import signal
-import subprocess
-import sys
-import threading
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import psutil
 import typer
 
 from ..common.errors import ConfigError, ResultbusError, located
@@ -29,17 +23,17 @@ from ..listeners.logs.text.printed import StreamReader
 from ..listeners.selection import closest_keys
 from ..policies.base import Stop
 from ..policies.offline.watch import Watcher
+from ..trackers.events import Event, MetricsLogged
 from . import options
+from .job_output import JobOutput, Relay, relay_standard_input
+from .jobs import POLL_SECONDS, Command, Job, Pipeline, RunningProcess
 from .output import complain, drop_unread_output, say
+from .safe_moment import Obstacle, SafeMoment
 
 _SECONDS_TO_FIRST_VALUE = 60
 _MANY_REPEATS = 5
-_POLL_SECONDS = 0.05
-_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_CHUNK_BYTES = 1 << 16
-# A process that the job has left behind may hold its output open for ever.
-_QUIET_SECONDS = 1.0
-_STDIN, _STDOUT, _STDERR = 0, 1, 2
+_MOST_OBSTACLES_NAMED = 10
+_FAILED = 2
 
 
 def _stop_option(text: str, *names: str, **settings: Any) -> Any:
@@ -65,6 +59,10 @@ def watch(
     patience: options.Patience = None,
     patience_steps: options.PatienceSteps = None,
     min_delta: options.MinDelta = None,
+    settle: Annotated[
+        str, _stop_option("First give a save so long to begin, after a value or another file.", metavar="DURATION")
+    ] = "10s",
+    max_wait: Annotated[str, _stop_option("Wait at most so long for the job's saves.", metavar="DURATION")] = "30m",
     signal_name: Annotated[
         str | None, _stop_option("Send this. Default: TERM, unless there is a stop file.", "--signal", metavar="NAME")
     ] = None,
@@ -79,7 +77,8 @@ def watch(
 ) -> None:
     """Follow a log as it grows, and stop its job when a policy says so.
 
-    What the log holds before COMMAND starts is ignored. Exits 0 if a policy stopped the job, and else as the job did.
+    What the log holds before COMMAND starts is ignored. The signal waits until the job is not saving.
+    Exits 0 only if the job was watched to its stop, or to an end with status 0.
     """
     watcher = Watcher(options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta).resolved())
     if not watcher.policies.stoppers:
@@ -87,245 +86,45 @@ def watch(
     if command and pid:
         raise ConfigError("give either a command or --pid, not both")
     seconds = options.seconds_in(interval, "--interval")
-    action = None if dry_run else _StopAction(signal_name, grace, stop_file)
+    action = None if dry_run else _StopAction(signal_name, grace, max_wait, stop_file)
+    settle_seconds = options.seconds_in(settle, "--settle", may_be_zero=True)
     request = watcher.request(options.hints(step_column, pattern))
     stream = StreamReader(request) if log == "-" else None
     followed = Log(log, request) if stream is None else Log("the output", request, stream)
     with ExitStack() as held:
         held.callback(drop_unread_output)
-        job = None if pid is None else _RunningProcess(pid)
+        job: Job | None = None if pid is None else RunningProcess(pid)
+        piped = None
         if command:
             if stream is None:
                 followed.skip_existing()
-            job = _Command(command, None if stream is None else _JobOutput(stream))
+            job = Command(command, None if stream is None else JobOutput(stream))
             held.enter_context(job.passing_signals_on())
-        piped = _Relay(_STDIN, _STDOUT, stream.add_stream()) if stream is not None and not command else None
-        raise typer.Exit(_Supervisor(followed, watcher, job, stream, piped).run(action, seconds))
-
-
-class _Relay:
-    """Copies `source` to `target` on a thread. If nobody takes the output any more, the job is not held up."""
-
-    def __init__(self, source: int, target: int, read_along: Callable[[bytes], None]) -> None:
-        self.source = source
-        self.target = target
-        self._read_along = read_along
-        self._quiet_since: float | None = time.monotonic()
-        self._thread = threading.Thread(target=self._copy, name="resultbus-relay", daemon=True)
-        self._thread.start()
-
-    @property
-    def has_ended(self) -> bool:
-        return not self._thread.is_alive()
-
-    def drain(self, quiet_seconds: float = _QUIET_SECONDS) -> None:
-        """Wait for the end of the output, or until nothing has come for so long."""
-        began = time.monotonic()
-        while not self.has_ended:
-            since = self._quiet_since
-            if since is not None and time.monotonic() - max(since, began) > quiet_seconds:
-                return
-            self._thread.join(0.05)
-
-    def _copy(self) -> None:
-        with suppress(OSError):  # A terminal ends with an error.
-            while data := os.read(self.source, _CHUNK_BYTES):
-                self._quiet_since = None
-                with suppress(OSError):
-                    self._write(memoryview(data))
-                self._read_along(data)
-                self._quiet_since = time.monotonic()
-        self._read_along(b"")
-
-    def _write(self, data: memoryview) -> None:
-        while data:
-            try:
-                data = data[os.write(self.target, data) :]
-            except BlockingIOError:  # Another program has left it non-blocking.
-                select.select([], [self.target], [])
-
-
-class _JobOutput:
-    """Stands in for our two outputs: a terminal for a terminal, so that progress bars stay as they are, else a pipe."""
-
-    def __init__(self, reader: StreamReader) -> None:
-        self._reader = reader
-        self._relays: list[_Relay] = []
-
-    @contextmanager
-    def connecting(self) -> Generator[dict[str, Any]]:
-        """Start the job inside, with these arguments of `Popen`."""
-        # If both go to one place, one stream keeps their order.
-        targets = [_STDOUT] if os.path.sameopenfile(_STDOUT, _STDERR) else [_STDOUT, _STDERR]
-        ends = {target: _terminal() if _is_terminal(target) else os.pipe() for target in targets}
-        takers = [self._reader.add_stream() for _ in targets]
-        self._relays = [_Relay(ends[target][0], target, take) for target, take in zip(targets, takers, strict=True)]
-        if terminals := [relay for relay in self._relays if _is_terminal(relay.target)]:
-            _copy_sizes(terminals)
-            signal.signal(signal.SIGWINCH, lambda _number, _frame: _copy_sizes(terminals))
-        try:
-            environment = os.environ | {"PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED") or "1"}
-            yield {"stdout": ends[_STDOUT][1], "stderr": ends[targets[-1]][1], "env": environment}
-        finally:
-            for _, jobs_end in ends.values():
-                os.close(jobs_end)
-
-    def drain(self) -> None:
-        """Pass on the rest of what a job that has ended wrote."""
-        for relay in self._relays:
-            relay.drain()
-
-
-def _is_terminal(target: int) -> bool:
-    return sys.platform != "win32" and os.isatty(target)
-
-
-def _terminal() -> tuple[int, int]:
-    import termios
-
-    ours, jobs = os.openpty()
-    settings = termios.tcgetattr(jobs)
-    settings[1] &= ~termios.OPOST  # The real terminal turns a newline into what it needs.
-    termios.tcsetattr(jobs, termios.TCSANOW, settings)
-    return ours, jobs
-
-
-def _copy_sizes(terminals: list[_Relay]) -> None:
-    import fcntl
-    import termios
-
-    for relay in terminals:
-        with suppress(OSError):
-            fcntl.ioctl(relay.source, termios.TIOCSWINSZ, fcntl.ioctl(relay.target, termios.TIOCGWINSZ, bytes(8)))
-
-
-class _Job(ABC):
-    """A process that is being watched."""
-
-    @abstractmethod
-    def wait(self, timeout: float | None) -> int | None:
-        """Its exit status as a shell gives it, or None if it still runs after `timeout` seconds."""
-
-    @abstractmethod
-    def stop(self, number: signal.Signals, grace: float) -> None:
-        """Send the signal, and give it `grace` seconds to end."""
-
-
-class _Command(_Job):
-    """A command in a session of its own, so that a signal reaches all of it and nothing else.
-
-    It writes to `output` if there is one, and has not ended before all of that is passed on.
-    """
-
-    def __init__(self, words: list[str], output: _JobOutput | None = None) -> None:
-        self._output = output
-        try:
-            with output.connecting() if output else nullcontext(dict[str, Any]()) as streams:
-                self._process: subprocess.Popen[Any] = subprocess.Popen(words, start_new_session=True, **streams)
-        except OSError as error:
-            raise ConfigError(f"cannot start {words[0]!r}: {error.strerror}") from None
-
-    @contextmanager
-    def passing_signals_on(self) -> Generator[None]:
-        """Inside, Ctrl-C and a scheduler's signals go to the job. The terminal no longer sends them there."""
-        with ExitStack() as undo:
-            for number in (signal.Signals[name] for name in _PASSED_ON if hasattr(signal, name)):
-                if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup, which the job has inherited.
-                    earlier = signal.signal(number, lambda got, _: self._send(got))
-                    undo.callback(signal.signal, number, earlier)
-            yield
-
-    def wait(self, timeout: float | None) -> int | None:
-        with suppress(subprocess.TimeoutExpired):
-            status = self._process.wait(timeout)
-            if self._output is not None:
-                self._output.drain()
-            return status if status >= 0 else 128 - status
-        return None
-
-    def stop(self, number: signal.Signals, grace: float) -> None:
-        # Noted first: a launcher such as torchrun gives its workers sessions of their own, and may end before them.
-        members = self._members()
-        deadline = time.monotonic() + grace
-        self._send(number)
-        while any(map(_is_running, members)) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-        if alive := set(filter(_is_running, [*members, *self._members()])):
-            complain(f"{len(alive)} of the job's processes outlived {number.name} and the grace time, and are killed")
-            for member in alive:
-                with suppress(psutil.Error):
-                    member.kill()
-        self.wait(None)
-
-    def _send(self, number: int) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            if hasattr(os, "killpg"):
-                os.killpg(self._process.pid, number)
-            elif number != signal.SIGINT:  # On Windows the job shares the console, and hears Ctrl-C by itself.
-                self._process.terminate()
-
-    def _members(self) -> list[psutil.Process]:
-        """The command's process, those of its session, and all that descend from them."""
-        found: dict[psutil.Process, None] = {}
-        for process in psutil.process_iter():  # pyright: ignore[reportUnknownMemberType]
-            with suppress(psutil.Error, OSError):
-                if (os.getsid(process.pid) if hasattr(os, "getsid") else process.pid) == self._process.pid:
-                    found |= dict.fromkeys([process, *process.children(recursive=True)])
-        return list(found)
-
-
-class _RunningProcess(_Job):
-    """Somebody else started it, so it is never killed, and its status cannot be known."""
-
-    def __init__(self, pid: int) -> None:
-        try:
-            self._process = psutil.Process(pid)
-            if os.name == "posix":
-                os.kill(pid, 0)  # So that a lack of permission shows now, and not when the stop is due.
-        except (psutil.NoSuchProcess, ProcessLookupError, OverflowError):
-            raise ConfigError(f"there is no process {pid}", "--pid") from None
-        except (psutil.AccessDenied, PermissionError):
-            raise ConfigError(f"you may not signal process {pid}", "--pid") from None
-
-    def wait(self, timeout: float | None) -> int | None:
-        began = time.monotonic()
-        while _is_running(self._process):
-            if timeout is not None and time.monotonic() - began >= timeout:
-                return None
-            time.sleep(_POLL_SECONDS)
-        return 0
-
-    def stop(self, number: signal.Signals, grace: float) -> None:
-        with suppress(psutil.NoSuchProcess):
-            self._process.send_signal(number)
-        if self.wait(grace) is None:
-            complain(f"process {self._process.pid} outlived {number.name} and the grace time; it is not ours to kill")
-
-
-def _is_running(process: psutil.Process) -> bool:
-    """False also if another process has got its id since, or if it only waits for its parent to notice its end."""
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+        elif stream is not None:
+            piped = relay_standard_input(stream)
+            job = job or Pipeline(piped)
+        # Other monitored keys, such as a training loss, may come at every step. Saves follow the main one.
+        keys = [watcher.policies.monitor.key] if watcher.policies.monitor else request.keys
+        moment = job and SafeMoment(job, None if stream else Path(os.path.realpath(log)), keys, settle_seconds)
+        raise typer.Exit(_Supervisor(followed, watcher, job, moment, stream, piped, seconds).run(action))
 
 
 class _StopAction:
     """What is done on a stop. It is checked when it is built, since that moment may be days away."""
 
-    def __init__(self, signal_name: str | None, grace: str, stop_file: Path | None) -> None:
-        self._signal = None if stop_file else signal.SIGTERM
+    def __init__(self, signal_name: str | None, grace: str, max_wait: str, stop_file: Path | None) -> None:
+        self.signal = None if stop_file else signal.SIGTERM
         if signal_name:
             with located("--signal"):
-                self._signal = read_signal(signal_name)
-                if self._signal != signal.SIGTERM and not hasattr(os, "killpg"):
+                self.signal = read_signal(signal_name)
+                if self.signal != signal.SIGTERM and not hasattr(os, "killpg"):
                     raise ConfigError(
-                        f"Windows cannot send {self._signal.name} to a job, only end it at once with TERM; "
+                        f"Windows cannot send {self.signal.name} to a job, only end it at once with TERM; "
                         "to let it save first, use --stop-file"
                     )
-        self._grace = options.seconds_in(grace, "--grace", may_be_zero=True)
+        self.max_wait = options.seconds_in(max_wait, "--max-wait", may_be_zero=True)
+        self.grace = options.seconds_in(grace, "--grace", may_be_zero=True)
         self._stop_file = stop_file
-        self.writes_file = stop_file is not None
         if stop_file is not None:
             if stop_file.exists():
                 raise ConfigError(
@@ -333,56 +132,66 @@ class _StopAction:
                 )
             require_writable(stop_file.parent, "--stop-file")
 
-    def take(self, stop: Stop, job: _Job | None) -> None:
+    def write_stop_file(self, stop: Stop) -> None:
         if self._stop_file is not None:
             try:
                 replace_file(self._stop_file, f"{stop.reason} at step {stop.step}: {stop.message}\n".encode())
             except OSError as error:
                 raise ConfigError(f"cannot write {self._stop_file}: {error.strerror}", "--stop-file") from None
-        if job is not None and self._signal is not None:
-            job.stop(self._signal, self._grace)
-        elif job is not None:
-            job.wait(None)
 
 
 class _Supervisor:
     """Watches one log and its job. `stream` reads the log if that is an output, and `piped` brings standard input."""
 
     def __init__(
-        self, log: Log, watcher: Watcher, job: _Job | None, stream: StreamReader | None, piped: _Relay | None
+        self,
+        log: Log,
+        watcher: Watcher,
+        job: Job | None,
+        moment: SafeMoment | None,
+        stream: StreamReader | None,
+        piped: Relay | None,
+        interval: float,
     ) -> None:
         self._log = log
         self._watcher = watcher
         self._job = job
+        self._moment = moment
         self._stream = stream
         self._piped = piped
-        self._job_needs_us = isinstance(job, _Command) or piped is not None
+        self._interval = interval
+        self._job_needs_us = isinstance(job, Command) or piped is not None
         """Whether the job is our child or writes through us. It has then just begun, and we must not leave it."""
         self._explained: set[str] = set()
+        self._earlier_keys = set(log.request.seen if stream is None else ())
+        self._unheard = set(log.request.keys)
+        self._status = 0
 
-    def run(self, action: _StopAction | None, interval: float) -> int:
+    def run(self, action: _StopAction | None) -> int:
         """Watch until the job ends or is stopped, and return the exit status."""
-        status = 0
         try:
-            if self._stops_job(action, interval):
-                return 0
+            if self._stops_job(action):
+                return self._status
         except Exception as error:
             # A job of days is worth more than its watch.
             if not self._job_needs_us:
                 raise
             cause = error if isinstance(error, ResultbusError) else f"{type(error).__name__}: {error}"
-            complain(f"{cause}. The job goes on, and nothing will stop it early")
-            status = 2
-        if self._piped is not None:
-            self._piped.drain(quiet_seconds=math.inf)
-        return (self._job.wait(None) or 0) if isinstance(self._job, _Command) else status
-
-    def _stops_job(self, action: _StopAction | None, interval: float) -> bool:
-        try:
-            stop = self._first_stop(interval)
+            self._fail(f"{cause}. The job goes on, and nothing will stop it early")
         finally:
             if self._stream is not None:
                 self._stream.close()
+        if self._piped is not None:
+            self._piped.drain()
+        return (self._job.wait() if isinstance(self._job, Command) else 0) or self._status
+
+    def _fail(self, problem: str) -> None:
+        complain(problem)
+        self._status = _FAILED
+
+    def _stops_job(self, action: _StopAction | None) -> bool:
+        """Whether we have ended the job, and have nothing more to pass on."""
+        stop = self._first_stop()
         self._watcher.report_strays(self._log.name)
         if stop is None:
             return False
@@ -392,42 +201,63 @@ class _Supervisor:
                 say(f"resultbus: {message}")
             else:  # Standard output is the job's alone.
                 complain(message)
-        if action is not None:
-            action.take(stop, self._job)
-        # What writes to our standard input ends when that closes, unless it has been asked to end by itself.
-        return action is not None and not (self._piped and (self._job or action.writes_file))
+        if action is None:
+            return False
+        action.write_stop_file(stop)
+        if self._job is None or self._moment is None:
+            return True
+        if action.signal is not None:
+            return _Ending(self._job, self._moment, self._log, action, self._fail).run(self._interval)
+        if self._stream is not None:
+            self._stream.close()
+        self._job.wait()
+        return self._piped is None
 
-    def _first_stop(self, interval: float) -> Stop | None:
-        """Wait for a stop. Returns None if the job ends first, or without a job if the log or its run has ended."""
+    def _first_stop(self) -> Stop | None:
+        """Wait for a stop. Returns None if the job ends first, or without a job if the log's run has ended."""
         log = self._log
-        watcher = self._watcher
         job = self._job
         is_announced = False
         began = time.monotonic()
         while True:
-            is_all = self._piped is not None and self._piped.has_ended
-            stop = watcher.hear(log.poll())
+            stop = self._hear()
             if log.problem and not is_announced:
                 complain(f"waiting for the log. {log.problem}")
             is_announced = True
-            self._note_readings()
             if not self._job_needs_us or time.monotonic() - began > _SECONDS_TO_FIRST_VALUE:
                 _note_missing_keys(log)
-            if job is not None and job.wait(0 if stop else interval) is not None:
-                break
-            if stop is not None:
+            if stop is not None and (job is None or isinstance(job, Pipeline) or job.wait(0) is None):
                 return stop
+            if self._moment is not None:
+                self._moment.glance()
+            if self._watcher.has_ended if job is None else job.wait(self._interval) is not None:
+                break
             if job is None:
-                if watcher.has_ended or is_all:
-                    break
-                time.sleep(interval)
-        watcher.hear(log.poll())
-        self._note_readings()
+                time.sleep(self._interval)
+        stop = self._hear()
+        if stop is not None and isinstance(job, Pipeline):  # A stored log, piped in, has its answer too.
+            return stop
+        # A reader may hold back a key's only value. What it saw before the job began was another job's.
+        missing = self._unheard - (set(log.request.seen) - self._earlier_keys)
         if log.problem:
-            complain(f"the job has ended, and nothing was watched. {log.problem}")
-        else:
-            watcher.end()
+            self._fail(f"the job has ended, and nothing was watched. {log.problem}")
+        elif missing:
+            key = min(missing)
+            advice = "it has only an earlier job's" if key in log.request.seen else closest_keys(key, log.request.seen)
+            self._fail(f"the job has ended unwatched, since {log.name} got no value of {key!r}; {advice}")
         return None
+
+    def _hear(self) -> Stop | None:
+        events = self._noting_keys(self._log.poll())
+        stop = self._watcher.hear(events if self._moment is None else self._moment.hearing(events))
+        self._note_readings()
+        return stop
+
+    def _noting_keys(self, events: Iterable[Event]) -> Iterator[Event]:
+        for event in events:
+            if self._unheard and type(event) is MetricsLogged:
+                self._unheard.difference_update(event.metrics)
+            yield event
 
     def _note_readings(self) -> None:
         """Say how a printed log is read, as soon as that is known."""
@@ -442,6 +272,109 @@ class _Supervisor:
             if reading.repeats >= _MANY_REPEATS and 2 * reading.repeats > reading.values:
                 advice = "only the last at each counts; see --step-column"
                 request.report_once(("repeats", key), f"{key!r} has many values at one step, and {advice}")
+
+
+class _Ending:
+    """Ends a job at a safe moment. `fail` is told if that did not go as it should."""
+
+    def __init__(
+        self, job: Job, moment: SafeMoment, log: Log, action: _StopAction, fail: Callable[[str], None]
+    ) -> None:
+        self._job = job
+        self._moment = moment
+        self._log = log
+        self._action = action
+        self._fail = fail
+        self._named: set[str] = set()
+        self._seconds_between_polls = 0.0
+        self._next_poll = 0.0
+        self._is_hurried = False
+
+    def run(self, interval: float) -> bool:
+        """Returns False if the job has ended by itself, or if its output is still to be passed on."""
+        job = self._job
+        self._seconds_between_polls = interval if self._log.may_block else 0.0
+        self._moment.begin(interval)
+        job.hold_ctrl_c = self._hurry
+        try:
+            if not self._signal_safely(self._action.signal, lambda: job.wait(0) is not None):
+                return False
+        finally:
+            job.hold_ctrl_c = lambda: False
+        if isinstance(job, Pipeline) and not job.roots:  # Whoever writes to it ends at its next write.
+            job.relay.close_at_our_end()
+            return True
+        deadline = time.monotonic() + self._action.grace
+        while job.members() and time.monotonic() < deadline:
+            self._read_log()
+            self._obstacle()  # A save that the signal sets off is followed too.
+            time.sleep(POLL_SECONDS)
+        if alive := job.members():
+            outlived = f"{len(alive)} of the job's processes outlived the signal and the grace time"
+            if not isinstance(job, Command):
+                self._fail(f"{outlived}, such as {alive[0].pid}; they are not ours to kill")
+                return False
+            complain(f"{outlived}, and are killed")
+            self._signal_safely(None, lambda: not job.members())
+        job.wait()
+        return isinstance(job, Command)
+
+    def _signal_safely(self, number: signal.Signals | None, has_ended: Callable[[], bool]) -> bool:
+        """Wait for a safe moment and send the signal, or without one kill the job. False if it ends before that."""
+        began = time.monotonic()
+        while not has_ended():
+            self._read_log()
+            obstacle = self._obstacle()
+            waited = time.monotonic() - began
+            is_over = waited >= self._action.max_wait
+            # The last tenth of the time is spent on finding at least a moment between two files.
+            is_late = waited >= 0.9 * self._action.max_wait
+            if obstacle is not None and not is_over and (obstacle.is_open_file or not is_late):
+                self._name(obstacle)
+            elif self._job.signal_if(number, partial(self._is_still_safe, is_late=is_late, is_over=is_over)):
+                if obstacle is not None:
+                    self._admit(obstacle)
+                return True
+            time.sleep(POLL_SECONDS)
+        return False
+
+    def _is_still_safe(self, stands_still: bool, *, is_late: bool, is_over: bool) -> bool:
+        if not self._log.may_block:  # The job is suspended, and must not wait for a server.
+            self._read_log()
+        obstacle = self._obstacle()
+        if is_late:
+            return is_over or obstacle is None or not obstacle.is_open_file
+        return stands_still and obstacle is None
+
+    def _admit(self, obstacle: Obstacle) -> None:
+        problem = f"--max-wait is over, so the job is stopped without waiting any longer for {obstacle.what}"
+        if obstacle.is_write:
+            self._fail(f"{problem}. Its last save may be incomplete")
+        else:
+            complain(problem)
+
+    def _read_log(self) -> None:
+        if time.monotonic() >= self._next_poll:
+            self._next_poll = time.monotonic() + self._seconds_between_polls
+            with suppress(ResultbusError):  # The stop is due, whatever the log holds from here on.
+                deque(self._moment.hearing(self._log.poll()), maxlen=0)
+
+    def _obstacle(self) -> Obstacle | None:
+        obstacle = self._moment.obstacle()
+        return None if obstacle and self._is_hurried and not obstacle.is_write else obstacle
+
+    def _name(self, obstacle: Obstacle) -> None:
+        if obstacle.what not in self._named and len(self._named) < _MOST_OBSTACLES_NAMED:
+            self._named.add(obstacle.what)
+            complain(f"waiting for {obstacle.what}")
+
+    def _hurry(self) -> bool:
+        """The first Ctrl-C ends the wait for a save that has not begun. Only the second can cut one short."""
+        was_hurried, self._is_hurried = self._is_hurried, True
+        if not was_hurried:
+            with suppress(RuntimeError):  # The signal may come in the middle of another message.
+                complain("the job is stopped as soon as it is not saving; Ctrl-C again interrupts it now")
+        return not was_hurried
 
 
 def _note_missing_keys(log: Log) -> None:

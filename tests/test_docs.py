@@ -155,6 +155,7 @@ def test_a_command_of_the_manual_runs(command, request, monkeypatch):
         command = command.replace("http://localhost:5000", request.getfixturevalue("server_uri"))
     with subprocess.Popen(python_command("import time; time.sleep(100)"), stderr=subprocess.DEVNULL) as job:
         command = re.sub(r"--pid \d+", f"--pid {job.pid} --grace 0", command.partition(" > ")[0].partition("  #")[0])
+        command = re.sub(r"( watch \S+)", r"\1 --settle 0", command)
         words = (("*" in word and sorted(map(str, Path().glob(word)))) or [word] for word in shlex.split(command)[1:])
         try:
             said = resultbus(*(sys.executable if word == "python" else word for word in itertools.chain(*words)))

@@ -10,12 +10,12 @@ from resultbus.listeners import LogError, read_log
 from resultbus.listeners.logs.base import Request
 from resultbus.listeners.logs.reading import Log
 from resultbus.policies.offline.watch import Watcher
-from resultbus.trackers import ResultbusWarning, TensorBoardTracker
+from resultbus.trackers import TensorBoardTracker
 from support import LOSS, log_points, python_command, quiet_run, read_journal, readers, train, wait_for
 from support.cli import resultbus
 from support.logs import append, losses_csv, series, write
 
-POLICY = ["--monitor", "loss", "--mode", "min", "--patience", "2", "--interval", "0.02"]
+POLICY = ["--monitor", "loss", "--mode", "min", "--patience", "2", "--interval", "0.02", "--settle", "0"]
 WATCH = [sys.executable, "-m", "resultbus", "watch"]
 
 
@@ -42,7 +42,7 @@ def test_it_stops_an_unmodified_summary_writer_script_in_a_folder_of_its_own_cho
             writer.add_scalar("val/loss", abs(epoch - 3), epoch)
             time.sleep(0.05)
     """
-    flags = ["--monitor", "val/loss", "--mode", "min", "--patience", "5"]
+    flags = ["--monitor", "val/loss", "--mode", "min", "--patience", "5", "--interval", "0.1"]
     result = subprocess.run(
         [*WATCH, "runs", *flags, "--", *python_command(script)], capture_output=True, text=True, timeout=120
     )
@@ -91,7 +91,7 @@ def test_a_job_that_ends_by_itself_gives_its_own_status(ending, status):
 
 def test_a_dry_run_only_reports_and_a_stop_file_is_all_that_the_job_gets():
     outcome = resultbus(
-        "watch", "log.csv", *POLICY, "--dry-run", *job([1, 2, 3], after="time.sleep(1); sys.exit(7)"), status=7
+        "watch", "log.csv", *POLICY, "--dry-run", *job([1, 2, 3], after="time.sleep(0.4); sys.exit(7)"), status=7
     )
     assert outcome.out.startswith("resultbus: would stop at step 3")
     waiting = "while not os.path.exists('STOP'): time.sleep(0.01)\ntime.sleep(0.2); open('saved', 'w')"
@@ -149,8 +149,8 @@ def test_the_job_is_stopped_though_nobody_reads_the_output():
 
 
 def test_a_key_that_a_log_lacks_is_named_at_once(reports):
-    with subprocess.Popen(["sleep", "0.5"]) as process, pytest.warns(ResultbusWarning):
-        resultbus("watch", losses_csv([1]), *POLICY, "--monitor", "los", "--pid", process.pid)
+    with subprocess.Popen(["sleep", "0.3"]) as process:
+        resultbus("watch", losses_csv([1]), *POLICY, "--monitor", "los", "--pid", process.pid, status=2)
     assert reports() == ["resultbus: log.csv has no 'los' yet; the closest keys are 'loss'"]
 
 
@@ -160,7 +160,8 @@ def test_a_running_process_is_signalled_but_never_killed():
         assert process.wait() == -signal.SIGTERM
     Path("log.csv").unlink()
     with subprocess.Popen(job([1, 2, 3], "signal.signal(signal.SIGTERM, signal.SIG_IGN)")[1:]) as process:
-        assert "not ours to kill" in resultbus("watch", "log.csv", *POLICY, "--pid", process.pid, "--grace", "0.1").err
+        outcome = resultbus("watch", "log.csv", *POLICY, "--pid", process.pid, "--grace", "0.1", status=2)
+        assert "not ours to kill" in outcome.err
         assert process.poll() is None
         process.kill()
 
@@ -183,17 +184,17 @@ def test_a_log_that_cannot_be_read_is_said_loudly_and_costs_the_job_nothing():
     assert "'oops' is no number. The job goes on, and nothing will stop it early" in outcome.err
 
 
-def test_a_metric_or_a_log_that_never_came_is_said():
-    with pytest.warns(ResultbusWarning, match="without the monitored metric 'f1'.*closest keys are 'loss'"):
-        resultbus("watch", "log.csv", *POLICY, "--monitor", "f1", *job([1], after=""))
-    assert (
-        "nothing was watched. other.csv: does not exist" in resultbus("watch", "other.csv", *POLICY, "--", "true").err
-    )
+def test_a_job_whose_metric_or_log_never_came_was_not_watched():
+    misspelt = resultbus("watch", "log.csv", *POLICY, "--monitor", "f1", *job([1], after=""), status=2)
+    assert "got no value of 'f1'; the closest keys are 'loss'" in misspelt.err
+    assert "only an earlier job's" in resultbus("watch", "log.csv", *POLICY, "--", "true", status=2).err
+    assert "other.csv: does not exist" in resultbus("watch", "other.csv", *POLICY, "--", "true", status=2).err
+    resultbus("watch", "other.csv", *POLICY, "--", "sh", "-c", "exit 7", status=7)
 
 
 def test_a_timer_stops_a_job_that_logs_nothing():
     Path("run.yaml").write_text("stop: {type: timer, duration: 0.2}")
-    assert "timer" in resultbus("watch", "log.csv", "--config", "run.yaml", "--interval", "0.02", "--", "sleep", 60).out
+    assert "timer" in resultbus("watch", "log.csv", "--config", "run.yaml", *POLICY[-4:], "--", "sleep", 60).out
 
 
 def watcher():

@@ -12,11 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from support import python_command
+from support import python_command, wait_for
+from support.cli import resultbus
 
 pytestmark = pytest.mark.heavy
 
-POLICY = ["--monitor", "val loss", "--mode", "min", "--patience", "2", "--interval", "0.02"]
+POLICY = ["--monitor", "val loss", "--mode", "min", "--patience", "2", "--interval", "0.02", "--settle", "0"]
 WATCH = [sys.executable, "-m", "resultbus", "watch", "-", *POLICY]
 STALLS = "for epoch, loss in enumerate([3, 1, 2, 2], 1): print(f'Epoch {epoch}: val loss {loss}.5', file=%s)"
 PRINTED = b"".join(b"Epoch %d: val loss %d.5\n" % pair for pair in enumerate([3, 1, 2, 2], 1))
@@ -32,21 +33,26 @@ def watched(script, *flags, **streams):
     return subprocess.run(command, timeout=100, check=False, **streams or {"capture_output": True})
 
 
+def watched_here(script, status=0):
+    """Quicker than `watched`. It returns our own messages, and the job's output goes to `capfdbinary`."""
+    return resultbus(*WATCH[3:], "--", *python_command(f"import os, sys, time\n{script}"), status=status).err
+
+
 @pytest.mark.parametrize("stream", ["stdout", "stderr"])
-def test_it_stops_a_script_that_never_flushes_and_passes_on_what_it_printed(stream):
-    done = watched(STALLS % f"sys.{stream}" + "\ntime.sleep(300)")
-    assert (done.returncode, done.stdout) == (0, PRINTED if stream == "stdout" else b"")
-    assert b"stop at step 4; early_stopping" in done.stderr
-    assert b"reading 'val loss' from lines such as 'Epoch 1: val loss 3.5'; its step is 'Epoch' on the" in done.stderr
+def test_it_stops_a_script_that_never_flushes_and_passes_on_what_it_printed(stream, capfdbinary):
+    said = watched_here(STALLS % f"sys.{stream}" + "\ntime.sleep(300)")
+    assert capfdbinary.readouterr() == ((PRINTED, b"") if stream == "stdout" else (b"", PRINTED))
+    assert "stop at step 4; early_stopping" in said
+    assert "reading 'val loss' from lines such as 'Epoch 1: val loss 3.5'; its step is 'Epoch' on the" in said
 
 
-def test_every_byte_and_the_status_of_a_job_that_ends_by_itself_come_through():
-    done = watched("sys.stdout.buffer.write(bytes(range(256)) * 4000 + b'\\nval loss 1.5')\nsys.exit(7)")
-    assert (done.returncode, done.stdout) == (7, bytes(range(256)) * 4000 + b"\nval loss 1.5")
-    assert b"ended without the monitored metric" not in done.stderr
+def test_every_byte_and_the_status_of_a_job_that_ends_by_itself_come_through(capfdbinary):
+    said = watched_here("sys.stdout.buffer.write(bytes(range(256)) * 4000 + b'\\nval loss 1.5')\nsys.exit(7)", 7)
+    assert capfdbinary.readouterr().out == bytes(range(256)) * 4000 + b"\nval loss 1.5"
+    assert "unwatched" not in said
 
 
-def test_a_job_has_a_terminal_of_the_same_size_if_we_have_one():
+def test_a_job_has_a_terminal_of_the_same_size_if_we_have_one(capfdbinary):
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("HHHH", 31, 97, 0, 0))
     script = f"print(*os.get_terminal_size(1), os.isatty(2), end='\\r')\n{STALLS % 'None'}\ntime.sleep(300)"
@@ -58,26 +64,31 @@ def test_a_job_has_a_terminal_of_the_same_size_if_we_have_one():
             shown += more
     os.close(screen)
     assert (shown[:11], b"val loss 1.5\r\n" in shown, b"\r\r" in shown) == (b"97 31 True\r", True, False)
-    assert watched("print(os.isatty(1), os.isatty(2))").stdout == b"False False\n"
+    watched_here("print(os.isatty(1), os.isatty(2))", status=2)
+    assert capfdbinary.readouterr().out == b"False False\n"
 
 
-def test_a_job_outlives_output_that_is_ambiguous_and_a_reader_that_has_gone():
-    script = "print('step 1 val loss 1.5 val loss 2.5')\ntime.sleep(0.3)\nprint('x' * 500_000)\nsys.exit(3)"
-    done = watched(script)
-    assert (done.returncode, len(done.stdout) > 500_000) == (3, True)
-    assert (b"--pattern" in done.stderr, b"The job goes on" in done.stderr) == (True, True)
+def test_a_job_outlives_output_that_is_ambiguous_and_a_reader_that_has_gone(capfdbinary):
+    script = "print('step 1 val loss 1.5 val loss 2.5')\ntime.sleep(0.3)\nprint('x' * 500_000)"
+    said = watched_here(script, status=2)
+    assert ("--pattern" in said, "The job goes on" in said) == (True, True)
+    assert len(capfdbinary.readouterr().out) > 500_000
     closed, writable = os.pipe()
     os.close(closed)
-    assert watched(script, stdout=writable, stderr=writable).returncode == 3
+    assert watched(f"{script}\nsys.exit(3)", stdout=writable, stderr=writable).returncode == 3
     os.close(writable)
 
 
-def test_a_process_that_the_job_leaves_behind_does_not_keep_us():
-    script = "if not os.fork():\n    while not os.path.exists('done'): time.sleep(0.05)\nelse: print('val loss 1.5')"
+def test_a_process_that_the_job_leaves_behind_does_not_keep_us_and_can_still_print():
+    script = (
+        "if os.fork(): print('val loss 1.5')\n"
+        "else:\n    while not os.path.exists('done'): time.sleep(0.05)\n    print('late'); open('printed', 'w')"
+    )
     try:
         assert watched(script).stdout == b"val loss 1.5\n"
     finally:
         Path("done").touch()
+    wait_for(Path("printed").exists)
 
 
 def test_without_a_command_it_reads_standard_input():

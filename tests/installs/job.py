@@ -76,7 +76,7 @@ def main(has_extras):
     assert "early_stopping" in resultbus("check", "--schema")
     assert "--monitor" in resultbus("watch", "--help")
     assert "stop at step 2" in resultbus(
-        "watch", "live.csv", *POLICY, "--patience=1", "--", sys.executable, "-c", WATCHED
+        "watch", "live.csv", *POLICY, "--patience=1", "--settle=0", "--", sys.executable, "-c", WATCHED
     )
     if has_extras:
         use_extras()
