@@ -77,6 +77,9 @@ PathOrUrl = Annotated[PathSetting, WrapValidator(_url_or_path)]
 class MirrorError(ResultbusError, RuntimeError):
     """An object store cannot be reached or refuses a request, or a run's copy in it cannot be used."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+
 
 class Transfer(NamedTuple):
     """The `size` bytes of a local file, from `start` on, that are or become the object `key`."""
