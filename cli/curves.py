@@ -3,11 +3,11 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..common.errors import JournalError, needs_extra
+from ..common.errors import ConfigError, JournalError, ResultbusError, needs_extra
 from ..listeners.logs.base import FIRST_DATE, Hints, LogError, Request, StartedOver
 from ..listeners.logs.columns import Column, Columns
 from ..listeners.logs.reading import Log
@@ -314,6 +314,30 @@ class FollowedRun:
         if _counts_alike(curve, of_x):
             return lambda steps, _: np.interp(steps, of_x.steps, of_x.values)
         return lambda _, times: np.interp(times, np.maximum.accumulate(of_x.times), of_x.values)
+
+
+def require_readable(errors: Mapping[FollowedRun, ResultbusError | None]) -> None:
+    """Raise if there is no run to show, or if a log cannot be read, which is most likely misspelt.
+
+    A sweep has its crashes, and they belong in its table. So a run folder's error is raised only if all have one.
+    """
+    if not errors:
+        raise ConfigError("no run meets the conditions", "--where")
+    have_all_failed = all(errors.values())
+    for run, error in errors.items():
+        if error and (run.folder is None or have_all_failed):
+            raise error
+
+
+def lack_among(runs: Sequence[FollowedRun], other_keys: Iterable[str] = ()) -> ResultbusError | None:
+    """What `--x` or `--metrics` names and none of the `runs` has. A misspelt pattern would only leave charts out."""
+    having = [run for run in runs if run.latest]
+    if having and all(run.lack_of_x() for run in having):
+        return having[0].lack_of_x()
+    keys = dict.fromkeys([*(key for run in having for key in run.latest), *other_keys])
+    if keys and (pattern := runs[0].chosen.without_match(keys)) is not None:
+        return ConfigError(f"{pattern!r} matches no key; {closest_keys(pattern, keys)}", "--metrics")
+    return None
 
 
 def _monitored_by(state: RunState) -> Monitored | None:

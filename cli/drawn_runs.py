@@ -11,7 +11,7 @@ from ..listeners.logs.reading import each_run
 from ..listeners.logs.runs import Lister, RunRow
 from ..listeners.selection import closest_keys
 from .charts import COLOURS
-from .curves import STEP, TIME, FollowedRun, Monitored
+from .curves import STEP, TIME, FollowedRun, Monitored, lack_among, require_readable
 from .replay import run_folder
 from .results import Fields, meeting
 
@@ -115,28 +115,17 @@ class DrawnRuns:
 
     def require_values(self) -> None:
         """Raise unless there is something to show, and it is what was asked for."""
-        if not self.runs:
-            raise ConfigError("no run meets the conditions", "--where")
-        # A sweep has its crashes, and they belong in its table. A log that cannot be read is most likely misspelt.
-        have_all_failed = all(run.error for run in self.runs)
-        for run in self.runs:
-            if run.error and (run.curves.folder is None or have_all_failed):
-                raise run.error
+        require_readable({run.curves: run.error for run in self.runs})
         if problem := self.lack():
             raise problem
 
     def lack(self) -> ResultbusError | None:
         """What a flag names and no run has."""
-        having = [run.curves for run in self.runs if run.curves.latest]
-        keys = {key: None for curves in having for key in curves.latest}
-        if having and all(curves.lack_of_x() for curves in having):
-            return having[0].lack_of_x()
-        if having and self._monitored and self._monitored.key not in keys:
+        keys = {key: None for run in self.runs for key in run.curves.latest}
+        if keys and self._monitored and self._monitored.key not in keys:
             key = self._monitored.key
             return ConfigError(f"no log has {key!r}; {closest_keys(key, keys)}", "--monitor")
-        if having and self.patterns and not any(curves.keys for curves in having):
-            return ConfigError(f"matches no key; {closest_keys(self.patterns[0], keys)}", "--metrics")
-        return None
+        return lack_among([run.curves for run in self.runs])
 
     def _follow(self, source: str) -> FollowedRun:
         return FollowedRun(

@@ -117,7 +117,7 @@ def _of_sparse(keys: Sequence[str], rows: Sequence[RunRow]) -> Column:
 def of_groups(groups: Sequence[Group[RunRow]], by: Sequence[Field], shown: Sequence[Field]) -> Listing:
     """A line for each setting, with means and standard deviations."""
     monitors = {group.monitor for group in groups} - {None}
-    bests = [_spread_cell(group.best, group.best.n) for group in groups]
+    bests = [spread_cell(group.best, group.best.n) for group in groups]
     if len(monitors) > 1:
         bests = [cell and f"{cell} {group.monitor}" for cell, group in zip(bests, groups, strict=True)]
     statuses = [_tally(group.rows) for group in groups]
@@ -230,7 +230,7 @@ def _values_of(keys: Sequence[str], rows: Sequence[RunRow], *, needs_best: bool)
 
 
 def _group_cell(group: Group[RunRow], shown: Field) -> str:
-    return cut(", ".join(_texts_in(group, shown))) or _spread_cell(group.spread(shown), size_of(group))
+    return cut(", ".join(_texts_in(group, shown))) or spread_cell(group.spread(shown), size_of(group))
 
 
 def _texts_in(group: Group[RunRow], shown: Field) -> list[str]:
@@ -239,7 +239,8 @@ def _texts_in(group: Group[RunRow], shown: Field) -> list[str]:
     return [] if None not in map(as_number, values) else list(dict.fromkeys(param_cells(values, 2**31)))
 
 
-def _spread_cell(spread: Spread, usual_count: int) -> str:
+def spread_cell(spread: Spread, usual_count: int) -> str:
+    """A mean with its standard deviation, and with its count if that is not the usual one."""
     if spread.mean is None:
         return ""
     std = "" if spread.std is None else f" ± {float(f'{spread.std:.2g}'):g}"

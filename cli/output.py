@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -11,7 +10,7 @@ from typing import Any, cast
 from rich.cells import cell_len
 
 from ..common.secrets import redact_message
-from ..common.terminal import print_lines
+from ..common.terminal import drop_unwritten, print_lines
 from ..common.text import printable
 from ..listeners.logs.base import Reading
 from ..listeners.series import Point
@@ -36,7 +35,7 @@ def drop_unread_output() -> None:
         try:
             stream.flush()
         except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            drop_unwritten(stream)
 
 
 def say_json(data: object) -> None:

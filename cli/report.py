@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..common.errors import ConfigError, ResultbusError, first_few
-from ..listeners.selection import closest_keys
-from ..trackers.thinning import Thinning
+from ..common.errors import first_few
 from ..training.outputs import Output
 from . import options
 from .output import complain, progress_bar, reading_lines, say
@@ -72,22 +70,18 @@ def report(
 
 
 def _write_once(followed: "RunsPage", output: Output) -> None:
+    from .curves import lack_among, require_readable
     from .pages.page import write_page
 
     with progress_bar("Reading") as progress:
         followed.refresh(final=True, progress=progress)
     runs = followed.runs
-    if not runs:
-        raise ConfigError("no run meets the conditions", "--where")
-    # A sweep has its crashes, and they belong in its table.
-    errors = [run.error for run in runs if run.error]
-    fatal = [run.error for run in runs if run.error and (run.curves.folder is None or len(errors) == len(runs))]
-    lacking = _lacking_x(followed)
-    if fatal or (lacking and len(lacking) == sum(bool(run.curves.latest) for run in runs)):
-        raise (fatal or lacking)[0]
-    _require_matches(followed)
-    for error in (*errors, *lacking):
-        complain(error)
+    require_readable({run.curves: run.error for run in runs})
+    if lack := lack_among([run.curves for run in runs], (key for run in runs for key, _ in run.media)):
+        raise lack
+    for run in runs:
+        if problem := run.error or (run.curves.latest and run.curves.lack_of_x()):
+            complain(problem)
     write_page(output, followed.page(_notes(followed)))
     say(f"Wrote {output.path}")
     if printed := next((run for run in runs if run.curves.log.request.readings), None):
@@ -148,17 +142,6 @@ def _reporting_once() -> Generator[None]:
         yield
     finally:
         logger.removeFilter(is_news)
-
-
-def _require_matches(followed: "RunsPage") -> None:
-    """A misspelt pattern would only leave its charts out."""
-    keys = dict.fromkeys(key for run in followed.runs for key in (*run.curves.latest, *(key for key, _ in run.media)))
-    if (pattern := Thinning.of(metrics=followed.reading.patterns).without_match(keys)) is not None:
-        raise ConfigError(f"{pattern!r} matches no key; {closest_keys(pattern, keys)}", "--metrics")
-
-
-def _lacking_x(followed: "RunsPage") -> list[ResultbusError]:
-    return [lack for run in followed.runs if run.curves.latest and (lack := run.curves.lack_of_x())]
 
 
 def _notes(followed: "RunsPage") -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ...common.plain import param_text
 from ..cells import best_cell, param_cells, status_cell
+from ..listing import best_heading, spread_cell
 from ..output import figure, listed
 from ..results import Field, Fields, Group, Spread
 from .shown_run import ShownRun
@@ -59,7 +60,7 @@ def runs_table(
         Column("Sweep", [str(entry.sweep) if entry.sweep and numbers_sweeps else "" for entry in entries]),
         Column("Copy of", [entry.copy_of for entry in entries], "copy_of"),
         Column("Step", [_progress(run) for run in runs]),
-        Column(_best_heading(monitored), bests, "best"),
+        Column(best_heading(monitored), bests, "best"),
         Column("At", [str(run.best.step) if run.best else "" for run in runs], "best_step"),
         *(value_column(field.name, [field.as_shown(run.row) for run in runs]) for field in shown),
         *(value_column(name_of("params", key), param_values(key, entries)) for key in params),
@@ -81,7 +82,7 @@ def groups_table(
     monitored = {group.monitor for group in groups} - {None}
 
     def spreads(heading: str, found: Iterable[Spread]) -> Column:
-        return Column(heading, [_spread_cell(*pair) for pair in zip(found, map(len, members), strict=True)])
+        return Column(heading, [spread_cell(*pair) for pair in zip(found, map(len, members), strict=True)])
 
     return _filled(
         [
@@ -89,7 +90,7 @@ def groups_table(
             Column("Runs", [str(len(runs)) for runs in members]),
             Column("Running", [str(sum(run.row.get("status") == "running" for run in runs) or "") for runs in members]),
             Column("Monitor", [group.monitor or "" if len(monitored) > 1 else "" for group in groups]),
-            spreads(_best_heading(monitored), (group.best for group in groups)),
+            spreads(best_heading(monitored), (group.best for group in groups)),
             *(spreads(field.name, (group.spread(field) for group in groups)) for field in shown),
             *(spreads(key, (Spread.of(score_of(run, key) for run in runs) for runs in members)) for key in scores),
         ]
@@ -120,10 +121,6 @@ def _filled(columns: list[Column]) -> list[Column]:
     return list(distinct.values())
 
 
-def _best_heading(monitored: set[str | None]) -> str:
-    return f"Best {next(iter(monitored))}" if len(monitored) == 1 else "Best"
-
-
 def _progress(run: ShownRun) -> str:
     """How far a live run has come."""
     step, planned = run.row.get("step"), run.row.get("planned_step")
@@ -134,10 +131,3 @@ def _progress(run: ShownRun) -> str:
 
 def _figure(value: float | None) -> str:
     return "" if value is None else figure(value)
-
-
-def _spread_cell(spread: Spread, runs: int) -> str:
-    if spread.mean is None:
-        return ""
-    text = figure(spread.mean) if spread.std is None else f"{figure(spread.mean)} ± {spread.std:.2g}"
-    return text if spread.n == runs else f"{text} (of {spread.n})"

@@ -95,7 +95,8 @@ def _list_of(item: Any) -> GetPydanticSchema:
     return GetPydanticSchema(lambda _, build: build(Annotated[list[item], as_given]))
 
 
-def _some_items(names: list[str]) -> list[str]:
+def some_items(names: list[str]) -> list[str]:
+    """Refuse an empty list of a checkpoint's items."""
     if not names:
         raise ConfigError("names no item; leave it out for all of them")
     return names
@@ -124,7 +125,7 @@ DurationOrZero = Annotated[
 Cadence = Annotated[Any, read_by(_read_cadence, int | str | dict[str, float])]
 Steps = Annotated[Step | Iterable[Step], _list_of(Step)]
 Texts = Annotated[Text | Iterable[Text], _list_of(Text)]
-ItemNames = Annotated[Name | Iterable[Name], _list_of(Name), AfterValidator(_some_items)]
+ItemNames = Annotated[Name | Iterable[Name], _list_of(Name), AfterValidator(some_items)]
 
 
 def config_error(error: ValidationError) -> ConfigError:

@@ -5,25 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    PlainValidator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from ...common.errors import ConfigError, located
 from ...common.plain import as_mapping, fields_of
 from ...common.settings.capture import ConfigTracker
-from ...common.settings.checks import (
-    AUTOINDEX,
-    Duration,
-    Name,
-    PathTemplate,
-    Text,
-    as_list,
-    read_by,
-)
+from ...common.settings.checks import AUTOINDEX, Duration, Name, PathTemplate, Text, as_list, read_by, some_items
 from ...listeners.selection import MetricSelection
 from ...policies.config import ConfigModel, Entries, PolicyConfig
 from ...trackers.mirror import PathOrUrl, checked_url, run_and_checkpoint
@@ -80,17 +67,10 @@ def _path_of_checkpoint(value: object) -> object:
     return value.path if isinstance(value, Checkpoint) else value
 
 
-def _read_item_names(value: object) -> list[object] | None:
-    if value is not None and not as_list(value):
-        raise ConfigError("names no item; leave it out to load all of them")
-    return None if value is None else as_list(value)
-
-
 _CheckpointPath = Annotated[PathOrUrl | None, BeforeValidator(_path_of_checkpoint)]
 _Mirror = Annotated[MirrorConfig | None, PlainValidator(_read_mirror)]
-_ItemNames = Annotated[
-    list[Name] | None, BeforeValidator(_read_item_names, json_schema_input_type=str | list[str] | None)
-]
+_Names = Annotated[list[Name], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
+_ItemNames = Annotated[_Names, AfterValidator(some_items)] | None
 
 
 class RunConfig(PolicyConfig):
@@ -119,7 +99,7 @@ class RunConfig(PolicyConfig):
         default=False, description="Inside Ray Tune or Train, report each evaluation and its checkpoint to Ray"
     )
     resume: bool = Field(default=False, description="Continue the run in `dir`, or in `mirror`")
-    may_change: Annotated[list[Name], BeforeValidator(as_list, json_schema_input_type=str | list[str])] = Field(
+    may_change: _Names = Field(
         default=[], description="The params that may differ in a job that resumes, by patterns such as `optim/*`"
     )
     from_checkpoint: _CheckpointPath = Field(

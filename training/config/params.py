@@ -27,6 +27,7 @@ from ...common.errors import ConfigError, closest, did_you_mean, located
 from ...common.plain import fields_of
 from ...common.settings.checks import as_list, check_names, config_error
 from ...common.settings.masked import refuse_masked
+from ...common.text import counted
 from .files import check_finite
 
 T = TypeVar("T")
@@ -86,7 +87,7 @@ def one_per(other: str, default: Any = PydanticUndefined) -> Any:
             except ValidationError:
                 raise error from None
         if len(values) != count:
-            given = "1 value" if len(values) == 1 else f"{len(values)} values"
+            given = counted(len(values), "value")
             raise ConfigError(
                 f"{info.field_name!r} has {given} but {other!r} has {count}; give a single value, or a list of {count}"
             )
