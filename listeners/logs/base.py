@@ -99,6 +99,8 @@ class Request:
     pattern: re.Pattern[str] | None = None
     drops_void: bool = False
     in_bulk: bool = False
+    skips_bad_lines: bool = False
+    """Whether a line of a table or of JSON Lines that cannot be read is reported and left out, and not an error."""
 
     readings: dict[str, Reading] = field(default_factory=dict[str, Reading], init=False)
     """For each key of a printed log."""

@@ -45,7 +45,7 @@ class Watcher:
 
     def request(self, hints: Hints | None = None) -> Request:
         """How the log must be read for :meth:`hear`."""
-        return Request(self.policies.monitored_keys, marks_void=True, **(hints or {}))
+        return Request(self.policies.monitored_keys, marks_void=True, skips_bad_lines=True, **(hints or {}))
 
     def hear(self, events: Iterable[Event]) -> Stop | None:
         """Take in what the log has gained. Raises `MissingMetricError` past a monitor's `expect_within`."""

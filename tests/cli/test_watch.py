@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from resultbus.listeners import LogError, read_log
-from resultbus.listeners.logs.base import Request
+from resultbus.listeners.logs.base import MAX_LINE, Request
 from resultbus.listeners.logs.reading import Log
 from resultbus.policies.offline.watch import Watcher
 from resultbus.trackers import TensorBoardTracker
@@ -178,10 +178,18 @@ def test_ctrl_c_is_passed_on():
 
 
 def test_a_log_that_cannot_be_read_is_said_loudly_and_costs_the_job_nothing():
-    outcome = resultbus(
-        "watch", "log.csv", *POLICY, *job("[1, 'oops']", after="time.sleep(0.5); sys.exit(7)"), status=7
-    )
-    assert "'oops' is no number. The job goes on, and nothing will stop it early" in outcome.err
+    ends = job([1, 2, 3], after="time.sleep(0.3); open('ended', 'w')")
+    outcome = resultbus("watch", "log.csv", *POLICY, "--step-column", "stp", *ends, status=2)
+    assert ("The job goes on, and nothing will stop it early" in outcome.err, Path("ended").exists()) == (True, True)
+
+
+@pytest.mark.parametrize(("header", "row"), [(b"epoch,loss\n", b"%d,%b\n"), (b"", b'{"epoch": %d, "loss": "%b"}\n')])
+@pytest.mark.parametrize("bad", [b"oops", b"\xff", b"\0", None])
+def test_a_line_that_is_too_long_or_cannot_be_read_is_skipped(header, row, bad, reports):
+    losses = [b"1", b"2", bad or b"0" * (MAX_LINE + 10**6), b"3"]
+    Path("log").write_bytes(header + b"".join(row % pair for pair in enumerate(losses, 1)))
+    assert "stop at step 4" in resultbus("watch", "log", *POLICY).out
+    assert [f"line {3 + bool(header)}" in report for report in reports()] == [True]
 
 
 def test_a_job_whose_metric_or_log_never_came_was_not_watched():

@@ -18,13 +18,15 @@ _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 
 
+class _TwoAxesError(LogError):
+    """The whole log can be read in two ways, which leaving out a line does not settle."""
+
+
 class JSONLinesParser(LineParser):
     """A line that is no JSON object is reported and skipped, since scripts print other things into such files."""
 
     def __init__(self, path: Path, request: Request) -> None:
-        super().__init__()
-        self._path = path
-        self._request = request
+        super().__init__(path, request)
         self._records = Records(request)
 
     def parse(self, line: str, *, is_whole: bool) -> Iterator[MetricsLogged]:
@@ -35,8 +37,10 @@ class JSONLinesParser(LineParser):
             elif line.strip():
                 what = "is no JSON object, and is left out like any other such line" if is_whole else "is cut short"
                 self._request.report_once(what, f"{self._path}: line {self.line_number} {what}")
+        except _TwoAxesError as error:
+            raise LogError(f"line {self.line_number}: {error}") from None
         except (LogError, RecursionError) as error:
-            raise LogError(f"line {self.line_number}: {error if isinstance(error, LogError) else _TOO_DEEP}") from None
+            self._refuse(f"line {self.line_number}: {error if isinstance(error, LogError) else _TOO_DEEP}")
 
     def pause(self, *, final: bool) -> Iterator[MetricsLogged]:
         yield from super().pause(final=final)
@@ -182,7 +186,7 @@ class Records:
             elif key and self._request.needs(key):
                 metrics[key] = value
                 if step_field and key in self._request.keys and self._axes.setdefault(key, step_field) != step_field:
-                    raise LogError(
+                    raise _TwoAxesError(
                         f"{key!r} goes by {self._axes[key]!r} and by {step_field!r}; choose with --step-column"
                     )
         self.count += 1

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import SchemaValidator, core_schema
@@ -14,7 +15,7 @@ from ....common.errors import unknown
 from ....common.text import letters
 from ....trackers.events import MetricsLogged
 from ....trackers.values import STEP_LIMIT
-from ..base import FIRST_DATE, LogError, require_short_line
+from ..base import FIRST_DATE, MAX_LINE, LogError, Request
 
 ROW = "row"
 # By precedence. An iteration often counts within its epoch. `train_loss_step` is a loss.
@@ -65,7 +66,9 @@ class Parser(ABC):
 class LineParser(Parser):
     """A parser of whole lines. `line_number` is that of the line at hand."""
 
-    def __init__(self) -> None:
+    def __init__(self, path: Path, request: Request) -> None:
+        self._path = path
+        self._request = request
         self.line_number: int = 0
         self._unfinished = ""
 
@@ -74,27 +77,40 @@ class LineParser(Parser):
         """`is_whole` is false for a last line without a line break, which may have been cut short."""
 
     def feed(self, text: str) -> Iterator[MetricsLogged]:
-        joined = self._unfinished + text
+        # Of a line that is too long already, no more is kept.
+        joined = self._unfinished + text if len(self._unfinished) <= MAX_LINE or "\n" in text else self._unfinished
         *lines, self._unfinished = joined.split("\n") if "\n" in text else [joined]
         for start in range(0, len(lines), _LINES_AT_ONCE):
             yield from self.parse_several(lines[start : start + _LINES_AT_ONCE])
-        require_short_line(len(self._unfinished), self.line_number + 1)
+        self._is_short(self._unfinished, self.line_number + 1)
 
     def parse_several(self, lines: list[str]) -> Iterator[MetricsLogged]:
         """Parse the next whole `lines`. A parser may know a quicker way."""
         for line in lines:
             self.line_number += 1
-            require_short_line(len(line), self.line_number)
-            yield from self.parse(line, is_whole=True)
+            if self._is_short(line, self.line_number):
+                yield from self.parse(line, is_whole=True)
 
     def pause(self, *, final: bool) -> Iterator[MetricsLogged]:
         if final and self._unfinished:
             line, self._unfinished = self._unfinished, ""
             self.line_number += 1
-            yield from self.parse(line, is_whole=False)
+            if self._is_short(line, self.line_number):
+                yield from self.parse(line, is_whole=False)
 
     def drop_unfinished_line(self) -> None:
         self._unfinished = ""
+
+    def _is_short(self, line: str, number: int) -> bool:
+        if len(line) > MAX_LINE:
+            self._refuse(f"line {number} is longer than {MAX_LINE:,} characters")
+        return len(line) <= MAX_LINE
+
+    def _refuse(self, problem: str) -> None:
+        """Raise for a line that cannot be read, unless such lines are to be skipped."""
+        if not self._request.skips_bad_lines:
+            raise LogError(problem) from None
+        self._request.report_once("bad line", f"{self._path}: {problem}. It is skipped, like any other bad line")
 
 
 def step_column(names: Iterable[str], chosen: str | None = None) -> str | None:

@@ -113,15 +113,16 @@ class TextReader(Reader):
             self._parser = _parser_for(self._file.path, self._request, data, must_choose=is_all)
             if self._parser is None:
                 return ()
-            is_lenient = self._parser.keeps_line_ends
+            keeps_ends = self._parser.keeps_line_ends
+            is_lenient = keeps_ends or self._request.skips_bad_lines
             self._unparsed = b""
-            self._decoder = decoder_for(data, "replace" if is_lenient else "strict", keeps_line_ends=is_lenient)
+            self._decoder = decoder_for(data, "replace" if is_lenient else "strict", keeps_line_ends=keeps_ends)
         try:
             text = self._decoder.decode(data)
         except UnicodeDecodeError as error:
             where = self._file.position - len(data) + error.start
             raise LogError(f"byte {where} is not valid {error.encoding.upper()}; save the file as UTF-8") from None
-        if "\0" in text and not self._parser.keeps_line_ends:
+        if "\0" in text and not self._parser.keeps_line_ends and not self._request.skips_bad_lines:
             raise LogError(NUL_PROBLEM)
         if final and self._decoder.getstate()[1] % 2:  # It holds a last carriage return back.
             text += "\r" if self._parser.keeps_line_ends else "\n"

@@ -81,9 +81,7 @@ class TableParser(LineParser):
     """An empty cell is no value, and a row without numbers is no data. A header that comes again applies from there."""
 
     def __init__(self, path: Path, request: Request) -> None:
-        super().__init__()
-        self._path = path
-        self._request = request
+        super().__init__(path, request)
         self._opening: list[tuple[str, bool]] = []
         """The first lines, until the header is found among them."""
         self._open_row = ""
@@ -148,7 +146,9 @@ class TableParser(LineParser):
                 return None
             return rows.read(cells, number) if cells else None
         except LogError as error:
-            raise LogError(f"line {number}: {error}") from None
+            self._open_row = ""
+            self._refuse(f"line {number}: {error}")
+            return None
 
 
 class OwnTableParser(Parser):
