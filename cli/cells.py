@@ -9,6 +9,7 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from ..common.plain import param_text
+from ..listeners.logs.runs import AlertRow
 from .output import figure
 
 LONGEST_CELL = 44
@@ -28,6 +29,11 @@ def status_cell(status: str, reason: str | None) -> str:
     if reason and status in ("failed", "killed"):
         reason = _MODULE_OF_AN_ERROR.sub("", reason)
     return cut(f"{status}: {reason.splitlines()[0]}") if reason else status
+
+
+def alerts_cell(alerts: Iterable[AlertRow]) -> str:
+    """Such as ``stall at 900, blowup at 412 (over)``."""
+    return ", ".join(f"{each['reason']} at {each['step']}{' (over)' if each['is_over'] else ''}" for each in alerts)
 
 
 def param_cells(values: Sequence[Any], width: int = LONGEST_CELL) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any, cast
 from ..common.errors import ConfigError, ResultbusError
 from ..listeners.logs.base import Hints, LogError
 from ..listeners.logs.reading import each_run
-from ..listeners.logs.runs import Lister, RunRow
+from ..listeners.logs.runs import Lister, RunRow, alert_rows
 from ..listeners.selection import closest_keys
 from .charts import COLOURS
 from .curves import STEP, TIME, FollowedRun, Monitored, lack_among, require_readable
@@ -159,6 +159,5 @@ def _row_of_log(source: str, curves: FollowedRun | None) -> RunRow:
     row: dict[str, Any] = dict.fromkeys(RunRow.__annotations__)
     steps = [latest.step for latest in curves.latest.values()] if curves else []
     row |= {"run": curves.name if curves else source, "status": "", "step": max(steps, default=None)}
-    return cast(
-        "RunRow", row | {"params": curves.state.params if curves else {}, "tags": {}, "last": {}, "at_best": {}}
-    )
+    row |= {"params": curves.state.params if curves else {}, "alerts": alert_rows(curves.state) if curves else []}
+    return cast("RunRow", row | {"tags": {}, "last": {}, "at_best": {}})

@@ -13,7 +13,7 @@ from ..common.text import counted
 from ..listeners.logs.runs import RunRow, differing_params
 from ..listeners.selection import is_evaluation
 from ..trackers.events import OWN_PREFIX, SYSTEM_PREFIX
-from .cells import LONGEST_CELL, best_cell, cut, in_one_unit, param_cells, status_cell
+from .cells import LONGEST_CELL, alerts_cell, best_cell, cut, in_one_unit, param_cells, status_cell
 from .output import figure
 from .results import SECTIONS, STATUSES, Field, Fields, Group, Spread, as_number, identity
 from .terminal import Column
@@ -75,6 +75,7 @@ def run_columns(rows: Sequence[RunRow]) -> list[Column]:
             styles=[_COLOURS.get(row["status"], "") for row in rows],
         ),
         Column("Step", list(map(_step_cell, rows)), ASKED_FOR),
+        *if_any(_of_alerts(rows)),
         *if_any(Column("Left", lefts, USEFUL)),
     ]
 
@@ -169,8 +170,16 @@ def flat_records(records: Iterable[dict[str, Any]]) -> tuple[list[str], list[dic
             cells = {f"{name}.{key}": cell for key, cell in value.items()} if is_section else {name: value}
             columns.setdefault(name, {}).update(dict.fromkeys(cells))
             row |= cells
+        if "alerts" in row:
+            row["alerts"] = alerts_cell(row["alerts"])
         rows.append(row)
     return list(dict.fromkeys(column for names in columns.values() for column in names)), rows
+
+
+def _of_alerts(rows: Sequence[RunRow]) -> Column:
+    cells = [cut(alerts_cell(row["alerts"])) for row in rows]
+    styles = ["" if all(alert["is_over"] for alert in row["alerts"]) else "yellow" for row in rows]
+    return Column("Alerts", cells, ASKED_FOR, least=16, styles=styles)
 
 
 def _step_cell(row: RunRow) -> str:

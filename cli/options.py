@@ -61,7 +61,7 @@ GroupBy = Annotated[
     typer.Option(help="Take the runs that agree in these as one setting, such as lr,width.", metavar="PARAMS"),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Also replace a file that this command did not make.")]
-Config = Annotated[list[str] | None, _policy_option("Take `monitor`, `stop` and `checkpoints` from a config.", "FILE")]
+Config = Annotated[list[str] | None, _policy_option("Take the monitor and the policies from a config.", "FILE")]
 Monitor = Annotated[str | None, _policy_option("The key of the metric.", "KEY")]
 Mode = Annotated[str | None, _policy_option("Whether lower or higher is better.", "min|max")]
 Patience = Annotated[int | None, _policy_option("Stop after so many evaluations without an improvement.", "N")]
@@ -81,7 +81,7 @@ class PolicyFlags:
     min_delta: float | None = None
 
     def resolved(self) -> dict[str, Any]:
-        """The `monitor`, `stop` and `checkpoints`. Raises `ConfigError`."""
+        """The keys of a config that are about policies. Raises `ConfigError`."""
         from ..policies.build import POLICY_KEYS, policies_outside_a_run
         from ..training.config.layers import Layers
         from ..training.config.models import as_settings

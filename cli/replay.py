@@ -18,10 +18,13 @@ from ..listeners.series import Point
 from ..policies.base import ComparesWithSiblings
 from ..policies.build import policies_outside_a_run
 from ..policies.offline.replay import Outcome, Replay, Replayer, Sweep
+from ..trackers.events import AlertRaised, RunStopped
 from ..trackers.journal.format import JOURNAL_NAME
 from ..trackers.journal.state import RunState
 from . import options
 from .output import at_step, complain, figure, listed, progress_bar, reading_lines, say, say_json, table
+
+_MOST_ALERTS = 10
 
 
 def replay(
@@ -114,7 +117,8 @@ def examine(source: str, config: Mapping[str, Any], hints: Hints) -> Examined:
 def has_policy(config: Mapping[str, Any]) -> bool:
     """Whether there is anything to replay."""
     policies = policies_outside_a_run(config)[1]
-    return bool(policies.monitored_keys or policies.stoppers or _has_checkpoint_rules(config.get("checkpoints")))
+    has_stoppers = policies.stoppers or policies.alerts
+    return bool(policies.monitored_keys or has_stoppers or _has_checkpoint_rules(config.get("checkpoints")))
 
 
 def run_folder(source: str) -> Path | None:
@@ -146,6 +150,9 @@ def _replay_lines(log: Examined, replayed: Replay, entries: list[Any]) -> list[s
             rows.append(("Gives up", f"{figure(replayed.given_up)}; the best by then is {best_by_then}"))
     elif entries:
         rows.append((stops, f"never, in {replayed.last_step} steps"))
+    rows += [("Would alert" if is_own else "Alert", _at_step(alert)) for alert in replayed.alerts[:_MOST_ALERTS]]
+    if later := replayed.alerts[_MOST_ALERTS:]:
+        rows.append(("", f"and again at {listed(alert.step for alert in later)}"))
     rows.append((keeps, listed(replayed.kept_checkpoints)))
     if len(entries) > 1:
         rows += [(f"stop.{index} alone", _in_a_line(outcome)) for index, outcome in enumerate(replayed.stoppers)]
@@ -159,7 +166,8 @@ def _recorded_rows(log: Examined) -> list[tuple[str, str]]:
     rows: list[tuple[str, str]] = []
     stop = log.recorded.stop
     if stop is not None:
-        rows.append(("It stopped", f"at step {stop.step}; {stop.reason}: {stop.message}"))
+        rows.append(("It stopped", _at_step(stop)))
+    rows += [("It alerted", _at_step(alert)) for alert in log.recorded.alerts.values()]
     kept = log.recorded.checkpoints
     on_disk = log.on_disk
     if kept or (log.replay and on_disk is not None):
@@ -167,6 +175,10 @@ def _recorded_rows(log: Examined) -> list[tuple[str, str]]:
         remark = f"; no longer on disk: {listed(gone)}" if gone else ""
         rows.append(("It kept", listed(kept) + remark))
     return rows
+
+
+def _at_step(event: RunStopped | AlertRaised) -> str:
+    return f"at step {event.step}; {event.reason}: {event.message}"
 
 
 def _in_a_line(outcome: Outcome) -> str:
@@ -206,6 +218,7 @@ def _as_json(log: Examined) -> dict[str, Any]:
         **({} if log.on_disk is None else {"checkpoints_on_disk": log.on_disk}),
         **({"read_from": {key: vars(of) for key, of in log.readings.items()}} if log.readings else {}),
         "stoppers": [_outcome_as_json(outcome) for outcome in replayed.stoppers],
+        "alerts": [{"step": each.step, "reason": each.reason, "message": each.message} for each in replayed.alerts],
         **({} if log.replay else {"metrics": {key: vars(of) for key, of in keys.items()}}),
     }
 

@@ -81,7 +81,7 @@ def watch(
     Exits 0 only if the job was watched to its stop, or to an end with status 0.
     """
     watcher = Watcher(options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta).resolved())
-    if not watcher.policies.stoppers:
+    if not watcher.policies.stoppers and not watcher.policies.alerts:
         raise ConfigError("there is nothing to stop by; give --patience, or a --config with `stop`")
     if command and pid:
         raise ConfigError("give either a command or --pid, not both")
@@ -250,6 +250,8 @@ class _Supervisor:
     def _hear(self) -> Stop | None:
         events = self._noting_keys(self._log.poll())
         stop = self._watcher.hear(events if self._moment is None else self._moment.hearing(events))
+        for alert in self._watcher.take_alerts():
+            complain(alert.in_words())
         self._note_readings()
         return stop
 

@@ -34,6 +34,7 @@ from .stoppers.blowup import Blowup
 from .stoppers.combined import AllOf, AnyOf, stopper_resolver
 from .stoppers.halving import Halving
 from .stoppers.preemption import Preemption
+from .stoppers.stall import Stall
 from .stoppers.timer import Timer
 from .tuning.inputs import Tuning, TuningError
 from .tuning.tune import tune
@@ -62,6 +63,7 @@ __all__ = [
     "ModuloCheckpointKeeper",
     "Preemption",
     "Replay",
+    "Stall",
     "Stop",
     "Stopper",
     "Target",

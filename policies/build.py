@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -13,6 +14,7 @@ from ..listeners.adapter import ResultListenerAdapter
 from ..listeners.selection import MetricSelection
 from ..trackers.backends.memory import UnrecordedTracker
 from ..trackers.base import ResultTracker
+from .alerts import require_fit_to_tell
 from .base import CatchesSignals, CheckpointKeeper, Policy, Stopper, divergence_checks_of, listeners_of, make_members
 from .config import CheckpointConfig, PolicyConfig, read_as
 from .decide import CheckpointRules, PolicySet
@@ -24,7 +26,7 @@ from .stoppers.gate import Clock, Gated, GatedStopper
 P = TypeVar("P", bound=Policy)
 
 
-POLICY_KEYS = ("monitor", "stop", "checkpoints")
+POLICY_KEYS = ("monitor", "stop", "alert", "checkpoints")
 
 
 def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = time.monotonic) -> PolicySet:
@@ -58,7 +60,15 @@ def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = 
     with_deadline = frozenset(each.key for each in [monitor, *selections] if each and each.expect_within is not None)
     views = [view, *(listener.view for listener in listeners)]
     deciding = {each.selection: each for each in views if each and each.series.keeps == "one"}
-    return PolicySet(view, stoppers, rules, divergence_checks_of(stoppers), keys, with_deadline, [*deciding.values()])
+    policies = PolicySet(
+        view, stoppers, rules, divergence_checks_of(stoppers), keys, with_deadline, [*deciding.values()]
+    )
+
+    # The alerts come last, so that nothing above depends on them.
+    alerts, _ = builder.build(stopper_resolver, config.alert, "alert")
+    with located("alert"):
+        require_fit_to_tell(alerts)
+    return replace(policies, alerts=alerts, alert_keys=tracker.thinning.monitored - keys)
 
 
 def policies_outside_a_run(
@@ -70,7 +80,8 @@ def policies_outside_a_run(
     if checkpoints is not False:
         lists = {"save": _as_configs(checkpoints.save), "keep": _as_configs(checkpoints.keep)}
         checkpoints = checkpoints.model_copy(update=lists)
-    rebuilt = given.model_copy(update={"stop": _as_configs(given.stop), "checkpoints": checkpoints})
+    stoppers = {"stop": _as_configs(given.stop), "alert": _as_configs(given.alert)}
+    rebuilt = given.model_copy(update={**stoppers, "checkpoints": checkpoints})
     tracker = UnrecordedTracker()
     policies = build_policies(rebuilt, tracker, clock)
     for stopper in policies.stoppers_that(CatchesSignals):

@@ -76,6 +76,7 @@ class PolicyConfig(ConfigModel):
     trackers: Any = None
     monitor: _Monitor = Field(default=None, description="The metric of each policy that names none of its own")
     stop: Entries = Field(default=[], description="Stoppers; any of them ends the loop")
+    alert: Entries | None = Field(default=None, description="Stoppers that only tell, and `stall`")
     checkpoints: _Checkpoints = Field(
         default_factory=CheckpointConfig, description="When to save and what to keep, or false"
     )

@@ -151,6 +151,10 @@ class PolicySet:
     """Those of them whose monitor has `expect_within`, and so says by when they must be logged."""
     deciding_views: Sequence[MetricView] = ()
     """The metrics that need one value for each step: all but those that only a check for divergence reads."""
+    alerts: Sequence[Callable[[Any], Stop | None]] = ()
+    """The stoppers that only tell. No function here asks them."""
+    alert_keys: frozenset[str] = frozenset()
+    """The keys that only they read."""
 
     def __post_init__(self) -> None:
         if self.monitor_view is not None:

@@ -18,6 +18,8 @@ from .backends.tensorboard.tracker import TensorBoardTracker
 from .backends.wandb import WandbTracker
 from .base import ResultTracker
 from .events import (
+    AlertEnded,
+    AlertRaised,
     CheckpointDeleted,
     CheckpointRestored,
     CheckpointSaved,
@@ -32,6 +34,7 @@ from .events import (
     MetricsLogged,
     MirrorUpdated,
     MonitorUpdated,
+    PaceMeasured,
     ParamsLogged,
     RunEnded,
     RunRenamed,
@@ -51,6 +54,8 @@ from .journal.tracker import JournalTracker
 from .multi import MultiTracker
 
 __all__ = [
+    "AlertEnded",
+    "AlertRaised",
     "CSVTracker",
     "CheckpointDeleted",
     "CheckpointRestored",
@@ -77,6 +82,7 @@ __all__ = [
     "MonitorUpdated",
     "MultiTracker",
     "NotifyTracker",
+    "PaceMeasured",
     "ParamsLogged",
     "ResultTracker",
     "ResultbusError",

@@ -32,6 +32,9 @@ BLOWUP = "blowup"
 DIVERGED_REASONS = (DIVERGENCE, BLOWUP)
 """The reasons of a stop whose weights are not worth saving."""
 
+STALL = "stall"
+"""The reason of an alert about a job that has logged nothing for too long."""
+
 SUPERSEDED = "superseded"
 """The reason of a stop after another job has taken the run's mirror over."""
 
@@ -430,6 +433,48 @@ class RunStopped(Event):
 
     def __post_init__(self) -> None:
         _mask(self, redact_message, "message")
+
+
+@dataclass(frozen=True, slots=True)
+class AlertRaised(Event):
+    """A stopper under `alert` has begun to say stop at `step`. The run goes on, and no resume makes this void.
+
+    `rule` tells that stopper from the others, and the next three fields are those of its `Stop`. A stall `is_told`
+    already, by the helper process: a job can write it only when it wakes.
+    """
+
+    step: int
+    rule: str
+    reason: str
+    message: str
+    onset: int | None = None
+    is_told: bool = False
+
+    def __post_init__(self) -> None:
+        _mask(self, redact_message, "message")
+
+    def in_words(self) -> str:
+        """Internal. One line for people."""
+        return f"Alert at step {self.step} by {self.reason}: {self.message}"
+
+
+@dataclass(frozen=True, slots=True)
+class AlertEnded(Event):
+    """The episode of the latest alert by `rule` is over at `step`."""
+
+    step: int
+    rule: str
+
+
+@dataclass(frozen=True, slots=True)
+class PaceMeasured(Event):
+    """From now on, more than `limit` seconds without a value are a stall. None says that no value is expected.
+
+    `longest_pause` is the longest time between two values that counts as usual, in all the run's jobs.
+    """
+
+    limit: float | None
+    longest_pause: float
 
 
 @dataclass(frozen=True, slots=True)

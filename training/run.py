@@ -157,7 +157,7 @@ class Run(ResultTracker, Generic[ParamsT]):
     @property
     def timer(self) -> Timer | None:
         """The first timer among the stoppers, or None."""
-        return cast("Timer | None", next(iter(self._loop.timekeeper.timers), None))
+        return cast("Timer | None", next(iter(self._loop.policies.stoppers_that(KeepsTime)), None))
 
     def stage(self, name: Literal["train", "validate", "test"]) -> AbstractContextManager[None]:
         """Inside, the run's timers count the time for this stage."""

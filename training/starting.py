@@ -11,6 +11,7 @@ from ..common.durations import to_seconds
 from ..common.errors import ConfigError, located
 from ..common.manifest import CHECKPOINT_FOLDER
 from ..common.plain import to_plain
+from ..policies.alerts import refuse_stall
 from ..policies.base import CatchesSignals, ComparesWithSiblings, KeepsTime, Stop
 from ..policies.build import build_policies
 from ..policies.decide import PolicySet
@@ -23,6 +24,7 @@ from ..trackers.journal.format import JOURNAL_NAME
 from ..trackers.journal.tracker import JournalTracker
 from ..trackers.mirror import is_bucket_url, require_client
 from ..trackers.mirror.job import JobMirror
+from .alerts import follow_alerts
 from .checkpoints.lineage import Lineage
 from .checkpoints.loader import Loader
 from .checkpoints.manager import CheckpointManager
@@ -111,6 +113,7 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
     """Give `run` its folder, its checkpoints and its loop, and open it. All ranks call this."""
     # Everything that can be wrong with the config shows before anything is written.
     policies = build_policies(config, run)
+    refuse_stall(policies.stoppers)
     run.params = params_of(config, params)
     run.config = as_record(config, run.params, policies)
     stored_config = StoredConfig(run.config)
@@ -129,7 +132,8 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
     # The core.
     folder = own.folder or RunFolder(origin.dir)
     journal = own_journal(own.trackers, folder.path) or JournalTracker()
-    timekeeper = Timekeeper(run, policies.stoppers_that(KeepsTime), origin.time_spent)
+    timers = replace(policies, stoppers=[*policies.stoppers, *policies.alerts]).stoppers_that(KeepsTime)
+    timekeeper = Timekeeper(run, timers, origin.time_spent)
     store = CheckpointStore(folder.path, origin.run_id, journal.position, ranks)
     registry = Registry(
         origin.loader, ranks, partial(_trusts, config, folder), is_own=origin.is_own, cleaned_step=origin.cleaned_step
@@ -171,6 +175,8 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
         timekeeper.follow_loops()
         if ranks.is_main:
             describe_job(run)
+        if ranks.is_main and policies.alerts:
+            follow_alerts(run, loop, started, own.lineage)
         if own.mirror is not None:
             own.mirror.follow(run, timekeeper.expect_upload, trust=True)
 
@@ -257,6 +263,7 @@ def preflight(config: RunConfig, params: type | None) -> Preflight:
     A taken folder or a missing checkpoint is an obstacle, and no error.
     """
     policies = build_policies(config, MemoryTracker())
+    refuse_stall(policies.stoppers)
     record = as_record(config, params_of(config, params), policies)
     with located("dir"):
         check_template(Path(config.dir), resume=config.resume)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from ..policies.base import KeepsTime
 from ..policies.stoppers.timer import checked_stage
 from ..trackers.base import ResultTracker
-from ..trackers.events import Event, LoopEnded, LoopStarted, StepEnded, TimeMeasured, frozen
+from ..trackers.events import AlertRaised, Event, LoopEnded, LoopStarted, StepEnded, TimeMeasured, frozen
 
 # What a job that is killed between two saves can leave uncounted, besides the step that was under way.
 _RECORD_SECONDS = 60.0
@@ -32,6 +32,8 @@ class Timekeeper:
             self._recorded_at = self.timers[0].time_elapsed()
             for kind in (LoopStarted, LoopEnded, StepEnded):
                 self._tracker.bus.subscribe(self._hear, kind)
+            # Or after a kill, a timer under `alert` could fall short of its duration, and tell a second time.
+            self._tracker.bus.subscribe(lambda _: self._record(), AlertRaised)
 
     def restart_step(self, steps_done: int) -> None:
         for timer in self.timers:

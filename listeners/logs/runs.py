@@ -15,6 +15,7 @@ from ...common.files import stamp_of
 from ...common.text import letters
 from ...trackers.events import RunStarted
 from ...trackers.journal.format import JOURNAL_NAME
+from ...trackers.journal.stalls import stall_in
 from ...trackers.journal.state import Outcome, RunState
 from ...trackers.journal.summary import Glance, glance
 from ...trackers.journal.sweep import Sweep, sweep_of
@@ -24,6 +25,16 @@ from .base import LogError
 from .folders import each_once, run_folders
 
 RunStatus = Outcome | Literal["running", "unreadable"]
+
+
+class AlertRow(TypedDict):
+    """The latest episode of one of a run's alerts. It `is_over` once its stopper has fallen silent."""
+
+    reason: str
+    step: int
+    message: str
+    time: float
+    is_over: bool
 
 
 class RunRow(TypedDict):
@@ -49,6 +60,7 @@ class RunRow(TypedDict):
     copy_of: str | None
     planned_step: int | None
     seconds_left: float | None
+    alerts: list[AlertRow]
     params: dict[str, Any]
     tags: dict[str, str]
     last: dict[str, float]
@@ -78,8 +90,9 @@ def read_runs(*folders: str | os.PathLike[str]) -> list[RunRow]:
 
     The runs of a sweep stand together with the best first, and the largest sweep comes first. The keys are `run`,
     `name`, `status`, `reason`, `step`, `monitor`, `mode`, `best_step`, `best_value`, `age`, `sweep`, `copy_of`,
-    `planned_step`, `seconds_left`, `params`, `tags`, `last` (each key's latest value) and `at_best` (its value at the
-    best step). A run that cannot be read has the status ``unreadable``. A folder that is missing raises `LogError`.
+    `planned_step`, `seconds_left`, `alerts`, `params`, `tags`, `last` (each key's latest value) and `at_best` (its
+    value at the best step). A run that cannot be read has the status ``unreadable``. A folder that is missing raises
+    `LogError`.
     """
     for folder in folders:
         if not isinstance(folder, str | os.PathLike):  # pyright: ignore[reportUnnecessaryIsInstance]
@@ -222,6 +235,8 @@ def _read(folder: LocalFolder, *, with_results: bool = True) -> tuple[RunRow, En
             seen = glance(journal, with_results=with_results)
         for request in requests.values():
             seen.state.note(request)
+        if is_running and (stall := stall_in(journal, seen.state, time.time())):
+            seen.state.note(stall)
         row = _row(folder.name, seen, is_running=is_running)
         sweep = sweep_at(folder.name, seen.state) if seen.state.started else None
         return row, Entrant(folder.name, sweep, seen.state.started, row["best_value"], row["mode"])
@@ -259,11 +274,23 @@ def _row(run: str, seen: Glance, *, is_running: bool) -> RunRow:
         copy_of=None,
         planned_step=planned_step,
         seconds_left=_seconds_left(seen, planned_step) if is_running else None,
+        alerts=alert_rows(state),
         params=state.params_at(best_step),
         tags=state.tags,
         last=seen.results.last,
         at_best=at_best,
     )
+
+
+def alert_rows(state: RunState) -> list[AlertRow]:
+    """Those that go on come first, and otherwise the latest."""
+    rows = [
+        AlertRow(
+            reason=each.reason, step=each.step, message=each.message, time=each.time, is_over=rule in state.ended_alerts
+        )
+        for rule, each in state.alerts.items()
+    ]
+    return sorted(rows, key=lambda row: (row["is_over"], -row["time"]))
 
 
 def _planned_step(state: RunState) -> int | None:

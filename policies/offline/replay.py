@@ -4,7 +4,7 @@ import heapq
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,9 @@ from ...listeners.logs.folders import has_journal
 from ...listeners.logs.reading import Log, Source, is_source
 from ...listeners.selection import MissingMetricError, closest_keys
 from ...listeners.series import Point
-from ...trackers.events import Event, FrozenDict, MetricsLogged
+from ...trackers.events import STALL, AlertRaised, Event, FrozenDict, MetricsLogged
 from ...trackers.journal.sweep import sweep_of
+from ..alerts import Episodes, refuse_stall
 from ..base import ComparesWithSiblings, KeepsTime, Stop, Until, all_idle_until, highest_priority_stop
 from ..build import policies_outside_a_run
 from ..decide import (
@@ -31,6 +32,7 @@ from ..decide import (
     is_save_due,
 )
 from ..stoppers.rivals import Entrant, Mark, Rivalry
+from ..stoppers.stall import NoticesSilence
 from .timeline import TimelineStep, timeline
 from .tracks import PastRun, Tracks, named_runs, points_of
 
@@ -56,6 +58,7 @@ class Replay(Outcome):
     """The outcome of all stoppers together, and in `stoppers` that of each one alone, in the config's order.
 
     `evaluations` and `best` are of the monitored `metric` in the whole log, after its repeats are resolved.
+    `alerts` are those that would have come before the stop.
     """
 
     metric: str | None
@@ -64,10 +67,11 @@ class Replay(Outcome):
     best: Point | None
     kept_checkpoints: list[int]
     stoppers: list[Outcome]
+    alerts: list[AlertRaised] = field(default_factory=list[AlertRaised])
 
 
 def replay(source: Source, /, *, step_column: str | None = None, pattern: str | None = None, **config: Any) -> Replay:
-    """What a run with this `monitor`, `stop` and `checkpoints` would have decided on a stored log.
+    """What a run with this `monitor`, `stop`, `alert` and `checkpoints` would have decided on a stored log.
 
     They are written as in a config, whose other keys are ignored: ``replay(run.dir, **run.config)``. Time is the log's.
     Raises `LogError`, `ConfigError`, or `MissingMetricError` if the log lacks a monitored metric.
@@ -104,7 +108,10 @@ class Replayer:
         self._now = self._began = 0.0
         self._last_step = 0
         self.tracker, self.policies = policies_outside_a_run(config, lambda: self._now)
-        self.keys = self.policies.monitored_keys
+        refuse_stall(self.policies.stoppers)
+        self.keys = self.policies.monitored_keys | self.policies.alert_keys
+        self._episodes = Episodes(self.policies.alerts)
+        self._alerts: list[AlertRaised] = []
         self.tracks = Tracks(self.keys)
         self.readings: dict[str, Reading] = {}
         self._monitor = self.policies.monitor_view
@@ -177,6 +184,7 @@ class Replayer:
             best=self._best(),
             kept_checkpoints=sorted(self._saved),
             stoppers=[self._outcome(stopped, last_step) for stopped in alone],
+            alerts=self._alerts,
         )
 
     def _idle_until(self, step: int) -> Until:
@@ -184,7 +192,9 @@ class Replayer:
         policies = self.policies
         if policies.keys_with_deadline or not self.tracks.has_loop:
             return Until(step + 1)
-        until = all_idle_until([*policies.stoppers, *(() if self.has_stopped else policies.schedules)], step)
+        until = all_idle_until(
+            [*policies.stoppers, *(() if self.has_stopped else [*policies.schedules, *self._episodes.stoppers])], step
+        )
         return Until(until.step, self._began + until.time - _ROUNDING_SECONDS)
 
     def _check(self, log: Log) -> None:
@@ -202,6 +212,8 @@ class Replayer:
             if track.repeats > len(track) and not tracks.has_loop and key == self._metric:
                 counts = f"{track.repeats + len(track)} values at only {len(track)} steps"
                 report(f"{log.name}: {key!r} has {counts}, and the last at each counts; see --step-column")
+        if any(isinstance(stopper, NoticesSilence) for stopper in self.policies.alerts):
+            report(f"{log.name}: `{STALL}` is not replayed, since a log cannot tell a hang from a machine that slept")
         if tracks.runs > 1:
             report(f"{log.name}: holds {tracks.runs} runs; the last one is replayed")
         if tracks.first_time is None and any(timer.duration for timer in self.policies.stoppers_that(KeepsTime)):
@@ -212,6 +224,9 @@ class Replayer:
         stops = self._ask_stoppers(step) if entry.is_logged else []
         if self._stop is not None:
             return
+        if self.policies.alerts and entry.is_logged:
+            changes = self._episodes.ask(step)
+            self._alerts += [replace(each, time=entry.time) for each in changes if type(each) is AlertRaised]
         known_stop = highest_priority_stop(stops) if stops else None
         # Any other log does not say where its loop went. There, the timeline has each step that a schedule asks for.
         skipped = self._skipped_before(step) if self.tracks.is_run else NO_STEPS
@@ -219,7 +234,7 @@ class Replayer:
         if stop is not None:
             self._stop = stop, self._best()
         if save and self._would_have_saved(step, skipped):
-            self._saved[step] = Circumstances(skipped, are_sound(self._latest_values, self.keys))
+            self._saved[step] = Circumstances(skipped, are_sound(self._latest_values, self.policies.monitored_keys))
             # Pruning many after each save would take quadratic time, and a keeper never wants back what it has let go.
             if len(self._saved) < _FEW_CHECKPOINTS or len(self._saved) > 2 * self._kept_before:
                 self._prune()

@@ -1,12 +1,16 @@
 """Running stoppers on a log as it grows."""
 
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ...common.errors import ConfigError, located
 from ...listeners.counting import CountingRule
 from ...listeners.logs.base import Hints, Request, StartedOver
 from ...trackers.events import (
+    STALL,
+    AlertRaised,
     Event,
     FrozenDict,
     MetricsLogged,
@@ -15,10 +19,14 @@ from ...trackers.events import (
     RunStarted,
     StepEnded,
 )
+from ...trackers.journal.stalls import Silence, is_progress, stall_alert
 from ...trackers.journal.void import Voided
+from ..alerts import Episodes, require_stalls_alone
 from ..base import Stop, listeners_of
 from ..build import policies_outside_a_run
 from ..decide import decide, inherited_stop
+from ..stoppers.gate import Clock
+from ..stoppers.stall import NoticesSilence, Pace
 from .tracks import CountedValues
 
 
@@ -28,14 +36,24 @@ class Watcher:
     So a stall that the log has since made good stops nothing. The `Stop` is the one with which the stall began.
     """
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], clock: Clock = time.monotonic) -> None:
         self._tracker, self.policies = policies_outside_a_run({**config, "checkpoints": False})
         self._main_key = self.policies.monitor.key if self.policies.monitor else None
         self._listeners = listeners_of(self.policies.stoppers)
         # Timers and the like, which hold whatever the values turn out to mean.
         blind = tuple(stopper for stopper in self.policies.stoppers if not listeners_of([stopper]))
         self._without_listeners = replace(self.policies, stoppers=blind)
-        self._feed: CountedValues[MetricsLogged] = CountedValues(self.policies.monitored_keys)
+        self._keys = self.policies.monitored_keys | self.policies.alert_keys
+        self._feed: CountedValues[MetricsLogged] = CountedValues(self._keys)
+        self._episodes = Episodes(self.policies.alerts)
+        self._alerts: list[AlertRaised] = []
+        self._alerted_step = -1
+        self._ending_stalls = _stalls_among(self.policies.stoppers, clock)
+        self._telling_stalls = _stalls_among(self.policies.alerts, clock)
+        with located("stop"):
+            require_stalls_alone(self.policies.stoppers)
+            if any(stall.pace.fixed is None for stall in self._ending_stalls):
+                raise ConfigError(f"to end a job, `{STALL}` needs `after`: a time that none of its pauses can take")
         self._begin()
 
     @property
@@ -45,17 +63,26 @@ class Watcher:
 
     def request(self, hints: Hints | None = None) -> Request:
         """How the log must be read for :meth:`hear`."""
-        return Request(self.policies.monitored_keys, marks_void=True, skips_bad_lines=True, **(hints or {}))
+        return Request(self._keys, marks_void=True, skips_bad_lines=True, **(hints or {}))
 
     def hear(self, events: Iterable[Event]) -> Stop | None:
         """Take in what the log has gained. Raises `MissingMetricError` past a monitor's `expect_within`."""
+        stalls = [*self._ending_stalls, *self._telling_stalls]
         for event in events:
+            for stall in stalls:
+                stall.hear(event)
             if type(event) is MetricsLogged:
                 for counting in self._counting_values(event):
                     if self._hear_metrics(counting):
                         self._ask()
+                    if not self._is_inside_step and not self._keys.isdisjoint(counting.metrics):
+                        self._ask_alerts(counting.step)
             elif self._hear(event):
                 self._ask()
+                self._ask_alerts(self._step)
+        self._alerts += filter(None, [stall.look() for stall in self._telling_stalls])
+        if alert := next(filter(None, [stall.look() for stall in self._ending_stalls]), None):
+            return Stop(alert.step, alert.reason, alert.message)
         state = self._feed.state
         if stop := inherited_stop(self.policies, state.inherited_divergence):  # No job will train past it.
             return self._stop or stop
@@ -66,6 +93,11 @@ class Watcher:
             # The stall may be that of a job which is gone. The next job will tell.
             return decide(self._without_listeners, self._step).stop
         return self._stop
+
+    def take_alerts(self) -> list[AlertRaised]:
+        """Those that have come since the last call."""
+        alerts, self._alerts = self._alerts, []
+        return alerts
 
     def report_strays(self, log: str) -> None:
         """Say which values of `log` were left out."""
@@ -90,7 +122,7 @@ class Watcher:
         if self._feed.is_visited:
             return []
         released: list[MetricsLogged] = []
-        rest = {key: value for key, value in event.metrics.items() if key not in self.policies.monitored_keys}
+        rest = {key: value for key, value in event.metrics.items() if key not in self._keys}
         for key in self._feed.keys:
             for _, value, logged in self._feed.sift(key, event, event):
                 if logged is event:
@@ -126,6 +158,7 @@ class Watcher:
                 self.end()
                 self._tracker.emit(event)
                 self._begin()
+                self._episodes, self._alerted_step = Episodes(self.policies.alerts), -1
             case RunStarted():
                 self._safe_step = -1
             case Voided(event=RunResumed(step=int(step)), is_of_visit=True):
@@ -140,6 +173,11 @@ class Watcher:
                     self._is_inside_step = False
         return False
 
+    def _ask_alerts(self, step: int) -> None:
+        if step > self._alerted_step:  # A resume has the log heard again from its start.
+            self._alerted_step = step
+            self._alerts += [each for each in self._episodes.ask(step) if type(each) is AlertRaised]
+
     def _ask(self) -> None:
         for listener in self._listeners:  # Only a listener knows how far the log is without its metric.
             listener.view.expect_metric(None)
@@ -151,6 +189,33 @@ class Watcher:
         # After the loop has ended nothing can make a stall good, and its last step is not known to be final any more.
         elif state.loop_ended is None:
             self._stop = None
+
+
+class _Stall:
+    """Times the silences of a log by when its events are heard, since few logs have times of their own."""
+
+    def __init__(self, pace: Pace, clock: Clock) -> None:
+        self.pace = pace
+        self._clock = clock
+        self._silence: Silence | None = None
+        pace.note(RunStarted(""), clock())
+
+    def hear(self, event: Event) -> None:
+        self.pace.note(event, self._clock())
+        if is_progress(event):
+            self._silence = Silence(self._clock())
+
+    def look(self) -> AlertRaised | None:
+        """The alert, once for each silence that is too long."""
+        silence, limit = self._silence, self.pace.limit
+        if silence is None or not silence.is_over(limit, self._clock()) or limit is None:
+            return None
+        self._silence = None
+        return stall_alert(self.pace.step, silence.seconds, limit)
+
+
+def _stalls_among(stoppers: Iterable[object], clock: Clock) -> list[_Stall]:
+    return [_Stall(stopper.new_pace(), clock) for stopper in stoppers if isinstance(stopper, NoticesSilence)]
 
 
 def _with_values(event: MetricsLogged, values: Mapping[str, float]) -> MetricsLogged:

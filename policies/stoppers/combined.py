@@ -11,6 +11,7 @@ from .blowup import Blowup
 from .gate import Gated, GatedStopper
 from .halving import Halving
 from .preemption import Preemption
+from .stall import Stall
 from .timer import Timer
 
 
@@ -70,6 +71,7 @@ stopper_resolver: Resolver[Stopper] = Resolver(
         "halving": Halving,
         "max_steps": MaxSteps,
         "preemption": Preemption,
+        "stall": Stall,
         "target": Target,
         "timer": Timer,
     },

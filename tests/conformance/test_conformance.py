@@ -13,7 +13,8 @@ from safetensors.numpy import load_file
 
 from conformance import jobs
 from conformance.subject import BOOSTERS, MEETS, SHAPES, WRAPPED, Script
-from resultbus.trackers import CheckpointDeleted
+from resultbus.trackers import AlertRaised, CheckpointDeleted, RunStopped
+from resultbus.trackers.journal.format import read_journal
 from resultbus.trackers.journal.state import RunState
 from resultbus.training import export_weights, reopen, restore
 from resultbus.training.frameworks.finding import FRAMEWORKS
@@ -26,6 +27,7 @@ CASES = [(framework, shape) for framework, shapes in SHAPES.items() for shape in
 each_model = pytest.mark.parametrize(("framework", "shape"), CASES)
 each_framework = pytest.mark.parametrize("framework", SHAPES)
 EACH_EPOCH = {"save": {"type": "every", "frequency": 1}, "keep": ["best", "last"]}
+ALERTS = {"alert": {"type": "early_stopping", "patience": 1}}
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +62,7 @@ def unbroken(in_new_process, tmp_path_factory):
     @functools.cache
     def run(framework, shape):
         folder = tmp_path_factory.mktemp("unbroken") / "run"
-        return Unbroken(folder, in_new_process(jobs.train, framework, shape, Script(), dir=os.fspath(folder)))
+        return Unbroken(folder, in_new_process(jobs.train, framework, shape, Script(), dir=os.fspath(folder), **ALERTS))
 
     return run
 
@@ -76,6 +78,13 @@ def test_the_best_weights_come_back_bit_for_bit(unbroken, framework, shape):
     assert len(set(outcome.after.values())) == 7, "each epoch changes the weights"
     assert outcome.restored == {epoch: outcome.after[epoch] for epoch in (4, 5, 7)}
     assert outcome.restored_best == outcome.after[4]
+
+
+@each_framework
+def test_an_alert_tells_of_each_episode(unbroken, framework):
+    events = list(read_journal(unbroken(framework, "plain").folder))
+    last_step = next(event.step for event in events if type(event) is RunStopped)
+    assert [7 * event.step / last_step for event in events if type(event) is AlertRaised] == [3, 5]
 
 
 @each_model

@@ -43,7 +43,7 @@ StatusT = TypeVar("StatusT")
 T = TypeVar("T")
 
 # Python would otherwise import from the working directory first, which may be a run that was downloaded.
-_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.helper import main; main()"
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:-1]; from {__package__}.helper import main; main(sys.argv[-1])"
 _NAME = "resultbus-helper"
 _IDLE_SIGNS_OF_LIFE = 10
 _WAKE_SECONDS = 0.2
@@ -256,7 +256,13 @@ class _Helper:
 
     def _start(self) -> subprocess.Popen[bytes]:
         self._surroundings = None
-        self._process = process.spawn(_command(), stderr=subprocess.STDOUT, bufsize=0)
+        stderr = _copy_of_stderr()
+        try:
+            command, passed = [*_command(), str(stderr or "")], [stderr] if stderr else []
+            self._process = process.spawn(command, stderr=subprocess.STDOUT, bufsize=0, pass_fds=passed)
+        finally:
+            if stderr:
+                os.close(stderr)
         return self._process
 
     def _supervise(self, helper: subprocess.Popen[bytes] | None) -> None:
@@ -347,6 +353,15 @@ class _Helper:
 
 def _command() -> list[str]:
     return [sys.executable, "-c", _PROGRAM, *map(str, sys.path)]
+
+
+def _copy_of_stderr() -> int | None:
+    """A descriptor above the standard ones, for the helper. None on Windows, and in a job that began without one."""
+    with suppress(ImportError, OSError):
+        import fcntl
+
+        return sys.__stderr__ and fcntl.fcntl(2, fcntl.F_DUPFD_CLOEXEC, 3)
+    return None
 
 
 def _surroundings() -> Surroundings:

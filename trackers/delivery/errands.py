@@ -13,7 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from blinker import Signal
+
 from ...common.anchor import Eviction
+from ...common.errors import fit_to_print, report
 from ...common.secrets import remember
 
 StatusT_co = TypeVar("StatusT_co", covariant=True)
@@ -22,6 +25,25 @@ GREETING = b"[resultbus helper is ready]"
 """What comes before it from the helper is the output of a Python that is starting."""
 
 _LENGTH_BYTES = 4
+
+found_in_helper = Signal()
+"""Carries an `event` that one errand has found out to the others. The sender is the run's id."""
+
+
+class _JobsStderr:
+    """In the helper, the job's standard error, which a report would reach only through a job that is awake."""
+
+    descriptor: int | None = None
+
+    def say(self, message: str) -> None:
+        if self.descriptor is None:
+            report(message)
+        else:
+            with suppress(OSError):
+                os.write(self.descriptor, f"resultbus: {fit_to_print(message)}\n".encode(errors="replace"))
+
+
+jobs_stderr = _JobsStderr()
 
 
 class Errand(ABC, Generic[StatusT_co]):

@@ -29,8 +29,9 @@ _LOOK_SECONDS = 0.05
 _TAKEN_OVER = Eviction("the folder is no longer that of this job", is_superseded=True)
 
 
-def main() -> NoReturn:
-    """Serve the job at the other end of the standard streams."""
+def main(stderr: str = "") -> NoReturn:
+    """Serve the job at the other end of the standard streams. `stderr` is the descriptor of its own, if it has one."""
+    errands.jobs_stderr.descriptor = int(stderr) if stderr else None
     # A scheduler's warning goes to all processes of the job, and that is just when this one is needed.
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         if hasattr(signal, name):
@@ -46,6 +47,8 @@ def main() -> NoReturn:
         logging.getLogger("resultbus").addHandler(_Forwarding(helper.send, losses))
         threading.Thread(target=helper.listen, args=[incoming], daemon=True).start()
         helper.serve()
+        if stderr:  # Whoever reads the dead job's output must not wait for this process.
+            os.dup2(nowhere, int(stderr))
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         helper.carry_on_alone()
     os._exit(0)  # A call to a frozen server cannot be interrupted, and must not keep this process alive.

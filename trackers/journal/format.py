@@ -58,6 +58,9 @@ _EVENT_TYPES: dict[str, type[Event]] = {
     "checkpoint_restored": events.CheckpointRestored,
     "mirror": events.MirrorUpdated,
     "stopped": events.RunStopped,
+    "alert": events.AlertRaised,
+    "alert_ended": events.AlertEnded,
+    "pace": events.PaceMeasured,
     "run_ended": events.RunEnded,
 }
 _NAMES = {event_type: name for name, event_type in _EVENT_TYPES.items()}

@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 from ..events import (
     DIVERGED_REASONS,
     OWN_PREFIX,
+    AlertEnded,
+    AlertRaised,
     CheckpointDeleted,
     CheckpointRestored,
     CheckpointSaved,
@@ -22,6 +24,7 @@ from ..events import (
     MetricsLogged,
     MirrorUpdated,
     MonitorUpdated,
+    PaceMeasured,
     ParamsLogged,
     RunEnded,
     RunRenamed,
@@ -44,6 +47,9 @@ Outcome = Literal["finished", "stopped", "paused", "failed", "killed"]
 
 NEVER_HELD = frozenset({MetricsLogged, MediaLogged, StepEnded})
 TRUE_OF_ANY_JOB = (
+    AlertRaised,
+    AlertEnded,
+    PaceMeasured,
     CheckpointSaved,
     CheckpointSlimmed,
     CheckpointDeleted,
@@ -112,6 +118,12 @@ class RunState:
     """An earlier job's stop by divergence. The value that caused it is void, so no stopper could find it again."""
     standing: MonitorUpdated | None = None
     """The monitored metric's latest and best value, as the run last announced them."""
+    alerts: dict[str, AlertRaised] = field(default_factory=dict[str, AlertRaised])
+    """The latest alert of each rule."""
+    ended_alerts: dict[str, AlertEnded] = field(default_factory=dict[str, AlertEnded])
+    """The end of each of those whose episode is over."""
+    pace: PaceMeasured | None = None
+    """It has no limit unless the newest job has set one, be that a visit."""
     time_spent: TimeMeasured | None = None
     mirror: MirrorUpdated | None = None
     """How far the latest job's mirror was when the run last said so."""
@@ -228,6 +240,7 @@ class RunState:
             if self.started is None or event.id != self.started.id:
                 vars(self).update(vars(RunState(event)))
             self.jobs += 1
+            self.pace = self.pace and replace(self.pace, limit=None)
             self._end_visit(())
             self.is_visited = self.jobs > 1
         elif type(event) is RunResumed:
@@ -325,6 +338,13 @@ class RunState:
                 self.last_saved_step = None
                 if position is not None:
                     self.steps_back.append((event.step, position))
+            case AlertRaised():
+                self.alerts[event.rule] = event
+                self.ended_alerts.pop(event.rule, None)
+            case AlertEnded():
+                self.ended_alerts[event.rule] = event
+            case PaceMeasured():
+                self.pace = event
             case TimeMeasured():
                 self.time_spent = event
             case MirrorUpdated():

@@ -131,7 +131,7 @@ class CheckpointManager:
         if self._ranks.is_main:  # Also in a new run: a power cut may have taken the whole journal of the last one.
             store.clear_leftovers()
         if self._rules is not None:
-            self._step_metrics = StepMetrics(tracker, self._add_late_values)
+            self._step_metrics = StepMetrics(tracker, self._add_late_values, policies.alert_keys)
 
     # What there is
 

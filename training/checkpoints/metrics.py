@@ -22,12 +22,18 @@ class StepMetrics:
     Values that come for a step which has been saved, and that count, go to `on_late_values`.
     """
 
-    def __init__(self, tracker: ResultTracker, on_late_values: Callable[[int, Mapping[str, float]], object]) -> None:
+    def __init__(
+        self,
+        tracker: ResultTracker,
+        on_late_values: Callable[[int, Mapping[str, float]], object],
+        alert_keys: frozenset[str],
+    ) -> None:
         self.latest_log: MetricsLogged | None = None
         self.unsound_steps: set[int] = set()
         """Those that were saved while a loss or a monitored metric was not finite."""
         self._tracker = tracker
         self._on_late_values = on_late_values
+        self._alert_keys = alert_keys
         self._counting = CountingRule()
         self._saved_steps: set[int] = set()
         self._latest_logs: dict[str, MetricsLogged] = {}
@@ -44,7 +50,7 @@ class StepMetrics:
     def are_sound(self) -> bool:
         """Whether the latest value of each loss and each monitored metric is finite."""
         with self._tracker.bus.lock:
-            return are_sound(self._latest_values(), self._tracker.thinning.monitored)
+            return are_sound(self._latest_values(), self._tracker.thinning.monitored - self._alert_keys)
 
     def note_saved(self, step: int, latest: Mapping[str, float]) -> None:
         """Take in that `step` is saved as it was when these were the `latest` values."""
@@ -80,5 +86,5 @@ class StepMetrics:
         return {key: log.metrics[key] for key, log in self._latest_logs.items()}
 
     def _note_soundness(self, step: int, latest: Mapping[str, float]) -> None:
-        if not are_sound(latest, self._tracker.thinning.monitored):
+        if not are_sound(latest, self._tracker.thinning.monitored - self._alert_keys):
             self.unsound_steps.add(step)

@@ -25,7 +25,7 @@ Overrides = Mapping[str, Any] | Iterable[str]
 _ENVIRONMENT_PREFIX = "RESULTBUS_"
 # Kubernetes sets these for each service, and one may well be called resultbus.
 _OF_A_SERVICE = re.compile(r".*_(SERVICE_(HOST|PORT.*)|PORT_\d+_(TCP|UDP|SCTP).*)=.*|.*_PORT=(tcp|udp|sctp)://.*")
-_LISTS = ("trackers", "stop", "checkpoints.save", "checkpoints.keep", "resume_items", "may_change")
+_LISTS = ("trackers", "stop", "alert", "checkpoints.save", "checkpoints.keep", "resume_items", "may_change")
 _LONGEST_PATH = 1000
 _DEEPEST_SETTING = 4  # As in checkpoints.keep.0.keep.
 _TEXTS = re.compile(r"dir|name|from_checkpoint|tags\..+")
@@ -336,7 +336,7 @@ def _key_for(name: str, section: Mapping[Any, Any]) -> Any:
 
 def _describe_different_things(before: Mapping[Any, Any], after: Mapping[Any, Any], path: Keys) -> bool:
     """Then the one's settings must not pass to the other, as one metric's mode to another metric."""
-    if not path or (len(path) == 1 and path[0] not in ("monitor", "stop", "trackers")):
+    if not path or (len(path) == 1 and path[0] not in ("monitor", "stop", "alert", "trackers")):
         return False
     if path[0] == "params":
         naming = ["classpath", "module"]

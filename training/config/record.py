@@ -26,7 +26,7 @@ from .params import validated
 
 CONFIG_NAME = "config.yaml"
 _ONLY_SHOWN = ("name", "tags")
-_SAY_NOTHING_OF_TRAINING = ("dir", "may_change", "mirror", "report_to_ray", "resume", "system_metrics")
+_SAY_NOTHING_OF_TRAINING = ("alert", "dir", "may_change", "mirror", "report_to_ray", "resume", "system_metrics")
 
 
 def as_record(config: RunConfig, params: object, policies: PolicySet) -> dict[str, Any]:

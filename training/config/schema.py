@@ -48,6 +48,7 @@ def json_schema(params: type | None = None) -> Schema:
         trackers=_list_of("tracker"),
         monitor=_or_null(_reference("monitor")),
         stop=_list_of("stopper"),
+        alert=_list_of("stopper"),
         checkpoints={"anyOf": [{"type": ["boolean", "null"]}, checkpoints]},
         mirror={
             "anyOf": [{"type": ["string", "null"]}, {"const": False}, _fields_of(MirrorConfig) | {"required": ["url"]}]

@@ -224,6 +224,7 @@ def our_policies(tracker):
         policies.BestCheckpointSchedule(tracker, {"metric": "loss", "mode": "min"}),
         policies.Divergence(tracker, "loss", mode="min"),
         policies.Blowup(tracker, "loss", patience_steps=5, mode="min"),
+        policies.Stall(after="1h"),
         patient,
         policies.EveryCheckpointSchedule(),
         policies.ExplicitCheckpointKeeper({1, 2}),

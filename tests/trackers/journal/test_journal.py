@@ -41,6 +41,9 @@ def test_every_kind_of_event_reads_back_equal():
         run.emit(trackers.MirrorUpdated(3, 30))
         run.emit(trackers.ValuesRecounted(3, 2, {"other": (0.5, INF), "none": ()}))
         run.emit(trackers.SteppedBack(9))
+        run.emit(trackers.AlertRaised(3, "rule", "reason", "Text.", 2))
+        run.emit(trackers.AlertEnded(4, "rule"))
+        run.emit(trackers.PaceMeasured(None, 1.5))
         run.emit(trackers.RunTagged({"note": "text", "removed": None}))
     events = run.trackers[0].events
     public = [getattr(trackers, name) for name in trackers.__all__]

@@ -15,6 +15,7 @@ from ...base import ResultTracker
 from ...events import (
     OWN_PREFIX,
     SYSTEM_PREFIX,
+    AlertRaised,
     CheckpointDeleted,
     CheckpointSaved,
     Event,
@@ -102,6 +103,11 @@ class ConsoleTracker(ResultTracker):
                 self._close_bar()
                 if is_interactive():  # There the run, and so its summary, may not end for a long time.
                     self._print(self._report.stop_lines())
+            case AlertRaised():
+                self._report.note(event)
+                if not event.is_told:
+                    self._print_unprinted()
+                    self._print([event.in_words()])
             case RunEnded():
                 self._print_unprinted()
                 self._print(self._report.summary(event, terminal_width(self._stream)))

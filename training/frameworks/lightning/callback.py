@@ -555,7 +555,7 @@ class _Values:
         if everything:
             self._log(new, step)
         else:
-            self._driver.log({key: new.pop(key) for key in self._driver.monitored_keys & set(new)}, step)
+            self._driver.log({key: new.pop(key) for key in self._driver.followed_keys & set(new)}, step)
             self._unread |= {key: (step, value) for key, value in new.items()}
 
     def may_come_with_the_epoch(self, trainer: Any) -> bool:
