@@ -11,8 +11,8 @@ import typer
 from ..common.errors import ConfigError, located
 from ..common.settings.capture import class_named
 from ..policies.base import CheckpointKeeper, CheckpointSchedule, Stopper, call, listeners_of
-from ..policies.decide import CheckpointRules, Circumstances, PolicySet, decide
-from ..policies.keepers import UnionCheckpointKeeper
+from ..policies.decide import CheckpointRules, PolicySet, decide
+from ..policies.keepers import Circumstances, UnionCheckpointKeeper
 from ..policies.schedules import UnionCheckpointSchedule
 from ..training.config.files import to_yaml
 from ..training.config.layers import Layers

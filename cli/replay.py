@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,7 +18,7 @@ from ..listeners.series import Point
 from ..policies.base import ComparesWithSiblings
 from ..policies.build import policies_outside_a_run
 from ..policies.offline.replay import Outcome, Replay, Replayer, Sweep
-from ..trackers.events import AlertRaised, RunStopped
+from ..trackers.events import AlertRaised, RolledBack, RunStopped
 from ..trackers.journal.format import JOURNAL_NAME
 from ..trackers.journal.state import RunState
 from . import options
@@ -140,15 +140,17 @@ def _replay_lines(log: Examined, replayed: Replay, entries: list[Any]) -> list[s
     rows: list[tuple[str, str]] = []
     if replayed.metric is not None:
         rows.append(("Best", f"{replayed.metric} {at_step(replayed.best)}, of {replayed.evaluations} evaluations"))
-    stop = replayed.stop
-    if stop is not None:
+    stop, rollback = replayed.stop, replayed.next_rollback
+    if rollback is not None:
+        rows += [("Would go back", _rollback_in_words(rollback)), ("After that", "the log cannot tell")]
+    elif stop is not None:
         rows += [(stops, f"at step {stop.step} of {replayed.last_step}"), ("Why", f"{stop.reason}: {stop.message}")]
         share = replayed.steps_saved / max(replayed.last_step, 1)
         rows.append(("Steps saved", f"{replayed.steps_saved} ({share:.0%})"))
         if replayed.metric is not None:
             best_by_then = at_step(replayed.best_at_stop)
             rows.append(("Gives up", f"{figure(replayed.given_up)}; the best by then is {best_by_then}"))
-    elif entries:
+    elif entries or replayed.rollbacks:
         rows.append((stops, f"never, in {replayed.last_step} steps"))
     rows += [("Would alert" if is_own else "Alert", _at_step(alert)) for alert in replayed.alerts[:_MOST_ALERTS]]
     if later := replayed.alerts[_MOST_ALERTS:]:
@@ -163,7 +165,7 @@ def _replay_lines(log: Examined, replayed: Replay, entries: list[Any]) -> list[s
 
 def _recorded_rows(log: Examined) -> list[tuple[str, str]]:
     """What a run of ours really did."""
-    rows: list[tuple[str, str]] = []
+    rows = [("It went back", _rollback_in_words(each)) for each in log.recorded.rollbacks]
     stop = log.recorded.stop
     if stop is not None:
         rows.append(("It stopped", _at_step(stop)))
@@ -179,6 +181,10 @@ def _recorded_rows(log: Examined) -> list[tuple[str, str]]:
 
 def _at_step(event: RunStopped | AlertRaised) -> str:
     return f"at step {event.step}; {event.reason}: {event.message}"
+
+
+def _rollback_in_words(event: RolledBack) -> str:
+    return f"at step {event.step}, to the weights of step {event.target}; {event.reason}: {event.message}"
 
 
 def _in_a_line(outcome: Outcome) -> str:
@@ -215,6 +221,8 @@ def _as_json(log: Examined) -> dict[str, Any]:
         "best_value": best_value,
         **_outcome_as_json(replayed),
         "kept_checkpoints": replayed.kept_checkpoints,
+        **({"rollbacks": list(map(asdict, log.recorded.rollbacks))} if log.recorded.rollbacks else {}),
+        **({"next_rollback": asdict(replayed.next_rollback)} if replayed.next_rollback else {}),
         **({} if log.on_disk is None else {"checkpoints_on_disk": log.on_disk}),
         **({"read_from": {key: vars(of) for key, of in log.readings.items()}} if log.readings else {}),
         "stoppers": [_outcome_as_json(outcome) for outcome in replayed.stoppers],

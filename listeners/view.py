@@ -15,6 +15,7 @@ from ..trackers.events import (
     CheckpointStarted,
     Event,
     MetricsLogged,
+    RolledBack,
     RunEnded,
     RunStarted,
     SteppedBack,
@@ -69,6 +70,11 @@ class MetricView:
     def series(self) -> Series:
         """Internal. All its points, which may be read only while nothing is logged."""
         return self._record.series
+
+    @property
+    def rollback_steps(self) -> list[int]:
+        """Internal. The steps at which the run has gone back to earlier weights, in order."""
+        return self._record.rollback_steps
 
     @property
     def values_heard(self) -> int:
@@ -280,7 +286,7 @@ class _Record:
                 self._hear(event)
         bus = self._tracker.bus
         self._subscriptions.append(bus.subscribe(self._hear_metrics, MetricsLogged))
-        for kind in (RunStarted, RunEnded, ValuesRecounted, *CountingRule.EVENT_TYPES):
+        for kind in (RunStarted, RunEnded, ValuesRecounted, RolledBack, *CountingRule.EVENT_TYPES):
             self._subscriptions.append(bus.subscribe(self._hear, kind))
 
     def stop_listening(self) -> None:
@@ -311,6 +317,7 @@ class _Record:
         self.series.clear()
         self.missing: MissingMetric | None = MissingMetric(self._tracker, self._selection)
         self.checkpoint_scores: dict[int, float | None] = {}
+        self.rollback_steps: list[int] = []
         self._step_of_snapshot: int | None = None
         self._step_scored_late: int | None = None
         self._step_of_other_weights: int | None = None
@@ -332,6 +339,11 @@ class _Record:
                 self._step_of_other_weights = self._rule.latest_step
             case SteppedBack():
                 self._drop_from(event.step)
+                self.rollback_steps = [step for step in self.rollback_steps if step < event.step]
+            case RolledBack():
+                # Only a ranking spares a later best. A series of raw values must lose all of the trouble.
+                self._drop_from(event.void_from if self.series.keeps == "one" else event.target + 1)
+                self.rollback_steps.append(event.step)
             case ValuesRecounted() if self._selection.key in event.values:
                 self._rule.recount(event, self._selection.key)
                 self._drop_from(event.first_step)

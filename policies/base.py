@@ -5,7 +5,7 @@ import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
@@ -43,7 +43,7 @@ class Stop:
     reason: str
     message: str
     resumable: bool = False
-    onset: int | None = None
+    onset: int | None = field(default=None, compare=False)
 
 
 class Until(NamedTuple):
@@ -187,6 +187,15 @@ class Stopper(Policy):
         A stopper that combines others has theirs.
         """
         return divergence_checks_of(_named_members(self))
+
+    def possible_onsets(self, step: int) -> range:
+        """The steps up to the one after `step` that a later stop may name as its `onset`.
+
+        Under `recover`, the run keeps checkpoints from before them. A stopper that combines others has theirs.
+        """
+        spans = [call(Stopper.possible_onsets, member, step) for member in _named_members(self)]
+        spans = spans or [range(step, step + 1)]
+        return range(min(span.start for span in spans), max(span.stop for span in spans))
 
     def step_limit(self) -> int | None:
         """The step at which it stops whatever is logged, for `resultbus check --steps`. None if there is none."""

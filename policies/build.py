@@ -15,18 +15,32 @@ from ..listeners.selection import MetricSelection
 from ..trackers.backends.memory import UnrecordedTracker
 from ..trackers.base import ResultTracker
 from .alerts import require_fit_to_tell
-from .base import CatchesSignals, CheckpointKeeper, Policy, Stopper, divergence_checks_of, listeners_of, make_members
+from .base import (
+    CatchesSignals,
+    CheckpointKeeper,
+    KeepsTime,
+    Policy,
+    Stopper,
+    alternatives_of,
+    call,
+    divergence_checks_of,
+    listeners_of,
+    make_members,
+    with_named_members,
+)
 from .config import CheckpointConfig, PolicyConfig, read_as
 from .decide import CheckpointRules, PolicySet
 from .keepers import UnionCheckpointKeeper, keeper_resolver, limit_to_items
+from .recovery import Recovery, growing_steps
 from .schedules import UnionCheckpointSchedule, schedule_resolver
 from .stoppers.combined import stopper_resolver
 from .stoppers.gate import Clock, Gated, GatedStopper
+from .stoppers.stall import NoticesSilence
 
 P = TypeVar("P", bound=Policy)
 
 
-POLICY_KEYS = ("monitor", "stop", "alert", "checkpoints")
+POLICY_KEYS = ("monitor", "stop", "alert", "checkpoints", "recover")
 
 
 def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = time.monotonic) -> PolicySet:
@@ -37,7 +51,10 @@ def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = 
     keepers, kept_by = builder.build(keeper_resolver, entries.keep, "checkpoints", "keep")
     schedules, saved_by = builder.build(schedule_resolver, entries.save, "checkpoints", "save")
     stoppers, stopped_by = builder.build(stopper_resolver, config.stop, "stop")
-    monitor = config.monitor or next(iter(kept_by + saved_by + stopped_by), None)
+    triggers, recovered_by = builder.build(stopper_resolver, config.recover and config.recover.when, "recover", "when")
+    monitor = config.monitor or next(iter(kept_by + saved_by + stopped_by + recovered_by), None)
+    if config.recover is not None:
+        _check_recovery(config, triggers)
 
     rules = None
     if config.checkpoints is not False:
@@ -48,18 +65,23 @@ def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = 
         if entries.save is None:
             entries = entries.model_copy(update={"save": [*best_of_each, {"type": "time", "interval": "10m"}]})
             schedules, _ = builder.build(schedule_resolver, entries.save)
+        if config.recover is not None:
+            schedules += builder.build(schedule_resolver, _saves_to_go_back_to(schedules, recovered_by))[0]
         keeper = UnionCheckpointKeeper(keepers)
         most_kept = _most_kept(keeper, monitor) + entries.pending
         rules = CheckpointRules(UnionCheckpointSchedule(schedules), keeper, entries.pending, most_kept, entries)
 
     view = None if monitor is None else ResultListenerAdapter(tracker, monitor).view
-    listeners = listeners_of([*keepers, *schedules, *stoppers])
+    listeners = listeners_of([*keepers, *schedules, *stoppers, *triggers])
     selections = [listener.selection for listener in listeners]
     # The tracker knows the key of each listener on it, even of one that its policy does not list.
     keys = tracker.thinning.monitored.union(selection.key for selection in selections)
     with_deadline = frozenset(each.key for each in [monitor, *selections] if each and each.expect_within is not None)
     views = [view, *(listener.view for listener in listeners)]
     deciding = {each.selection: each for each in views if each and each.series.keeps == "one"}
+    if rules is not None and config.recover is not None:
+        recovery = Recovery(tracker, config.recover, triggers, [*deciding.values()])
+        stoppers, rules = [*stoppers, recovery], replace(rules, recovery=recovery)
     policies = PolicySet(
         view, stoppers, rules, divergence_checks_of(stoppers), keys, with_deadline, [*deciding.values()]
     )
@@ -81,12 +103,29 @@ def policies_outside_a_run(
         lists = {"save": _as_configs(checkpoints.save), "keep": _as_configs(checkpoints.keep)}
         checkpoints = checkpoints.model_copy(update=lists)
     stoppers = {"stop": _as_configs(given.stop), "alert": _as_configs(given.alert)}
-    rebuilt = given.model_copy(update={**stoppers, "checkpoints": checkpoints})
+    recover = given.recover and given.recover.model_copy(update={"when": _as_configs(given.recover.when)})
+    rebuilt = given.model_copy(update={**stoppers, "checkpoints": checkpoints, "recover": recover})
     tracker = UnrecordedTracker()
     policies = build_policies(rebuilt, tracker, clock)
     for stopper in policies.stoppers_that(CatchesSignals):
         stopper.signals = ()  # They would be this process's, and not the job's.
     return tracker, policies
+
+
+def _check_recovery(config: PolicyConfig, triggers: Iterable[Stopper]) -> None:
+    if config.checkpoints is False:
+        raise ConfigError("needs checkpoints to go back to; remove `checkpoints: false`", "recover")
+    for trigger in with_named_members(triggers):
+        if isinstance(trigger, CatchesSignals | KeepsTime | NoticesSilence):
+            problem = f"going back cannot undo what {type(trigger).__name__} reacts to"
+            raise ConfigError(f"{problem}; put it under `stop`", "recover", "when")
+
+
+def _saves_to_go_back_to(schedules: Iterable[object], selections: Iterable[MetricSelection]) -> list[object]:
+    """The entries that `recover` adds: the first step, more unless a schedule counts steps, and its triggers' bests."""
+    counts_steps = any(call(Policy.due_steps, each, 2**31) for each in alternatives_of(schedules))
+    bests = ({"type": "best", "monitor": selection, "top": 1} for selection in selections)
+    return [{"type": "explicit", "steps": [1] if counts_steps else growing_steps()}, *bests]
 
 
 def _best_entries(selections: Iterable[MetricSelection | None], run_monitor: MetricSelection | None) -> list[object]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationError, model_validator
 
 from ..common.errors import ConfigError
-from ..common.settings.checks import Count, as_list, check_names, config_error
+from ..common.settings.checks import Amount, Count, ItemNames, PositiveCount, as_list, check_names, config_error
 from ..listeners.selection import MetricSelection
 
 C = TypeVar("C", bound="PolicyConfig")
@@ -47,6 +47,21 @@ class CheckpointConfig(ConfigModel):
     )
 
 
+class RecoverConfig(ConfigModel):
+    """When the run goes back to an earlier checkpoint by itself, and how often."""
+
+    when: Entries = Field(min_length=1, description="Stoppers; where one would stop, the run goes back and trains on")
+    attempts: PositiveCount = Field(default=3, description="After so many rollbacks it stops")
+    lr_factor: Annotated[Amount, Field(gt=0, le=1)] = Field(
+        default=0.5, description="Each attempt after the first multiplies the learning rate by this"
+    )
+    items: ItemNames | None = Field(default=None, description="The items that go back. Default: those with weights")
+
+
+def _read_recover(value: object) -> RecoverConfig | None:
+    return None if value is None or value is False else RecoverConfig.model_validate(value)
+
+
 def _read_checkpoints(value: object) -> CheckpointConfig | Literal[False]:
     # YAML 1.2 reads `no` and `off` as text.
     word = str(value).lower() if value is None or isinstance(value, bool | str) else None
@@ -79,6 +94,9 @@ class PolicyConfig(ConfigModel):
     alert: Entries | None = Field(default=None, description="Stoppers that only tell, and `stall`")
     checkpoints: _Checkpoints = Field(
         default_factory=CheckpointConfig, description="When to save and what to keep, or false"
+    )
+    recover: Annotated[RecoverConfig | None, PlainValidator(_read_recover)] = Field(
+        default=None, description="Go back to a checkpoint after a blow-up or on a plateau, and train on"
     )
     distributed: Any = None
     mirror: Any = None

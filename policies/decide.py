@@ -26,25 +26,13 @@ from .base import (
     with_named_members,
 )
 from .config import CheckpointConfig
-from .keepers import UnionCheckpointKeeper
+from .keepers import NO_STEPS, Saved, UnionCheckpointKeeper
+from .recovery import Recovery
 from .schedules import UnionCheckpointSchedule
 
 A = TypeVar("A")
 
-NO_STEPS = range(0)
-
 _LOSS = re.compile("loss|nll|ppl|perplexity", re.IGNORECASE)
-
-
-class Circumstances(NamedTuple):
-    """How a step came to be saved: the steps that the loop had `skipped` right before, and whether it was sound."""
-
-    skipped: range = NO_STEPS
-    is_sound: bool = True
-
-
-Saved = Mapping[int, Circumstances]
-"""The steps that have a checkpoint, in the order of saving."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +48,7 @@ class CheckpointRules:
     pending: int
     most_kept: int
     entries: CheckpointConfig
+    recovery: Recovery | None = None
 
     def is_due(self, step: int, skipped: range) -> bool:
         """Whether a schedule says to save `step`, or one of the steps that were `skipped` right before it."""
@@ -124,13 +113,16 @@ class CheckpointRules:
         return wanting
 
     def _always_whole(self, saved: Saved, monitor: MetricView | None) -> set[int]:
-        """The newest, the newest from before a loss that is not finite, and the pending."""
+        """The newest, the newest sound one, the pending, the requested, and those for a rollback."""
         # The highest step and the latest save differ only if the steps of an old run went back.
         whole = {max(saved), [*saved][-1]}
         whole.update([step for step, each in saved.items() if each.is_sound][-1:])
         if self.pending:
             unscored = sorted(step for step in saved if monitor is None or monitor.score(step) is None)
             whole.update(unscored[-self.pending :])
+        whole.update(step for step, each in saved.items() if each.is_requested)
+        if self.recovery is not None:
+            whole.update(self.recovery.steps_to_keep(saved))
         return whole
 
 
@@ -164,6 +156,11 @@ class PolicySet:
     @property
     def monitor(self) -> MetricSelection | None:
         return self.monitor_view.selection if self.monitor_view else None
+
+    @property
+    def recovery(self) -> Recovery | None:
+        """The config's `recover`. It is also the last of the `stoppers`."""
+        return self.checkpoints.recovery if self.checkpoints else None
 
     @cached_property
     def schedules(self) -> list[Any]:
@@ -234,7 +231,7 @@ def decide(
     divergence = divergence_at(policies, step) if is_due or is_last else None
     if divergence is not None:
         # At the last step a divergence cannot wait for its `check_every`, and is the real reason for the stop.
-        return Decision(False, divergence if is_last else None)
+        return Decision(False, highest_priority_stop([stop, divergence]) if is_last else None)
     saves_the_end = (
         policies.checkpoints is not None and is_last and (stop is None or stop.reason not in DIVERGED_REASONS)
     )

@@ -3,14 +3,30 @@
 Each keeper takes `items`, such as ``["model"]``. A checkpoint that only such keepers want loses its other items.
 """
 
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from ..common.errors import located
 from ..common.settings.checks import ItemNames, PositiveCount, Steps, as_list, checked
 from ..common.settings.resolver import Resolver
 from ..listeners.adapter import ResultListenerAdapter
 from .base import CheckpointKeeper, Metric, TrackerOrLogger, alternatives_of, make_members
+
+NO_STEPS = range(0)
+
+
+class Circumstances(NamedTuple):
+    """How a step came to be saved, and what is left of it. `skipped` are the steps jumped over right before."""
+
+    skipped: range = NO_STEPS
+    is_sound: bool = True
+    is_slim: bool = False
+    is_requested: bool = False
+    """Whether somebody has asked for it. Then the run never deletes it."""
+
+
+Saved = Mapping[int, Circumstances]
+"""The steps that have a checkpoint, in the order of saving."""
 
 
 class LastCheckpointKeeper(CheckpointKeeper):

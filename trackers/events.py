@@ -319,6 +319,27 @@ class SteppedBack(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class RolledBack(Event):
+    """At `step`, the run has loaded the weights of its checkpoint of step `target`, and trains on from `step`.
+
+    The values and checkpoints from step `void_from` up to here no longer count. That is the step after `target`, or
+    after a later checkpoint that is the best or was asked for. `reason` and `message` are the trigger's. From here on
+    the learning rate is scaled by `lr_factor`.
+    """
+
+    step: int
+    target: int
+    void_from: int
+    reason: str
+    message: str
+    attempt: int
+    lr_factor: float
+
+    def __post_init__(self) -> None:
+        _mask(self, redact_message, "message")
+
+
+@dataclass(frozen=True, slots=True)
 class LoopEnded(Event):
     """Training ended at `step`, if it had steps. Until another loop starts, values change no decision.
 

@@ -35,6 +35,7 @@ from ..policies.decide import (
     inherited_stop,
     is_save_due,
 )
+from ..policies.recovery import Rollback
 from ..trackers.base import ResultTracker
 from ..trackers.events import (
     LoopEnded,
@@ -51,6 +52,7 @@ from .checkpoints.store import Checkpoint
 from .evaluator.scores import LateScores
 from .experiment import Experiment
 from .means import Means
+from .rollbacks import Rollbacks
 from .step_values import StepValues
 from .timekeeping import Timekeeper
 from .verdicts import NOTHING, Verdict, Verdicts
@@ -104,6 +106,7 @@ class Loop:
         self.means = Means(tracker, ranks, values, [view.selection.key for view in policies.deciding_views])
         self.late_scores = LateScores(tracker, checkpoints, policies, values, lambda: self.phase.counts_values)
         self.verdicts = Verdicts(tracker, folder.path, policies, stoppers, checkpoints, self.means)
+        self.rollbacks = policies.recovery and Rollbacks(tracker, policies.recovery, checkpoints)
 
         self.phase = Phase.NEW
         self.step = self.registry.resumed_step
@@ -200,6 +203,8 @@ class Loop:
             self._gather(step, assign)
             self.values.require_one_each(step, was_trained_on=was_trained_on)
             self.checkpoints.holds_pruning = may_go_on and self._may_change(step)
+            if rollback := self._rollback_at(step):
+                return Verdict(rollback=rollback)
             if self._is_save_due(step, force=force) and self._prepare_to_save(step, force=force):
                 return Verdict(save=True, is_scheduled=True)
             return ask_stoppers()
@@ -242,9 +247,10 @@ class Loop:
         def ask() -> Verdict:
             self._gather(step, None)
             self.values.require_one_each(step, was_trained_on=False)
+            if rollback := self._rollback_at(step):
+                return Verdict(rollback=rollback)
             decision = self._decide(step, final=final, by_schedule=True)
-            is_due = self._is_save_requested(step) or decision.save or self.checkpoints.must_save_again(step)
-            return decision._replace(save=is_due)
+            return decision._replace(save=self._must_save(step) or decision.save)
 
         self.means.close(step)
         decision = self._agree_on_step(step, ask, final=final)
@@ -381,10 +387,30 @@ class Loop:
 
     def _is_save_due(self, step: int, *, force: bool) -> bool:
         is_due = is_save_due(self._deciding, step, self._jumps.skipped_before(step))
-        return self._is_save_requested(step) or is_due or force or self.checkpoints.must_save_again(step)
+        return self._must_save(step) or is_due or force
 
-    def _is_save_requested(self, step: int) -> bool:
-        return self.checkpoints.is_requested(step) and divergence_at(self._deciding, step) is None
+    def _must_save(self, step: int) -> bool:
+        """Whether `step` is saved whatever the schedules say."""
+        checkpoints = self.checkpoints
+        is_wanted = checkpoints.is_requested(step) or (checkpoints.owes_save and checkpoints.can_save(step))
+        return (is_wanted and divergence_at(self._deciding, step) is None) or checkpoints.must_save_again(step)
+
+    def _rollback_at(self, step: int) -> Rollback | None:
+        """Only rank 0 can say. A run that has stopped stays so."""
+        recovery = self._deciding.recovery
+        if recovery is None or self.stop is not None or self.verdicts.inherited_stop is not None:
+            return None
+        return recovery.plan(step, ungated=True)
+
+    def _roll_back(self, rollbacks: Rollbacks, choices: Rollback) -> Stop | None:
+        """Returns the stop if that has failed."""
+        self.verdicts.announce_standing()
+        if failure := rollbacks.carry_out(choices):
+            self.verdicts.accept(failure)
+        else:
+            self.values.note_rollback()
+            self.means.forget_latest()
+        return failure
 
     def _or_refusal(self, step: int, ask: Callable[[], Verdict]) -> Verdict:
         """The answer of `ask`. If that refuses to go on, the step is saved first, so that its training is not lost."""
@@ -421,6 +447,8 @@ class Loop:
         if leaves_values_to_end:
             policies = self._deciding_without_values
         stop = self.verdicts.known_stop(latest_step) or find_stop(policies, step, latest_step)
+        if stop is not None and stop.onset is not None and self._rollback_at(latest_step):
+            return NOTHING  # The step's end sees to the trouble.
         return NOTHING if stop is None else Verdict(False, stop)
 
     def _agree_on_step(self, step: int, ask: Callable[[], Verdict], *, final: bool) -> Verdict:
@@ -432,7 +460,11 @@ class Loop:
             self.verdicts.announce_standing()
             decision = NOTHING
         else:
-            decision = self.verdicts.agree(f"deciding on {'the last ' if final else ''}step {step}", ask)
+            topic = f"deciding on {'the last ' if final else ''}step {step}"
+            decision = self.verdicts.agree(topic, ask)
+            if decision.rollback and self.rollbacks:
+                failure = self._roll_back(self.rollbacks, decision.rollback)
+                decision = Verdict(stop=failure) if failure else self.verdicts.agree(topic, ask)
             if self.stop is not None and decision == NOTHING:
                 decision = self.verdicts.agree(
                     f"stopping at step {step}", ask
@@ -531,6 +563,8 @@ class Loop:
         self.ranks.require_all_joined()
         self.registry.require_trainable()
         self.experiment.require_same()
+        if self.rollbacks:
+            self.rollbacks.begin()
         for params in self.registry.settings.begin_training():
             self._tracker.log_params(params)
         with self._tracker.bus.lock, uninterrupted:
@@ -645,6 +679,8 @@ class Loop:
         self.verdicts.accept_request(last_step)
         self.timekeeper.log_totals(last_step)
         self.values.close()
+        if self.rollbacks:
+            self.rollbacks.close()
 
     def _take_back_undecided(self) -> None:
         best = self.best

@@ -213,6 +213,11 @@ class Run(ResultTracker, Generic[ParamsT]):
         past = Past(first_start.time, dict(self._last_steps), is_new)
         self._loop.late_scores.follow(source, prefix, seconds, past)
 
+    @property
+    def lr_factor(self) -> float:
+        """By how much `recover` scales the learning rate in each `optimizer.step()`. The optimizer shows its own."""
+        return self._loop.rollbacks.lr_factor if self._loop.rollbacks else 1.0
+
     def callback(self, framework: str) -> Any:
         """A callback by which a framework drives the run, in the place of :meth:`steps`.
 

@@ -84,6 +84,11 @@ class StepValues:
         self._leave_step()
         self.forget()
 
+    def note_rollback(self) -> None:
+        """Like :meth:`note_restore`, but no earlier value may be counted again, since it may be void."""
+        self.note_restore()
+        self._latest = {}
+
     def close(self) -> None:
         self.is_listening = False
         self.forget()

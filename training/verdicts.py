@@ -15,6 +15,7 @@ from ..common.plain import to_text
 from ..listeners.series import Point
 from ..policies.base import CatchesSignals, CountsPatience, Stop, Stopper, highest_priority_stop, listeners_of
 from ..policies.decide import PolicySet
+from ..policies.recovery import Rollback
 from ..trackers.base import ResultTracker
 from ..trackers.events import STOP_FILE, SUPERSEDED, MonitorUpdated, RunStopped
 from .checkpoints.manager import CheckpointManager
@@ -29,13 +30,14 @@ _SLOW_DISK_SECONDS = 0.0005
 class Verdict(NamedTuple):
     """Whether to save and to stop. If the save `is_scheduled`, the stoppers have yet to be asked.
 
-    A `refusal` is raised on all ranks, after the save.
+    A `refusal` is raised on all ranks, after the save. After a `rollback`, the step has yet to be decided on.
     """
 
     save: bool = False
     stop: Stop | None = None
     is_scheduled: bool = False
     refusal: ResultbusError | None = None
+    rollback: Rollback | None = None
 
 
 NOTHING = Verdict()
@@ -48,6 +50,7 @@ class _Answer(NamedTuple):
     stop: Stop | None
     is_scheduled: bool
     refusal: ResultbusError | None
+    rollback: Rollback | None
     best: tuple[int, float] | None
     best_checkpoint_step: int | None
     has_failed_save: bool
@@ -100,7 +103,7 @@ class Verdicts:
         if self._ranks.size == 1:  # Nobody has to be told, and some loops ask after each batch.
             decision = ask()
             if decision.stop is not None:
-                self._accept(decision.stop)
+                self.accept(decision.stop)
             return decision
 
         def answer() -> tuple[Any, ...]:
@@ -121,10 +124,10 @@ class Verdicts:
         self._best_of_main = None if of_main.best is None else Point(*of_main.best)
         self._checkpoints.agreed_best_step = of_main.best_checkpoint_step
         # The other ranks' stops wait until rank 0 can say whether its own comes first.
-        if of_main.is_scheduled or of_main.refusal is not None:
-            return Verdict(of_main.save, None, of_main.is_scheduled, of_main.refusal)
+        if of_main.is_scheduled or of_main.refusal is not None or of_main.rollback:
+            return Verdict(of_main.save, None, of_main.is_scheduled, of_main.refusal, of_main.rollback)
         if stop := highest_priority_stop(answer.stop for answer in answers):
-            self._accept(stop)
+            self.accept(stop)
         return Verdict(of_main.save, of_main.stop)
 
     def announce_standing(self) -> None:
@@ -158,7 +161,7 @@ class Verdicts:
     def accept_request(self, step: int) -> None:
         """Record a request that came too late for any decision."""
         if stop := self._requested_stop(step):
-            self._accept(stop)
+            self.accept(stop)
 
     def known_stop(self, step: int) -> Stop | None:
         """A stop for which no stopper has to be asked: the run's, an earlier job's, or one that was requested."""
@@ -168,7 +171,7 @@ class Verdicts:
         reason = self._requested_reason
         return None if reason is None else _Request(step, reason, f"run.request_stop({reason!r}) was called.")
 
-    def _accept(self, stop: Stop) -> None:
+    def accept(self, stop: Stop) -> None:
         """Make `stop` the run's and announce it, unless the run has one."""
         with self._tracker.bus.lock, uninterrupted:
             if self.stop is None:

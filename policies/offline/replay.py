@@ -16,21 +16,21 @@ from ...listeners.logs.folders import has_journal
 from ...listeners.logs.reading import Log, Source, is_source
 from ...listeners.selection import MissingMetricError, closest_keys
 from ...listeners.series import Point
-from ...trackers.events import STALL, AlertRaised, Event, FrozenDict, MetricsLogged
+from ...trackers.events import STALL, AlertRaised, Event, FrozenDict, MetricsLogged, RolledBack
 from ...trackers.journal.sweep import sweep_of
 from ..alerts import Episodes, refuse_stall
 from ..base import ComparesWithSiblings, KeepsTime, Stop, Until, all_idle_until, highest_priority_stop
 from ..build import policies_outside_a_run
 from ..decide import (
-    NO_STEPS,
-    Circumstances,
     Jumps,
     are_sound,
     decide,
+    divergence_at,
     has_baseline,
     inherited_stop,
     is_save_due,
 )
+from ..keepers import NO_STEPS, Circumstances
 from ..stoppers.rivals import Entrant, Mark, Rivalry
 from ..stoppers.stall import NoticesSilence
 from .timeline import TimelineStep, timeline
@@ -59,6 +59,8 @@ class Replay(Outcome):
 
     `evaluations` and `best` are of the monitored `metric` in the whole log, after its repeats are resolved.
     `alerts` are those that would have come before the stop.
+    `rollbacks` are the log's own. If the config's `recover` would have gone back where the log did not, that is the
+    `next_rollback`. Nothing is decided after it, since the values would have been others.
     """
 
     metric: str | None
@@ -68,6 +70,8 @@ class Replay(Outcome):
     kept_checkpoints: list[int]
     stoppers: list[Outcome]
     alerts: list[AlertRaised] = field(default_factory=list[AlertRaised])
+    rollbacks: list[RolledBack] = field(default_factory=list[RolledBack])
+    next_rollback: RolledBack | None = None
 
 
 def replay(source: Source, /, *, step_column: str | None = None, pattern: str | None = None, **config: Any) -> Replay:
@@ -124,6 +128,11 @@ class Replayer:
         self._jumps = Jumps()
         self._stop: tuple[Stop, Point | None] | None = None
         self._own_stops: dict[int, tuple[Stop, Point | None]] = {}
+        self._unheard_rollbacks: deque[RolledBack] = deque()
+        self._next_rollback: RolledBack | None = None
+        self._owes_save = self.policies.recovery is not None
+        if self.policies.recovery is not None:
+            self.policies.recovery.find_saved = lambda: self._saved
 
     @property
     def has_stopped(self) -> bool:
@@ -152,6 +161,7 @@ class Replayer:
         tracks = self.tracks.gather(events)
         self._check(log)
         self.readings = log.request.readings
+        self._unheard_rollbacks = deque(tracks.rollbacks)
         self._began = min(filter(None, [tracks.first_time, log.request.started_at]), default=0.0)
         return tracks
 
@@ -160,10 +170,12 @@ class Replayer:
         for entry in timeline(self.tracks, self.policies, self._idle_until):
             self._now = max(self._now, entry.time - self._began)
             self._last_step = entry.step
+            self._hear_rollbacks(entry.step - 1)
             for key, value in entry.values:
                 self._latest_values[key] = value
                 self.tracker.emit(MetricsLogged(FrozenDict({key: value}), entry.step))
-            if entry.is_decided:
+            self._hear_rollbacks(entry.step)
+            if entry.is_decided and not self._departs_from_log(entry.step):
                 self._decide(entry)
             yield entry
 
@@ -175,7 +187,7 @@ class Replayer:
         if self._stop is None and inherited is not None:
             self._stop = (inherited, self._best())
             last_step = max(last_step, inherited.step)
-        alone = map(self._own_stops.get, range(len(self.policies.stoppers)))
+        alone = map(self._own_stops.get, range(len(self.policies.stoppers) - bool(self.policies.recovery)))
         return Replay(
             **vars(self._outcome(self._stop, last_step)),
             metric=self._metric,
@@ -185,6 +197,8 @@ class Replayer:
             kept_checkpoints=sorted(self._saved),
             stoppers=[self._outcome(stopped, last_step) for stopped in alone],
             alerts=self._alerts,
+            rollbacks=self.tracks.rollbacks,
+            next_rollback=self._next_rollback,
         )
 
     def _idle_until(self, step: int) -> Until:
@@ -219,6 +233,26 @@ class Replayer:
         if tracks.first_time is None and any(timer.duration for timer in self.policies.stoppers_that(KeepsTime)):
             report(f"{log.name}: has no times, so no timer stops")
 
+    def _hear_rollbacks(self, step: int) -> None:
+        """Take in those of the log up to `step`. Whatever the config says, the later values come from their weights."""
+        recovery = self.policies.recovery
+        while self._unheard_rollbacks and self._unheard_rollbacks[0].step <= step:
+            event = self._unheard_rollbacks.popleft()
+            may_stop_here = not (self._next_rollback or (recovery and recovery.plan(event.step, ungated=True)))
+            if may_stop_here:
+                self._decide(TimelineStep(event.step, [], 0.0, is_logged=True, is_last=False, is_decided=True))
+            self.tracker.emit(event)
+            if not self.has_stopped:
+                self._saved = {at: each for at, each in self._saved.items() if at < event.void_from}
+                self._latest_values, self._owes_save = {}, recovery is not None
+
+    def _departs_from_log(self, step: int) -> bool:
+        """Whether, by `step`, a run with this config would have gone back where the log did not."""
+        recovery = self.policies.recovery
+        if recovery and not (self._next_rollback or self.has_stopped) and (choices := recovery.plan(step)):
+            self._next_rollback = replace(choices[0], time=self._began + self._now)
+        return self._next_rollback is not None
+
     def _decide(self, entry: TimelineStep) -> None:
         step = entry.step
         stops = self._ask_stoppers(step) if entry.is_logged else []
@@ -233,7 +267,9 @@ class Replayer:
         save, stop = decide(self._without_stoppers, step, final=entry.is_last, known_stop=known_stop, skipped=skipped)
         if stop is not None:
             self._stop = stop, self._best()
-        if save and self._would_have_saved(step, skipped):
+        is_owed = self._owes_save and step not in self._saved and divergence_at(self.policies, step) is None
+        if (save or is_owed) and self._would_have_saved(step, skipped):
+            self._owes_save = False
             self._saved[step] = Circumstances(skipped, are_sound(self._latest_values, self.policies.monitored_keys))
             # Pruning many after each save would take quadratic time, and a keeper never wants back what it has let go.
             if len(self._saved) < _FEW_CHECKPOINTS or len(self._saved) > 2 * self._kept_before:

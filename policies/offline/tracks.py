@@ -23,6 +23,7 @@ from ...trackers.events import (
     LoopEnded,
     LoopStarted,
     MetricsLogged,
+    RolledBack,
     RunResumed,
     RunStarted,
     RunStopped,
@@ -342,6 +343,8 @@ class Tracks:
         self.last_steps: set[int] = set()
         """Where a loop or a job ended, which a run saves."""
         self.sightings: list[SiblingsSeen] = []
+        self.rollbacks: list[RolledBack] = []
+        """The tracks keep the values that these have made void, since those led to them."""
         self.first_time: float | None = None
         self.was_resumed = False
         """Whether a later job has gone on with the run."""
@@ -384,7 +387,7 @@ class Tracks:
         self.was_resumed |= type(event) is RunResumed
         time = self._time_of(event.time) if self.state.jobs else 0.0
         for key, track in self.by_key.items():
-            if replacement := replaced_by(event, key):
+            if type(event) is not RolledBack and (replacement := replaced_by(event, key)):
                 first_step, points = replacement
                 track.drop_from(first_step)
                 for step, value in points:
@@ -398,6 +401,10 @@ class Tracks:
                     self.last_steps.add(event.last_step)
             case LoopEnded(step=int(step), is_cut_short=False):
                 self.last_steps.add(step)
+            case RolledBack():
+                self.rollbacks.append(event)
+            case SteppedBack():
+                self.rollbacks = [each for each in self.rollbacks if each.step < event.step]
             case SiblingsSeen():
                 self.sightings.append(event)
             case RunStopped() if self.has_loop:
@@ -429,6 +436,8 @@ def replaced_by(event: Event, key: str) -> tuple[int, list[tuple[int, float]]] |
     """If `event` replaces values of `key`: from which step on, and the steps and values that count instead."""
     if type(event) is ValuesRecounted and key in event.values:
         return event.first_step, [(event.step, value) for value in event.values[key]]
+    if type(event) is RolledBack:
+        return event.void_from, []
     return (event.step, []) if type(event) is SteppedBack else None
 
 

@@ -37,7 +37,7 @@ class Watcher:
     """
 
     def __init__(self, config: Mapping[str, Any], clock: Clock = time.monotonic) -> None:
-        self._tracker, self.policies = policies_outside_a_run({**config, "checkpoints": False})
+        self._tracker, self.policies = policies_outside_a_run({**config, "checkpoints": False, "recover": None})
         self._main_key = self.policies.monitor.key if self.policies.monitor else None
         self._listeners = listeners_of(self.policies.stoppers)
         # Timers and the like, which hold whatever the values turn out to mean.

@@ -20,7 +20,7 @@ class _Streak(NamedTuple):
 
     last_improvement: Point | None
     since_step: int
-    """The step of the last improvement, or of the first evaluation while there is none."""
+    """The step of the last improvement or rollback, or of the first evaluation while there is neither."""
     waited: int
     """The evaluations since then, or with `patience_steps` the steps."""
     closest: float | None
@@ -38,6 +38,7 @@ class EarlyStopping(GatedStopper):
     A value is an improvement when it beats the last improvement by more than `min_delta`, and by more than
     `min_relative_delta` times that one's magnitude. So small gains add up. The first finite value is an improvement;
     a tie or a NaN is not. Before step `min_steps` it never stops, and a stall that has ended by then is forgotten.
+    After a rollback, it has all its patience again.
     """
 
     @checked
@@ -71,7 +72,7 @@ class EarlyStopping(GatedStopper):
     def patience_left(self) -> int:
         """How many more evaluations (with `patience_steps`: steps) may pass without an improvement."""
         streak = self._streak()
-        return self._limit if streak is None else streak.patience_left
+        return self._limit if streak is None or self._is_just_back() else streak.patience_left
 
     def idle_until(self, step: int) -> Until:
         return self._gate_idle_until(step)
@@ -79,13 +80,26 @@ class EarlyStopping(GatedStopper):
     def verdict(self, step: int) -> Stop | None:
         self.listener.view.expect_metric(step)
         streak = self._streak()
-        if streak is None or streak.patience_left:
+        if streak is None or streak.patience_left or self._is_just_back():
             return None
-        return Stop(step, "early_stopping", self._explain(streak))
+        return Stop(step, "early_stopping", self._explain(streak), onset=self.possible_onsets(step).start)
+
+    def possible_onsets(self, step: int) -> range:
+        best = self.listener.view.best
+        onset = step if best is None else best.step + 1
+        return range(onset, onset + 1)
+
+    def _is_just_back(self) -> bool:
+        """Whether no evaluation has come since the run's latest rollback."""
+        view = self.listener.view
+        return bool(view.rollback_steps) and (view.last is None or view.last.step <= view.rollback_steps[-1])
 
     def _advance(self, streak: _Streak | None, point: Point) -> _Streak | None:
         step, value = point
         last_improvement, since_step, waited, closest, _ = streak or (None, step, 0, None, 0)
+        for rollback_step in self.listener.view.rollback_steps:
+            if since_step < rollback_step < step:
+                since_step, waited, closest = rollback_step, 0, None
         if math.isfinite(value):
             if last_improvement is None or self._improves_on(last_improvement, value):
                 return _as_streak((point, step, 0, None, self._limit))
@@ -113,7 +127,7 @@ class EarlyStopping(GatedStopper):
         stalled = f"{key} has not improved{by_enough} for {span}."
         if best != streak.last_improvement:
             best_text, last_text = _told_apart(best.value, streak.last_improvement.value)
-            since = f"Last improvement that counted: {last_text} at step {streak.since_step}."
+            since = f"Last improvement that counted: {last_text} at step {streak.last_improvement.step}."
         else:
             best_text, closest = _told_apart(best.value, best.value if streak.closest is None else streak.closest)
             since = "No value since has been finite." if streak.closest is None else f"Closest since: {closest}."
@@ -186,7 +200,8 @@ class Divergence(GatedStopper):
         if bad is None:
             return None
         past = f", past the threshold of {self.threshold:.6g}" if math.isfinite(bad.value) else ""
-        return Stop(step, DIVERGENCE, f"{self.listener.selection.key} was {bad.value:.6g} at step {bad.step}{past}.")
+        message = f"{self.listener.selection.key} was {bad.value:.6g} at step {bad.step}{past}."
+        return Stop(step, DIVERGENCE, message, onset=bad.step)
 
     def divergence_checks(self) -> list[Callable[[int], Stop | None]]:
         return [self.verdict]

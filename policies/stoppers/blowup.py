@@ -118,6 +118,9 @@ class Blowup(GatedStopper):
     def divergence_checks(self) -> list[Callable[[int], Stop | None]]:
         return [self.verdict]
 
+    def possible_onsets(self, step: int) -> range:
+        return range(self.earliest_onset(step), step + 2)
+
     def earliest_onset(self, step: int) -> int:
         """The earliest `onset` that a later stop can have. It goes back only if values are taken back."""
         history, block, episode = self._state()

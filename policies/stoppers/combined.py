@@ -44,7 +44,8 @@ class AllOf(GatedStopper):
         if len(stops) < len(self.of):
             return None
         message = " ".join(stop.message if stop.message.endswith(".") else f"{stop.message}." for stop in stops)
-        return Stop(step, "all", message, any(stop.resumable for stop in stops))
+        onset = min((stop.onset for stop in stops if stop.onset is not None), default=None)
+        return Stop(step, "all", message, any(stop.resumable for stop in stops), onset)
 
     def _ungated_limit(self) -> int | None:
         limits = [call(Stopper.step_limit, member) for member in self.of]

@@ -24,7 +24,8 @@ def render():
     schema = json_schema()
     keys = dict(schema["properties"])
     keys |= {f"checkpoints.{name}": key for name, key in keys["checkpoints"]["anyOf"][1]["properties"].items()}
-    keys |= {f"mirror.{name}": key for name, key in keys["mirror"]["anyOf"][2]["properties"].items()}
+    for section in ("recover", "mirror"):
+        keys |= {f"{section}.{name}": key for name, key in keys[section]["anyOf"][2]["properties"].items()}
     parts = [_INTRODUCTION, "## The run\n", _table({"properties": keys}, with_meaning=True)]
     monitor = schema["$defs"]["monitor"]["anyOf"][1]
     parts += ["## A monitor\n", _table(monitor)]

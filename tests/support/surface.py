@@ -97,6 +97,7 @@ def _config_lines():
     sections = {
         "": schema,
         "checkpoints.": schema["properties"]["checkpoints"]["anyOf"][1],
+        "recover.": schema["properties"]["recover"]["anyOf"][2],
         "mirror.": schema["properties"]["mirror"]["anyOf"][2],
         "monitor.": schema["$defs"]["monitor"]["anyOf"][1],
     }

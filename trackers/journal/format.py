@@ -47,6 +47,7 @@ _EVENT_TYPES: dict[str, type[Event]] = {
     "step_ended": events.StepEnded,
     "recounted": events.ValuesRecounted,
     "stepped_back": events.SteppedBack,
+    "rolled_back": events.RolledBack,
     "loop_ended": events.LoopEnded,
     "monitor": events.MonitorUpdated,
     "siblings": events.SiblingsSeen,

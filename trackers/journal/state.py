@@ -26,6 +26,7 @@ from ..events import (
     MonitorUpdated,
     PaceMeasured,
     ParamsLogged,
+    RolledBack,
     RunEnded,
     RunRenamed,
     RunResumed,
@@ -141,7 +142,9 @@ class RunState:
     resumes: list[tuple[RunResumed, int]] = field(default_factory=list[tuple[RunResumed, int]])
     """Each resume with the position after its line, if positions were given."""
     steps_back: list[tuple[int, int]] = field(default_factory=list[tuple[int, int]])
-    """The step of each `SteppedBack`, with its position likewise."""
+    """The step from which each `SteppedBack` or `RolledBack` has replaced the checkpoints, with its position."""
+    rollbacks: list[RolledBack] = field(default_factory=list[RolledBack])
+    """Those that no resume has gone back over."""
     is_visited: bool = False
     """Whether a job has started, and has neither trained nor ended. It may have been killed."""
     _visit: list[tuple[Event, int | None]] = field(default_factory=list[tuple[Event, int | None]])
@@ -345,6 +348,10 @@ class RunState:
                 self.ended_alerts[event.rule] = event
             case PaceMeasured():
                 self.pace = event
+            case RolledBack():
+                self.rollbacks.append(event)
+                if position is not None:
+                    self.steps_back.append((event.void_from, position))
             case TimeMeasured():
                 self.time_spent = event
             case MirrorUpdated():
@@ -439,6 +446,7 @@ class RunState:
         self._job_is_unbound = not event.is_tentative and event.step is None
         self.stop = None
         self._step = event.step or 0
+        self.rollbacks = [each for each in self.rollbacks if (each.step, each.time) <= (self._step, event.void_since)]
         self.replaced_params = [(min(step, self._step), earlier) for step, earlier in self.replaced_params]
         if position is not None:
             self.resumes.append((event, position))

@@ -18,6 +18,7 @@ from ..events import (
     MediaLogged,
     MetricsLogged,
     MonitorUpdated,
+    RolledBack,
     RunResumed,
     RunStarted,
     RunStopped,
@@ -28,7 +29,7 @@ from ..events import (
 
 _ABOUT_VALUES = (MetricsLogged, MediaLogged, ValuesRecounted, MonitorUpdated)
 _ABOUT_TRAINING = (*_ABOUT_VALUES, StepEnded, RunStopped, CheckpointStarted)
-_ABOUT_THE_LOOP = (LoopStarted, LoopEnded, SteppedBack, CheckpointRestored, RunResumed)
+_ABOUT_THE_LOOP = (LoopStarted, LoopEnded, SteppedBack, RolledBack, CheckpointRestored, RunResumed)
 _END_OF_TRAINING = (LoopEnded, CheckpointRestored, RunStarted, RunResumed)
 
 

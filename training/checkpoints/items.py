@@ -178,10 +178,10 @@ def save_item(name: str, item: Item, checkpoint: Path, ranks: Ranks) -> StoredIt
         training_only = list(item.training_only) if isinstance(item, FrameworkSaver) else None
         return StoredItem(format="directory", path=name, bytes=0, training_only=training_only)
     state = item.state_dict()
-    if name != _name_of_rank(ranks) and any(map(is_one_part, _leaves(state))):
+    if name != _name_of_rank(ranks) and any(map(is_one_part, leaves_of(state))):
         raise sharded_error(name, ranks)
     torch = sys.modules.get("torch")
-    if torch is not None and any(isinstance(leaf, torch.Tensor) for leaf in _leaves(state)):
+    if torch is not None and any(isinstance(leaf, torch.Tensor) for leaf in leaves_of(state)):
         save_with_torch(state, checkpoint / f"{name}.pt")
         return StoredItem(format="torch", path=f"{name}.pt", bytes=0, **pretrained_fields(item, state))
     with create_file(checkpoint / f"{name}.pkl") as file:
@@ -258,7 +258,7 @@ def _load_tensors(item: Stateful, path: Path, ranks: Ranks) -> None:
     read = partial(unpickling.load_torch, path, map_location=on_the_cpu, is_checked=True)
     state = with_keys_of(item, read_for(item, path, read))
     follows_parameters = isinstance(item, torch.nn.Module | torch.optim.Optimizer)
-    leaves = () if follows_parameters or not devices else _leaves(state)
+    leaves = () if follows_parameters or not devices else leaves_of(state)
     tensors = [weakref.ref(leaf) for leaf in leaves if type(leaf) in (torch.Tensor, torch.nn.Parameter)]
     item.load_state_dict(state)
     del state
@@ -299,7 +299,8 @@ def _name_of_rank(ranks: Ranks) -> str:
     return f"rank-{ranks.rank:06}"
 
 
-def _leaves(state: object) -> Iterator[object]:
+def leaves_of(state: object) -> Iterator[object]:
+    """What the dicts, lists and tuples of `state` hold, but for whole numbers."""
     if isinstance(state, Mapping):
         state = list(cast("Mapping[object, object]", state).values())
     if not isinstance(state, list | tuple):
@@ -307,4 +308,4 @@ def _leaves(state: object) -> Iterator[object]:
         return
     for part in cast("list[object]", state):
         if type(part) is not int:  # A generator's state has hundreds of numbers, which are not worth a call each.
-            yield from _leaves(part)
+            yield from leaves_of(part)

@@ -64,7 +64,7 @@ class Loader:
 
         def verified(chosen: Sequence[Path]) -> Loader:
             loader = cls(chosen[0], only, trust=trust)
-            loader._verify(loader.stored, Ranks())
+            loader.verify(loader.stored, Ranks())
             return loader
 
         try:
@@ -99,7 +99,7 @@ class Loader:
                 raise CheckpointError(f"{other_ranks}; list the other items in `resume_items`")
             elif not fits(items[name], stored):
                 raise CheckpointError(f"{name!r} is registered as another kind of item than {path} holds")
-        self._verify(wanted, ranks)
+        self.verify(wanted, ranks)
         with self._progress("Loading", wanted, ranks):
             # A framework's save comes first: only its own loading shows whether it is allowed.
             for name in sorted(wanted, key=lambda name: self._trust or not isinstance(items[name], FrameworkSaver)):
@@ -114,7 +114,7 @@ class Loader:
         if stored is None:
             return None
         try:
-            self._verify([GENERATORS], ranks)
+            self.verify([GENERATORS], ranks)
         except CheckpointError:  # Only beside `resume_items`, which says that all other files may be gone.
             return SavedGenerators(self.checkpoint.step, None, None, None)
         has_same_ranks = (stored.ranks or 1) == ranks.size
@@ -138,7 +138,8 @@ class Loader:
                 f"{', '.join(self.stored)}. To start from those alone, list them in `resume_items`"
             )
 
-    def _verify(self, names: Collection[str], ranks: Ranks) -> None:
+    def verify(self, names: Collection[str], ranks: Ranks) -> None:
+        """Raise unless these items are intact and allowed. :meth:`load` does so too, but only once for each."""
         if unverified := set(names) - self._verified:
             fetch_items(self.checkpoint.location, unverified)
             with self._progress("Checking", unverified, ranks):

@@ -18,7 +18,8 @@ from ...common.manifest import CheckpointError
 from ...common.plain import to_plain
 from ...common.terminal import showing_progress
 from ...listeners.selection import MissingMetricError, closest_keys
-from ...policies.decide import NO_STEPS, CheckpointRules, Circumstances, PolicySet
+from ...policies.decide import CheckpointRules, PolicySet
+from ...policies.keepers import NO_STEPS, Circumstances
 from ...trackers.base import ResultTracker
 from ...trackers.events import (
     CheckpointDeleted,
@@ -86,6 +87,8 @@ class CheckpointManager:
         self.registry = registry
         self.holds_pruning = False
         """Whether the newest checkpoint's score may yet change, so that it must push no other out."""
+        self.owes_save = policies.recovery is not None
+        """Whether the next sound step has to be saved: the first of a run that recovers, or after a rollback."""
         self.awaits_scores = False
         """Whether the run follows an evaluator."""
         self.agreed_best_step: int | None = None
@@ -126,12 +129,16 @@ class CheckpointManager:
         self._inherited_best: int | None = None
         """For a job without a monitor, the step that is best by the run's."""
         self._slimmed_for: dict[int, frozenset[str]] = {}
+        self._slim_steps: set[int] = set()
+        """With those that the worker has yet to slim."""
         self._announced_items: dict[str, tuple[str, ...]] = {}
 
         if self._ranks.is_main:  # Also in a new run: a power cut may have taken the whole journal of the last one.
             store.clear_leftovers()
         if self._rules is not None:
             self._step_metrics = StepMetrics(tracker, self._add_late_values, policies.alert_keys)
+        if policies.recovery is not None:
+            policies.recovery.find_saved = lambda: self._circumstances(self._steps())
 
     # What there is
 
@@ -260,12 +267,14 @@ class CheckpointManager:
     def take_over(self, lineage: Lineage) -> None:
         """Go on with the checkpoints of the run's earlier jobs."""
         checkpoints, earlier = lineage.checkpoints, lineage.state
+        self.owes_save &= not checkpoints
         self._skipped = dict(lineage.skipped)
         self._replaced = list(lineage.replaced)
         self._requested = set(lineage.requested)
         self._kept = {checkpoint.step: checkpoint for checkpoint in checkpoints}
         paths = set(map(self.relative_path, checkpoints))
         self._announced_items = {path: items for path, items in earlier.slim_checkpoints.items() if path in paths}
+        self._slim_steps = {step for step, path in lineage.resumed.checkpoints if path in self._announced_items}
         own_monitor = None if self._selection is None else to_plain(self._selection.settings())
         # Under another monitor, only a job that trains may delete anything.
         self._owes_pruning = earlier.status != "finished" and own_monitor == (
@@ -284,13 +293,14 @@ class CheckpointManager:
                     self._ranked_by_earlier_job.add(checkpoint.step)
 
     def replace_from(self, step: int) -> None:
-        """Have the checkpoints from `step` on no longer count, since those steps are trained again."""
+        """Have the checkpoints from `step` on no longer count, since the run has gone back before them."""
         self._replaced += [checkpoint for at, checkpoint in self._kept.items() if at >= step]
         self._kept = {at: checkpoint for at, checkpoint in self._kept.items() if at < step}
         self._dropped_steps = {at for at in self._dropped_steps if at < step}
         self._ranked_by_earlier_job &= self._kept.keys()
         self._earlier_bests &= self._kept.keys()
         self._requested &= self._kept.keys()
+        self._slim_steps &= self._kept.keys()
 
     def share(self) -> None:
         """Tell all ranks which checkpoints there are. All of them must call it."""
@@ -387,7 +397,7 @@ class CheckpointManager:
                 self._skipped[step] = skipped
                 save = self._stage_and_commit(step, held)
             if save is not None:
-                self._taken = taken
+                self._taken, self.owes_save = taken, False
                 self._prune_after(save, steps_left)
 
     def rescore(self, step: int) -> None:
@@ -592,7 +602,7 @@ class CheckpointManager:
         wanted = rules.steps_to_keep(saved, monitor)
         wanted_in_part = rules.items_to_keep(saved, monitor)
         # A monitor that was changed must never cost the earlier one's best, nor any that it ranked while none ranks.
-        whole = wanted - wanted_in_part.keys() | self._earlier_bests | self._requested
+        whole = wanted - wanted_in_part.keys() | self._earlier_bests
         if self._ranked_by_earlier_job and (monitor is None or not monitor.ranked(steps)):
             whole |= self._ranked_by_earlier_job
         unscored: list[Checkpoint] = []
@@ -621,7 +631,11 @@ class CheckpointManager:
 
     def _circumstances(self, steps: Sequence[int]) -> dict[int, Circumstances]:
         unsound = self._step_metrics.unsound_steps
-        return {step: Circumstances(self._skipped.get(step, NO_STEPS), step not in unsound) for step in steps}
+        slim, requested = self._slim_steps, self._requested
+        return {
+            step: Circumstances(self._skipped.get(step, NO_STEPS), step not in unsound, step in slim, step in requested)
+            for step in steps
+        }
 
     def _delete(self, checkpoint: Checkpoint, may_touch: Callable[[Checkpoint], bool]) -> None:
         def delete() -> bool:
@@ -646,6 +660,7 @@ class CheckpointManager:
         if is_stub(checkpoint.location):  # It takes no room here, and the loop must not wait for a download.
             return
         path, shrinks = self.relative_path(checkpoint), self.registry.shrinks
+        self._slim_steps.add(checkpoint.step)
 
         def slim() -> tuple[str, ...] | None:
             return self._store.slim(checkpoint, names, shrinks) if may_touch(checkpoint) else None

@@ -12,6 +12,7 @@ from ...trackers.events import (
     Event,
     FrozenDict,
     MetricsLogged,
+    RolledBack,
     ValuesRecounted,
 )
 
@@ -38,7 +39,7 @@ class StepMetrics:
         self._saved_steps: set[int] = set()
         self._latest_logs: dict[str, MetricsLogged] = {}
         tracker.bus.subscribe(self._hear_values, MetricsLogged)
-        for kind in (ValuesRecounted, *CountingRule.EVENT_TYPES):
+        for kind in (ValuesRecounted, RolledBack, *CountingRule.EVENT_TYPES):
             tracker.bus.subscribe(self._hear, kind)
 
     def at(self, step: int) -> Mapping[str, float]:
@@ -74,6 +75,10 @@ class StepMetrics:
             case CheckpointDeleted():
                 self._saved_steps.discard(event.step)
                 self.unsound_steps.discard(event.step)
+            case RolledBack() if event.target < event.step:
+                self._latest_logs = {}
+                self._saved_steps = {step for step in self._saved_steps if step < event.void_from}
+                self.unsound_steps &= self._saved_steps
             case ValuesRecounted():
                 for key, values in event.values.items():
                     self._latest_logs.pop(key, None)

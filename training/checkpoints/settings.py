@@ -206,6 +206,11 @@ def _parts_of(item: Any, path: str) -> Iterator[tuple[str, Any]]:
                 yield from _parts_of(getattr(item, "__dict__", {}).get(name), f"{path}/{name}")
 
 
+def optimizers_in(objects: Collection[object]) -> list[Any]:
+    """The optimizers among `objects`, without the wrappers of accelerate, Fabric or Lightning."""
+    return [_unwrapped(each) for each in objects if _is_optimizer(each)]
+
+
 def _is_optimizer(candidate: object) -> bool:
     return isinstance(getattr(candidate, "param_groups", None), list)
 

@@ -11,7 +11,7 @@ from ...common.settings.classes import signature_of
 from ...common.settings.resolver import Resolver
 from ...listeners.selection import MetricSelection
 from ...policies.base import Stopper
-from ...policies.config import CheckpointConfig, ConfigModel
+from ...policies.config import CheckpointConfig, ConfigModel, RecoverConfig
 from ...policies.keepers import keeper_resolver
 from ...policies.schedules import schedule_resolver
 from ...policies.stoppers.combined import stopper_resolver
@@ -50,6 +50,13 @@ def json_schema(params: type | None = None) -> Schema:
         stop=_list_of("stopper"),
         alert=_list_of("stopper"),
         checkpoints={"anyOf": [{"type": ["boolean", "null"]}, checkpoints]},
+        recover={
+            "anyOf": [
+                {"type": "null"},
+                {"const": False},
+                _fields_of(RecoverConfig, when=_list_of("stopper")) | {"required": ["when"]},
+            ]
+        },
         mirror={
             "anyOf": [{"type": ["string", "null"]}, {"const": False}, _fields_of(MirrorConfig) | {"required": ["url"]}]
         },

@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +18,7 @@ from ...trackers.values import STEP_LIMIT, to_params
 from ..checkpoints.items import FrameworkSaver
 from ..checkpoints.writing import is_taking_snapshot, save_with_torch
 from ..loop import Loop, Phase
+from ..rollbacks import FrameworkWeights
 from ..run import Run
 from .internals import wrap_method
 
@@ -122,6 +123,16 @@ class LoopDriver:
         return self._registry.register_framework(
             self._name, FrameworkSaver(save_something, load, all_ranks, training_only, shrink, hold)
         )
+
+    def allow_rollbacks(self, load: Callable[[Path], object], parts: Callable[[], Sequence[Any]]) -> bool:
+        """Let `recover` work, which :meth:`begin` refuses otherwise. Returns whether the config has that key.
+
+        `load` gets a folder that `save` has filled, and loads the weights and the optimizers' state from it, but not
+        the step, the schedule or the data's position. `parts` gives the torch modules and optimizers that it fills.
+        """
+        if self._loop.rollbacks:
+            self._loop.rollbacks.framework = FrameworkWeights(load, parts)
+        return bool(self._loop.rollbacks)
 
     @property
     def is_taking_snapshot(self) -> bool:

@@ -19,7 +19,16 @@ from ..driver import LoopDriver
 from ..internals import wrap_method
 from . import class_named, pl, torch
 from .averaging import Fingerprint, averager, copy_of_weights, final_average, fingerprint, has_other_weights, resume_swa
-from .checkpoints import FILE_NAME, load_with_trainer, load_without_trainer, shrink_file, start_from, write_file
+from .checkpoints import (
+    FILE_NAME,
+    go_back,
+    load_with_trainer,
+    load_without_trainer,
+    require_way_back,
+    shrink_file,
+    start_from,
+    write_file,
+)
 from .ckpt_path import SLURM_JOB_KEY, EarlyCallback
 from .logger import RunLogger
 from .resuming import EPOCH_FILES, EpochState
@@ -230,6 +239,12 @@ class RunCallback(EarlyCallback):
             else:
                 self._following.callback(start_from(trainer, folder / FILE_NAME))
 
+        def roll_back(folder: Path) -> None:
+            self._averaged = {}
+            go_back(trainer, folder / FILE_NAME)
+
+        if self._driver.allow_rollbacks(roll_back, lambda: [pl_module, *trainer.optimizers]):
+            require_way_back(trainer)
         is_registered = False
         self._driver.register(save, load, all_ranks=True, training_only=[EPOCH_FILES], shrink=shrink_file)
         is_registered = True

@@ -12,6 +12,7 @@ from ....common.errors import ConfigError
 from ....common.manifest import CheckpointError
 from ...checkpoints import unpickling
 from ...checkpoints.wrappers import find_wrapped, with_keys_of
+from ...rollbacks import holds_weights
 from ..driver import LoopDriver
 from ..finding import import_framework
 from ..internals import wrap_method
@@ -134,6 +135,34 @@ def load_with_trainer(trainer: Any, module: Any, path: Path) -> None:
         # It would swap its own, other weights in for the next validation.
         if class_named(callback, "WeightAveraging") and callback._average_model is not None:
             callback._average_model.module.load_state_dict(module.state_dict(), strict=module.strict_loading)
+
+
+def go_back(trainer: Any, path: Path) -> None:
+    """In the middle of a fit, load all that is trained: the module, its averages, the optimizers and the loss scale."""
+    module, strategy, precision = trainer.lightning_module, trainer.strategy, trainer.precision_plugin
+    checkpoint = _read_by(strategy, path)
+    trained = checkpoint.get(TRAINED_KEY, checkpoint["state_dict"])
+    _load_into(module, checkpoint | {"state_dict": trained}, path, strategy)
+    for callback in trainer.callbacks:
+        state = checkpoint.get("callbacks", {}).get(callback.state_key)
+        is_lightnings = callback.__class__.__module__.startswith(("lightning.", "pytorch_lightning."))
+        if class_named(callback, "WeightAveraging") or (not is_lightnings and holds_weights(state)):
+            callback.on_load_checkpoint(trainer, module, checkpoint)
+            callback.load_state_dict(state or callback.state_dict())
+    strategy.load_optimizer_state_dict(checkpoint)
+    if (state := checkpoint.get(precision.__class__.__qualname__)) is not None:
+        precision.load_state_dict(state)
+
+
+def require_way_back(trainer: Any) -> None:
+    """Raise `ConfigError` for a Trainer whose state :func:`go_back` could not load."""
+    kinds = ("StochasticWeightAveraging", "BaseFinetuning", "ModelPruning")
+    obstacles = [each for each in trainer.callbacks if any(class_named(each, kind) for kind in kinds)]
+    if trainer.strategy.restore_checkpoint_after_setup or class_named(trainer.strategy, "ModelParallelStrategy"):
+        obstacles.append(trainer.strategy)
+    if obstacles:
+        problem = f"Lightning cannot go back in the middle of a fit with {obstacles[0].__class__.__name__}"
+        raise ConfigError(f"{problem}; use `stop`, and then `resultbus rewind`", "recover")
 
 
 def start_from(trainer: Any, path: Path) -> Callable[[], None]:

@@ -298,9 +298,18 @@ class RunCallback(hooks.WrappingCallback):
                 for each in self._companions.models_to_start(*starting) if starting else [model]:
                     load_weights(each, folder, partly=partly)
 
+        if self._driver.allow_rollbacks(self._go_back, lambda: [self._trainer.model, self._trainer.optimizer]):
+            hooks.require_way_back(trainer)
         self._driver.register(self._saves.collect, load, training_only=hooks.TRAINING_ONLY)
         starting.clear()
         self._is_registered = True
+
+    def _go_back(self, folder: Path) -> None:
+        trainer = self._trainer
+        hooks.go_back(trainer, folder)
+        self._companions.resume(trainer, folder)
+        self._losses.forget()
+        self._weights = _WeightCheck(trainer.model, trainer.args, self._driver.monitored_keys)
 
     def _after_train(self) -> None:
         """Tidy up, also after an exception, of which the Trainer tells its callbacks nothing."""
@@ -375,7 +384,7 @@ class RunCallback(hooks.WrappingCallback):
         if self._weights.has_diverged:
             if marks := self._weights.missing_marks():
                 self._driver.log(marks, self._step(state))
-            plan()
+            is_due = plan() and not self._weights.has_diverged  # It may have gone back.
         if self._driver.run.stop is not None:
             control.should_training_stop = True
         elif self._weights.has_diverged:
@@ -479,6 +488,9 @@ class _BatchLosses:
     """Stands between `Trainer.training_step` and the filter, and gives the latest finite loss in place of a NaN."""
 
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         self.is_latest_finite = True
         self._latest_finite: Any = None
         self._steps_without_loss = 0

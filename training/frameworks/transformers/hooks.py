@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from ....common.errors import ConfigError
 from ....common.manifest import CheckpointError
 from ....common.secrets import is_secret
 from ....common.versions import check_version
@@ -116,12 +117,38 @@ def save_unlogged_loss(trainer: Any, folder: Path) -> None:
 
 def resume_unlogged_loss(trainer: Any, folder: Path) -> None:
     """Have the next `loss` be the mean since the last log. That of only a few batches could become the best."""
-    total = variables_of_caller(_Trainer._inner_training_loop).get("tr_loss", getattr(trainer, "_tr_loss", None))
-    if total is not None and (folder / _LOSS_FILE).exists():  # Which of the two it is depends on the release.
+    total = _sum_of_losses(trainer)
+    if total is not None and (folder / _LOSS_FILE).exists():
         saved = json.loads((folder / _LOSS_FILE).read_bytes())
         total.fill_(saved["sum"])
         trainer._globalstep_last_logged = saved["since"]
         trainer._total_loss_scalar -= saved["sum"]  # `train_loss` is about the steps of this job.
+
+
+def go_back(trainer: Any, folder: Path) -> None:
+    """In the middle of training, load the model, the optimizer and the loss scale, and forget the unlogged losses."""
+    with replacing_weights(trainer):
+        load_weights(trainer.model, folder, partly=True, resuming=True)
+    for part, name in ((trainer.optimizer, "optimizer.pt"), (trainer.accelerator.scaler, "scaler.pt")):
+        if part is not None:
+            part.load_state_dict(torch.load(folder / name, map_location="cpu", weights_only=False))
+    if (total := _sum_of_losses(trainer)) is not None:
+        total.zero_()  # The Trainer clears it by a subtraction, which would leave a NaN.
+        trainer._globalstep_last_logged = trainer.state.global_step
+
+
+def require_way_back(trainer: Any) -> None:
+    """Raise `ConfigError` for a Trainer whose state :func:`go_back` could not load."""
+    if trainer.args.save_only_model:
+        raise ConfigError("has to load the optimizer too; remove save_only_model", "recover")
+    if not _holds_whole_model(trainer) or transformers.utils.is_torch_xla_available():
+        problem = "the Trainer cannot go back in mid-training under DeepSpeed, FSDP, tensor parallelism or XLA"
+        raise ConfigError(f"{problem}; use `stop`, and then `resultbus rewind`", "recover")
+
+
+def _sum_of_losses(trainer: Any) -> Any:
+    """The tensor with those since the last log. Where the Trainer keeps it depends on the release."""
+    return variables_of_caller(_Trainer._inner_training_loop).get("tr_loss", getattr(trainer, "_tr_loss", None))
 
 
 def _holds_whole_model(trainer: Any) -> bool:

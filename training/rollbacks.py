@@ -1,0 +1,296 @@
+"""Carrying out a rollback: the weights and the optimizers go back, and all else goes on.
+
+`policies/recovery.py` says when, and to which checkpoint.
+"""
+
+import importlib
+import re
+import sys
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from time import time as now
+from typing import Any, NamedTuple
+
+from ..common.errors import ConfigError, in_words, report
+from ..common.interrupts import uninterrupted
+from ..common.manifest import MODEL, CheckpointError
+from ..common.settings.checks import as_list
+from ..policies.base import Stop
+from ..policies.recovery import Recovery, Rollback
+from ..trackers.base import ResultTracker
+from ..trackers.events import DIVERGENCE, RolledBack
+from .checkpoints.averages import average_among
+from .checkpoints.items import FrameworkSaver, Item, Saver, is_generator, leaves_of, of_this_rank
+from .checkpoints.loader import Loader
+from .checkpoints.manager import CheckpointManager
+from .checkpoints.settings import optimizers_in
+
+# What a schedule or the script sets in a parameter group. Some optimizers also keep state there, which has to go back.
+_SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas", "weight_decay")
+_NAME_OF_PROGRESS = re.compile("sched|loader|sampler|data|buffer|replay", re.IGNORECASE)
+_NAME_OF_WEIGHTS = re.compile(f"{MODEL}|optim|scaler", re.IGNORECASE)
+
+
+class FrameworkWeights(NamedTuple):
+    """See `LoopDriver.allow_rollbacks`."""
+
+    load: Callable[[Path], object]
+    parts: Callable[[], Sequence[Any]]
+
+
+class Rollbacks:
+    """Acts on the plans of `recovery`. All ranks make each call."""
+
+    def __init__(self, tracker: ResultTracker, recovery: Recovery, checkpoints: CheckpointManager) -> None:
+        self.framework: FrameworkWeights | None = None
+        self.lr_factor = 1.0
+        """That of the run's latest rollback."""
+        self._tracker = tracker
+        self._recovery = recovery
+        self._checkpoints = checkpoints
+        self._registry = checkpoints.registry
+        self._ranks = checkpoints.registry.ranks
+        self._scaling = ExitStack()
+
+    def begin(self) -> None:
+        """Call this when a loop begins. Raises `ConfigError` if a rollback could not be done right."""
+        config, parts = self._recovery.config, self._parts()
+        if not parts:
+            raise ConfigError("has no weights to go back to; register the model, or name it in `items`", "recover")
+        optimizers = optimizers_in(parts)
+        if not optimizers and config.items is None and any(map(_is_module, parts)):
+            problem = "a blow-up would stay in the optimizer's state"
+            raise ConfigError(f"{problem}; register the optimizer, or set `items: [{MODEL}]` if it has none", "recover")
+        if config.lr_factor != 1 and config.attempts > 1 and not (optimizers and all(map(_has_rates, optimizers))):
+            problem = "scales the `lr` of a registered torch optimizer, and there is none"
+            raise ConfigError(f"{problem}; register it, or set this to 1", "recover", "lr_factor")
+        factors = [1.0, *(each.lr_factor for each in self._recovery.rollbacks)]
+        self._scale_by(self._ranks.from_main("looking for rollbacks", lambda: factors[-1]))
+
+    def close(self) -> None:
+        """Stop scaling the learning rate."""
+        self._scaling.close()
+
+    def carry_out(self, choices: Rollback) -> Stop | None:
+        """Go back to the first of the `choices` that proves sound, and announce that. Returns a stop if none does."""
+        self._checkpoints.finish_saving()
+        for event in choices:
+            problem = None if event.target == event.step else self._load(event.target)
+            if problem is None:
+                self._announce(replace(event, time=now()))
+                return None
+            if self._ranks.is_main:
+                report(f"cannot go back to the checkpoint of step {event.target} ({problem})")
+        # The model may hold a part of what was tried, so it must not be saved.
+        return Stop(choices[0].step, DIVERGENCE, f"{choices[0].message} No checkpoint from before that is sound.")
+
+    def _announce(self, event: RolledBack) -> None:
+        with self._tracker.bus.lock, uninterrupted:
+            self._checkpoints.replace_from(event.void_from)
+            self._checkpoints.owes_save = True  # Until then, a job that resumes has to find the trouble again.
+            self._tracker.emit(event)
+            self._scale_by(event.lr_factor)
+        self._tracker.log_metrics({"recover/attempt": event.attempt, "recover/lr_factor": event.lr_factor}, event.step)
+
+    def _load(self, step: int) -> str | None:
+        """Returns what is wrong with the checkpoint of `step`, on any rank."""
+        topic = f"going back to step {step}"
+        items, parts = self._items(), self._parts()
+        loaders: list[Loader] = []
+
+        def verify(folder: Path) -> None:
+            loaders.append(Loader(folder, items.keys(), trust=True))
+            loaders[0].verify(items, self._ranks)
+
+        def load() -> None:
+            with _keeping_schedules(optimizers_in(parts)):
+                loaders[0].load(items, self._ranks)
+            if any(map(_has_nan, parts)):
+                raise CheckpointError("it holds a NaN")
+
+        checkpoint = self._ranks.from_main(topic, lambda: self._checkpoints.of_step(step))
+        if checkpoint is None:
+            return "it is gone"
+        # Rank 0 may first have to fetch the files. A load may hold collectives, so all ranks begin it, or none.
+        for task in (lambda: self._ranks.is_main and checkpoint.path, partial(verify, checkpoint.location), load):
+            if problem := next(filter(None, self._ranks.exchange(topic, partial(_problem_of, task))), None):
+                return problem
+        return None
+
+    def _items(self) -> dict[str, Item]:
+        """Those that go back."""
+        registered, named = self._registry.items, self._recovery.config.items
+        if unknown := [name for name in as_list(named) if not self._registry.knows(name)]:
+            raise ConfigError(
+                f"has {unknown[0]!r}, but only {', '.join(registered)} are registered", "recover", "items"
+            )
+        items: dict[str, Item] = {}
+        for name, item in registered.items():
+            if isinstance(item, FrameworkSaver):
+                if self.framework is None:
+                    problem = "works in run.steps, in a loop of your own, and under Lightning and the Trainer"
+                    raise ConfigError(f"{problem}, but not under {name}; use `stop` there", "recover")
+                items[name] = replace(item, load=self.framework.load)
+            elif _goes_back(name, item) if named is None else name in as_list(named):
+                items[name] = item
+        return items
+
+    def _parts(self) -> list[Any]:
+        """The objects that the items load into, as far as they show them."""
+        parts: list[Any] = []
+        for item in map(of_this_rank, self._items().values()):
+            if isinstance(item, FrameworkSaver) and self.framework is not None:
+                parts += self.framework.parts()
+            else:
+                parts += [item.model, *item.optimizers] if _is_sharded(item) else [item]
+        return parts
+
+    def _scale_by(self, factor: float) -> None:
+        self._scaling.close()
+        self.lr_factor = factor
+        if factor != 1 and (optimizers := optimizers_in(self._parts())):
+            self._scaling = _ScaledRates(optimizers, factor).hooks
+
+
+class _ScaledRates:
+    """Multiplies the rates of `optimizers` by `factor`, only for the duration of each of their steps.
+
+    A lasting change would be lost to a script or a scheduler that sets the rate, and compounded by one that goes on
+    from it. The hooks are global, since a wrapper such as SAM's steps an inner optimizer.
+    """
+
+    def __init__(self, optimizers: Sequence[Any], factor: float) -> None:
+        self._optimizers = optimizers
+        self._factor = factor
+        self._stepping: Any = None
+        self._rates: list[tuple[dict[str, Any], Any]] = []
+        torch_optimizers: Any = importlib.import_module("torch.optim.optimizer")
+        self.hooks = ExitStack()
+        self.hooks.callback(torch_optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
+        self.hooks.callback(torch_optimizers.register_optimizer_step_post_hook(self._after_step).remove)
+        self.hooks.callback(self._unscale)
+
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._stepping not in (None, optimizer) or not self._is_ours(optimizer):
+            return None
+
+        def unscaled(closure: Callable[[], Any]) -> Any:  # Lightning's holds the whole training step.
+            self._unscale()
+            loss = closure()
+            self._scale(optimizer)
+            return loss
+
+        self._scale(optimizer)
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": partial(unscaled, kwargs["closure"])}
+        return (*args[:1], *(partial(unscaled, each) if callable(each) else each for each in args[1:])), kwargs
+
+    def _after_step(self, optimizer: Any, *_: object) -> None:
+        if optimizer is self._stepping:
+            self._unscale()
+
+    def _is_ours(self, optimizer: Any) -> bool:
+        if optimizer in self._optimizers:
+            return True
+        first = next(iter(_parameters_of([optimizer])), None)
+        return any(each is first for each in _parameters_of(self._optimizers))
+
+    def _scale(self, optimizer: Any) -> None:
+        self._unscale()  # A step that has raised has had no `_after_step`.
+        self._stepping, self._rates = optimizer, [(group, group["lr"]) for group in optimizer.param_groups]
+        for group, rate in self._rates:
+            group["lr"] = rate * self._factor
+
+    def _unscale(self) -> None:
+        for group, rate in self._rates:
+            group["lr"] = rate
+        self._stepping, self._rates = None, []
+
+
+def holds_weights(state: object) -> bool:
+    """Whether `state` has a tensor or an array of real numbers."""
+    return any(map(_is_real_array, leaves_of(state)))
+
+
+def _goes_back(name: str, item: Item) -> bool:
+    """Whether `item` is part of what is trained, and not of how far training has got. Raises if it cannot tell."""
+    inner = of_this_rank(item)
+    if _is_module(inner) or _is_sharded(inner) or hasattr(inner, "param_groups") or hasattr(inner, "get_scale"):
+        return True
+    if (
+        is_generator(item)
+        or hasattr(inner, "__iter__")
+        or hasattr(inner, "optimizer")
+        or _NAME_OF_PROGRESS.search(name)
+    ):
+        return False
+    if _NAME_OF_WEIGHTS.search(name) or average_among([name]):
+        return True
+    if isinstance(inner, Saver):
+        raise ConfigError(
+            f"missing; {name!r} may hold weights or the data's position, so list those that go back", "recover", "items"
+        )
+    return holds_weights(inner.state_dict())
+
+
+@contextmanager
+def _keeping_schedules(optimizers: Collection[Any]) -> Generator[None]:
+    """Optimizers that are loaded inside keep their place in the schedule, and lose their gradients."""
+    before = [
+        [{key: group[key] for key in _SCHEDULED if key in group} for group in each.param_groups] for each in optimizers
+    ]
+    try:
+        yield
+    finally:
+        for optimizer, settings in zip(optimizers, before, strict=True):
+            for group, own in zip(optimizer.param_groups, settings, strict=False):
+                group.update(own)
+        for parameter in _parameters_of(optimizers):
+            if getattr(parameter, "grad", None) is not None:
+                parameter.grad.detach().zero_()
+
+
+def _problem_of(task: Callable[[], object]) -> str | None:
+    try:
+        task()
+    except Exception as error:  # Whatever it is, an earlier checkpoint may do.
+        return str(error) if isinstance(error, CheckpointError) else in_words(error)
+    return None
+
+
+def _has_nan(part: Any) -> bool:
+    """An infinity may be there on purpose, as in a mask. It looks only at this rank's share."""
+    if isinstance(part, Saver):
+        return False
+    if _is_module(part):
+        state: object = [*part.parameters(), *part.buffers()]
+    else:  # The `state_dict` of a sharded optimizer would wait for the other ranks.
+        state = part.state if isinstance(getattr(part, "state", None), Mapping) else part.state_dict()
+    arrays = (each.to_local() if hasattr(each, "to_local") else each for each in leaves_of(state))
+    return any(bool((each != each).any()) for each in filter(_is_real_array, arrays))
+
+
+def _is_real_array(value: Any) -> bool:
+    return "float" in str(getattr(value, "dtype", "")) and not getattr(value, "is_sparse", False)
+
+
+def _is_module(candidate: object) -> bool:
+    torch: Any = sys.modules.get("torch")
+    return torch is not None and isinstance(candidate, torch.nn.Module)
+
+
+def _is_sharded(item: Any) -> Any:
+    return isinstance(item, Saver) and hasattr(item, "optimizers")
+
+
+def _has_rates(optimizer: Any) -> bool:
+    torch: Any = sys.modules.get("torch")
+    is_torchs = torch is not None and isinstance(optimizer, torch.optim.Optimizer)
+    return is_torchs and all(group.get("lr") is not None for group in optimizer.param_groups)
+
+
+def _parameters_of(optimizers: Iterable[Any]) -> Iterable[Any]:
+    return (each for optimizer in optimizers for group in optimizer.param_groups for each in group.get("params", ()))
