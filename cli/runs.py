@@ -20,8 +20,8 @@ from ..common.text import counted, printable
 from ..listeners.logs.runs import Lister, RunRow, row_of
 from ..trackers.backends.csv import as_cell
 from . import options
+from .cells import alerts_cell, cut
 from .cells import best_cell as best_cell
-from .cells import cut
 from .cells import status_cell as status_cell
 from .listing import Listing, flat_records, group_record, of_groups, of_runs, size_of
 from .output import complain, figure, say, say_json
@@ -157,7 +157,9 @@ def _say_csv(answer: _Answer) -> None:
 
 
 def _live_view(answer: _Answer, console: Console) -> tuple[list[Text], object]:
-    progress = [(row["run"], row["status"], row["step"], row["tags"]) for row in answer.rows]
+    progress = [
+        (row["run"], row["status"], row["step"], row["tags"], alerts_cell(row["alerts"])) for row in answer.rows
+    ]
     listing = answer.listing()
     if console.is_terminal:
         return _for_terminal(listing, console, console.height - 1), progress

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from ..common.errors import needs_extra
 from . import options
+from .cells import alerts_cell
 from .terminal import keep_live, put
 
 
@@ -42,7 +43,9 @@ def show(
     def look() -> tuple[list[Text], object]:
         drawn.refresh(final=False)
         lines = screen(drawn, console, console.height - 1 if console.is_terminal else None)
-        return lines, [(run.row["status"], repr(run.curves.latest)) for run in drawn.runs]
+        return lines, [
+            (run.row["status"], alerts_cell(run.row["alerts"]), repr(run.curves.latest)) for run in drawn.runs
+        ]
 
     if watch:
         keep_live(console, look)

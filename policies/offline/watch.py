@@ -47,7 +47,8 @@ class Watcher:
         self._feed: CountedValues[MetricsLogged] = CountedValues(self._keys)
         self._episodes = Episodes(self.policies.alerts)
         self._alerts: list[AlertRaised] = []
-        self._alerted_step = -1
+        self._furthest_step = self._heard_before = -1
+        """After a resume the log is heard again from its start, and the steps up to this one are no news."""
         self._ending_stalls = _stalls_among(self.policies.stoppers, clock)
         self._telling_stalls = _stalls_among(self.policies.alerts, clock)
         with located("stop"):
@@ -153,12 +154,14 @@ class Watcher:
                 return True
             case StartedOver():
                 self._tracker.forget()
+                self._heard_before = self._furthest_step
                 self._begin()
             case RunStarted() if begins_run and had_started:
                 self.end()
                 self._tracker.emit(event)
                 self._begin()
-                self._episodes, self._alerted_step = Episodes(self.policies.alerts), -1
+                self._episodes = Episodes(self.policies.alerts)
+                self._furthest_step = self._heard_before = -1
             case RunStarted():
                 self._safe_step = -1
             case Voided(event=RunResumed(step=int(step)), is_of_visit=True):
@@ -174,8 +177,8 @@ class Watcher:
         return False
 
     def _ask_alerts(self, step: int) -> None:
-        if step > self._alerted_step:  # A resume has the log heard again from its start.
-            self._alerted_step = step
+        if step > self._heard_before:
+            self._furthest_step = max(self._furthest_step, step)
             self._alerts += [each for each in self._episodes.ask(step) if type(each) is AlertRaised]
 
     def _ask(self) -> None:

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from resultbus.listeners import read_runs
+from resultbus.listeners.logs.reading import Log
 from resultbus.policies import Stop, replay
+from resultbus.policies.offline.watch import Watcher
 from resultbus.trackers import AlertEnded, AlertRaised, ConfigError
 from resultbus.trackers.journal.format import read_journal
 from resultbus.training import start
@@ -176,6 +178,16 @@ def test_replay_and_watch_show_where_alerts_would_have_come(reports):
     assert [alert["step"] for alert in json.loads(as_json.out)["alerts"]] == [4, 10]
     assert "`stall` is not replayed" in as_json.err + "".join(reports())
     assert resultbus("watch", "run", "--config", "alert.yaml").err.count("Alert at step") == 2
+
+
+def test_watch_tells_nothing_again_when_a_resume_has_the_log_heard_anew():
+    watcher = Watcher({"monitor": {"metric": "loss", "mode": "min"}, "alert": PLATEAU})
+    log, told = Log("run", watcher.request()), []
+    for fails_after in (8, None):
+        job(TWO_PLATEAUS, fails_after, checkpoints={"save": {"type": "explicit", "steps": [2]}})
+        assert watcher.hear(log.poll()) is None
+        told.append([alert.step for alert in watcher.take_alerts()])
+    assert told == [[4], [10]]
 
 
 @pytest.mark.heavy
