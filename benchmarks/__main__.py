@@ -28,6 +28,7 @@ NAMES = (
     "tuning_risk",
     "printed",
     "sweeps",
+    "blowup",
 )
 
 names = sys.argv[1:] or NAMES

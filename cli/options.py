@@ -67,6 +67,9 @@ Mode = Annotated[str | None, _policy_option("Whether lower or higher is better."
 Patience = Annotated[int | None, _policy_option("Stop after so many evaluations without an improvement.", "N")]
 PatienceSteps = Annotated[int | None, _policy_option("Stop after so many steps without an improvement.", "N")]
 MinDelta = Annotated[float | None, _policy_option("An improvement has to be larger than this.", "X")]
+Blowup = Annotated[
+    bool, typer.Option("--blowup", help="Stop if the metric blows up, or is not finite.", rich_help_panel="Policies")
+]
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ class PolicyFlags:
     patience: int | None = None
     patience_steps: int | None = None
     min_delta: float | None = None
+    blowup: bool = False
 
     def resolved(self) -> dict[str, Any]:
         """The keys of a config that are about policies. Raises `ConfigError`."""
@@ -93,6 +97,8 @@ class PolicyFlags:
             settings = as_settings(layers.resolve(params_are_checked=True))
             config = {key: settings[key] for key in POLICY_KEYS if key in settings}
             config["stop"] = self._with_early_stopping(config["stop"])
+            if self.blowup:
+                config["stop"] = [*config["stop"], "blowup"]
             policies_outside_a_run(config)
         return config
 

@@ -35,6 +35,7 @@ def replay(
     patience: options.Patience = None,
     patience_steps: options.PatienceSteps = None,
     min_delta: options.MinDelta = None,
+    blowup: options.Blowup = False,
     step_column: options.StepColumn = None,
     pattern: options.Pattern = None,
     workers: Annotated[
@@ -46,7 +47,7 @@ def replay(
 
     With no policy it summarises each log. If one cannot be read, it goes on with the others and exits 2.
     """
-    policies = options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta).resolved()
+    policies = options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta, blowup).resolved()
     hints = options.hints(step_column, pattern)
     if workers is not None:
         sources = each_run(logs)

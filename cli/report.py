@@ -50,6 +50,7 @@ def report(
     patience: options.Patience = None,
     patience_steps: options.PatienceSteps = None,
     min_delta: options.MinDelta = None,
+    blowup: options.Blowup = False,
     step_column: options.StepColumn = None,
     pattern: options.Pattern = None,
 ) -> None:
@@ -61,7 +62,7 @@ def report(
     from .pages.runs import Choice, RunsPage
     from .pages.shown_run import Reading
 
-    policies = options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta).resolved()
+    policies = options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta, blowup).resolved()
     hints = options.hints(step_column, pattern)
     choice = Choice(where or (), group_by or (), show or ())
     asked = [*choice.where, *choice.group_by, *choice.show]

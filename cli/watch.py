@@ -59,6 +59,7 @@ def watch(
     patience: options.Patience = None,
     patience_steps: options.PatienceSteps = None,
     min_delta: options.MinDelta = None,
+    blowup: options.Blowup = False,
     settle: Annotated[
         str, _stop_option("First give a save so long to begin, after a value or another file.", metavar="DURATION")
     ] = "10s",
@@ -80,9 +81,11 @@ def watch(
     What the log holds before COMMAND starts is ignored. The signal waits until the job is not saving.
     Exits 0 only if the job was watched to its stop, or to an end with status 0.
     """
-    watcher = Watcher(options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta).resolved())
+    watcher = Watcher(
+        options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta, blowup).resolved()
+    )
     if not watcher.policies.stoppers and not watcher.policies.alerts:
-        raise ConfigError("there is nothing to stop by; give --patience, or a --config with `stop`")
+        raise ConfigError("there is nothing to stop by; give --patience, --blowup, or a --config with `stop`")
     if command and pid:
         raise ConfigError("give either a command or --pid, not both")
     seconds = options.seconds_in(interval, "--interval")

@@ -13,8 +13,10 @@ from .selection import MetricSelection
 S = TypeVar("S")
 Keeps = Literal["one", "worst", "all"]
 
-# How many points a fold can take back without starting again. A late evaluator's scores go back by a few, and often.
+# How many points a fold can take back at no cost. A late evaluator's scores go back by a few, and often.
 _RECENT_STATES = 256
+# For going back further, as a rollback does, it keeps one state in so many.
+_POINTS_PER_MILESTONE = 4096
 
 
 class Point(NamedTuple):
@@ -130,17 +132,17 @@ class Fold(Generic[S]):
     """The result of applying a pure function `advance` to each point of a series in turn, starting from `initial`.
 
     Each point is folded in once, so asking after every step costs the same at step one million as at step one. If
-    points are replaced, it goes on from the state before them. If that is not among the recent ones, it starts again.
+    points are replaced, it goes on from the state before them, or from one that is a few thousand points earlier.
     """
 
     def __init__(self, initial: S, advance: Callable[[S, Point], S]) -> None:
-        self._initial = initial
         self._advance = advance
         self._series: Series | None = None
         self._cuts_seen = 0
         self._count = 0
         """How many points are folded in."""
         self._states = deque([initial], maxlen=_RECENT_STATES)
+        self._milestones = [initial]
         self.latest: tuple[object, S] = (None, initial)
         """The series' `last` at the latest call, and the result then."""
 
@@ -157,6 +159,8 @@ class Fold(Generic[S]):
             point = as_point((series.steps[self._count], series.values[self._count]))
             states.append(self._advance(states[-1], point))
             self._count += 1
+            if not self._count % _POINTS_PER_MILESTONE:
+                self._milestones.append(states[-1])
         self.latest = (series.last, states[-1])
         return states[-1]
 
@@ -164,6 +168,7 @@ class Fold(Generic[S]):
         while self._count > count and self._states:
             self._states.pop()
             self._count -= 1
+        del self._milestones[count // _POINTS_PER_MILESTONE + 1 :]
         if not self._states:
-            self._states.append(self._initial)
-            self._count = 0
+            self._states.append(self._milestones[-1])
+            self._count = (len(self._milestones) - 1) * _POINTS_PER_MILESTONE

@@ -50,6 +50,9 @@ class StepValues:
         self._items = items
         self._deciding = {view.selection.key: view for view in policies.deciding_views}
         self._single_keys = {view.selection.key for view in policies.deciding_views if view.selection.reduce is None}
+        of_stoppers = listeners_of(policies.stoppers)
+        self._dated_keys = {each.selection.key for each in of_stoppers if each.view.series.keeps == "all"}
+        """Those from which a stopper tells where trouble began. It has to name a step of the loop, and not a batch."""
         by_value = listeners_of(self._rules.schedules_by_value if self._rules else [])
         self._saving_keys = {listener.selection.key for listener in by_value}
         self._evaluation_keys = set(filter(is_evaluation, self._saving_keys & self._single_keys))
@@ -123,6 +126,8 @@ class StepValues:
                 steps = [self._highest_steps.get(key, 0), *logged.steps]
                 if not have_counted or steps != sorted(steps):
                     self._recount(key, step, step, logged.values)
+                elif key in self._dated_keys and (steps[-1] > step or (logged.is_step_omitted and steps[-1] < step)):
+                    self._recount(key, step, min(step, max(steps[1], step_before + 1)), logged.values)
                 self._highest_steps[key] = max(steps)
                 continue
             past, current = _split(logged, step, closed_steps, may_be_given=may_be_given and key in self._single_keys)

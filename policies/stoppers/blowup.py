@@ -18,9 +18,10 @@ _BLOCK = 16
 _WINDOW = 64
 # The best of this many windows is the baseline.
 _WINDOWS_REMEMBERED = 128
-# A value is bad if it is worse than the baseline by this many times its noise, and by this share of its level.
+# A value is bad if it is worse than the baseline by these multiples of its noise, its swing and its level.
 _NOISE_MULTIPLE = 4
-_LEAST_SHARE = 0.1
+_SWING_MULTIPLE = 3
+_LEAST_SHARE = 0.15
 # A rise counts once the bad values outnumber the others by this many.
 _LASTING = 10
 # The distance between the 10th and the 90th percentile of a normal distribution, in standard deviations.
@@ -28,24 +29,29 @@ _DECILE_RANGE = 2.563
 
 
 class _Window(NamedTuple):
-    """A stretch of the curve, turned so that lower is better. Values above `limit` are bad by its standard."""
+    """A stretch of the curve, turned so that lower is better."""
 
     number: int
     first_step: int
     level: float
     noise: float
-    limit: float
 
 
 class _History(NamedTuple):
     """What the complete blocks have shown."""
 
+    limit: float = math.inf
+    """Values above this are bad."""
     points: tuple[Point, ...] = ()
     """Those of the latest window."""
     lowest: tuple[_Window, ...] = ()
     """The remembered windows that are lower than all later ones. The first is the baseline."""
     calm_step: int | None = None
     """The first step of the latest window that was about as low as the baseline. No later rise began before it."""
+    heights: tuple[float, ...] = ()
+    """How far each remembered window was above the baseline of its time."""
+    swing: float = 0.0
+    """The upper quartile of those. It is the noise that is too slow for one window, as from unshuffled data."""
 
 
 class _Episode(NamedTuple):
@@ -77,7 +83,7 @@ _as_state: Callable[[tuple[object, ...]], _State] = partial(tuple.__new__, _Stat
 class Blowup(GatedStopper):
     """Stops on a value that is not finite, and on a rise that lasts, whether sudden or slow. Its stop has an `onset`.
 
-    A value is bad if it is worse than the curve's best recent level by 4 times its noise and by a tenth. A rise lasts
+    A value is bad if it is worse than the curve's best recent level by 4 times its noise and by 15%. A rise lasts
     once the bad values outnumber the others by ten, and it has gone on for more than `patience_steps` steps or values.
     Up to `tolerate_non_finite` non-finite values in a row are merely bad. A curve that comes back is forgiven.
 
@@ -137,13 +143,14 @@ class Blowup(GatedStopper):
             return state
         history, block, episode = state
         is_finite = math.isfinite(value)
-        is_bad = not is_finite or (self._sign * value > history.lowest[0].limit if history.lowest else False)
+        is_bad = not is_finite or self._sign * value > history.limit
         if is_bad and episode is None:
-            episode = _Episode(self._onset(history, block, step) if is_finite else step, step)
+            episode = _Episode(self._onset(history, block, point), step)
         if episode is not None:
             episode = self._follow(episode, history, point, is_bad=is_bad)
-        # A blow-up must not become the new normal, however long it takes until somebody asks.
-        if is_finite and (episode is None or episode.finding is None):
+        # A lone bad value is part of the noise. But a blow-up must not become normal, however late somebody asks.
+        is_trouble = episode is not None and (episode.finding is not None or (is_bad and episode.excess > 2))
+        if is_finite and not is_trouble:
             block = (*block, point)
             if len(block) == _BLOCK:
                 history, block = self._with_block(history, block), ()
@@ -171,17 +178,25 @@ class Blowup(GatedStopper):
             )
         return _Episode(onset, first_bad_step, values, excess, in_a_row, finding, non_finite_step) if excess else None
 
-    def _onset(self, history: _History, block: tuple[Point, ...], step: int) -> int:
-        """Where the rise began whose first bad value is at `step`. In doubt it is early, for a rollback's sake."""
+    def _onset(self, history: _History, block: tuple[Point, ...], first_bad: Point) -> int:
+        """Where the trouble began. Unless it came with a leap, that is hidden in the noise, and the answer is early."""
+        if history.calm_step is None:
+            return first_bad.step
         baseline = history.lowest[0]
-        calm_step = history.calm_step or 0
-        before = (*history.points, *block)
-        heights = [self._sign * point.value - baseline.level for point in before[-_BLOCK:]]
-        if median(heights) > (baseline.limit - baseline.level) / 3:  # The curve has crept up.
-            return calm_step
-        rising = next(count for count, height in enumerate([*reversed(heights), 0]) if height <= baseline.noise)
-        # The beginning of the rise is hidden in the noise, so go back as far again.
-        return max(before[-min(2 * rising, len(before))].step, calm_step) if rising else step
+        margin = history.limit - baseline.level
+        before = (*history.points, *block)[-_BLOCK:]
+        values = [self._sign * point.value for point in before]
+        level = median(values)
+        is_leap = not math.isfinite(first_bad.value) or self._sign * first_bad.value - values[-1] > margin
+        has_crept_up = level - baseline.level > margin / 2 or median(values[-5:]) - level > 1.5 * baseline.noise
+        if has_crept_up or not is_leap:
+            return history.calm_step
+        onset = first_bad
+        for point in reversed(before):
+            if self._sign * point.value <= level + 2 * baseline.noise:
+                break
+            onset = point
+        return max(onset.step, history.calm_step)
 
     def _with_block(self, history: _History, block: tuple[Point, ...]) -> _History:
         points = (*history.points, *block)[-_WINDOW:]
@@ -190,15 +205,19 @@ class Blowup(GatedStopper):
         number = lowest[-1].number + 1 if lowest else 0
         if lowest and not noise:  # A curve that is rounded may stand still, and then move as it did before.
             noise = lowest[-1].noise
-        limit = level + max(_NOISE_MULTIPLE * noise, _LEAST_SHARE * abs(level))
         while lowest and lowest[-1].level >= level:
             lowest = lowest[:-1]
         if lowest and lowest[0].number <= number - _WINDOWS_REMEMBERED:
             lowest = lowest[1:]
-        lowest = (*lowest, _Window(number, points[0].step, level, noise, limit))
+        lowest = (*lowest, _Window(number, points[0].step, level, noise))
         baseline = lowest[0]
-        calm = lowest[-1] if level <= baseline.level + baseline.noise / 2 else baseline
-        return _History(points, lowest, max(calm.first_step, history.calm_step or calm.first_step))
+        height = level - baseline.level
+        heights = (*history.heights, height)[-_WINDOWS_REMEMBERED:]
+        calm_step, swing = max(history.calm_step or 0, baseline.first_step), history.swing
+        if height <= baseline.noise / 2:  # Only a rise that has gone away again counts as a swing.
+            calm_step, swing = points[0].step, sorted(heights)[len(heights) * 3 // 4]
+        margin = max(_NOISE_MULTIPLE * baseline.noise, _SWING_MULTIPLE * swing, _LEAST_SHARE * abs(baseline.level))
+        return _History(baseline.level + margin, points, lowest, calm_step, heights, swing)
 
 
 def _level_and_noise(values: Sequence[float]) -> tuple[float, float]:
