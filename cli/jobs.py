@@ -52,17 +52,20 @@ class Job(ABC):
         self._members = [process for process in found if process not in ours and _is_running(process)]
         return self._members
 
-    def signal_if(self, number: signal.Signals | None, is_safe: Callable[[bool], bool]) -> bool:
+    def signal_if(
+        self, number: signal.Signals | None, is_safe: Callable[[bool], bool], *, must_halt: bool = False
+    ) -> bool:
         """Hold the job still, and send the signal if `is_safe`, so that no save begins between the look and the signal.
 
         `is_safe` is told whether the job does stand still. Without a `number`, every member is killed.
+        Only with `must_halt` is a job held that may be in the foreground of another terminal.
         """
         members = self.members()
-        with _halted(members) as halted:
+        recipients = members if number is None else self._recipients()
+        with _halted(process for process in members if must_halt or not _is_job_of_a_shell(process)) as halted:
             stands_still = _until(lambda: all(map(_stands_still, halted)), _SECONDS_TO_HALT, pause=0.001)
             if not is_safe(stands_still and set(self.members()) <= set(members)):
                 return False
-            recipients = self.members() if number is None else self._recipients()
             for process in recipients:
                 with suppress(psutil.Error):
                     process.send_signal(number or _KILL)
@@ -175,14 +178,14 @@ class Pipeline(Job):
 
 
 def _upstream() -> list[psutil.Process]:
-    """The processes of our group whose output reaches our standard input, also through others such as `tee`."""
+    """The processes of our session whose output reaches our standard input, also through others such as `tee`."""
     ours = _pipe(os.getpid(), 0)
     if ours is None:
         return []
     neighbours: list[psutil.Process] = []
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
-            if os.getpgid(pid) == os.getpgrp() and _is_ours_to_touch(process := psutil.Process(pid)):
+            if os.getsid(pid) == os.getsid(0) and _is_ours_to_touch(process := psutil.Process(pid)):
                 neighbours.append(process)
     # What feeds the shell itself, as in `ls | while read name; do ...`, is no part of the job.
     shells_input = _pipe(os.getppid(), 0)
@@ -193,7 +196,8 @@ def _upstream() -> list[psutil.Process]:
                 found.append(process)
                 if (source := _pipe(process.pid, 0)) not in (None, shells_input):
                     pipes.append(str(source))
-    return found
+    # A `tee` alone is not the job, which is then out of our sight.
+    return found if any(_name(process) not in _SPARED for process in found) else []
 
 
 def _pipe(pid: int, descriptor: int) -> str | None:
@@ -213,7 +217,7 @@ def _is_ours_to_touch(process: psutil.Process) -> bool:
 @contextmanager
 def _halted(processes: Iterable[psutil.Process]) -> Generator[Collection[psutil.Process]]:
     """Suspend those that can be, and yield them. They go on afterwards, even if this process is killed meanwhile."""
-    halted = list(filter(_may_halt, processes))
+    halted = [process for process in processes if not _stands_still(process)]
     guard = after_our_end(f"read line || kill -CONT {' '.join(str(process.pid) for process in halted)}")
     try:
         for process in list(halted):
@@ -228,17 +232,13 @@ def _halted(processes: Iterable[psutil.Process]) -> Generator[Collection[psutil.
             guard.communicate(b"\n")
 
 
-def _may_halt(process: psutil.Process) -> bool:
-    """Not if it is suspended already, and not if it is a shell's job: that shell would go on to its next command."""
-    try:
-        if process.status() == psutil.STATUS_STOPPED:
-            return False
-        if os.name != "posix" or os.getpgid(process.pid) == os.getpgrp():
-            return True
-        pid, parent = process.pid, process.ppid()
-        return os.getpgid(pid) == os.getpgid(parent) or os.getsid(pid) != os.getsid(parent)
-    except (psutil.Error, OSError):
-        return False
+def _is_job_of_a_shell(process: psutil.Process) -> bool:
+    """Whether another terminal's shell has started it. If it were suspended, that would go on to its next command."""
+    with suppress(psutil.Error, OSError):
+        if os.name == "posix":
+            pid, parent = process.pid, process.ppid()
+            return os.getpgid(pid) != os.getpgid(parent) and os.getsid(0) != os.getsid(pid) == os.getsid(parent)
+    return False
 
 
 def _resume(processes: Iterable[psutil.Process]) -> None:

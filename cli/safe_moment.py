@@ -27,6 +27,7 @@ _BULK_BYTES = 1 << 20
 _LONGEST_STALL = 60.0
 """Seconds for which a save may hold its file open and write next to nothing."""
 _FRESH_SECONDS = 0.25
+_FLEETING_SECONDS = 0.15
 _SHARE_OF_PAUSE = 0.75
 _SHARE_OF_TIME_FOR_LOOKS = 0.01
 
@@ -131,7 +132,7 @@ class _Files:
                             found.append((file.path, mode.startswith("a")))
             except psutil.NoSuchProcess:
                 continue
-            except (psutil.Error, OSError):
+            except (psutil.Error, OSError, LookupError, ValueError):  # The last two where /proc is an imitation.
                 with suppress(psutil.Error):  # The files of a process that is just ending are refused too.
                     self.is_hidden |= process.memory_info().rss > 0
         return (each for each in found if each[0] not in outputs)
@@ -178,7 +179,15 @@ class SafeMoment:
         self._longest_pause = 0.0
         self._last_pause: float | None = None
         """The longest between the last two values, once they have come while we looked closely."""
+        self._last_pause_with_save = math.inf
+        self._has_saved = False
+        """Whether a write was seen since the last value."""
         self._unseen_seconds = 0.0
+
+    @property
+    def is_fleeting(self) -> bool:
+        """Whether the job saves so often that a safe moment is over before we can act on having seen it."""
+        return self._last_pause_with_save < _FLEETING_SECONDS and not self._files.in_background
 
     def hearing(self, events: Iterable[Event]) -> Iterator[Event]:
         """Pass on what the log has gained, and take note of it."""
@@ -200,7 +209,10 @@ class SafeMoment:
         self._rounds += has_new_value or has_trained
         if has_new_value:
             self._last_pause = self._longest_pause + self._unseen_seconds
+            if self._has_saved:
+                self._last_pause_with_save = self._last_pause
             self._longest_pause = self._unseen_seconds = 0.0
+            self._has_saved = False
 
     def glance(self) -> None:
         """While no stop is due, learn which files stay open. This takes a small share of the time."""
@@ -222,6 +234,7 @@ class SafeMoment:
         now = time.monotonic()
         if files.saves or files.had_burst:
             self._write_at = now
+            self._has_saved = True
         calm = now - max(self._value_at, self._write_at)
         self._longest_pause = max(self._longest_pause, calm)
         if files.saves:
@@ -238,12 +251,12 @@ class SafeMoment:
 
     def _expected_pause(self) -> float:
         """How long the job will train before its next value, as far as that can be told."""
-        if self._last_pause is not None:
-            return self._last_pause
+        if self._last_pause is not None:  # Steps without a save tell nothing about the gaps between its files.
+            return self._last_pause_with_save if self._has_saved else self._last_pause
         if self._period <= 2 * self._unseen_seconds:  # The log was not read often enough to measure that.
             return math.inf
-        spent_saving = max(self._write_at - self._value_at, 0)
-        return max(self._period - spent_saving, self._period / 3)
+        rest = self._period - max(self._write_at - self._value_at, 0)
+        return rest if rest > self._period / 3 else math.inf
 
     def _calm_needed(self, now: float) -> float:
         if not self._files.is_hidden:

@@ -294,6 +294,8 @@ class _Ending:
         self._seconds_between_polls = 0.0
         self._next_poll = 0.0
         self._is_hurried = False
+        self._last_obstacle: Obstacle | None = None
+        """At the last look at the suspended job."""
 
     def run(self, interval: float) -> bool:
         """Returns False if the job has ended by itself, or if its output is still to be passed on."""
@@ -334,19 +336,23 @@ class _Ending:
             is_over = waited >= self._action.max_wait
             # The last tenth of the time is spent on finding at least a moment between two files.
             is_late = waited >= 0.9 * self._action.max_wait
-            if obstacle is not None and not is_over and (obstacle.is_open_file or not is_late):
+            is_safe = partial(self._is_still_safe, is_late=is_late, is_over=is_over)
+            is_fleeting = self._moment.is_fleeting  # Then only a look at the suspended job is of use.
+            if obstacle is not None and not (is_fleeting or is_over) and (obstacle.is_open_file or not is_late):
                 self._name(obstacle)
-            elif self._job.signal_if(number, partial(self._is_still_safe, is_late=is_late, is_over=is_over)):
-                if obstacle is not None:
-                    self._admit(obstacle)
+            elif self._job.signal_if(number, is_safe, must_halt=is_fleeting or is_late):
+                if is_late and self._last_obstacle is not None:
+                    self._admit(self._last_obstacle)
                 return True
+            else:
+                self._name(self._last_obstacle or Obstacle("all of the job's processes to stand still"))
             time.sleep(POLL_SECONDS)
         return False
 
     def _is_still_safe(self, stands_still: bool, *, is_late: bool, is_over: bool) -> bool:
         if not self._log.may_block:  # The job is suspended, and must not wait for a server.
             self._read_log()
-        obstacle = self._obstacle()
+        self._last_obstacle = obstacle = self._obstacle()
         if is_late:
             return is_over or obstacle is None or not obstacle.is_open_file
         return stands_still and obstacle is None

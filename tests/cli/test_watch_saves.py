@@ -97,6 +97,11 @@ def test_a_job_that_saves_at_every_step_is_stopped_after_a_save():
     assert (saved(), Path(f"saved{last_step}").exists()) == (WHOLE, True)
 
 
+def test_a_job_that_saves_nearly_all_the_time_is_caught_between_two_saves():
+    watched("for step in range(1, 400): report(step); save(seconds=0.04); time.sleep(0.02)", "--settle", "1h")
+    assert saved() == WHOLE
+
+
 def test_a_save_that_begins_just_after_the_look_is_seen_and_the_job_goes_on(monkeypatch):
     halted = jobs._halted
 
@@ -169,6 +174,15 @@ def test_the_wait_is_short_once_training_goes_on_which_other_scores_do_not_show(
     assert not clocked.is_safe_at(2, "test", 500)
     assert not clocked.is_safe_at(3, "train", 501)
     assert clocked.is_safe_at(4, "train", 502)
+
+
+def test_quick_steps_do_not_shorten_the_wait_for_the_next_file_of_a_save(clocked, monkeypatch):
+    clocked.is_safe_at(0.1, "val", 2), clocked.is_safe_at(0.15), clocked.is_safe_at(0.2, "val", 3)
+    with monkeypatch.context() as saving, Path("model").open("w"):
+        model = [file for file in psutil.Process().open_files() if file.path.endswith("model")]
+        saving.setattr(psutil.Process, "open_files", lambda _: model)
+        assert not clocked.is_safe_at(0.3)
+    assert [clocked.is_safe_at(5), clocked.is_safe_at(11)] == [False, True]
 
 
 def test_a_job_whose_files_cannot_be_seen_is_stopped_right_after_a_step_of_training(clocked, monkeypatch):
