@@ -15,6 +15,7 @@ _COMMANDS = {
     "show": ("show", "Draw the curves of runs in the terminal."),
     "tag": ("runs", "Label runs, or add a note."),
     "stop": ("runs", "Ask live runs to finish their step, save it and end."),
+    "rewind": ("checkpoints", "Have a run's next job go on from an earlier checkpoint."),
     "clean": ("checkpoints", "Delete the checkpoints that a sweep no longer needs."),
     "replay": ("replay", "Say what policies would have decided on finished logs."),
     "watch": ("watch", "Stop a job by what it logs, without changing its code."),

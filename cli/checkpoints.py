@@ -1,4 +1,4 @@
-"""`resultbus clean`, `verify` and `weights`: deleting checkpoints, checking them, and getting the model out."""
+"""The commands about checkpoints: `clean`, `rewind`, `verify` and `weights`."""
 
 import sys
 from collections.abc import Iterator
@@ -13,9 +13,11 @@ from ..common.manifest import MODEL
 from ..common.text import counted
 from ..listeners.logs.folders import has_journal
 from ..listeners.logs.runs import row_of
+from ..trackers.events import PASSING_REASONS
 from ..trackers.journal.format import JOURNAL_NAME
 from ..training import verifying
 from ..training.checkpoints.cleaning import Cleaning, bytes_freed, carry_out, plan_cleaning, spare_needed
+from ..training.rewinding import Rewind, plan_rewind
 from ..training.verifying import Finding, Verdict
 from ..training.weights.export import export_weights
 from . import options
@@ -93,6 +95,63 @@ def _succeeds(plan: Cleaning) -> bool:
         complain(f"{plan.row['run']}: {error}")
         return False
     return True
+
+
+def rewind(
+    run: Annotated[str, typer.Argument(help="A run folder, or its URL.", metavar="RUN", show_default=False)],
+    to: Annotated[int, typer.Option(help="The step of the checkpoint.", metavar="STEP", show_default=False)],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would become void.")] = False,
+) -> None:
+    """Have the run's next job go on from an earlier checkpoint, after showing what becomes void and asking.
+
+    It deletes no checkpoint. Until that job trains, another rewind takes the place of this one, also to a later step.
+    Exits 1 if the answer is no, or if the run's mirror could not be brought up to date.
+    """
+    plan = plan_rewind(run, to)
+    if plan is None:
+        say(f"There is nothing to rewind: the next job goes on after step {to} as it is.")
+        return
+    say(*_consequences(plan))
+    if dry_run:
+        return
+    if not yes and not _confirms(f"Rewind {run} to step {to}? [y/N] "):
+        say("Nothing was changed. To rewind without being asked, add --yes.")
+        raise typer.Exit(1)
+    losses = plan.carry_out()
+    for loss in losses:
+        complain(loss)
+    if losses:
+        raise typer.Exit(1)
+    say("Undone." if plan.event.is_undo else f"Rewound. A job with `resume: true` goes on after step {to}.")
+
+
+def _consequences(plan: Rewind) -> Iterator[str]:
+    event, before = plan.event, plan.state.before_open_rewind()
+    if plan.state.open_rewind is not None:
+        yield f"This undoes the rewind to step {plan.state.last_saved_step}."
+    if event.is_undo:
+        return
+    if plan.reached_step > event.step:
+        yield f"What was logged after step {event.step}, up to step {plan.reached_step}, becomes void."
+    if stop := before.divergence or before.stop:
+        is_asked_again = stop.step <= event.step and not (stop.requested or stop.reason in PASSING_REASONS)
+        fate = "is lifted, unless the config leads to it again" if is_asked_again else "becomes void"
+        yield f"The stop at step {stop.step} ({stop.reason}) {fate}."
+    if steps := [each.step for each in before.rollbacks if each.step > event.step]:
+        yield f"The rollbacks at these steps become void, and no longer count as attempts: {listed(steps)}."
+    if plan.stop_file is not None:
+        yield f"The file {plan.stop_file.name} is removed."
+    if before.best is not None and before.best[0] > event.step:
+        yield f"The best, {figure(before.best[1])} at step {before.best[0]}, becomes void."
+        if event.standing is not None and event.standing.best_step is not None:
+            step, value = event.standing.best_step, figure(event.standing.best_value)
+            lack = "" if step in dict(event.checkpoints) else ", which has no checkpoint"
+            yield f"The best is then {value} at step {step}{lack}."
+    if steps := [step for step, path in plan.later_checkpoints if path in event.discarded]:
+        yield f"The next job deletes the checkpoints of these steps, once it has saved one of its own: {listed(steps)}."
+    for path in event.spared:
+        yield f"{plan.source.rstrip('/')}/{path} stays, though the run no longer counts it."
 
 
 def verify(

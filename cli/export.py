@@ -16,7 +16,7 @@ from ..listeners.logs.base import FIRST_DATE, LogError, Request
 from ..listeners.logs.reading import Log
 from ..trackers.backends.tensorboard.tracker import TensorBoardTracker
 from ..trackers.base import ResultTracker
-from ..trackers.events import Event, LoopEnded, MediaLogged, MetricsLogged, RunEnded, RunResumed, RunStarted
+from ..trackers.events import Event, LoopEnded, MediaLogged, MetricsLogged, RunEnded, RunResumed, RunRewound, RunStarted
 from ..trackers.factory import make_tracker
 from ..trackers.journal.state import RunState
 from ..trackers.journal.void import Voided
@@ -113,7 +113,7 @@ def _as_one_job(events: Iterable[Event], *, include_void: bool) -> Iterator[Even
                 yield LoopEnded(None, time=event.time)  # The visit's values must not pass for training.
             case Voided(is_of_visit=False) if include_void:
                 yield event.event
-            case RunResumed() if not include_void:
+            case RunResumed() | RunRewound() if not include_void:
                 yield dataclasses.replace(event, void_since=latest)
             case Voided() | RunEnded():
                 pass

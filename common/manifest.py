@@ -92,6 +92,10 @@ class Manifest(BaseModel):
     """If the loop jumped over steps to get to `step`, the first of them."""
     is_requested: bool | None = None
     """Whether the file SAVE has asked for it, so that it stays whatever the keepers say."""
+    source_params: dict[str, Any] | None = None
+    """If it is the copy with which a fork begins: the params of the run that saved it, as far as they are known."""
+    lr_factors: tuple[float, float] | None = None
+    """If rollbacks have scaled the learning rate: by how much before this run was forked, and in all."""
     items: dict[str, StoredItem]
     settings: dict[str, list[dict[str, Any]]] | None = None
     """What each optimizer's groups and each scheduler were built with, by their path in the items."""
@@ -113,6 +117,11 @@ class Manifest(BaseModel):
     def is_slim(self) -> bool:
         """Whether it has lost some of what was saved, so that training cannot go on from it."""
         return self.dropped is not None
+
+    @property
+    def is_fork(self) -> bool:
+        """Whether another run has saved it, and this one has begun with a copy."""
+        return self.source_params is not None
 
     @property
     def registered(self) -> dict[str, StoredItem]:

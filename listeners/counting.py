@@ -10,6 +10,7 @@ from ..trackers.events import (
     LoopStarted,
     MetricsLogged,
     RunResumed,
+    RunRewound,
     SteppedBack,
     ValuesRecounted,
 )
@@ -35,6 +36,7 @@ class CountingRule:
         CheckpointDeleted,
         CheckpointRestored,
         RunResumed,
+        RunRewound,
         SteppedBack,
     )
     """What :meth:`note` needs to hear."""
@@ -60,7 +62,7 @@ class CountingRule:
                     self._steps_done = None
             case SteppedBack():
                 self._go_back_before(event.step)
-            case LoopEnded():
+            case LoopEnded() | RunRewound():
                 self._loop_ended = True
             case CheckpointStarted() | CheckpointSaved():
                 if event.step not in self._saved_steps and event.step != self.latest_step:

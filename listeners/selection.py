@@ -186,7 +186,12 @@ class MissingMetric:
         self._misspelling: str | None = None
         self.look_alike: str | None = None
         """A key that may well be meant, though it could be another metric."""
-        self._latest_step = 0
+        self._latest_step = self._steps_before = 0
+
+    def resumed(self, step: int) -> None:
+        """A fork resumes before it has logged anything, and its steps count from there."""
+        if not self._keys:
+            self._steps_before = step
 
     def saw(self, event: MetricsLogged) -> None:
         self._latest_step = event.counted_step
@@ -202,7 +207,7 @@ class MissingMetric:
         """A policy was asked about `step`, or about the latest."""
         key = self._selection.key
         limit = self._selection.expect_within
-        if limit is not None and (self._latest_step if step is None else step) > limit:
+        if limit is not None and (self._latest_step if step is None else step) > self._steps_before + limit:
             raise MissingMetricError(
                 f"the monitored metric {key!r} was not logged within {limit} steps; {self._seen()}"
             )

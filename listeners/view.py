@@ -17,6 +17,7 @@ from ..trackers.events import (
     MetricsLogged,
     RolledBack,
     RunEnded,
+    RunResumed,
     RunStarted,
     SteppedBack,
     ValuesRecounted,
@@ -328,6 +329,8 @@ class _Record:
     def _hear(self, event: Event) -> None:
         self._rule.note(event)
         match event:
+            case RunResumed(step=int(step)) if self.missing is not None:
+                self.missing.resumed(step)
             case CheckpointStarted():
                 self._fix_score(event.step)
                 self._step_of_snapshot = event.step

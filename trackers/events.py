@@ -366,6 +366,26 @@ class MonitorUpdated(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class RunRewound(Event):
+    """`resultbus rewind` has set the run back to the checkpoint of `step`. The next three fields are a resume's.
+
+    Of the later checkpoints, the next job deletes the `discarded` after its first save, and leaves the `spared` alone.
+    `standing` and `best_checkpoint` are the run's from here on. A rewind replaces any that no job has trained after.
+    One that `is_undo` does only that.
+    """
+
+    step: int
+    position: int
+    void_since: float
+    checkpoints: tuple[tuple[int, str], ...] = ()
+    discarded: tuple[str, ...] = ()
+    spared: tuple[str, ...] = ()
+    standing: MonitorUpdated | None = None
+    best_checkpoint: str | None = None
+    is_undo: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class SiblingsSeen(Event):
     """At `step`, the run has looked how its siblings stood when they passed `rung`, a step at which runs are compared.
 

@@ -65,7 +65,9 @@ class Precedent:
         """None unless the run has a result. Until then, any job may make of it what it likes."""
         if state.experiment is None:
             return None
-        if not state.has_trained and not mentions(journal, MetricsLogged, 0, journal.stat().st_size):
+        # A fork has a checkpoint before it has trained.
+        has_trained = state.last_loop is not None if state.config.get("keep_step") else state.has_trained
+        if not has_trained and not mentions(journal, MetricsLogged, 0, journal.stat().st_size):
             return None
         logged = {key: {_text(value)} for key, value in state.params.items()}
         for _, replaced in state.replaced_params:
@@ -157,6 +159,8 @@ class Experiment:
         self._may_change = may_change
         self.logged: dict[str, Any] = {}
         """The latest value of each param that this job has logged."""
+        self.source_params: Mapping[str, Any] | None = None
+        """If this job begins a fork, the params of the run that it forks."""
         self._find_rates = find_rates
         self._is_to_be_compared = is_main
         self._has_settings = False
@@ -169,7 +173,9 @@ class Experiment:
 
     @property
     def changed_params(self) -> list[str]:
-        """The keys of the params and settings so far whose values the run has never had."""
+        """The keys of the params and settings so far whose values the run has never had, or its source had not."""
+        if (source := self.source_params) is not None:
+            return [key for key, value in self.logged.items() if _text_in(source, key) != _text(value)]
         earlier = self.precedent
         if earlier is None:
             return []

@@ -662,6 +662,9 @@ class Loop:
         """Call this when the script is over in good order. It raises what would otherwise go unnoticed."""
         self.raise_postponed()
         self.checkpoints.release_pruning()
+        is_at_fork = self.registry.source_params is not None and self.step == self.registry.resumed_step
+        if is_at_fork and self.stop is None and (self.is_reached or self.has_asked_where_to_begin):
+            raise StepError(f"this fork has trained nothing: its loop has to go beyond step {self.step}")
         if self.ranks.is_main and self.step and self.stop is None:
             for view in self.policies.deciding_views:
                 view.expect_no_look_alike()

@@ -10,14 +10,24 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import ConfigError, JournalError, report
-from ..common.manifest import CHECKPOINT_FOLDER, CheckpointError, NewerCheckpointError, named_checkpoints
+from ..common.manifest import CHECKPOINT_FOLDER, CheckpointError, Manifest, NewerCheckpointError, named_checkpoints
 from ..common.settings.checks import AUTOINDEX
 from ..common.text import matches
-from ..trackers.events import CheckpointSaved, ExperimentDescribed, LoopStarted, RunResumed, RunStopped, TimeMeasured
+from ..trackers.events import (
+    CheckpointSaved,
+    ExperimentDescribed,
+    LoopEnded,
+    LoopStarted,
+    RunResumed,
+    RunStarted,
+    RunStopped,
+    TimeMeasured,
+)
 from ..trackers.journal.folder import RunFolder
 from ..trackers.journal.format import JOURNAL_NAME, is_line_end
 from ..trackers.journal.state import RunState
 from ..trackers.mirror import local_folder
+from .checkpoints.forking import forget_unstarted_fork, fork
 from .checkpoints.lineage import Lineage
 from .checkpoints.loader import Loader
 from .config.models import RunConfig
@@ -70,12 +80,18 @@ def find_origin(
         lineage = _lineage_to_resume(folder.path, state, only)
         if lineage.checkpoints:
             _require_same_source(own, config, lineage)
-            loader = Loader(lineage.checkpoints[-1].location, only, trust=True, is_verified=True)
-            return replace(origin, loader=loader, is_own=True), lineage
-    elif folder.journal.exists() and any(named_checkpoints(folder.path / CHECKPOINT_FOLDER)):
-        raise JournalError(f"{folder.journal} has lost the run that its checkpoints are of. {_WHAT_TO_DO}")
+            return replace(origin, loader=_loader_of_latest(lineage, only, config), is_own=True), lineage
+    else:
+        if config.keep_step:
+            forget_unstarted_fork(folder.path)
+        if folder.journal.exists() and any(named_checkpoints(folder.path / CHECKPOINT_FOLDER)):
+            raise JournalError(f"{folder.journal} has lost the run that its checkpoints are of. {_WHAT_TO_DO}")
     source = config.from_checkpoint
     loader = Loader.of_other_run(source, config.resume_items, folder.path, trust=bool(config.trust)) if source else None
+    if loader is not None and config.keep_step:
+        fork(loader, folder.path, run_id, trust=bool(config.trust))
+        lineage = Lineage.find(folder.path, state if state.started else RunState(RunStarted(run_id)), only=())
+        return replace(origin, loader=_loader_of_latest(lineage, None, config), is_own=True), lineage
     return replace(origin, loader=loader), lineage
 
 
@@ -122,12 +138,16 @@ def resume(run: Run[Any], loop: Loop, lineage: Lineage) -> None:
             last_loop = event
         elif type(event) is CheckpointSaved:
             unannounced.pop(event.step, None)
-        elif type(event) is RunStopped and event.requested:  # The stoppers are asked again; a request cannot be.
+        elif type(event) is RunStopped and _is_still_requested(event, state):
             loop.verdicts.request_stop(event.reason)
         run.bus.publish(event)
     run.emit(resumed)
     for step, path in unannounced.items():  # The job died between completing the checkpoint and announcing it.
         run.emit(CheckpointSaved(step, path))
+    if loop.registry.source_params is not None:
+        # As on the way back to any loop, what is logged before it does not count.
+        run.emit(LoopEnded(None, is_cut_short=True))
+        last_loop = LoopStarted(loop.step + 1, None, is_own=True)
     standing = state.standing
     is_void = standing is not None and not any(standing.metric in each.metrics for each in lineage.checkpoints)
     void_step = standing.step if standing and is_void else None
@@ -138,6 +158,17 @@ def resume(run: Run[Any], loop: Loop, lineage: Lineage) -> None:
             run.visit.follow_values()
     if loop.registry.cleaned_step is not None:
         spare_results(run)
+
+
+def _loader_of_latest(lineage: Lineage, only: Collection[str] | None, config: RunConfig) -> Loader:
+    """For the checkpoint that a job goes on from, which has been verified. A fork's first is still another run's."""
+    latest = lineage.checkpoints[-1].location
+    return Loader(latest, only, trust=bool(config.trust) or not Manifest.read(latest).is_fork, is_verified=True)
+
+
+def _is_still_requested(stop: RunStopped, state: RunState) -> bool:
+    """The stoppers are asked again, but a request cannot be. It holds until a rewind."""
+    return stop.requested and not any(stop.step <= each.step and stop.time < each.time for each, _ in state.rewinds)
 
 
 def _has_last_checkpoint(run_dir: Path, state: RunState) -> bool:

@@ -93,7 +93,7 @@ class Rollbacks:
             self._checkpoints.owes_save = True  # Until then, a job that resumes has to find the trouble again.
             self._tracker.emit(event)
             self._scale_by(event.lr_factor)
-        self._tracker.log_metrics({"recover/attempt": event.attempt, "recover/lr_factor": event.lr_factor}, event.step)
+        self._tracker.log_metrics({"recover/attempt": event.attempt, "recover/lr_factor": self.lr_factor}, event.step)
 
     def _load(self, step: int) -> str | None:
         """Returns what is wrong with the checkpoint of `step`, on any rank."""
@@ -150,7 +150,9 @@ class Rollbacks:
 
     def _scale_by(self, factor: float) -> None:
         self._scaling.close()
-        self.lr_factor = factor
+        inherited = self._registry.lr_factors[0] if self._registry.lr_factors else 1.0  # From the source of a fork.
+        self.lr_factor = factor = inherited * factor
+        self._registry.lr_factors = None if factor == inherited == 1 else (inherited, factor)
         if factor != 1 and (optimizers := optimizers_in(self._parts())):
             self._scaling = _ScaledRates(optimizers, factor).hooks
 

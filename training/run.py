@@ -150,7 +150,7 @@ class Run(ResultTracker, Generic[ParamsT]):
 
     @property
     def resumed_step(self) -> int:
-        """The step after which this job goes on. It is 0 in a new run, also with `from_checkpoint`."""
+        """The step after which this job goes on. It is 0 in a new run, unless that has `keep_step`."""
         self._loop.registry.generators.note_read()
         return self._loop.tell_where_to_begin()
 

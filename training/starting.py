@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast, overload
 
 from ..common.durations import to_seconds
 from ..common.errors import ConfigError, located
-from ..common.manifest import CHECKPOINT_FOLDER
+from ..common.manifest import CHECKPOINT_FOLDER, Manifest
 from ..common.plain import to_plain
 from ..policies.alerts import refuse_stall
 from ..policies.base import CatchesSignals, ComparesWithSiblings, KeepsTime, Stop
@@ -25,6 +25,7 @@ from ..trackers.journal.tracker import JournalTracker
 from ..trackers.mirror import is_bucket_url, require_client
 from ..trackers.mirror.job import JobMirror
 from .alerts import follow_alerts
+from .checkpoints.forking import require_forkable
 from .checkpoints.lineage import Lineage
 from .checkpoints.loader import Loader
 from .checkpoints.manager import CheckpointManager
@@ -145,6 +146,7 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
     record = replace(record, step=registry.resumed_step)
     find_rates = registry.settings.present_rates
     experiment = Experiment(run, record, origin.precedent, config.may_change, find_rates, is_main=ranks.is_main)
+    experiment.source_params = registry.source_params
     loop = Loop(run, folder, policies, checkpoints, timekeeper, experiment, stoppers)
     # The journal comes first: remote backends read it, and it must not depend on another backend's fate.
     backends = [journal, *own.trackers] if ranks.is_main else []
@@ -185,7 +187,7 @@ def _build(run: Run[Any], config: RunConfig, params: type | None) -> None:
         own.folder.tracker = run
     checkpoints.share()
     loop.share_resume()
-    if own.lineage is not None:
+    if own.lineage is not None and own.lineage.state.jobs:
         run.note_earlier_jobs(own.lineage.state.started)
     if config.system_metrics is not None and ranks.is_main:
         sampler = SystemSampler(run, folder.path, to_seconds(config.system_metrics), lambda: loop.latest_logged_step)
@@ -234,7 +236,8 @@ def _take_folder(
 
 def _trusts(config: RunConfig, folder: RunFolder, checkpoint: Path) -> bool:
     """By its place. The run's id in a manifest proves nothing, since anybody can write it there."""
-    return bool(config.trust) or checkpoint.parent.resolve() == (folder.path / CHECKPOINT_FOLDER).resolve()
+    is_inside = checkpoint.parent.resolve() == (folder.path / CHECKPOINT_FOLDER).resolve()
+    return bool(config.trust) or (is_inside and not Manifest.read(checkpoint).is_fork)
 
 
 def _describe_start(config: RunConfig, origin: Origin) -> RunStarted:
@@ -276,7 +279,9 @@ def preflight(config: RunConfig, params: type | None) -> Preflight:
         with located("dir"):
             path = usable_path(Path(config.dir), resume=config.resume)
         if config.from_checkpoint and not is_from_bucket and not (path / JOURNAL_NAME).exists():
-            Loader.of_other_run(config.from_checkpoint, config.resume_items, path, trust=bool(config.trust))
+            source = Loader.of_other_run(config.from_checkpoint, config.resume_items, path, trust=bool(config.trust))
+            if config.keep_step:
+                require_forkable(source)
     except ConfigError as obstacle:
         return Preflight(record, policies, [obstacle])
     return Preflight(record, policies, [])

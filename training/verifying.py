@@ -114,7 +114,7 @@ def _first_without_its_past(checkpoints: list[Path], journal: Path, state: RunSt
         with suppress(CheckpointError):  # That is the checkpoint's own finding.
             manifest = Manifest.read(path)
             manifest.require_whole(path, only=())
-            if state.started is None or manifest.run_id == state.started.id:
+            if not manifest.is_fork and (state.started is None or manifest.run_id == state.started.id):
                 manifests[path] = manifest
     # An editor may have taken the break from the last line.
     lines = (block.removesuffix(b"\n") + b"\n" for block in lines_as_written(journal))

@@ -17,6 +17,7 @@ from ...trackers.events import (
     MetricsLogged,
     RunEnded,
     RunResumed,
+    RunRewound,
     RunStarted,
 )
 from ...trackers.journal.format import JOURNAL_NAME, end_of_whole_lines, is_line_end, mentions, read_from, skim
@@ -77,7 +78,7 @@ class JournalReader(Reader):
     def _look_for_resumes(self, start: int, end: int) -> bool:
         """Find the visits and what is void up to `end`, and say whether that has changed before `start`."""
         kinds = (LoopStarted, CheckpointStarted, CheckpointSaved, RunEnded) if self._is_visited else (RunResumed,)
-        if not any(mentions(self._file.path, kind, start, end) for kind in {RunResumed, *kinds}):
+        if not any(mentions(self._file.path, kind, start, end) for kind in {RunResumed, RunRewound, *kinds}):
             return False
         state = RunState()
         visits: dict[int, int] = {}  # By the number of the job.

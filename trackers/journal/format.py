@@ -36,6 +36,7 @@ LINE_START = b'{"event":"'
 _EVENT_TYPES: dict[str, type[Event]] = {
     "run_started": events.RunStarted,
     "run_resumed": events.RunResumed,
+    "run_rewound": events.RunRewound,
     "run_renamed": events.RunRenamed,
     "run_tagged": events.RunTagged,
     "job": events.JobDescribed,

@@ -30,6 +30,7 @@ from ..events import (
     RunEnded,
     RunRenamed,
     RunResumed,
+    RunRewound,
     RunStarted,
     RunStopped,
     RunTagged,
@@ -60,6 +61,10 @@ TRUE_OF_ANY_JOB = (
     RunTagged,
 )
 _ABOUT_THE_END = (RunStarted, JobDescribed, MonitorUpdated, RunStopped, LoopEnded)
+_CHANGED_BY_A_REWIND = (
+    *("status", "stop", "divergence", "inherited_divergence", "loop", "loop_ended", "is_cleaned"),
+    *("standing", "best_checkpoint", "last_saved_step", "rollbacks", "rewinds"),
+)
 
 
 class Monitor(NamedTuple):
@@ -140,7 +145,11 @@ class RunState:
     earlier_bests: list[tuple[Mapping[str, Any], int]] = field(default_factory=list[tuple[Mapping[str, Any], int]])
     """The settings of each monitor that the run no longer has, with a step that was its best."""
     resumes: list[tuple[RunResumed, int]] = field(default_factory=list[tuple[RunResumed, int]])
-    """Each resume with the position after its line, if positions were given."""
+    """Each resume with the position after its line, if positions were given. A rewind counts as one."""
+    rewinds: list[tuple[RunRewound, int]] = field(default_factory=list[tuple[RunRewound, int]])
+    """Each rewind that no other has replaced, likewise."""
+    open_rewind: tuple[RunRewound, int] | None = None
+    """The first of the rewinds that can still be undone, since no job has trained after them."""
     steps_back: list[tuple[int, int]] = field(default_factory=list[tuple[int, int]])
     """The step from which each `SteppedBack` or `RolledBack` has replaced the checkpoints, with its position."""
     rollbacks: list[RolledBack] = field(default_factory=list[RolledBack])
@@ -149,6 +158,7 @@ class RunState:
     """Whether a job has started, and has neither trained nor ended. It may have been killed."""
     _visit: list[tuple[Event, int | None]] = field(default_factory=list[tuple[Event, int | None]])
     _visits_resume: RunResumed | None = None
+    _before_rewind: Mapping[str, Any] = field(default_factory=dict[str, Any])
     _job_start: RunStarted | None = None
     _job_params: Mapping[str, Any] = field(default_factory=dict[str, Any])
     _job_has_record: bool = False
@@ -189,6 +199,16 @@ class RunState:
         steps.update(self.best[:1] if self.best else ())
         latest = [(self.monitor.settings, step) for step in sorted(steps)] if self.monitor else []
         return [(settings, step) for settings, step in [*self.earlier_bests, *latest] if settings != monitor]
+
+    def before_open_rewind(self) -> "RunState":
+        """The run as it would be without the rewinds that can still be undone."""
+        return replace(self, open_rewind=None, _before_rewind={}, **self._before_rewind)
+
+    @property
+    def void_checkpoints(self) -> set[str]:
+        """The paths of those that rewinds have made void, and that the run has yet to delete or never will."""
+        waiting = [each.discarded for each, _ in self.rewinds if each.step == self.last_saved_step]
+        return set[str]().union(*waiting, *(each.spared for each, _ in self.rewinds))
 
     @property
     def is_paused(self) -> bool:
@@ -312,6 +332,8 @@ class RunState:
                 self._note_start(event)
             case RunResumed():
                 self._note_resume(event, position)
+            case RunRewound():
+                self._note_rewind(event, position)
             case RunRenamed():
                 self.name = event.name
             case RunTagged():
@@ -441,15 +463,39 @@ class RunState:
         self.inherited_divergence = self.divergence
 
     def _note_resume(self, event: RunResumed, position: int | None) -> None:
+        self.open_rewind, self._before_rewind = None, {}
         self.last_saved_step = event.step
         self.is_cleaned = False
         self._job_is_unbound = not event.is_tentative and event.step is None
         self.stop = None
         self._step = event.step or 0
-        self.rollbacks = [each for each in self.rollbacks if (each.step, each.time) <= (self._step, event.void_since)]
+        self._forget_rollbacks_after(self._step, event.void_since)
         self.replaced_params = [(min(step, self._step), earlier) for step, earlier in self.replaced_params]
         if position is not None:
             self.resumes.append((event, position))
+
+    def _note_rewind(self, event: RunRewound, position: int | None) -> None:
+        """The run is paused at that step, whatever had ended it."""
+        self.checkpoints = dict(event.checkpoints)
+        if position is not None:
+            resume = RunResumed(event.step, event.position, event.void_since, is_tentative=True, time=event.time)
+            self.resumes.append((resume, position))
+        first_open = self.open_rewind or (event, position or 0)
+        vars(self).update(self._before_rewind, open_rewind=None, _before_rewind={})
+        if event.is_undo:
+            return
+        self.open_rewind = first_open
+        self._before_rewind = {name: getattr(self, name) for name in _CHANGED_BY_A_REWIND}
+        self.rewinds = [*self.rewinds, (event, position or 0)]
+        self._forget_rollbacks_after(event.step, event.void_since)
+        self.status, self.is_cleaned = "finished", False
+        self.stop = RunStopped(event.step, "rewound", "The run was rewound.", resumable=True, time=event.time)
+        self.divergence = self.inherited_divergence = self.loop = None
+        self.loop_ended = LoopEnded(event.step, time=event.time)
+        self.standing, self.best_checkpoint, self.last_saved_step = event.standing, event.best_checkpoint, event.step
+
+    def _forget_rollbacks_after(self, step: int, time: float) -> None:
+        self.rollbacks = [each for each in self.rollbacks if (each.step, each.time) <= (step, time)]
 
     def _note_save(self, event: CheckpointSaved) -> None:
         self.has_trained = True

@@ -20,6 +20,7 @@ from ..events import (
     MonitorUpdated,
     RolledBack,
     RunResumed,
+    RunRewound,
     RunStarted,
     RunStopped,
     StepEnded,
@@ -29,8 +30,8 @@ from ..events import (
 
 _ABOUT_VALUES = (MetricsLogged, MediaLogged, ValuesRecounted, MonitorUpdated)
 _ABOUT_TRAINING = (*_ABOUT_VALUES, StepEnded, RunStopped, CheckpointStarted)
-_ABOUT_THE_LOOP = (LoopStarted, LoopEnded, SteppedBack, RolledBack, CheckpointRestored, RunResumed)
-_END_OF_TRAINING = (LoopEnded, CheckpointRestored, RunStarted, RunResumed)
+_ABOUT_THE_LOOP = (LoopStarted, LoopEnded, SteppedBack, RolledBack, CheckpointRestored, RunResumed, RunRewound)
+_END_OF_TRAINING = (LoopEnded, CheckpointRestored, RunStarted, RunResumed, RunRewound)
 
 
 class Void(NamedTuple):

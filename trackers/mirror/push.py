@@ -291,7 +291,8 @@ class _KeptInJournal:
                 self._unsettled = vital, time.monotonic()
             if time.monotonic() - self._unsettled[1] < _SECONDS_UNTIL_ANNOUNCED:
                 return None
-        return _Wanted(self._position, set(paths), found, [path for path in vital if path in found], best, can_resume)
+        staying = {*paths, *state.void_checkpoints}  # A rewind may yet be undone, also on another machine.
+        return _Wanted(self._position, staying, found, [path for path in vital if path in found], best, can_resume)
 
     def forget(self, path: str) -> None:
         """Read that checkpoint's manifest again next time."""

@@ -233,6 +233,8 @@ def _choose(plan: Cleaning, place: str | None, *, best_only: bool) -> bool:
         earlier = {step for _, step in state.earlier_bests}
         plan.keep((each for each in lineage.checkpoints if each.location in (plan.best, announced)), "best")
         plan.keep((each for each in lineage.checkpoints if each.step in earlier), "best by an earlier monitor")
+        void = {plan.folder / path for path in state.void_checkpoints}
+        plan.keep((each for each in plan.checkpoints if each.location in void), "a rewind has set it aside")
     if goes_on:
         plan.keep(lineage.checkpoints[-1:], "the next job goes on from it")
     plan.keep(awaiting_scores(lineage), "an evaluator has yet to score it")

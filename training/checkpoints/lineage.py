@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...common.errors import ConfigError, report
-from ...common.manifest import CheckpointError, Manifest
+from ...common.manifest import CHECKPOINT_FOLDER, CheckpointError, Manifest
 from ...common.settings.classes import Recipe
 from ...common.terminal import showing_reading
 from ...listeners.adapter import ResultListenerAdapter
 from ...listeners.selection import MetricSelection
+from ...listeners.view import MetricView
 from ...trackers.backends.memory import UnrecordedTracker
 from ...trackers.events import (
     CheckpointRestored,
@@ -60,8 +61,8 @@ class Lineage:
 
     `resumed` is the event that a job would write to go on from the latest. `slim` are the slim checkpoints
     that were passed over on the way to it. `replaced` are those that a job was about to delete, since it had saved
-    their steps anew or gone back before them. `skipped` has the steps that the loop had jumped over right before each.
-    `requested` are the steps of those that the file SAVE has asked for.
+    their steps anew or gone back before them, or that a rewind has discarded. `skipped` has the steps that the loop had
+    jumped over right before each. `requested` are the steps of those that the file SAVE has asked for.
     """
 
     journal: Path
@@ -85,6 +86,7 @@ class Lineage:
         """
         journal = run_dir / JOURNAL_NAME
         found, damage = _complete_checkpoints(run_dir, state.started.id, only) if state.started else ([], [])
+        found, discarded = _without_rewound(found, state)
         slim: list[Checkpoint] = []
         while found:
             if to_resume and found[-1][1].is_slim:
@@ -107,7 +109,7 @@ class Lineage:
             for saved, manifest in ancestors
             if not any(saved.step >= step and manifest.journal_position < at for step, at in steps_back)
         }
-        replaced = [saved for saved, _ in ancestors if kept.get(saved.step) is not saved]
+        replaced = [saved for saved, _ in ancestors if kept.get(saved.step) is not saved] + discarded
         skipped = {each.step: range(each.skipped_from or each.step, each.step) for _, each in ancestors}
         paths = tuple((step, kept[step].location.relative_to(run_dir).as_posix()) for step in sorted(kept))
         checkpoints = [saved for saved, _ in found if kept.get(saved.step) is saved]
@@ -122,24 +124,25 @@ class Lineage:
         return events_for_listeners(self.journal, as_if_resumed.voids_in(self.journal), dict(self.resumed.checkpoints))
 
     def ranking(self) -> dict[str, float | None]:
-        """The score of each checkpoint that has a finite one, by its path in the run folder. The best comes first.
+        """The score of each checkpoint that has a finite one, by its path in the run folder. The best comes first."""
+        view, paths = self.monitor_view(), dict(self.resumed.checkpoints)
+        return {} if view is None else {paths[step]: view.score(step) for step in view.ranked(paths)}
 
-        It hears the journal again through the `MetricView` by which a live run ranks, so the two cannot disagree.
-        """
+    def monitor_view(self) -> MetricView | None:
+        """The run's monitored metric. It hears the journal again as a live run does, so the two cannot disagree."""
         if self.state.monitor is None:
-            return {}
+            return None
         try:
             # Not `of`: it takes a config too, which can name code, and this journal may be anybody's.
             monitor = Recipe(MetricSelection, dict(self.state.monitor.settings)).build()
         except ConfigError:  # A later version may rank in a way that this one does not know.
-            return {}
+            return None
         tracker = UnrecordedTracker()
         view = ResultListenerAdapter(tracker, monitor).view
         with tracker.muted():
             for event in self.events():
                 tracker.bus.publish(event)
-        paths = dict(self.resumed.checkpoints)
-        return {paths[step]: view.score(step) for step in view.ranked(paths)}
+        return view
 
     def best_path(self) -> str | None:
         """The first of the :meth:`ranking`, unless the run has had the last word. Somebody may have removed that one.
@@ -183,6 +186,21 @@ def _complete_checkpoints(
         else:
             complete.append((checkpoint, manifest))
     return complete, damage
+
+
+def _without_rewound(
+    found: list[tuple[Checkpoint, Manifest]], state: RunState
+) -> tuple[list[tuple[Checkpoint, Manifest]], list[Checkpoint]]:
+    """Those that no rewind has gone back over, and those of the others that are to be deleted."""
+    valid: list[tuple[Checkpoint, Manifest]] = []
+    discarded: list[Checkpoint] = []
+    for checkpoint, manifest in found:
+        rewinds = [each for each, end in state.rewinds if each.position < manifest.journal_position < end]
+        if not rewinds:
+            valid.append((checkpoint, manifest))
+        elif f"{CHECKPOINT_FOLDER}/{checkpoint.location.name}" in rewinds[0].discarded:
+            discarded.append(checkpoint)
+    return valid, discarded
 
 
 def _problem_with(checkpoint: Checkpoint, manifest: Manifest, only: Collection[str] | None) -> CheckpointError | None:

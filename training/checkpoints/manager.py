@@ -486,6 +486,7 @@ class CheckpointManager:
         try:
             items, settings = held.items() if held else self.registry.items_to_save, self.registry.settings.to_save()
             draft = self._store.stage(step, items, settings, save.metrics, writer, self._skipped[step])
+            draft.manifest.lr_factors = self.registry.lr_factors
             if step == self._request.step or step in self._requested:
                 self._requested.add(step)
                 draft.manifest.is_requested = True

@@ -46,6 +46,10 @@ class Registry:
         self.settings = BuiltSettings(ranks.rank)
         self.started_from = None if loader is None else loader.checkpoint
         self.is_own = is_own
+        self.source_params = loader.manifest.source_params if loader is not None and is_own else None
+        """If the job begins a fork, the params of the run that it forks."""
+        self.lr_factors = loader.manifest.lr_factors if loader is not None and is_own else None
+        """As a manifest has them."""
         self._reloads: Callable[[Item], bool] = is_generator
         self._loader = loader
         if loader is not None and self.resumed_step and not loader.manifest.registered:

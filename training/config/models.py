@@ -106,6 +106,9 @@ class RunConfig(PolicyConfig):
         default=None, description="Start from this checkpoint of another run: a path or a URL"
     )
     resume_items: _ItemNames = Field(default=None, description="The items to load from that checkpoint. Default: all")
+    keep_step: bool | None = Field(
+        default=None, description="Fork: go on after that checkpoint's step, with its schedule and its generators"
+    )
     trust: bool | None = Field(
         default=None, description="Let another run's checkpoint hold more than data. Loading it may then run any code"
     )
@@ -114,9 +117,13 @@ class RunConfig(PolicyConfig):
     )
 
     @model_validator(mode="after")
-    def _check_resume_items(self) -> "RunConfig":
+    def _check_what_is_loaded(self) -> "RunConfig":
         if self.resume_items is not None and not self.resume and self.from_checkpoint is None:
             raise ConfigError("limits what is loaded, so it needs `from_checkpoint` or `resume`", "resume_items")
+        if self.keep_step and self.from_checkpoint is None:
+            raise ConfigError("keeps the step of `from_checkpoint`, which is not set", "keep_step")
+        if self.keep_step and self.resume_items is not None:
+            raise ConfigError("loads all that was saved, so it cannot be combined with `resume_items`", "keep_step")
         return self
 
 
