@@ -36,6 +36,11 @@ def alerts_cell(alerts: Iterable[AlertRow]) -> str:
     return ", ".join(f"{each['reason']} at {each['step']}{' (over)' if each['is_over'] else ''}" for each in alerts)
 
 
+def rollbacks_cell(rollbacks: Iterable[dict[str, Any]]) -> str:
+    """Such as ``412 to 350, 900 to 820``."""
+    return ", ".join(f"{each['step']} to {each['target']}" for each in rollbacks)
+
+
 def param_cells(values: Sequence[Any], width: int = LONGEST_CELL) -> list[str]:
     """A text for each run's value of one param, in which values that differ look different. Give "" for none."""
     floats = {value for value in values if isinstance(value, float) and value == value}

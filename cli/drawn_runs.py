@@ -160,4 +160,4 @@ def _row_of_log(source: str, curves: FollowedRun | None) -> RunRow:
     steps = [latest.step for latest in curves.latest.values()] if curves else []
     row |= {"run": curves.name if curves else source, "status": "", "step": max(steps, default=None)}
     row |= {"params": curves.state.params if curves else {}, "alerts": alert_rows(curves.state) if curves else []}
-    return cast("RunRow", row | {"tags": {}, "last": {}, "at_best": {}})
+    return cast("RunRow", row | {"rollbacks": [], "tags": {}, "last": {}, "at_best": {}})

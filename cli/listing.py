@@ -13,7 +13,7 @@ from ..common.text import counted
 from ..listeners.logs.runs import RunRow, differing_params
 from ..listeners.selection import is_evaluation
 from ..trackers.events import OWN_PREFIX, SYSTEM_PREFIX
-from .cells import LONGEST_CELL, alerts_cell, best_cell, cut, in_one_unit, param_cells, status_cell
+from .cells import LONGEST_CELL, alerts_cell, best_cell, cut, in_one_unit, param_cells, rollbacks_cell, status_cell
 from .output import figure
 from .results import SECTIONS, STATUSES, Field, Fields, Group, Spread, as_number, identity
 from .terminal import Column
@@ -76,6 +76,7 @@ def run_columns(rows: Sequence[RunRow]) -> list[Column]:
         ),
         Column("Step", list(map(_step_cell, rows)), ASKED_FOR),
         *if_any(_of_alerts(rows)),
+        *if_any(Column("Went back", [cut(rollbacks_cell(row["rollbacks"])) for row in rows], ASKED_FOR, least=16)),
         *if_any(Column("Left", lefts, USEFUL)),
     ]
 
@@ -171,7 +172,7 @@ def flat_records(records: Iterable[dict[str, Any]]) -> tuple[list[str], list[dic
             columns.setdefault(name, {}).update(dict.fromkeys(cells))
             row |= cells
         if "alerts" in row:
-            row["alerts"] = alerts_cell(row["alerts"])
+            row |= {"alerts": alerts_cell(row["alerts"]), "rollbacks": rollbacks_cell(row["rollbacks"])}
         rows.append(row)
     return list(dict.fromkeys(column for names in columns.values() for column in names)), rows
 

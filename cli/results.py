@@ -29,7 +29,7 @@ STATUSES = ("running", *get_args(Outcome), "unreadable")
 
 _COLUMNS = {name: name for name in RunRow.__annotations__ if name not in SECTIONS} | {"best": "best_value"}
 # Scripts often have a `name` or a `mode` of their own, and whoever asks for one then means that.
-_GIVE_WAY = ("run", "name", "mode", "monitor", "sweep", "reason", "alerts")
+_GIVE_WAY = ("run", "name", "mode", "monitor", "sweep", "reason", "alerts", "rollbacks")
 _MOST_NAMES_LISTED = 30
 _ONLY_SPELLING_IN_A_LIST = str.maketrans("()", "[]", " '\"")
 _CONDITION = re.compile(r"\s*(?P<name>.+?)\s*(?P<sign><=|>=|!=|==|=|<|>)\s*(?P<value>.*?)\s*")

@@ -48,6 +48,10 @@ class Episodes:
         """The steps after `step` are trained again. What has been told of them is not told again."""
         self._muted = {rule for rule, last in self._latest.items() if type(last) is AlertRaised or last.step > step}
 
+    def roll_back(self) -> None:
+        """The run has other weights now, so what comes is news. The stoppers have lost the trouble, and fall silent."""
+        self._muted.clear()
+
     def go_back(self, step: int) -> None:
         """The run has chosen to drop its training from `step` on. So what comes now is news."""
         self._muted.clear()

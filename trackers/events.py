@@ -338,6 +338,12 @@ class RolledBack(Event):
     def __post_init__(self) -> None:
         _mask(self, redact_message, "message")
 
+    def in_words(self) -> str:
+        """Internal. One line for people."""
+        rate = "" if self.lr_factor == 1 else f", with {self.lr_factor:g} times the learning rate"
+        back = f"Went back at step {self.step} to the weights of step {self.target} (attempt {self.attempt}{rate})"
+        return f"{back} by {self.reason}: {self.message}"
+
 
 @dataclass(frozen=True, slots=True)
 class LoopEnded(Event):

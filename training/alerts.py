@@ -19,6 +19,8 @@ from ..trackers.events import (
     LoopEnded,
     MetricsLogged,
     PaceMeasured,
+    RolledBack,
+    RunRewound,
     RunStarted,
     StepEnded,
     SteppedBack,
@@ -72,6 +74,7 @@ def _ask_at_each_step(run: ResultTracker, loop: Loop, episodes: Episodes, stoppe
     run.bus.subscribe(ask, StepEnded)
     run.bus.subscribe(ask, LoopEnded)
     run.bus.subscribe(lambda event: episodes.go_back(event.step), SteppedBack)
+    run.bus.subscribe(lambda _: episodes.roll_back(), RolledBack)
 
 
 def _furthest_step(journal: Path) -> int:
@@ -80,7 +83,7 @@ def _furthest_step(journal: Path) -> int:
     for event, _ in skim(journal, latest=[StepEnded]):
         if type(event) is StepEnded:
             step = max(step, event.step)
-        elif type(event) is SteppedBack:
+        elif isinstance(event, SteppedBack | RunRewound):
             step = event.step
     return step
 

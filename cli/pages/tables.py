@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ...common.plain import param_text
-from ..cells import alerts_cell, best_cell, param_cells, status_cell
+from ..cells import alerts_cell, best_cell, param_cells, rollbacks_cell, status_cell
 from ..listing import best_heading, spread_cell
 from ..output import figure, listed
 from ..results import Field, Fields, Group, Spread
@@ -57,6 +57,7 @@ def runs_table(
         Column("Run", [entry.name for entry in entries]),
         Column("Status", [status_cell(run.row.get("status", ""), run.row.get("reason")) for run in runs]),
         Column("Alerts", [alerts_cell(run.row.get("alerts", ())) for run in runs]),
+        Column("Went back", [rollbacks_cell(run.row.get("rollbacks", ())) for run in runs]),
         value_column("Name", names),
         Column("Sweep", [str(entry.sweep) if entry.sweep and numbers_sweeps else "" for entry in entries]),
         Column("Copy of", [entry.copy_of for entry in entries], "copy_of"),

@@ -5,6 +5,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import asdict
 from itertools import compress
 from operator import is_not
 from pathlib import Path
@@ -61,6 +62,7 @@ class RunRow(TypedDict):
     planned_step: int | None
     seconds_left: float | None
     alerts: list[AlertRow]
+    rollbacks: list[dict[str, Any]]
     params: dict[str, Any]
     tags: dict[str, str]
     last: dict[str, float]
@@ -90,9 +92,9 @@ def read_runs(*folders: str | os.PathLike[str]) -> list[RunRow]:
 
     The runs of a sweep stand together with the best first, and the largest sweep comes first. The keys are `run`,
     `name`, `status`, `reason`, `step`, `monitor`, `mode`, `best_step`, `best_value`, `age`, `sweep`, `copy_of`,
-    `planned_step`, `seconds_left`, `alerts`, `params`, `tags`, `last` (each key's latest value) and `at_best` (its
-    value at the best step). A run that cannot be read has the status ``unreadable``. A folder that is missing raises
-    `LogError`.
+    `planned_step`, `seconds_left`, `alerts`, `rollbacks`, `params`, `tags`, `last` (each key's latest value) and
+    `at_best` (its value at the best step). A run that cannot be read has the status ``unreadable``. A folder that is
+    missing raises `LogError`.
     """
     for folder in folders:
         if not isinstance(folder, str | os.PathLike):  # pyright: ignore[reportUnnecessaryIsInstance]
@@ -275,6 +277,7 @@ def _row(run: str, seen: Glance, *, is_running: bool) -> RunRow:
         planned_step=planned_step,
         seconds_left=_seconds_left(seen, planned_step) if is_running else None,
         alerts=alert_rows(state),
+        rollbacks=list(map(asdict, state.rollbacks)),
         params=state.params_at(best_step),
         tags=state.tags,
         last=seen.results.last,

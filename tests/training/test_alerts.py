@@ -20,6 +20,7 @@ from support.ranks import launch
 from support.webhooks import serving_webhook
 
 PLATEAU = {"type": "early_stopping", "patience": 2}
+EACH_STEP = {"type": "every", "frequency": 1}
 # It stands still from step 4 to 6, and again from step 10 on.
 TWO_PLATEAUS = [5, 4, 4, 4, 4, 4, 3, 2, 2, 2, 2, 2]
 
@@ -72,7 +73,7 @@ def test_when_chooses_whether_alerts_are_sent(when, titles):
 
 def test_an_alert_changes_no_decision():
     def kept(**config):
-        with start({"trackers": [], "checkpoints": {"save": {"type": "every", "frequency": 1}}, **config}) as run:
+        with start({"trackers": [], "checkpoints": {"save": EACH_STEP}, **config}) as run:
             run.register(state={})
             for step in run.steps(4):
                 run.log_metrics({"norm": math.nan if step > 2 else step})
@@ -105,6 +106,35 @@ def test_trouble_that_is_new_in_steps_that_are_trained_again_is_told():
     job([3, 2, 1, 1, 1], 4, **config)
     job([3, 2, math.nan, 1, 1], **config)
     assert episodes() == [3]
+
+
+def test_trouble_that_comes_again_after_a_rewind_is_told_again():
+    config = {"alert": "divergence", "checkpoints": {"save": EACH_STEP, "keep": {"type": "last", "keep": 9}}}
+    job([3, 2, 1, math.nan, math.nan], **config)
+    resultbus("rewind", "run", "--to", "2", "--yes")
+    job([3, 2, 1, math.nan, math.nan], **config)
+    assert episodes() == [4, -3, 4]
+
+
+def test_each_rollback_is_told_and_ends_the_episode_of_its_trouble(capsys):
+    with serving_webhook() as webhook:
+        config = {
+            "recover": {"when": PLATEAU, "lr_factor": 1, "items": "state"},
+            "alert": [{"type": "divergence", "threshold": 50}, {"type": "max_steps", "steps": 1}],
+            "checkpoints": {"save": EACH_STEP},
+            "trackers": ["console", {"type": "notify", "urls": webhook.url, "when": "rollback"}],
+        }
+        with start({"dir": "run", "monitor": {"metric": "loss", "mode": "min"}} | config) as run:
+            run.register(state={})
+            for step in run.steps(7):
+                run.log_metrics({"loss": [3, 2, 99, 99, 1, 99, 99][step - 1]})
+    assert episodes() == [1, 3, -4, 6, -7]
+    assert [alert.step for alert in replay("run", **run.config).alerts] == [1, 3, 6]
+    assert [message["title"] for message in webhook.messages] == 2 * ["Run run has gone back: early_stopping"]
+    printed = capsys.readouterr().out
+    assert "Went back at step 7 to the weights of step 5 (attempt 2) by early_stopping: loss has not" in printed
+    assert "4 to 2, 7 to 5" in resultbus("ls", "run").out
+    assert [each["target"] for each in json.loads(resultbus("ls", "run", "--json").out)["rollbacks"]] == [2, 5]
 
 
 def test_a_later_job_knows_an_alert_in_another_place_of_the_list():

@@ -1,4 +1,4 @@
-"""The tracker that sends a message when a run ends, and for each alert."""
+"""The tracker that sends a message when a run ends, and for each alert and rollback."""
 
 import importlib
 import logging
@@ -18,7 +18,7 @@ from ...common.settings.checks import Duration, Texts, as_list, checked
 from ..base import ResultTracker
 from ..delivery.commissions import Commission
 from ..delivery.errands import Errand, found_in_helper
-from ..events import AlertRaised, CheckpointSaved, Event, JobDescribed, RunEnded, RunStarted, StepEnded
+from ..events import AlertRaised, CheckpointSaved, Event, JobDescribed, RolledBack, RunEnded, RunStarted, StepEnded
 from ..journal.format import FREQUENT, JOURNAL_NAME, skim
 from ..journal.state import Outcome, RunState
 from ..journal.summary import Glance
@@ -27,18 +27,18 @@ Message = dict[str, str]
 """The arguments of Apprise's `notify`."""
 
 _VARIABLE = "APPRISE_URLS"
-_NEWS: dict[type[Event], str] = {AlertRaised: "alert"}
+_NEWS: dict[type[Event], str] = {AlertRaised: "alert", RolledBack: "rollback"}
 _OCCASIONS: tuple[str, ...] = (*get_args(Outcome), *_NEWS.values())
 _IN_WORDS = {"paused": "is paused", "killed": "was killed"}
 _COLOURS = {"finished": "success", "stopped": "success", "paused": "info", "failed": "failure", "killed": "warning"}
 
 
 class NotifyTracker(ResultTracker):
-    """Sends a message through Apprise for each alert, and at a run's end with the reason, the best and the folder.
+    """Sends a message through Apprise when a run ends, with the reason and the best, and for each alert and rollback.
 
     `urls` are Apprise's, and default to ``APPRISE_URLS``. They are stored nowhere. `when` names what is worth a
-    message: outcomes, and ``alert``. The end of the run waits up to `give_up_after` for them, and the loop never does.
-    The helper process sends them, also for a job that hangs or is killed outright.
+    message: outcomes, ``alert`` and ``rollback``. The end of the run waits up to `give_up_after` for them, and the loop
+    never does. The helper process sends them, also for a job that hangs or is killed outright.
     """
 
     secret_settings = ("urls",)
@@ -70,8 +70,8 @@ class NotifyTracker(ResultTracker):
                 report(f"a stored config does not have the URLs to notify, so nothing is sent; set {_VARIABLE}")
             elif (started := self._state.started).dir is not None:
                 self._hand_over(started, event)
-        elif isinstance(event, AlertRaised):
-            if self._commission and self._errand and _NEWS[type(event)] in self._when and not event.is_told:
+        elif type(event) is RolledBack or (type(event) is AlertRaised and not event.is_told):
+            if self._commission and self._errand and _NEWS[type(event)] in self._when:
                 message = _news(event, self._errand.run, self._errand.where)
                 self._errand.news.append(message)
                 self._commission.tell(_Notifying.announce, message)
@@ -243,14 +243,10 @@ def _message(state: RunState, error: str | None, step: int | None = None) -> Mes
     return {"title": title, "body": "\n".join(lines), "notify_type": _COLOURS[outcome], "body_format": "text"}
 
 
-def _news(event: AlertRaised, run: str, where: list[str]) -> Message:
+def _news(event: AlertRaised | RolledBack, run: str, where: list[str]) -> Message:
+    what = "has gone back" if type(event) is RolledBack else "has an alert"
     body = "\n".join([event.in_words(), *where])
-    return {
-        "title": f"{run} has an alert: {event.reason}",
-        "body": body,
-        "notify_type": "warning",
-        "body_format": "text",
-    }
+    return {"title": f"{run} {what}: {event.reason}", "body": body, "notify_type": "warning", "body_format": "text"}
 
 
 def _run_in_words(state: RunState) -> str:

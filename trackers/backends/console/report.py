@@ -152,6 +152,7 @@ class Report:
             why = stop.message
             parts = [why] if width is None else textwrap.wrap(why, max(width - 20, 20), break_on_hyphens=False)
             rows += [("Stopped by", stop.reason), *(("" if index else "Why", part) for index, part in enumerate(parts))]
+        rows += [("Went back", f"at step {each.step} to {each.target}, by {each.reason}") for each in state.rollbacks]
         rows += [("Alert", f"{alert.reason} at step {alert.step}") for alert in state.alerts.values()]
         if state.is_paused:
             rows.append(("To go on", "Start the job again, in the same folder and with `resume: true`."))

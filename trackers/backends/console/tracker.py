@@ -24,6 +24,7 @@ from ...events import (
     MediaLogged,
     MetricsLogged,
     ParamsLogged,
+    RolledBack,
     RunEnded,
     RunResumed,
     RunStarted,
@@ -103,11 +104,10 @@ class ConsoleTracker(ResultTracker):
                 self._close_bar()
                 if is_interactive():  # There the run, and so its summary, may not end for a long time.
                     self._print(self._report.stop_lines())
-            case AlertRaised():
+            case AlertRaised(is_told=False) | RolledBack():
+                self._print_unprinted()
                 self._report.note(event)
-                if not event.is_told:
-                    self._print_unprinted()
-                    self._print([event.in_words()])
+                self._print([event.in_words()])
             case RunEnded():
                 self._print_unprinted()
                 self._print(self._report.summary(event, terminal_width(self._stream)))

@@ -8,6 +8,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder
 
+from resultbus.listeners import read_runs
 from resultbus.trackers import ConfigError, ResultbusWarning
 from support import kept, readers, skip_before
 from support.lightning import INPUTS, Net, fit, loader, new_run, trainer_with, weights, whole_run
@@ -103,6 +104,17 @@ def test_steps_that_jump_are_logged_once_per_interval():
 
     run = whole_run(Twice(), max_epochs=1, log_every_n_steps=3)
     assert [step for step, _ in readers.from_journal(run.dir).series["loss"]] == [4, 6, 8]
+
+
+def test_an_alert_hears_each_step_whatever_the_interval_of_logging():
+    class Spiking(Net):
+        def training_step(self, batch):
+            self.log("norm", 9.0 if self.global_step == 1 else 1.0)
+            return self.loss(batch)
+
+    alert = {"type": "divergence", "threshold": 5, "monitor": {"metric": "norm", "mode": "min"}}
+    run = whole_run(Spiking(), {"alert": alert}, max_epochs=1)
+    assert [alert["step"] for alert in read_runs(run.dir)[0]["alerts"]] == [2]
 
 
 class Scheduled(Net):
