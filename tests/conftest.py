@@ -1,3 +1,4 @@
+import gc
 import logging.config
 import os
 import re
@@ -103,6 +104,17 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in others]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_garbage_collection():
+    """Hides from the collector the millions of objects that imports and earlier files have left.
+
+    The frameworks collect garbage in each fit, and a run searches all objects for averaged models. Either would take
+    longer than a tiny training.
+    """
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -189,11 +201,23 @@ def gateway(server_uri):
 
 
 @pytest.fixture(scope="session")
-def object_store(tmp_path_factory):
+def starting_object_store(tmp_path_factory):
+    with buckets.starting_object_store(tmp_path_factory.mktemp("objects")) as await_port:
+        yield await_port
+
+
+@pytest.fixture(scope="session", autouse=True)
+def object_store_starts_early(request):
+    """SeaweedFS takes no object in its first 15 seconds. Other tests can run meanwhile."""
+    if buckets.WEED and any("object_store" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("starting_object_store")
+
+
+@pytest.fixture(scope="session")
+def object_store(request):
     if buckets.WEED is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(buckets.NO_SERVER)
-    with buckets.running_object_store(tmp_path_factory.mktemp("objects")) as port:
-        yield port
+    return request.getfixturevalue("starting_object_store")()
 
 
 @pytest.fixture

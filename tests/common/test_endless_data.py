@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from resultbus.trackers import ConfigError, InvalidValueError, JournalTracker, MemoryTracker
 from resultbus.training import ConfigTracker, start
-from support import readers
+from support import long, readers
 
 
 class Node(BaseModel):
@@ -78,7 +78,7 @@ def test_params_that_point_back_at_their_parent_are_logged_once(kind):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("kind", "shape"), [*product(KINDS, [deep, doubling, doubling_and_deep]), (Node, all_pointing_at_all)]
+    ("kind", "shape"), [*product(KINDS, [deep, doubling, doubling_and_deep]), long(Node, all_pointing_at_all)]
 )
 def test_params_without_an_end_are_cut_with_a_note_and_read_back(kind, shape):
     with JournalTracker("log") as tracker:
@@ -121,7 +121,7 @@ def test_what_has_to_be_validated_is_refused_by_its_place(shape):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("shape", [pointing_back, deep, pytest.param(doubling, marks=pytest.mark.long)])
+@pytest.mark.parametrize("shape", [pointing_back, deep, long(doubling)])
 def test_params_that_nothing_validates_are_stored_with_a_note_beside_those_of_other_layers(shape):
     layers = [{"trackers": [], "params": {"lr": 0.1, "odd": shape(dict)}}, {"params": {"odd": shape(dict)}}]
     with start(layers) as run:

@@ -20,7 +20,7 @@ from resultbus.training import CheckpointError, export_weights, restore
 from support import ROOT
 from support.frameworks import as_if_requeued
 from support.ranks import launch
-from support.trainer import Recorder, bert, quick_garbage_collection, run_with, trainer_for, weights  # noqa: F401
+from support.trainer import Recorder, bert, run_with, trainer_for, weights
 
 START, SFT, DPO, SENTENCES, ZERO, FSDP = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/trainer.md").read_text())
 SETTINGS = {"use_cpu": True, "bf16": False, "learning_rate": 0.05, "logging_steps": 1, "disable_tqdm": True}

@@ -126,6 +126,11 @@ def change_a_byte(path, where=0.5):
     Path(path).write_bytes(data)
 
 
+def long(*values):
+    """A case for `parametrize` that only `make test-long` runs."""
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 def skip_before(package, version, reason):
     """For `make compat`: skip a test of what `package` has only from `version` on. A missing package still fails."""
     if Version(metadata.version(package)) < Version(version):

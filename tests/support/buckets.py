@@ -44,6 +44,13 @@ def aim_at(port):
 @contextmanager
 def running_object_store(folder):
     """Yields the port of a server that has one bucket."""
+    with starting_object_store(folder) as await_port:
+        yield await_port()
+
+
+@contextmanager
+def starting_object_store(folder):
+    """Yields at once a function that waits for the server, and gives its port."""
     identity = {"name": "tests", "credentials": [{"accessKey": KEY_ID, "secretKey": SECRET}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
@@ -54,18 +61,21 @@ def running_object_store(folder):
     with (folder / "server.log").open("w") as output:
         server = subprocess.Popen(words, cwd=folder, stdout=output, stderr=output)
 
-    def takes_an_object():
+    def takes_an_object(bucket):
         assert server.poll() is None, (folder / "server.log").read_text()
         with suppress(MirrorError):
             # The first creates the bucket. It may get through before the server stalls for 15 s to add volumes.
             return all(bucket.write(key, bytes(1 << 20)) for key in ("first", "second"))
 
-    try:
+    def await_port():
         aim_at(ports["s3.port"])
         with Bucket(f"s3://{BUCKET}/start") as bucket:
-            wait_for(takes_an_object, seconds=180)
+            wait_for(lambda: takes_an_object(bucket), seconds=180)
         aim_at(NOWHERE)
-        yield ports["s3.port"]
+        return ports["s3.port"]
+
+    try:
+        yield await_port
     finally:
         server.kill()
         server.wait()

@@ -1,8 +1,5 @@
 """Tiny models and a real Hugging Face Trainer, for the tests of its callback."""
 
-import gc
-
-import pytest
 import torch
 import transformers
 
@@ -13,14 +10,6 @@ CLASSES = [{"input_ids": tokens, "labels": tokens[0] % 2} for tokens in TOKENS]
 TEXTS = [{"input_ids": tokens, "labels": tokens} for tokens in TOKENS]
 SIZES = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
 EVERY_STEP = {"save": {"type": "every", "frequency": 1}, "keep": {"type": "last", "keep": 99}}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_garbage_collection():
-    """Each `train()` collects garbage, which with the frameworks imported takes longer than a tiny training."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def bert(kind=transformers.BertForSequenceClassification, *arguments, **settings):

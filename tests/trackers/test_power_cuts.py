@@ -11,7 +11,7 @@ import pytest
 from resultbus.policies import replay
 from resultbus.trackers import CSVTracker, JournalError, JournalTracker, MLflowTracker
 from resultbus.training import start as start_run
-from support import LOSS, contents, log_points, points, quiet_run, readers
+from support import LOSS, contents, log_points, long, points, quiet_run, readers
 from support.cli import resultbus
 from support.logs import series
 
@@ -71,7 +71,7 @@ def once_each(stored):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(20), *map(long, range(20, 60))])
 def test_after_any_power_cuts_each_file_has_every_point(seed, reports):
     chance = random.Random(seed)
     for dies_in in sorted(chance.choices(range(1, STEPS + 1), k=chance.randint(1, 3))):

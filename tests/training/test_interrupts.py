@@ -18,7 +18,7 @@ from resultbus.common import interrupts
 from resultbus.policies import replay
 from resultbus.trackers import CheckpointDeleted, CheckpointSaved, MemoryTracker, MetricsLogged, RunStopped
 from resultbus.training import restore
-from support import LOSS, Model, kept, quiet_run, read_journal, readers
+from support import LOSS, Model, kept, long, quiet_run, read_journal, readers
 
 LOSSES = [5, 3, 4, 2, 2.5, 6, 7, 1]
 POLICIES = {
@@ -119,7 +119,7 @@ def train_through(interrupter, **checkpoints):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(("third", "step"), [(0, 1), (0, 4), (1, 5), (2, 7)])
-@pytest.mark.parametrize("part", [0, *(pytest.param(part, marks=pytest.mark.long) for part in (1, 2))])
+@pytest.mark.parametrize("part", [0, long(1), long(2)])
 def test_an_interrupt_at_each_line_of_a_step(third, step, part, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)  # It only takes time here.
     expected = train_through(survey := Interrupter())

@@ -14,7 +14,7 @@ from resultbus.policies.tuning.inputs import Curve
 from resultbus.policies.tuning.search import Rule, Search
 from resultbus.trackers import ConfigError
 from resultbus.training.config.files import parse_yaml
-from support import LOSS, NAN, run_python, train
+from support import LOSS, NAN, long, run_python, train
 from support.browser import opened
 from support.cli import resultbus
 from support.families import TAKE_OFFS, late_starters
@@ -67,9 +67,7 @@ def test_a_slow_starter_that_the_runs_did_not_show_is_not_stopped_while_it_sits_
     assert on_new_runs(tune(runs, LOSS).stop, slow[None, :])[1] < 0.05
 
 
-@pytest.mark.parametrize(
-    ("kind", "count"), [("thinning out", 350), *(pytest.param(kind, 974, marks=pytest.mark.long) for kind in TAKE_OFFS)]
-)
+@pytest.mark.parametrize(("kind", "count"), [("thinning out", 350), *(long(kind, 974) for kind in TAKE_OFFS)])
 def test_a_take_off_later_than_any_that_was_seen_is_reckoned_with(kind, count):
     runs, regrets, covered = late_starters(kind, count, length=LENGTH), [], 0
     for seed in range(10):

@@ -22,7 +22,11 @@ from support import NAN, ROOT, change_a_byte, contents, quiet_run, train, wait_f
 from support.cli import resultbus
 
 JOURNAL, SUMMARY = Path("run/journal.jsonl"), Path("run", SUMMARY_NAME)
-LARGE = {"classes": [f"class {number}" for number in range(300)], "each": {f"k{n}": [n, {"a": n}] for n in range(300)}}
+# Enough for a snapshot to give the list a line of its own, and to cut the keys into two pieces.
+LARGE = {
+    "classes": [f"class {number}" for number in range(200, 300)],
+    "each": {f"k{n}": n if n < 256 else [n, {"a": n}] for n in range(260)},
+}
 
 
 def whole_fold(journal):

@@ -13,7 +13,7 @@ from resultbus.trackers import ConfigError
 from resultbus.trackers.journal.state import RunState
 from resultbus.training import start
 from resultbus.training.frameworks import driver
-from support.trainer import quick_garbage_collection, weights  # noqa: F401
+from support.trainer import weights
 
 pytestmark = pytest.mark.heavy
 

@@ -22,7 +22,6 @@ from support.trainer import (
     EVERY_STEP,
     Plain,
     bert,
-    quick_garbage_collection,  # noqa: F401
     run_with,
     trainer_for,
     weights,

@@ -20,7 +20,6 @@ from support.trainer import (
     Plain,
     Recorder,
     bert,
-    quick_garbage_collection,  # noqa: F401
     run_with,
     trainer_for,
     weights,
