@@ -35,20 +35,19 @@ def job(losses, before="", after="time.sleep(60)", mode="a"):
 @pytest.mark.heavy
 def test_it_stops_an_unmodified_summary_writer_script_in_a_folder_of_its_own_choosing():
     script = """
-        import itertools, time
-        from torch.utils.tensorboard import SummaryWriter
+        import itertools, sys, time
+        sys.modules["torch"] = None  # It would be imported, which takes seconds.
+        from tensorboardX import SummaryWriter
         writer = SummaryWriter()
         for epoch in itertools.count():
             writer.add_scalar("val/loss", abs(epoch - 3), epoch)
+            writer.flush()
             time.sleep(0.05)
     """
     flags = ["--monitor", "val/loss", "--mode", "min", "--patience", "5", "--interval", "0.1"]
-    result = subprocess.run(
-        [*WATCH, "runs", *flags, "--", *python_command(script)], capture_output=True, text=True, timeout=120
-    )
-    assert result.returncode == 0
-    assert result.stdout.startswith("resultbus: stop at step 8; early_stopping: val/loss has not improved for 5")
-    assert "waiting for the log" in result.stderr
+    outcome = resultbus("watch", "runs", *flags, "--", *python_command(script))
+    assert outcome.out.startswith("resultbus: stop at step 8; early_stopping: val/loss has not improved for 5")
+    assert "waiting for the log" in outcome.err
     (logged,) = series("runs").values()
     assert 9 <= len(logged) < 200
 
