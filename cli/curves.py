@@ -13,7 +13,7 @@ from ..listeners.logs.columns import Column, Columns
 from ..listeners.logs.reading import Log
 from ..listeners.selection import closest_keys
 from ..policies.offline.tracks import CountedValues, Strays, replaced_by
-from ..trackers.events import Event, MetricsLogged, RunStarted
+from ..trackers.events import Event, MetricsLogged, RolledBack, RunStarted
 from ..trackers.journal.format import JOURNAL_NAME
 from ..trackers.journal.state import RunState
 from ..trackers.journal.stretches import Stretch
@@ -244,7 +244,8 @@ class FollowedRun:
             elif self._last_time >= FIRST_DATE:
                 self._waited = max(event.time - self._last_time, self._waited)
         begins_run = self._counted.note(event)
-        replacement = replaced_by(event, self.monitored.key) if self.monitored else None
+        is_drawn_on = type(event) is RolledBack  # What led to it is worth seeing, and no step comes twice.
+        replacement = replaced_by(event, self.monitored.key) if self.monitored and not is_drawn_on else None
         if begins_run or replacement:
             first_step, points = replacement or (-math.inf, [])
             self._counted_curve.drop_from(first_step)

@@ -160,7 +160,8 @@ function describe() {
   count.value = scene.problem ?? (isFiltered ? `${scene.runs.length} of ${data.runs.length} runs` : "");
   count.className = scene.problem ? "problem" : "";
   const bands = "Each setting's mean ± its standard deviation, dotted where it is of fewer runs. ";
-  const marks = `★ the best, ✖ the stop, ${scene.isCrowded ? "" : "○ a kept checkpoint, "}`;
+  const back = scene.runs.some(run => run.marks?.some(([kind]) => kind === "back")) ? "◀ a rollback, " : "";
+  const marks = `★ the best, ✖ the stop, ${scene.isCrowded ? "" : `${back}○ a kept checkpoint, `}`;
   const hasMarks = !data.groups.length || scene.showsSingleRuns;
   const text = `${data.groups.length ? bands : ""}${hasMarks ? marks : ""}▲ NaN or infinity.`;
   for (const element of all(".about")) element.textContent = text;

@@ -288,6 +288,7 @@ def _packed_curves(run: ShownRun, wanted: Sequence[tuple[str, int]]) -> Part:
 def _marks(run: ShownRun) -> list[tuple[str, float, float, str]]:
     """The kind, the place and the label of each decision on the monitored curve."""
     labelled = [("kept", step, "kept checkpoint") for step in run.kept]
+    labelled += [("back", each.step, f"back to step {each.target}: {each.reason}") for each in run.rollbacks]
     if run.stop:
         labelled.append(("stop", run.stop.step, f"stop: {run.stop.reason}"))
     if run.best:

@@ -14,7 +14,7 @@ from ...listeners.series import Point
 from ...policies.base import Stop
 from ...policies.offline.replay import Replay, Replayer
 from ...policies.offline.tracks import Tracks
-from ...trackers.events import Event, MediaLogged, RunStopped
+from ...trackers.events import Event, MediaLogged, RolledBack, RunStopped
 from ...trackers.journal.format import JOURNAL_NAME
 from ...trackers.journal.tags import REQUESTS_FOLDER
 from ...trackers.mirror import is_bucket_url
@@ -76,6 +76,12 @@ class ShownRun:
         if self._reading.policies is not None:
             return self.replay.stop if self.replay else None
         return self.curves.state.stop
+
+    @property
+    def rollbacks(self) -> list[RolledBack]:
+        """Those that the run has made, and then the one that the policies would have."""
+        foreseen = self.replay and self.replay.next_rollback
+        return [*self.curves.state.rollbacks, *([foreseen] if foreseen else [])]
 
     @property
     def kept(self) -> list[int]:

@@ -153,3 +153,17 @@ def test_memory_does_not_grow_with_the_run():
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert max(held[50:]) < 1.2 * max(held[:10])
+
+
+def test_a_report_marks_each_rollback_and_still_draws_what_led_to_it():
+    config = {"dir": "run", "trackers": [], "monitor": {"metric": "loss", "mode": "min"}}
+    config["recover"] = {"when": {"type": "early_stopping", "patience": 2}, "attempts": 1}
+    values = [3.0, 1.0, 2.0, 2.5, 0.5]
+    with start(config) as run:
+        run.register(model={"weight": 0})
+        for step in run.steps(5):
+            run.log_metrics({"loss": values[step - 1]})
+    for policies in (None, config):
+        shown = shown_run("run", policies)
+        assert ([(each.step, each.target) for each in shown.rollbacks], shown.best) == ([(4, 2)], (5, 0.5))
+        assert drawn(shown, "loss") == list(enumerate(values, 1))
