@@ -69,7 +69,10 @@ def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = 
             schedules += builder.build(schedule_resolver, _saves_to_go_back_to(schedules, recovered_by))[0]
         keeper = UnionCheckpointKeeper(keepers)
         most_kept = _most_kept(keeper, monitor) + entries.pending
-        rules = CheckpointRules(UnionCheckpointSchedule(schedules), keeper, entries.pending, most_kept, entries)
+        slow = list(filter(_is_slow_to_tell, with_named_members(stoppers)))
+        rules = CheckpointRules(
+            UnionCheckpointSchedule(schedules), keeper, entries.pending, most_kept, entries, slow_to_tell=slow
+        )
 
     view = None if monitor is None else ResultListenerAdapter(tracker, monitor).view
     listeners = listeners_of([*keepers, *schedules, *stoppers, *triggers])
@@ -110,6 +113,13 @@ def policies_outside_a_run(
     for stopper in policies.stoppers_that(CatchesSignals):
         stopper.signals = ()  # They would be this process's, and not the job's.
     return tracker, policies
+
+
+def _is_slow_to_tell(stopper: object) -> bool:
+    """Whether it tells of diverged weights, with an onset that may lie before the step at which it does."""
+    return getattr(type(stopper), "possible_onsets", None) is not Stopper.possible_onsets and bool(
+        divergence_checks_of([stopper])
+    )
 
 
 def _check_recovery(config: PolicyConfig, triggers: Iterable[Stopper]) -> None:

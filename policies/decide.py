@@ -27,7 +27,7 @@ from .base import (
 )
 from .config import CheckpointConfig
 from .keepers import NO_STEPS, Saved, UnionCheckpointKeeper
-from .recovery import Recovery
+from .recovery import Recovery, steps_before_trouble
 from .schedules import UnionCheckpointSchedule
 
 A = TypeVar("A")
@@ -49,6 +49,8 @@ class CheckpointRules:
     most_kept: int
     entries: CheckpointConfig
     recovery: Recovery | None = None
+    slow_to_tell: Sequence[object] = ()
+    """The stoppers that may find only later that a checkpoint's weights had diverged."""
 
     def is_due(self, step: int, skipped: range) -> bool:
         """Whether a schedule says to save `step`, or one of the steps that were `skipped` right before it."""
@@ -113,7 +115,7 @@ class CheckpointRules:
         return wanting
 
     def _always_whole(self, saved: Saved, monitor: MetricView | None) -> set[int]:
-        """The newest, the newest sound one, the pending, the requested, and those for a rollback."""
+        """The newest, the newest sound one, the pending, the requested, and those from before a blow-up."""
         # The highest step and the latest save differ only if the steps of an old run went back.
         whole = {max(saved), [*saved][-1]}
         whole.update([step for step, each in saved.items() if each.is_sound][-1:])
@@ -121,6 +123,9 @@ class CheckpointRules:
             unscored = sorted(step for step in saved if monitor is None or monitor.score(step) is None)
             whole.update(unscored[-self.pending :])
         whole.update(step for step, each in saved.items() if each.is_requested)
+        if self.slow_to_tell:
+            steps = sorted(step for step, each in saved.items() if not each.is_slim)
+            whole.update(steps_before_trouble(self.slow_to_tell, steps, max(saved), 1))
         if self.recovery is not None:
             whole.update(self.recovery.steps_to_keep(saved))
         return whole

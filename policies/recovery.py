@@ -4,7 +4,7 @@ It only answers. `training/rollbacks.py` loads the weights.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -57,16 +57,8 @@ class Recovery(Stopper):
         return answer if isinstance(answer, list) else None
 
     def steps_to_keep(self, saved: Saved) -> set[int]:
-        """Those that a later rollback may need. The further back they lie, the fewer stay."""
-        now = max(saved)
-        usable = self._usable(saved)
-        kept: set[int] = set()
-        for trigger in self.when:
-            onsets = call(Stopper.possible_onsets, trigger, now)
-            first = bisect_right(usable, _last_good_step(trigger, onsets.start))
-            kept.update(usable[:first][-_TARGETS_KEPT:])
-            kept.update(_thinned(usable[max(first - 1, 0) : bisect_left(usable, onsets.stop - 1)], now))
-        return kept
+        """Those that a later rollback may need."""
+        return steps_before_trouble(self.when, self._usable(saved), max(saved), _TARGETS_KEPT)
 
     def due_steps(self, last: int) -> Collection[int] | None:
         return call(Stopper.due_steps, self.when[0], last) if len(self.when) == 1 else None
@@ -127,6 +119,20 @@ class Recovery(Stopper):
 
     def _hear_step_back(self, event: SteppedBack) -> None:
         self._in_force = [each for each in self._in_force if each.step < event.step]
+
+
+def steps_before_trouble(stoppers: Iterable[object], steps: Sequence[int], now: int, count: int) -> set[int]:
+    """Which of `steps` have to stay so that `count` of them lie before any onset that `stoppers` may yet name.
+
+    Of those since the earliest such onset, the fewer stay the further back they lie.
+    """
+    kept: set[int] = set()
+    for stopper in stoppers:
+        onsets = call(Stopper.possible_onsets, stopper, now)
+        first = bisect_right(steps, _last_good_step(stopper, onsets.start))
+        kept.update(steps[:first][-count:])
+        kept.update(_thinned(steps[max(first - 1, 0) : bisect_left(steps, onsets.stop - 1)], now))
+    return kept
 
 
 def growing_steps() -> list[int]:

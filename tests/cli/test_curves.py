@@ -17,8 +17,10 @@ from resultbus.cli.curves import FollowedRun
 from resultbus.listeners.logs.base import StartedOver
 from resultbus.listeners.logs.columns import Column, Columns
 from resultbus.policies.offline.tracks import Strays, Track
+from resultbus.training import start
 from support import INF, NAN, quiet_run, train
 from support.logs import append, losses_csv, write
+from support.report import drawn, shown_run
 
 
 def lines_of(records):

@@ -102,6 +102,14 @@ def test_a_lasting_jump_finds_a_checkpoint_that_no_keeper_wanted():
     assert_replay_agrees(run, config)
 
 
+def test_a_run_that_only_stops_at_a_blowup_keeps_a_checkpoint_from_before_it():
+    config = config_with(checkpoints=every(5), stop=BLOWUP) | {"recover": None}
+    run, _ = train(config, 300, {150: 1.0})
+    assert run.stop.reason == "blowup"
+    assert max(step for step in steps_kept(run) if step < 150) > 100
+    assert_replay_agrees(run, config)
+
+
 def test_with_the_default_schedules_an_early_rollback_loses_little():
     config = config_with(checkpoints={"keep": "last"})
     train(config, 120, {100: math.nan})
