@@ -4,7 +4,7 @@
 // Paul Tol's colours, which people with colour blindness can tell apart.
 const COLOURS = ["#0077bb", "#ee7733", "#009988", "#cc3311", "#aa3377", "#33bbee", "#999933", "#555555"];
 const GREY = "#aaaaaa";
-const MARKS = {kept: "circle-open", back: "triangle-left", stop: "x", best: "star"};
+const MARKS = {kept: "circle-open", alert: "diamond", back: "triangle-left", stop: "x", best: "star"};
 const MOST_POINTS_WITH_DOTS = 30;
 // A param whose values span this factor was most likely searched on a log scale.
 const WIDE = 30;

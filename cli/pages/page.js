@@ -160,8 +160,9 @@ function describe() {
   count.value = scene.problem ?? (isFiltered ? `${scene.runs.length} of ${data.runs.length} runs` : "");
   count.className = scene.problem ? "problem" : "";
   const bands = "Each setting's mean ± its standard deviation, dotted where it is of fewer runs. ";
-  const back = scene.runs.some(run => run.marks?.some(([kind]) => kind === "back")) ? "◀ a rollback, " : "";
-  const marks = `★ the best, ✖ the stop, ${scene.isCrowded ? "" : `${back}○ a kept checkpoint, `}`;
+  const noted = (kind, text) => (scene.runs.some(run => run.marks?.some(mark => mark[0] === kind)) ? text : "");
+  const trouble = noted("back", "◀ a rollback, ") + noted("alert", "◆ an alert, ");
+  const marks = `★ the best, ✖ the stop, ${scene.isCrowded ? "" : `${trouble}○ a kept checkpoint, `}`;
   const hasMarks = !data.groups.length || scene.showsSingleRuns;
   const text = `${data.groups.length ? bands : ""}${hasMarks ? marks : ""}▲ NaN or infinity.`;
   for (const element of all(".about")) element.textContent = text;

@@ -289,6 +289,7 @@ def _marks(run: ShownRun) -> list[tuple[str, float, float, str]]:
     """The kind, the place and the label of each decision on the monitored curve."""
     labelled = [("kept", step, "kept checkpoint") for step in run.kept]
     labelled += [("back", each.step, f"back to step {each.target}: {each.reason}") for each in run.rollbacks]
+    labelled += [("alert", each.step, f"alert: {each.reason}") for each in run.curves.state.alerts.values()]
     if run.stop:
         labelled.append(("stop", run.stop.step, f"stop: {run.stop.reason}"))
     if run.best:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from resultbus.cli.pages.runs import _marks
 from resultbus.listeners import read_runs
 from resultbus.listeners.logs.reading import Log
 from resultbus.policies import Stop, replay
@@ -17,6 +18,7 @@ from support import quiet_run, train
 from support.cli import resultbus
 from support.logs import write
 from support.ranks import launch
+from support.report import shown_run
 from support.webhooks import serving_webhook
 
 PLATEAU = {"type": "early_stopping", "patience": 2}
@@ -135,6 +137,8 @@ def test_each_rollback_is_told_and_ends_the_episode_of_its_trouble(capsys):
     assert "Went back at step 7 to the weights of step 5 (attempt 2) by early_stopping: loss has not" in printed
     assert "4 to 2, 7 to 5" in resultbus("ls", "run").out
     assert [each["target"] for each in json.loads(resultbus("ls", "run", "--json").out)["rollbacks"]] == [2, 5]
+    marked = [(kind, x) for kind, x, *_ in _marks(shown_run("run")) if kind == "alert"]
+    assert marked == [("alert", 1), ("alert", 6)]
 
 
 def test_a_later_job_knows_an_alert_in_another_place_of_the_list():

@@ -83,6 +83,8 @@ def test_a_resumed_job_knows_the_usual_pauses():
 
 JOB = """
 import ctypes, os, signal, sys, time, resultbus
+def kill_helper():
+    resultbus.trackers.delivery.commissions._helper._process.kill()
 with resultbus.start({config}) as run:
     for step in run.steps(1000):
         run.log_metrics({{"loss": 1 / step}})
@@ -145,6 +147,13 @@ def test_the_helper_tells_of_a_job_that_hangs_and_the_job_journals_it_when_it_wa
     assert [message["title"] for message in webhook.messages] == ["Run run has an alert: stall"]
     assert Path("stderr").read_text().count("Alert at step 3 by stall: Nothing has been logged for") == 1
     assert stalls() == [(3, True)]
+
+
+@posix_only
+@pytest.mark.heavy
+def test_a_helper_that_takes_anothers_place_tells_of_the_hang():
+    with serving_webhook() as webhook, paused_job("kill_helper(); sys.stdin.read(1)", webhook):
+        wait_until(lambda: webhook.messages and "Alert at step 3 by stall" in Path("stderr").read_text())
 
 
 @posix_only
