@@ -216,6 +216,16 @@ def test_a_run_that_blew_up_is_not_saved_and_does_not_train_on_when_it_is_requeu
     assert (again.stop.reason, model.saves, model.weights <= 100) == ("blowup", [], True)
 
 
+@pytest.mark.parametrize("stop", ["blowup", {"type": "any", "of": ["blowup"]}])
+@pytest.mark.parametrize("values", [[*noisy(300), *noisy(100, 4.5)], SLOW_RISE])
+def test_the_saves_during_a_rise_do_not_push_out_the_last_checkpoint_before_it(stop, values):
+    config = {"stop": stop, "checkpoints": {"save": {"type": "every", "frequency": 20}, "keep": "last"}}
+    run, _ = train([value - (step == 20) for step, value in enumerate(values, 1)], trackers=["journal"], **config)
+    assert any(100 < step <= 300 for step in kept(run))
+    assert len(kept(run)) <= 8  # Those under suspicion are thinned.
+    assert replay(run.dir, monitor=LOSS, **config).kept_checkpoints == kept(run)
+
+
 def test_the_commands_have_a_flag_for_it():
     write("log.csv", "step,loss\n" + "".join(f"{step},{value}\n" for step, value in enumerate(JUMP, 1)))
     flags = ["--monitor", "loss", "--mode", "min", "--blowup"]
