@@ -105,6 +105,7 @@ class PolicyConfig(ConfigModel):
     resume: Any = None
     from_checkpoint: Any = None
     resume_items: Any = None
+    keep_step: Any = None
     trust: Any = None
     may_change: Any = None
     params: Any = None

@@ -41,6 +41,9 @@ SUPERSEDED = "superseded"
 STOP_FILE = "stop_file"
 """The reason of a stop that a file in the run folder has asked for."""
 
+REWOUND = "rewound"
+"""The reason for which a run is paused after `resultbus rewind`."""
+
 PASSING_REASONS = (STOP_FILE, SUPERSEDED)
 """These say nothing about the training, so a later job goes on past such a stop."""
 

@@ -38,6 +38,7 @@ from ..policies.decide import (
 from ..policies.recovery import Rollback
 from ..trackers.base import ResultTracker
 from ..trackers.events import (
+    REWOUND,
     LoopEnded,
     LoopStarted,
     RunStopped,
@@ -171,6 +172,12 @@ class Loop:
     def is_pausing(self) -> bool:
         """Whether the run has stopped so as to go on in another job."""
         return self.stop is not None and self.stop.resumable
+
+    @property
+    def step_was_chosen(self) -> bool:
+        """Whether the job is on its way to the step that a rewind or a fork has named, so that no later one will do."""
+        was_rewound = self._earlier_stop is not None and self._earlier_stop.reason == REWOUND
+        return self.phase is Phase.RESUMED and (was_rewound or self.registry.source_params is not None)
 
     @property
     def is_under_run_steps(self) -> bool:

@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,8 +11,9 @@ import pytest
 
 from resultbus.listeners import read_metrics, read_runs
 from resultbus.policies import replay
-from resultbus.trackers import RunRewound
+from resultbus.trackers import ConfigError, RunRewound
 from resultbus.training import reopen, restore
+from resultbus.training.checkpoints.store import CheckpointStore
 from support import LOSS, NAN, Model, change_a_byte, contents, quiet_run, read_journal, readers
 from support.cli import resultbus
 from support.ranks import launch
@@ -123,6 +125,20 @@ def test_a_job_that_dies_before_its_first_save_leaves_the_rewind_in_force_and_fi
     rewind(2)
     assert job([*FIRST[:2], 7.5])[0] == (2, 8)
     assert on_disk() == ["2", "3", "4", "6"]  # Each of the last two was the best at a rewind.
+
+
+def test_one_background_save_replaces_the_later_checkpoints(monkeypatch):
+    job(FIRST)
+    rewind(2)
+    may_complete, complete = threading.Event(), CheckpointStore._complete
+    monkeypatch.setattr(CheckpointStore, "_complete", lambda *given: (may_complete.wait(2), complete(*given))[1])
+    run, model = quiet_run(dir="run", resume=True, checkpoints={"save": [], "background": True})
+    with run:
+        for model.weights in run.steps(5):
+            run.log_metrics({"loss": 9})
+            if model.weights == 5:
+                may_complete.set()
+    assert model.saves == [3, 5]
 
 
 def test_a_kill_while_it_writes_leaves_the_run_as_it_was():
@@ -237,6 +253,17 @@ def test_a_framework_trains_the_same_steps_again(name):
     rewind(2)
     assert fit() == {step: first[step] for step in (3, 4)}
     assert curve_of("run", frameworks.KEYS[name]) == [5, 4, 3, 2]
+
+
+@pytest.mark.heavy
+def test_a_framework_that_loads_a_later_checkpoint_by_itself_is_refused():
+    from support.lightning import Net, loader, new_run, trainer_with, whole_run
+
+    later = whole_run(Net(), {"checkpoints": EVEN}, max_epochs=2).best_checkpoint.path / "lightning/model.ckpt"
+    rewind(4)
+    with pytest.raises(ConfigError, match="is at step 4, but lightning starts from step 8"), new_run() as run:
+        trainer_with(run.callback("lightning")).fit(Net(), loader(), loader(), ckpt_path=later)
+    assert "Undone" in rewind(8)
 
 
 @pytest.mark.heavy

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from ..events import (
     DIVERGED_REASONS,
     OWN_PREFIX,
+    REWOUND,
     AlertEnded,
     AlertRaised,
     CheckpointDeleted,
@@ -489,7 +490,7 @@ class RunState:
         self.rewinds = [*self.rewinds, (event, position or 0)]
         self._forget_rollbacks_after(event.step, event.void_since)
         self.status, self.is_cleaned = "finished", False
-        self.stop = RunStopped(event.step, "rewound", "The run was rewound.", resumable=True, time=event.time)
+        self.stop = RunStopped(event.step, REWOUND, "The run was rewound.", resumable=True, time=event.time)
         self.divergence = self.inherited_divergence = self.loop = None
         self.loop_ended = LoopEnded(event.step, time=event.time)
         self.standing, self.best_checkpoint, self.last_saved_step = event.standing, event.best_checkpoint, event.step

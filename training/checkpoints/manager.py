@@ -211,7 +211,7 @@ class CheckpointManager:
     def must_save_again(self, step: int) -> bool:
         """Whether the checkpoint of `step` would rank by a value that other weights have earned, or the reverse."""
         taken = self._taken
-        if self._replaced and self._rules is not None:
+        if self._replaced and self._rules is not None and self._in_flight() is None:
             return True
         if taken is None or taken.step != step or not self._has_new_value(taken):
             return False

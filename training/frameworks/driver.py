@@ -226,7 +226,7 @@ class LoopDriver:
         if is_finished:
             self._train_nothing()
             return False
-        if steps_done < self.step:
+        if steps_done < self.step or (steps_done > self.step and self._loop.step_was_chosen):
             raise self._not_resumed(steps_done, how_to_resume)
         self._first_step = steps_done + 1
         self._is_fit_new = self._loop.had_no_steps_left = False
