@@ -20,7 +20,6 @@ from ..common.files import replace_file, require_writable
 from ..common.process import read_signal
 from ..listeners.logs.reading import Log
 from ..listeners.logs.text.printed import StreamReader
-from ..listeners.selection import closest_keys
 from ..policies.base import Stop
 from ..policies.offline.watch import Watcher
 from ..trackers.events import Event, MetricsLogged
@@ -246,7 +245,7 @@ class _Supervisor:
             self._fail(f"the job has ended, and nothing was watched. {log.problem}")
         elif missing:
             key = min(missing)
-            advice = "it has only an earlier job's" if key in log.request.seen else closest_keys(key, log.request.seen)
+            advice = "it has only an earlier job's" if key in log.request.seen else log.request.why_missing(key)
             self._fail(f"the job has ended unwatched, since {log.name} got no value of {key!r}; {advice}")
         return None
 
@@ -394,4 +393,4 @@ def _note_missing_keys(log: Log) -> None:
         return
     seen = set(log.request.seen)  # A job's output is read on another thread.
     for key in set(log.request.keys) - seen:
-        log.request.report_once(("missing", key), f"{log.name} has no {key!r} yet; {closest_keys(key, seen)}")
+        log.request.report_once(("missing", key), f"{log.name} has no {key!r} yet; {log.request.why_missing(key)}")

@@ -1,47 +1,68 @@
-"""What a line that was written for people says: its values and its step. Logs and `logging` both go by this."""
+"""What a line that was written for people says. Logs and `logging` both go by this.
+
+A line's *shape* is its text without its numbers. A log has few shapes, so each is worked out once: which of its numbers
+are values, which count steps, and which words tell its values from others of the same name.
+"""
 
 import functools
-import math
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import islice
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..common.errors import ConfigError
 from ..common.text import letters
 
-# Every repetition is bounded, so that the time is linear in the line, whatever is in it.
-_WORD = r"(?!(?:nan|inf)\b)[^\W\d][\w./@-]{0,200}(?![\w./@-])(?:'s)?"
-_NUMBER = (
-    r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3}){1,6}|(?:\d{1,60}(?:\.\d{0,60})?|\.\d{1,60})(?:e[-+]?\d{1,4})?|nan|inf(?:inity)?)"
-)
-_NAMED_NUMBER = re.compile(
-    rf"(?<![\w./@-])(?P<name>{_WORD}(?: {_WORD}){{0,5}})"
-    r"""(?:["']?[ \t]{0,40}(?P<mark>[:=])[ \t]{0,40}["']?|[ \t]{1,40})"""
-    r"(?:(?:tensor|array|np\.float\d\d)\(\[?|(?P<bracket>[\[#] {0,8}))?"
-    rf"(?P<number>{_NUMBER})(?!\w|[.,:-]\d)(?P<total> ?/ ?\d)?",
-    re.IGNORECASE,
-)
-_MOST_IN_A_LINE = 10_000
-_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
-_WORD_FOLLOWS = re.compile(r" [^\W\d]")
-
 COUNTERS = ("step", "iteration", "epoch")
 """What a script may count, from the finest to the coarsest."""
-_SPLIT = r"train|training|val|valid|validation|eval|evaluation|dev|test|testing"
+FIRST_NUMBER = "first number"
+"""What a number is called that begins its line."""
 
+# Each repetition is bounded or cannot be tried twice, so that the time is linear in the line, whatever is in it.
+# A number begins with a set of characters, for which the search is quickest. A date or a time of day is one number.
+_NUMBER = re.compile(
+    r"([-+.\dniNI](?<![\w@.].)(?<!\w-.)(?<![^\W\d]/.)"
+    r"(?:(?:(?<=\d)|(?<=[-+.])\.?\d)[\d]{0,60}(?:[.,:-]\d{1,60}){0,8}(?:\.?[eE][-+]?\d{1,4})?"
+    r"|(?i:(?:(?<=[-+])[ni]|(?<=[ni]))(?:(?<=n)an|(?<=i)nf(?:inity)?))\b))"
+)
+_WITH_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
+_MOST_IN_A_LINE = 10_000
+_LONGEST_REMEMBERED = 2000
+_REACH = 300
+_MOST_WORDS = 50
+
+_WORD = r"[^\W\d][\w./@-]{0,200}(?![\w./@-])(?:'s)?"
+_NAME_AT_END = re.compile(
+    rf"(?<![\w./@-])(?P<phrase>{_WORD}(?: {_WORD}){{0,5}})(?P<note> ?\([^()]{{1,20}}\)|[ :][\d.]{{1,9}}(?= ?[:=]))?"
+    r"""(?:["']?\s{0,40}(?P<mark>[:=])\s{0,40}["']?|\s{1,40}|(?=\[))"""
+    r"(?:(?:tensor|[aA]rray|np\.float\d\d)\(\[?|(?P<bracket>[\[#] {0,8}))?\Z"
+)
+_UNIT = re.compile(r"\w[\w/]{0,20}")
+_ONLY_MARK = re.compile(r" ?[:=] {0,9}")
+_WORDS = re.compile(r"[^\W\d][\w./@-]{0,200}")
+OF_LOGGER = re.compile(
+    r"Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|[AP]M|[IWE]\d{4}|INFO|DEBUG|WARN(ING)?"
+)
+"""The words in a logger's prefix that change from line to line."""
+# Nor do paths and ids say anything about a value.
+_TELLS_NOTHING = re.compile(rf"{OF_LOGGER.pattern}|_+|.*(?:[./]\w|\d{{3}}).*")
+_CLOCK = re.compile(r"eta|(?:.*[\W_])?(?:time|elapsed|remaining|secs?|seconds|minutes)|.*\.py", re.IGNORECASE)
+
+_SPLIT = r"train|training|val|valid|validation|eval|evaluation|dev|test|testing"
+_LABEL = re.compile(rf"(?<![\w/.=-])({_SPLIT})(?![\w/-]|\.\w)", re.IGNORECASE)
+# As in `"mode": "val"`, `split=val` and `(val)`, which may also follow the values.
+_LABEL_OF_LINE = re.compile(rf"""(?:: ?["']|=["']?|[(\[](?=\w+[)\]]\s*$))({_SPLIT})(?![^\W_]|[./])""", re.IGNORECASE)
+_HAS_SPLIT = re.compile(rf"(?:^|[\W_])(?:{_SPLIT})(?:$|[\W_])", re.IGNORECASE)
 _COUNTER = re.compile(
     r"(?:(?:global|train|trainer|training|current|cur|optimizer)[_/.-]?){0,2}"
     r"(?:(?P<step>step)|(?P<iteration>iteration|iter|itr|it)|(?P<epoch>epoch|ep))(?P<plural>s)?"
 )
-# Those of fairseq and stable-baselines3.
 _OTHER_STEPS = re.compile(r"(?:\w+_)?num_updates|(?:\w+/)?(?:total|num)_timesteps")
 # No name reaches back past one of these.
 _FILLER = re.compile(
-    r"INFO|DEBUG|WARNING|WARN|ERROR|-+|(?i:a|an|the|at|and|with|from|to|by|on|in|for|after|than|is|was|of)|.*\."
+    rf"{OF_LOGGER.pattern}|ERROR|-+|(?i:a|an|the|at|and|with|from|to|by|on|in|for|after|than|is|was|of)|.*\."
 )
-_LINKING = ("is", "was", "of")
 # `best val_loss` is another metric than `val_loss`, but `finished val_loss` is not.
 _QUALIFIER = re.compile(
     rf"(?:{_SPLIT})(?:[\W_].*)?|.*'s|best|min|max|minimum|maximum|lowest|highest|mean|avg|average|median|std|total|final"
@@ -53,12 +74,12 @@ _NOT_THE_PRESENT = re.compile(
     r"|save|log|logging|patience|remaining"
 )
 
-_MAY_HAVE_NUMBER = re.compile(r"\d|nan|inf", re.IGNORECASE)
+# These look at a shape, in which a NUL stands for each number.
 _CODE = re.compile(r"\s{0,200}(?:(?:#|//) |(?:def|class|assert|return|import|elif) |(?:if|for|while) .{0,300}:$)")
 # From here on a line is a comment, a call or an object's repr, or a list of settings.
 _NO_MORE_VALUES = re.compile(
     r"  # |\w\((?:\w{1,80}=|f?[\"'])"
-    r"|\b(?:config|configuration|cfg|args|arguments|settings|options|hparams|hyperparameters)\b ?[:=] ?(?![\s\d.])",
+    r"|\b(?:config|configuration|cfg|args|arguments|settings|options|hparams|hyperparameters)\b ?[:=] ?(?![\s\0])",
     re.IGNORECASE,
 )
 _SETTING = re.compile(r"[:=] ?(?:None|True|False|null|true|false)\b")
@@ -67,30 +88,31 @@ _ASSIGNMENT = re.compile(r"(?:\s{0,200}[\w.]{1,200} = |\s{1,200}[\w.]{1,200}=|\s
 _RECAP = re.compile(
     r"\bbest(?::| (?:model|epoch|step|iteration|checkpoint|results?|weights|so far|at)\b)", re.IGNORECASE
 )
-_LABEL = re.compile(rf"(?<![\w/.=-])({_SPLIT})(?![\w/-]|\.\w)", re.IGNORECASE)
-_HAS_SPLIT = re.compile(rf"(?:^|[\W_])(?:{_SPLIT})(?:$|[\W_])", re.IGNORECASE)
-# As XGBoost, LightGBM and CatBoost begin a line, or `[3/100]`.
-_LEADING_COUNT = re.compile(r" {0,9}(?:\[ {0,9}(\d{1,15})(?:\](?:\t|  )|/ {0,9}\d{1,15}\])|(\d{1,15}):\t)")
-_LABEL_REACH = 300
+_LEADING_COUNT = re.compile(r" {0,9}(?:\[ {0,9}\0(?:\](?:\t|  )|/ {0,9}\0\])|\0:\t)")  # `[3]`, `[3/100]` or `3:`
+_BAR = re.compile(r"\0%\||\[\0[<,]|\0 ━")
+
+
+class Name(NamedTuple):
+    """`counter` is one of `COUNTERS` if this names a step. Then a plural, ``steps``, may also be a setting."""
+
+    text: str
+    counter: str | None = None
+    is_plural: bool = False
 
 
 class Value(NamedTuple):
-    """`label` is a word such as ``train`` that stands earlier in the line, unless the name has one of its own."""
+    """A named number of a shape. `at` is its place among the line's numbers."""
 
     name: str
-    value: float
-    label: str
-    has_mark: bool
-    """Whether a ``:`` or an ``=`` stands before the number."""
-    is_doubtful: bool
-    """As in ``layers 12``. It is a value if somebody asks for that name."""
-    is_assigned: bool
-    """Whether the line is nothing but ``name = value``, or an item of a list."""
-
-    @property
-    def is_placeholder(self) -> bool:
-        """As in ``val_loss = 0.0``, which is source code unless real values came in that form before it."""
-        return self.is_assigned and (math.isinf(self.value) or self.value.is_integer())
+    at: int
+    label: str = ""
+    """A word such as ``train`` elsewhere in the line, unless the name has one of its own."""
+    mark: str = "="
+    """The ``:`` or ``=`` before it, if any. Without one, a whole number may be no value, as in ``layers 12``."""
+    has_unit: bool = False
+    """Whether a word follows that names no further number, as in ``waiting 5 epochs``."""
+    nth: int = 0
+    """Which it is, from 1, if the line has several of this name."""
 
     @property
     def labelled(self) -> str:
@@ -102,110 +124,83 @@ class Count(NamedTuple):
 
     name: str
     counter: str
-    value: float
-    holds_on: bool
+    at: int
+    holds_on: bool = True
     """Whether the following lines may take it for their step."""
+    has_total: bool = False
+    """As in ``3/10``."""
 
 
-class Name(NamedTuple):
-    """`counter` is one of `COUNTERS` if this names a step. Then a plural, ``steps``, may also be a setting."""
+@dataclass(eq=False, slots=True)
+class Shape:
+    """What all lines say that differ only in their numbers."""
 
-    text: str
-    counter: str | None = None
-    is_plural: bool = False
-
-
-class NamedNumber(NamedTuple):
-    """`name` is up to six words before the number, and `mark` is the ``=`` or ``:`` between them, if any."""
-
-    name: str
-    value: float
-    mark: str = "="
-    start: int = 0
-    is_integer: bool = False
-    """Whether it is written without a point."""
-    is_in_brackets: bool = False
-    is_fraction: bool = False
-    """As in ``3/10``, whose `value` is 3."""
-    has_unit: bool = False
-    """Whether an integer is followed by a word that names no further number, as in ``waiting 5 epochs``."""
-
-
-def read_line(
-    line: str, step_name: str | None = None, pattern: re.Pattern[str] | None = None
-) -> Iterator[Value | Count]:
-    """What `line` says. With `step_name` only that is a step, and with `pattern` only its groups are values."""
-    if pattern is not None:
-        for found in captured(pattern, line):
-            name = _with_chosen_step(Name(found.name or "", name_in(found.name or "").counter), step_name)
-            if name.counter:
-                yield Count(name.text, name.counter, found.value, holds_on=True)
-            elif name.text:
-                yield Value(name.text, found.value, "", has_mark=True, is_doubtful=False, is_assigned=False)
-        if not any(name_in(group).counter for group in pattern.groupindex):
-            yield from (each for each in read_line(line, step_name) if type(each) is Count)
-        return
-    if not _MAY_HAVE_NUMBER.search(line) or _CODE.match(line) or _lists_settings(line):
-        return
-    if end := _NO_MORE_VALUES.search(line):
-        line = line[: end.start()]
-    is_assignment = bool(_ASSIGNMENT.fullmatch(line))
-    recap = _RECAP.search(line)
-    label = ""
-    looked_to = 0
-    has_begun = False
-    is_recap = False
-    for found in named_numbers(line):
-        name = _with_chosen_step(name_in(found.name), step_name)
-        is_past_recap = recap is not None and recap.start() < found.start + len(found.name)
-        is_recap = is_recap or (is_past_recap and not has_begun)
-        has_begun = True
-        if name.counter:
-            if not is_past_recap and not is_assignment:
-                yield Count(name.text, name.counter, found.value, holds_on=not name.is_plural)
-            continue
-        # Words inside an earlier value's name label nothing: in `val loss 1, lr 2`, the rate is not of validation.
-        name_at = found.start + len(found.name) - len(name.text)
-        labels = _LABEL.findall(line, max(looked_to, name_at - _LABEL_REACH), name_at)
-        label = labels[-1].lower() if labels else label
-        looked_to = found.start + len(found.name)
-        if name.text and not found.is_fraction and not found.is_in_brackets and (found.mark or not found.has_unit):
-            yield _value(found, f"best {name.text}" if is_recap else name.text, label, is_assignment=is_assignment)
-    leading = _LEADING_COUNT.match(line)
-    if leading and step_name is None and has_begun:
-        yield Count(leading[0].strip(), "iteration", float(leading[1] or leading[2]), holds_on=False)
+    values: Sequence[Value] = ()
+    counts: Sequence[Count] = ()
+    others: Sequence[tuple[str, int]] = ()
+    """The names and places of the first numbers, which may count steps under a name that we do not know."""
+    heading: tuple[str, ...] = ()
+    """The words before the first value that name no number."""
+    words: tuple[str, ...] = ()
+    """Those, and then the line's other words and names."""
+    is_evaluation: bool = False
+    position: int | None = None
+    """The place of a fraction before the values, as in ``[10/500]``."""
+    has_means: bool = False
+    """Whether it shows an evaluation under way, as ``Test [3/8] loss 0.5 (0.4)`` does. Its values are in brackets."""
+    is_bar: bool = False
+    is_assignment: bool = False
+    """Whether the line is nothing but ``name = value``, or an item of a list."""
+    announces_recap: bool = False
+    """Whether the next line only repeats an earlier one, as after ``best iteration is:``."""
 
 
-class WantedKeys:
-    """The keys that somebody monitors. A printed name finds its key whatever its case and separators."""
+class _Gap(NamedTuple):
+    """The text between two numbers. It may end with the `name` of the second."""
 
-    def __init__(self, keys: Iterable[str]) -> None:
-        self._by_letters = {letters(key): key for key in keys}
-        self.only = next(iter(self._by_letters.values())) if len(self._by_letters) == 1 else None
-        """The key, if there is just one."""
-
-    def key_of(self, found: Value) -> str | None:
-        """The key that means `found`, if any does."""
-        names = (found.labelled, *_spellings(found.name)) if self._by_letters else ()
-        return next(filter(None, (self._by_letters.get(letters(name)) for name in names)), None)
-
-
-def announces_recap(line: str) -> bool:
-    """Whether the next line only repeats an earlier one, as after LightGBM's ``best iteration is:``."""
-    return line.endswith(":") and _RECAP.search(line[-100:]) is not None
+    name: Name
+    phrase: str
+    mark: str
+    is_bracket: bool
+    label: str
+    loose_words: tuple[str, ...]
+    is_unit: bool
+    """Whether it begins with a word that belongs to the number before."""
 
 
-def named_numbers(line: str) -> Iterator[NamedNumber]:
-    """From left to right, up to 10,000. A line with more is a dump of data."""
-    for match in islice(_NAMED_NUMBER.finditer(line), _MOST_IN_A_LINE):
-        name, mark, bracket, number, total = match.groups()
-        number = number.replace(",", "")
-        end = match.end()
-        is_integer = number.lstrip("+-").isdigit()
-        has_unit = is_integer and bool(_WORD_FOLLOWS.match(line, end)) and not _NAMED_NUMBER.match(line, end + 1)
-        yield NamedNumber(
-            name, float(number), mark or "", match.start(), is_integer, bool(bracket), bool(total), has_unit
-        )
+def read_line(line: str, step_name: str | None = None) -> tuple[Shape, list[str]]:
+    """The shape and the numbers of a `line` without NULs. With `step_name`, only that is a step."""
+    parts = _NUMBER.split(line, _MOST_IN_A_LINE)
+    shape_of = _shape_of if len(line) < _LONGEST_REMEMBERED else _shape_of.__wrapped__
+    shape = shape_of("\0".join(parts[::2]), step_name)
+    if not isinstance(shape, Shape):
+        text = "".join(part if not at % 2 or at // 2 in shape else "\0" for at, part in enumerate(parts))
+        numbers = [number for at, number in enumerate(parts[1::2]) if at not in shape]
+        named = shape_of(text, step_name)
+        return named if isinstance(named, Shape) else Shape(), numbers
+    return shape, parts[1::2]
+
+
+def assignments(line: str) -> Iterator[tuple[str, str]]:
+    """The word and the number of each ``word=number`` in `line`, whatever else that says."""
+    parts = _NUMBER.split(line, _MOST_IN_A_LINE)
+    for before, number, after in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
+        gap = _gap(_shortened(before), False, None)
+        if gap.mark == "=" and not gap.is_bracket and not _UNIT.match(after) and as_number(number) is not None:
+            yield gap.phrase.rpartition(" ")[2], number
+
+
+def as_number(text: str) -> float | None:
+    """None for a date, a time of day or a list."""
+    try:
+        return float(text)
+    except ValueError:
+        return float(text.replace(",", "")) if _WITH_THOUSANDS.fullmatch(text) else None
+
+
+def is_whole(text: str) -> bool:
+    """Whether a number is written without a point."""
+    return text.lstrip("+-").replace(",", "").isdigit()
 
 
 def as_pattern(pattern: Any) -> re.Pattern[str]:
@@ -219,22 +214,32 @@ def as_pattern(pattern: Any) -> re.Pattern[str]:
     return compiled
 
 
-def captured(pattern: re.Pattern[str], line: str) -> Iterator[NamedNumber]:
-    """The numbers in the named groups. The group `key` gives the group `value` its name."""
+def captured(pattern: re.Pattern[str], line: str) -> Iterator[tuple[str, str]]:
+    """The name and text of each named group with a number. The group `key` gives the group `value` its name."""
     for match in pattern.finditer(line):
         groups = match.groupdict()
         if "key" in groups and "value" in groups:
             groups[groups.pop("key")] = groups.pop("value")
-        for name, text in groups.items():
-            with suppress(TypeError, ValueError):
-                yield NamedNumber(name, float(_THOUSANDS.sub("", text)))
+        yield from ((name, text) for name, text in groups.items() if name and text and as_number(text) is not None)
+
+
+@functools.lru_cache(maxsize=256)
+def shape_of_names(names: tuple[str, ...], step_name: str | None, heading: str = "") -> Shape:
+    """The shape of numbers whose `names` are given, by a table's header or by a pattern."""
+    counters = [_with_chosen_step(name_in(name)._replace(text=name), step_name).counter for name in names]
+    label = _last_label(heading)
+    values = [Value(name, at, _label_for(name, label)) for at, name in enumerate(names) if name and not counters[at]]
+    counts = [Count(names[at], counter, at) for at, counter in enumerate(counters) if counter]
+    words = _telling_words(heading)
+    others = [(value.name, value.at) for value in values[:4] if not _CLOCK.fullmatch(value.name)]
+    return Shape(_numbered(values), counts, others, words, (*words, *map(letters, filter(None, names))))
 
 
 @functools.lru_cache(maxsize=4096)
 def name_in(phrase: str) -> Name:
     """The name with which `phrase` ends. It is empty for ``val_loss improved from``."""
     words = phrase.split(" ")
-    if len(words) > 1 and words[-1] in _LINKING:
+    if len(words) > 1 and words[-1] in ("is", "was", "of"):
         words.pop()
     last = words[-1].lower()
     before = words[-2].lower() if len(words) > 1 else ""
@@ -244,7 +249,7 @@ def name_in(phrase: str) -> Name:
     if _OTHER_STEPS.fullmatch(last):
         return Name(words[-1], "step", is_plural=True)
     if len(words) == 1:
-        return Name(words[0])
+        return Name("" if OF_LOGGER.fullmatch(words[0]) else words[0])
     first = max((index + 1 for index, word in enumerate(words) if _FILLER.fullmatch(word)), default=0)
     if "_" in last or "/" in last:
         while first < len(words) - 1 and not _QUALIFIER.fullmatch(words[first].lower()):
@@ -253,34 +258,159 @@ def name_in(phrase: str) -> Name:
 
 
 @functools.lru_cache(maxsize=4096)
-def _spellings(name: str) -> tuple[str, ...]:
-    """The keys by which a user may mean `name`: ``finished val loss`` is also ``val loss``, but never ``loss``."""
+def spellings(name: str) -> tuple[str, ...]:
+    """The `letters` by which a user may mean `name`: ``finished val loss`` is also ``val loss``, but never ``loss``."""
     words = name.split(" ")
     firsts = [0]
     while firsts[-1] < len(words) - 2 and not _QUALIFIER.fullmatch(words[firsts[-1]].lower()):
         firsts.append(firsts[-1] + 1)
-    return tuple(" ".join(words[first:]) for first in firsts)
+    return tuple(letters(" ".join(words[first:])) for first in firsts)
+
+
+def measures(shape: Shape) -> set[str]:
+    """The names of a shape's values, without those that a remark or a clock may add to some lines."""
+    names = (value.name for value in shape.values if not value.has_unit and not _CLOCK.fullmatch(value.name))
+    return {name for name in map(letters, names) if "best" not in name}
+
+
+@functools.lru_cache(maxsize=2048)
+def _shape_of(text: str, step_name: str | None) -> Shape | frozenset[int]:
+    """Or else the places of the numbers that end a name, as the first does in ``AP .5: 0.4``."""
+    shape = Shape(is_bar=bool(_BAR.search(text)))
+    shape.announces_recap = text.endswith(":") and _RECAP.search(text[-100:]) is not None
+    if "\0" not in text or _CODE.match(text) or len(_SETTING.findall(text)) > _MOST_SETTINGS:
+        return shape
+    if end := _NO_MORE_VALUES.search(text):
+        text = text[: end.start()]
+    shape.is_assignment = bool(_ASSIGNMENT.fullmatch(text))
+    texts = text.split("\0")
+    gaps = [_gap(_shortened(each), at > 0, step_name) for at, each in enumerate(texts)]
+    in_names = frozenset(at for at in range(len(texts) - 2) if _ends_name(gaps[at], *texts[at : at + 3]))
+    if in_names:
+        return in_names
+    _find_numbers(shape, texts, gaps)
+    if step_name is None and shape.values and _LEADING_COUNT.match(text):
+        shape.counts = [*shape.counts, Count(FIRST_NUMBER, "iteration", 0, holds_on=False)]
+    elif step_name == FIRST_NUMBER and (FIRST_NUMBER, 0) in shape.others:
+        shape.counts = [*shape.counts, Count(FIRST_NUMBER, "step", 0)]
+    return shape
+
+
+def _ends_name(gap: _Gap, before: str, after: str, further: str) -> bool:
+    is_named = gap.name.text and not gap.name.counter and (not gap.mark or before[-2:-1].isdigit())
+    return bool(is_named and not gap.is_bracket and _ONLY_MARK.fullmatch(after) and not further.startswith("%|"))
+
+
+def _find_numbers(shape: Shape, texts: list[str], gaps: list[_Gap]) -> None:
+    """Fill in `shape` from the `texts` around its numbers, and what each of those says."""
+    values: list[Value] = []
+    counts: list[Count] = []
+    others: list[tuple[str, int]] = []
+    heading: list[str] = []
+    words: list[str] = []
+    of_line = next(filter(None, (_LABEL_OF_LINE.search(each[:_REACH]) for each in texts)), None)
+    label = of_line[1].lower() if of_line else ""
+    has_begun = is_past_recap = is_recap = False
+    for at, (gap, after) in enumerate(zip(gaps, texts[1:], strict=False)):
+        name = gap.name
+        label = gap.label or label
+        is_past_recap = is_past_recap or _RECAP.search(texts[at]) is not None
+        is_recap = is_recap or (is_past_recap and not has_begun)
+        has_begun = has_begun or bool(gap.phrase)
+        is_fraction = after.strip() == "/"
+        (words if values else heading).extend(gap.loose_words)
+        if _UNIT.match(after):
+            continue
+        if name.counter:
+            words.append(letters(name.text))
+            if not is_past_recap and not shape.is_assignment:
+                counts.append(Count(name.text, name.counter, at, not name.is_plural, is_fraction))
+            subject = name_in(gap.phrase.rpartition(" ")[0].rpartition(" ")[0])  # `val loss at epoch 3: 0.5`
+            if subject.text and _ONLY_MARK.fullmatch(after) and at + 2 < len(texts) and not shape.is_bar:
+                values.append(Value(subject.text, at + 1, _label_for(subject.text, label), ":"))
+            continue
+        if len(values) < 4 and not _CLOCK.fullmatch(name.text) and (name.text or not (at or is_fraction)):
+            others.append((name.text or FIRST_NUMBER, at))
+        if is_fraction and not values and (name.text or "]" in "".join(texts[at + 2 : at + 3])):
+            shape.position = at
+        if is_fraction or gap.is_bracket or (after.lstrip() == "[" and _LABEL.fullmatch(name.text)):
+            label = _last_label(name.text) or label
+            (words if values else heading).extend(_telling_words(name.text))
+        elif name.text and not name.text.endswith(".py"):
+            named = f"best {name.text}" if is_recap else name.text
+            values.append(Value(named, at, _label_for(named, label), gap.mark, gaps[at + 1].is_unit and not gap.mark))
+            words.append(letters(named))
+    shape.is_evaluation = bool(label) and not label.startswith("train")
+    if shape.is_evaluation and shape.position is not None:
+        with_mean = {value.at for value in values if _has_second_number(texts, value.at)}
+        shape.has_means = bool(with_mean)
+        values = [value._replace(at=value.at + 1) if value.at in with_mean else value for value in values]
+    shape.values = _numbered(values)
+    shape.counts = counts
+    shape.others = others
+    shape.heading = tuple(heading[:_MOST_WORDS])
+    shape.words = tuple(dict.fromkeys([*shape.heading, *words, *_telling_words(texts[-1][:_REACH])]))
+
+
+def _has_second_number(texts: list[str], at: int) -> bool:
+    return texts[at + 1].strip() == "(" and "".join(texts[at + 2 : at + 3]).startswith(")")
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) < 2 * _REACH else f"{text[:_REACH]} … {text[-_REACH:]}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _gap(text: str, follows_number: bool, step_name: str | None) -> _Gap:
+    unit = _UNIT.match(text) if follows_number else None
+    start = unit.end() if unit else 0
+    found = _NAME_AT_END.search(text, start)
+    begins_with_word = text[:1] == " " and text[1:2].isalpha()
+    if found is None:
+        return _Gap(Name(""), "", "", False, _last_label(text), _telling_words(text[start:]), begins_with_word)
+    name = _with_chosen_step(name_in(found["phrase"]), step_name)
+    before = text[start : found.start() + found["phrase"].rfind(name.text)]
+    note = found["note"] or ""
+    if name.counter or _LABEL.fullmatch(note.strip(" ()")):
+        before += note
+    elif name.text:
+        name = Name(name.text + note)
+    is_unit = begins_with_word and found.start() > 1
+    mark = found["mark"] or ""
+    return _Gap(
+        name, found["phrase"], mark, bool(found["bracket"]), _last_label(before), _telling_words(before), is_unit
+    )
+
+
+def _telling_words(text: str) -> tuple[str, ...]:
+    return tuple(letters(word) for word in _WORDS.findall(text) if not _TELLS_NOTHING.fullmatch(word))
+
+
+def _last_label(text: str) -> str:
+    return "".join(_LABEL.findall(text)[-1:]).lower()
+
+
+def _label_for(name: str, label: str) -> str:
+    return label if label and not _HAS_SPLIT.search(name) else ""
+
+
+def _numbered(values: list[Value]) -> list[Value]:
+    names = [value.labelled for value in values]
+    if len(set(names)) == len(names):
+        return values
+    totals = Counter(names)
+    so_far = Counter[str]()
+    numbered: list[Value] = []
+    for name, value in zip(names, values, strict=True):
+        so_far[name] += 1
+        numbered.append(value._replace(nth=so_far[name]) if totals[name] > 1 else value)
+    return numbered
 
 
 def _with_chosen_step(name: Name, step_name: str | None) -> Name:
     if step_name is None:
         return name
-    is_chosen = letters(step_name) in (letters(name.text), letters(name.text.rpartition(" ")[2]), name.counter)
-    if is_chosen:
+    own = (letters(name.text), letters(name.text.rpartition(" ")[2]), name.counter)
+    if name.text == step_name or (letters(step_name) and letters(step_name) in own):
         return Name(name.text, name.counter or "step")
     return name if name.counter == "epoch" else Name(name.text)  # The chosen one may count within the epoch.
-
-
-def _lists_settings(line: str) -> bool:
-    return any(count >= _MOST_SETTINGS for count, _ in enumerate(_SETTING.finditer(line)))
-
-
-def _value(found: NamedNumber, name: str, label: str, *, is_assignment: bool) -> Value:
-    is_doubtful = not found.mark and found.is_integer
-    label = "" if _has_split(name) else label
-    return Value(name, found.value, label, bool(found.mark), is_doubtful, is_assignment)
-
-
-@functools.lru_cache(maxsize=4096)
-def _has_split(name: str) -> bool:
-    return _HAS_SPLIT.search(name) is not None

@@ -4,11 +4,12 @@ import logging
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...common.errors import InvalidValueError
 from ...trackers.values import to_step
-from ..printed_line import Count, WantedKeys, as_pattern, captured, named_numbers, read_line
+from ..printed_line import as_number, as_pattern, assignments, captured, is_whole, read_line
+from ..printed_series import Source, Wanted, best_fit, is_echo, several_series
 from ..selection import MissingMetricError
 from .tracker import AttachedTracker, Logged, LoggerKind, add_kind
 
@@ -16,20 +17,32 @@ _ANY_FORM: Any = object()
 _ROUNDING_FORMAT = re.compile(r"%%|(%(?:\([^)]*\))?)[#0 +-]*\d*(?:\.\d+)?[efg]", re.IGNORECASE)
 _STEP_KEYS = ("step", "global_step", "iteration", "epoch")
 _RECORD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_SHOWN = 200
+
+
+class _Kind(NamedTuple):
+    """A value of a monitored key, as an example of its kind of message."""
+
+    source: Source
+    message: str
+    number: str
 
 
 def _connect(tracker: AttachedTracker, logger: logging.Logger, pattern: Any = _ANY_FORM) -> None:
     compiled = None if pattern is None or pattern is _ANY_FORM else as_pattern(pattern)
+    messages = _Messages()
 
     def in_message(record: logging.LogRecord) -> dict[str, Any]:
         if compiled is not None:
-            return {found.name: found.value for found in captured(compiled, _unrounded_message(record))}
-        return {} if pattern is None else _in_any_form(_unrounded_message(record), tracker.thinning.monitored)
+            return {name: as_number(number) for name, number in captured(compiled, _unrounded_message(record))}
+        return {} if pattern is None else messages.values_in(_unrounded_message(record), tracker.thinning.monitored)
 
     def read(source: logging.Logger, record: logging.LogRecord) -> Logged | None:
         return _read(record, in_message(record)) if record.name != "resultbus" and _reaches(source, logger) else None
 
     def require_heard(key: str) -> None:
+        if key in messages.refusals:
+            raise MissingMetricError(messages.refusals[key])
         if not (logger.isEnabledFor(logging.INFO) or tracker.has_started):
             raise MissingMetricError(
                 f"the logger {logger.name!r} drops INFO records, so {key!r} is not heard; "
@@ -47,23 +60,63 @@ def _reaches(source: logging.Logger | None, target: logging.Logger) -> bool:
     return source is target
 
 
-def _in_any_form(message: str, monitored: Collection[str]) -> dict[str, Any]:
-    """A message that has ``key=value`` is taken at its word. Any other is read like a line of a printed log."""
-    values: dict[str, Any] = {}
-    for found in named_numbers(message):
-        if found.mark == "=" and not found.is_in_brackets:
-            values[found.name.rpartition(" ")[2]] = found.value
-    is_explicit = bool(values)
-    wanted = WantedKeys(monitored)
-    counts: dict[str, float] = {}
-    for found in read_line(message):
-        if isinstance(found, Count):
-            counts.setdefault(found.counter, found.value)
-        elif key := wanted.key_of(found):
-            values.setdefault(key, found.value)
-        elif found.has_mark and not is_explicit:  # Without a mark, `took 3.5 s` would be a metric.
-            values.setdefault(found.labelled, found.value)
-    return values if is_explicit or not values else counts | values
+class _Messages:
+    """Reads the messages of one logger, and keeps a monitored key to one series of them.
+
+    A message of another kind with that name is passed over, unless it is the second in a row: then the script has gone
+    on to that kind. Kinds that alternate are two series, and the next question about the key raises.
+    """
+
+    def __init__(self) -> None:
+        self.refusals: dict[str, str] = {}
+        self._followed: dict[str, _Kind] = {}
+        self._others: dict[str, _Kind] = {}
+        self._latest: dict[str, _Kind] = {}
+
+    def values_in(self, message: str, monitored: Collection[str]) -> dict[str, Any]:
+        """A message that has ``key=value`` is taken at its word. Any other is read like a line of a printed log."""
+        message = message.replace("\0", "")
+        values: dict[str, Any] = {key: as_number(number) for key, number in assignments(message)}
+        is_explicit = bool(values)
+        shape, numbers = read_line(message)
+        wanted = [Wanted(key) for key in monitored]
+        found: dict[str, float] = {}
+        for value in shape.values:
+            number, source = numbers[value.at], Source(value, shape)
+            if (amount := as_number(number)) is None or (value.has_unit and is_whole(number)):
+                continue
+            its_word = value.name.rpartition(" ")[2]
+            fit = best_fit(wanted, source)
+            if key := fit.key if fit else its_word if value.mark == "=" and its_word in monitored else None:
+                values.pop(key, None)
+                if self._counts(key, _Kind(source, message[:_SHOWN], number)):
+                    found[key] = amount
+            elif value.mark and not is_explicit:  # Without a mark, `took 3.5 s` would be a metric.
+                values.setdefault(value.labelled, amount)
+        values |= found
+        counts = {count.counter: as_number(numbers[count.at]) for count in reversed(shape.counts)}
+        counts = {counter: count for counter, count in counts.items() if count is not None}
+        return values if is_explicit or not values else counts | values
+
+    def _counts(self, key: str, kind: _Kind) -> bool:
+        followed, other, latest = self._followed.setdefault(key, kind), self._others.get(key), self._latest.get(key)
+        if key in self.refusals:
+            return False
+        is_followed = followed.source.is_like(kind.source)
+        if not is_followed and latest and is_echo(kind.number, latest.number):
+            return False
+        self._latest[key] = kind
+        if is_followed:
+            return True
+        self._others[key] = kind
+        if other is None or latest is None or not other.source.is_like(kind.source):
+            return False
+        if latest is other:
+            self._followed[key], self._others[key] = kind, followed
+            return True
+        examples = [(each.source, repr(each.message)) for each in (followed, kind)]
+        self.refusals[key] = f"{several_series(key, examples)}or give `attach` a `pattern`"
+        return False
 
 
 def _read(record: logging.LogRecord, values: dict[str, Any]) -> Logged:

@@ -14,6 +14,7 @@ from ...common.errors import ResultbusError, report, report_loss
 from ...common.limits import LONGEST_LINE
 from ...trackers.events import Event
 from ..printed_line import as_pattern
+from ..selection import closest_keys
 
 MAX_LINE = LONGEST_LINE
 """Characters in a line of a text format, or in one record of a JSON document."""
@@ -104,6 +105,8 @@ class Request:
 
     readings: dict[str, Reading] = field(default_factory=dict[str, Reading], init=False)
     """For each key of a printed log."""
+    near: dict[str, str] = field(default_factory=dict[str, str], init=False)
+    """For each of `keys`, if the log is a printed one: the first line that has the key's words, if any has."""
     seen: set[str] = field(default_factory=set[str], init=False)
     """Every key that the log has shown, needed or not."""
     started_at: float | None = field(default=None, init=False)
@@ -119,6 +122,14 @@ class Request:
                 raise LogError(f"has more than {MAX_KEYS:,} different keys")
             self.seen.add(key)
         return not self.only or key in self.keys
+
+    def why_missing(self, key: str) -> str:
+        """The end of a message about one of `keys` that the log has not shown."""
+        closest = closest_keys(key, set(self.seen))  # A job's output is read on another thread.
+        if key not in self.near:
+            return closest
+        near = f"; it is no name with a number in the line {self.near[key]!r}" if self.near[key] else ""
+        return f"{closest}{near}; --pattern reads a line of any form"
 
     def note_start(self, time: float) -> None:
         if time > 0 and (self.started_at is None or time < self.started_at):

@@ -14,7 +14,7 @@ from ...listeners.logs.base import Hints, LogError, Reading, Request, hints_of
 from ...listeners.logs.detect import as_path
 from ...listeners.logs.folders import has_journal
 from ...listeners.logs.reading import Log, Source, is_source
-from ...listeners.selection import MissingMetricError, closest_keys
+from ...listeners.selection import MissingMetricError
 from ...listeners.series import Point
 from ...trackers.events import STALL, AlertRaised, Event, FrozenDict, MetricsLogged, RolledBack
 from ...trackers.journal.sweep import sweep_of
@@ -217,7 +217,7 @@ class Replayer:
             raise LogError(f"{log.name}: holds no metric")
         for key, track in tracks.by_key.items():
             if not track:
-                why = "no value of it counts" if key in log.request.seen else closest_keys(key, log.request.seen)
+                why = "no value of it counts" if key in log.request.seen else log.request.why_missing(key)
                 raise MissingMetricError(f"{log.name}: has no metric {key!r} to go by; {why}")
             tracks.feed.strays[key].report(log.name, key)
             if track.went_back:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ...common.errors import ResultbusError, first_few
 from ...listeners.logs.base import Hints, LogError, Reading, Request
 from ...listeners.logs.reading import Log, Source, is_source
-from ...listeners.selection import MetricSelection, MissingMetricError, closest_keys
+from ...listeners.selection import MetricSelection, MissingMetricError
 from ...trackers.events import DIVERGED_REASONS
 from ..offline.tracks import PastRun, Tracks, points_of
 
@@ -190,7 +190,7 @@ def _from_log(source: Source, selection: MetricSelection, hints: Hints) -> Curve
     tracks = Tracks([key]).gather(log.read())
     track, state = tracks.by_key[key], tracks.state
     if not track:
-        raise MissingMetricError(f"{log.name}: has no metric {key!r} to go by; {closest_keys(key, log.request.seen)}")
+        raise MissingMetricError(f"{log.name}: has no metric {key!r} to go by; {log.request.why_missing(key)}")
     track.reduce(selection.reduce or tracks.own_reduce)
     unfit = None
     if state.stop is not None and state.stop.reason not in ("max_steps", *DIVERGED_REASONS):

@@ -1,5 +1,6 @@
-"""Reading JSON Lines, a list of records such as Hugging Face's `log_history`, and a list per metric as Keras has."""
+"""Reading JSON Lines, a list of records such as Hugging Face's `log_history`, and Keras's and Sacred's lists."""
 
+import heapq
 import json
 import re
 from collections.abc import Iterator
@@ -13,7 +14,10 @@ from ..base import MAX_LINE, LogError, Request
 from .parser import NO_VALUE, ROW, LineParser, Parser, as_date, as_step, step_column, time_column, unknown_step_column
 
 HISTORY_START = re.compile(r'"log_history"\s*:\s*\[')
-_LIST_START = re.compile(r"\s*\[")
+COMMENTS = re.compile(r"(?:\s*(?:#|//).*\n){0,100}\s*")
+"""What may stand above a document."""
+_LIST_START = re.compile(COMMENTS.pattern + r"\[")
+_STEPS_SUFFIX = "_T"
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 
@@ -121,7 +125,7 @@ class JSONColumnsParser(Parser):
         if not self._text.strip():
             return
         try:
-            document = json.loads(self._text)
+            document = json.loads(COMMENTS.sub("", self._text, count=1))
         except (ValueError, RecursionError) as error:
             if final:
                 raise LogError(
@@ -131,8 +135,14 @@ class JSONColumnsParser(Parser):
         if not is_columns(document):
             raise LogError("is one JSON object, but not one that has a list for each metric and nothing else")
         self._text = ""
+        curves = list(_take_curves(document))
+        columns = {name: column for name, column in document.items() if column}
+        tables = [*curves, columns] if columns else curves
+        yield from heapq.merge(*map(self._events, tables), key=lambda event: event.step)
+
+    def _events(self, columns: dict[str, list[Any]]) -> Iterator[MetricsLogged]:
         records = Records(self._request)
-        for row in self._rows({name: column for name, column in document.items() if column}):
+        for row in self._rows(columns):
             yield from records.read(row)
         records.require_step_column()
 
@@ -206,10 +216,29 @@ class Records:
         return self._layouts[names]
 
 
-def is_columns(document: object) -> TypeGuard[dict[str, list[Any]]]:
-    """Whether it is an object that holds lists and nothing else."""
+def is_columns(document: object) -> TypeGuard[dict[str, Any]]:
+    """Whether it is an object that holds nothing but lists, or objects with the lists `steps` and `values`."""
     fields = cast("dict[str, object]", document).values() if isinstance(document, dict) else ()
-    return bool(fields) and all(isinstance(field, list) for field in fields)
+    return bool(fields) and all(isinstance(field, list) or _is_curve(field) for field in fields)
+
+
+def _is_curve(field: Any) -> bool:
+    parts = cast("dict[str, object]", field) if isinstance(field, dict) else {}
+    return isinstance(parts.get("steps"), list) and isinstance(parts.get("values"), list)
+
+
+def _take_curves(document: dict[str, Any]) -> Iterator[dict[str, list[Any]]]:
+    """Remove each metric that has steps of its own, and yield its columns. Sacred has them inside, or as `NAME_T`."""
+    for name in list(document):
+        if _is_curve(document.get(name)):
+            curve = document.pop(name)
+            times = curve.get("timestamps")
+            in_utc = {"timestamp": [f"{time}Z" for time in cast("list[Any]", times)]} if isinstance(times, list) else {}
+            yield {**in_utc, "step": curve["steps"], name: curve["values"]}
+        elif name in document and isinstance(document.get(name + _STEPS_SUFFIX), list):
+            # It stores one of NumPy's numbers as an object with the field `value`.
+            values = [cast("Any", each).get("value") if isinstance(each, dict) else each for each in document.pop(name)]
+            yield {"step": document.pop(name + _STEPS_SUFFIX), name: values}
 
 
 def _loaded(line: str) -> object:

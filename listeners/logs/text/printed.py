@@ -1,4 +1,4 @@
-"""Reading what a script has printed, from a file or as it runs: cutting it into lines, and finding their steps."""
+"""Reading what a script has printed, from a file or as it runs. docs/printed.md has the rules."""
 
 import codecs
 import math
@@ -6,261 +6,252 @@ import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import NamedTuple
 
-from ....common.text import letters
 from ....trackers.events import Event, FrozenDict, MetricsLogged
-from ....trackers.values import STEP_LIMIT
-from ...printed_line import COUNTERS, Count, Value, WantedKeys, announces_recap, name_in, read_line
-from ..base import LogError, Reader, Reading, Request, require_short_line
+from ...printed_line import COUNTERS, Shape, Value, as_number, captured, is_whole, name_in, read_line, shape_of_names
+from ...printed_series import Source, Wanted, best_fit, is_echo, several_series
+from ..base import LogError, Reader, Reading, Request
 from .parser import ROW, Parser, as_date, unknown_step_column
-
-_LINE_END = re.compile(r"(\r{0,2}\n|\r|\x08+\r?)")
-_CONTROL = re.compile(r"\x1b(?:\[[0-?]{0,60}[ -/]{0,4}[@-~]|\][^\x07\x1b]{0,2000}(?:\x07|\x1b\\)|\(B)|\0+")
-_HIDE_CURSOR, _SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
-_BAR = re.compile(r"\d%\||\[\d\d:\d\d[<,:]|\d ━")  # Of tqdm with and without a total, and of Keras.
+from .printed_steps import HIGHEST_COUNT, Axis, Counters
+from .screen import Line, Screen, Tables, may_be_row
 
 _ASK_FOR_PATTERN = r"say which is meant with --pattern, as in 'Test: loss (?P<test_loss>\S+)'"
 _NOTHING_FOUND = (
     "is no log that can be read: no row of column names stands above a row of numbers, "
-    "and no line has a name followed by a number"
+    "and no line has a name followed by a number; --pattern reads any other line"
 )
 
 _DATE = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d")
 _BAR_AT_ZERO = re.compile(r"(?<![a-z:])[ |]0/\d")
-_DIGITS = re.compile(r"\d+")
-_LONGEST_REPEAT = 10_000
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _MOST_NAMES = 10_000
+_MOST_PLANNED = 20_000
+_MOST_SERIES = 20
 _MOST_BEFORE_STEPS = 20
+_MOST_WAITING = 8
+_SHAPES_OF_FREE_TEXT = 8
+_MOST_IN_TURN = 4
 _SHOWN = 200
 
 
-class Line(NamedTuple):
-    """A line without its colours, or one drawing of a progress bar."""
-
-    text: str
-    number: int
-    is_overwritten: bool
-    """Whether the cursor went back to its start."""
-    may_change: bool
-    """Whether it is overwritten, or a part of a progress bar that may be drawn again."""
-
-
-class Screen:
-    """Takes one stream's text in pieces, with its line ends as they are."""
-
-    def __init__(self) -> None:
-        self._pieces: list[str] = []
-        self._length = 0
-        self._returns = ""
-        """Carriage returns that a line feed may follow."""
-        self._number = 1
-        self._redraws = False
-        """False while a carriage return may still be this file's way to end a line."""
-        self._is_cursor_hidden = False
-
-    def feed(self, text: str) -> Iterator[Line]:
-        """The lines that `text` completes."""
-        text = self._returns + text
-        self._returns = "\r" * min(len(text) - len(text.rstrip("\r")), 2)
-        parts = iter(_LINE_END.split(text[: len(text) - len(self._returns)]))
-        for part in parts:
-            self._pieces.append(part)
-            self._length += len(part)
-            require_short_line(self._length, self._number)
-            if end := next(parts, None):
-                yield self._line(end)
-
-    def finish(self) -> Iterator[Line]:
-        """The last line, if it has no end."""
-        yield from self.feed("\n")
-
-    def drop_unfinished_line(self) -> None:
-        self._pieces = []
-        self._length = 0
-
-    def _line(self, end: str) -> Line:
-        text = "".join(self._pieces)
-        number = self._number
-        self.drop_unfinished_line()
-        self._redraws = self._redraws or end != "\r" or (number == 1 and not text)
-        is_overwritten = self._redraws and not end.endswith("\n")
-        if not is_overwritten:
-            self._number += 1
-        # Rich draws several lines again and again, and hides the cursor for that long.
-        self._is_cursor_hidden = self._is_cursor_hidden or _HIDE_CURSOR in text
-        plain = _CONTROL.sub("", text).rstrip()
-        may_change = is_overwritten or self._is_cursor_hidden or _BAR.search(plain) is not None
-        if text.rfind(_SHOW_CURSOR) > text.rfind(_HIDE_CURSOR):
-            self._is_cursor_hidden = False
-        return Line(plain, number, is_overwritten, may_change)
-
-
-class _Counters:
-    """The steps that a log has named so far. `own` are those of the line at hand."""
-
-    def __init__(self, counters: Iterable[str]) -> None:
-        self._order = tuple(counters)
-        self.own: dict[str, Count] = {}
-        self.latest: dict[str, Count] = {}
-        self.highest: dict[str, float] = {}
-        self._last_named: str | None = None
-
-    def next_line(self, counts: Mapping[str, Count]) -> list[str]:
-        """Take in the next line's counts, and return the counters that they move."""
-        self.own = {counter: count for counter, count in counts.items() if 0 <= count.value < STEP_LIMIT / 2**10}
-        moved = [name for name, count in self.own.items() if self.latest.get(name, count).value != count.value]
-        if lasting := {counter: count for counter, count in self.own.items() if count.holds_on}:
-            self.latest |= lasting
-            self._last_named = self._finest(lasting) or self._last_named
-        for counter, count in self.own.items():
-            self.highest[counter] = max(count.value, self.highest.get(counter, 0))
-        return moved
-
-    @property
-    def on_this_line(self) -> str | None:
-        """The finest counter that the line at hand names."""
-        return self._finest(self.own)
-
-    @property
-    def likeliest(self) -> str | None:
-        return self.on_this_line or self._last_named
-
-    def now(self, counter: str) -> Count | None:
-        return self.own.get(counter) or self.latest.get(counter)
-
-    def _finest(self, counts: Mapping[str, Count]) -> str | None:
-        named = [counter for counter in self._order if counter in counts]
-        return next((counter for counter in named if counts[counter].value.is_integer()), named[0] if named else None)
-
-
-class _Axis:
-    """The steps of one key. It keeps to the `counter` that it first finds, and counts its values until then."""
-
-    def __init__(self) -> None:
-        self.counter: str | None = None
-        self.description = "the number of the value, since no step is named"
-        self.is_on_its_lines = False
-        """Whether the counter stood on the line of the first value that had one."""
-        self._only_counts = False
-        self._last = 0
-        self._offset = 0
-        self._previous: tuple[float, float] | None = None
-        """The counter and the epoch at the previous value."""
-
-    def follows_the_log(self, counters: _Counters) -> bool:
-        """Whether a value on the line at hand takes a step that the log names."""
-        counter = self.counter or counters.likeliest
-        count = None if self._only_counts or counter is None else counters.now(counter)
-        if count is None:
-            return False
-        if not count.value.is_integer():  # The Trainer prints epochs such as 0.25.
-            self.counter = None
-            self.is_on_its_lines = False
-            self._only_counts = True
-            self.description = f"the number of the value, since {count.name!r} is not whole"
-        elif self.counter is None:
-            self.is_on_its_lines = counter in counters.own
-            where = "on the same line" if self.is_on_its_lines else "on an earlier line"
-            self.counter = counter
-            self.description = f"{count.name!r} {where}"
-        return self.counter is not None
-
-    def next_step(self, counters: _Counters) -> int:
-        """The step of a value on the line at hand."""
-        count = counters.now(self.counter) if self.counter else None
-        if count is None:
-            self._last += 1
-            return self._last
-        named = counters.now("epoch")
-        epoch = math.floor(named.value) if named else 0
-        if self._previous and epoch > self._previous[1] and count.value <= self._previous[0]:
-            if not self._offset:
-                self.description += ", added up over the epochs"
-            self._offset += int(counters.highest[count.counter])
-            if count.value == 0:  # It counts from 0, so the epoch had one step more than its highest number.
-                self._offset += 1
-        self._previous = (count.value, epoch)
-        self._last = min(self._offset + int(count.value), STEP_LIMIT // 2)
-        return self._last
-
-
 class _Held(NamedTuple):
-    """A value that may yet turn out not to count."""
+    """A value that may yet turn out not to count. `unknown` is as in `Counters`."""
 
     step: int
     value: float
     time: float
+    line: int
+    unknown: Mapping[str, int]
+
+
+@dataclass(eq=False, slots=True)
+class _Series:
+    """The values of one name in lines that are alike."""
+
+    metric: "_Metric"
+    source: Source
+    reading: Reading
+    axis: Axis = field(default_factory=Axis)
+    count: int = 0
+    """How many values it has had, whether or not they were passed on."""
+    opening: list[_Held] | None = field(default_factory=list[_Held])
+    """Its first values, while no step has been named. If one is named soon, they were only mentions."""
+    drawn: _Held | None = None
+    """What a progress bar shows for now."""
+    first: _Held | None = None
+    """If it has come second, its first value waits for another. It may be a mention, or the lines hold free text."""
+    step: int = -1
+    number: str = ""
+    latest: tuple[Source, Line] | None = None
+    """These three are of its latest value."""
+    turn: int = 1
+    turns_before: int = 1
+    """How many values it has had at that step, and at the one before."""
+    is_placed: bool = False
+    """Whether its lines say where in the step they are, as ``[10/500]`` does."""
+    _key: str = ""
+
+    @property
+    def key(self) -> str:
+        """That of its `metric`, or if it has come second, the one that picks it."""
+        if not self._key:
+            first, *others = self.metric.active
+            sources = [each.source for each in (first, *others)]
+            self._key = self.metric.key if self is first else self.source.picked_by(self.metric.key, sources)
+        return self._key
+
+    @property
+    def is_picked(self) -> bool:
+        """False if the key asks for another of a step's values than the latest."""
+        wanted = self.metric.wanted
+        return wanted is None or not wanted.nth or self.source.value.nth > 0 or wanted.nth == self.turn
+
+
+_Found = tuple[Source, _Series, str, float]
+"""A value with its series, as it is printed and as a number."""
+
+
+class _Metric:
+    """The series that a monitored key fits, or that share a name. It is the one of them that has values first."""
+
+    def __init__(self, key: str, wanted: Wanted | None) -> None:
+        self.key = key
+        self.wanted = wanted
+        self.series: list[_Series] = []
+        self.active: list[_Series] = []
+        """Those with values of their own, in the order of their first."""
+        self.latest = ""
+        self.latest_counts: Mapping[str, float] = {}
+        """The latest number, and the counters of its line."""
+        self.is_contested = False
+        """Whether the first series has gone on beside another, which then cannot be a closing remark."""
+        self.problem: str | None = None
+        self.has_free_text = False
+        self.apart: set[tuple[str, ...]] = set()
+        """The words of lines that look like others, but have had another value at the same step."""
+
+    def series_of(self, source: Source, line: Line, *, is_drawn: bool) -> _Series | None:
+        """None if there are too many."""
+        for series in self.series:
+            known = series.source
+            if known.words != source.words and not self.apart.isdisjoint((known.words, source.words)):
+                continue
+            if known.kind == source.kind if self.has_free_text else known.is_like(source, is_drawn=is_drawn):
+                return series
+        if len(self.series) >= _MOST_SERIES:
+            self.series = list(self.active)
+        if len(self.series) >= _MOST_SERIES:
+            return None
+        self.series.append(_Series(self, source, Reading(line[1], line[0][:_SHOWN].strip())))
+        return self.series[-1]
+
+    def is_repeated_by(self, number: str, counts: Mapping[str, float]) -> bool:
+        """Whether a line only says the latest value again, as ``Saving, val_loss 0.5`` does."""
+        is_next_step = counts.keys() == self.latest_counts.keys() and counts != self.latest_counts
+        return bool(self.active) and not is_next_step and is_echo(number, self.latest)
+
+    def is_ambiguous(self, *, final: bool) -> bool:
+        """Whether a monitored key fits several series for sure. A single value after a curve's end is no series."""
+        if self.wanted is None or len(self.active) < 2:
+            return False
+        first, *others = self.active
+        if self.is_contested or any(series.count > 1 for series in others):
+            return True
+        labels = {series.source.value.label for series in self.active} - {""}
+        shares_line = any(series.reading.first_line == first.reading.first_line for series in others)
+        return shares_line or (final and (first.count == 1 or len(labels) > 1))
+
+    def refuse(self, problem: str) -> None:
+        self.problem = self.problem or problem
+        self.is_contested = True
+
+    def require_one_series(self, *, final: bool) -> None:
+        if self.is_ambiguous(final=final):
+            examples = [(one.source, f"line {one.reading.first_line}: {one.reading.example}") for one in self.active]
+            raise LogError(f"{several_series(self.key, examples)}or {_ASK_FOR_PATTERN}")
+        if self.problem:
+            raise LogError(self.problem)
+
+
+@dataclass(slots=True)
+class _Plan:
+    """What is done with the lines of one shape."""
+
+    may_be_row: bool
+    is_rule: bool
+    """Whether they have neither a letter nor a number, as the line below a header."""
+    series: dict[int, tuple[Source, _Series] | None] = field(default_factory=dict[int, tuple[Source, _Series] | None])
+    """By the place of the value, once that has had a number. None if it is not needed."""
+
+
+@dataclass(slots=True)
+class _Stretch:
+    """Lines in a row of one shape, whose values count as they are while the step rises. Most of a long log is such."""
+
+    shape: Shape
+    found: list[_Found]
+    places: list[tuple[str, int]]
+    """Each key, and the place of its number."""
+    step_at: int
+    offset: int
+    step: int
+    numbers: list[str]
     line: Line
+    """These three are of the latest line."""
+    length: int = 0
 
-
-class _Key:
-    """One metric: its steps, and the values that are held back."""
-
-    def __init__(self, name: str, label: str, first_line: int) -> None:
-        self.name = name
-        self.label = label
-        self.first_line = first_line
-        self.axis = _Axis()
-        self.was_assigned = False
-        self.drawn: _Held | None = None
-        """What a progress bar shows for now."""
-        self.before_steps: list[_Held] | None = []
-        """Its first values, while no step has been named. If one is named soon, they were only mentions."""
+    def event(self, numbers: list[str], line: Line, time: float) -> MetricsLogged | None:
+        """None if this next line needs a closer look."""
+        try:
+            step = self.offset + int(numbers[self.step_at])
+            metrics = FrozenDict([(key, float(numbers[at])) for key, at in self.places])
+        except ValueError:
+            return None
+        if not self.step < step < HIGHEST_COUNT or line[3]:
+            return None
+        for count in self.shape.counts:
+            if count.at != self.step_at and numbers[count.at] != self.numbers[count.at]:
+                return None
+        self.step, self.numbers, self.line = step, numbers, line
+        self.length += 1
+        return MetricsLogged(metrics, step, time=time)
 
 
 class PrintedParser(Parser):
-    """Reads the lines of one or more :class:`Screen`. docs/printed.md has the rules."""
+    """Reads the lines of one or more :class:`Screen`.
+
+    From the line on that shows a monitored key to fit two series, it has no more values. The refusal comes at the next
+    pause, so that it can list all series of a stored log.
+    """
 
     keeps_line_ends = True
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._screen = Screen()
-        self._wanted = WantedKeys(request.keys)
+        self._screen = Screen(request)
+        self._wanted = [Wanted(key) for key in request.keys]
         self._step_name = None if request.step_column == ROW else request.step_column
-        if request.step_column == ROW:
-            self._counters = _Counters(())
-        elif self._step_name:
-            self._counters = _Counters([name_in(self._step_name).counter or "step"])
-        else:
-            self._counters = _Counters(COUNTERS)
-        self._keys: dict[str, _Key] = {}
-        self._drawn_at: dict[str, dict[_Key, None]] = {}
-        """For each counter, the keys whose drawing is settled when that moves on."""
-        self._is_recap = self._has_steps = self._is_idle = False
+        order = [name_in(self._step_name).counter or "step"] if self._step_name else COUNTERS
+        self._counters = Counters(() if request.step_column == ROW else order)
+        self._tables = Tables()
+        self._metrics: dict[str, _Metric] = {}
+        self._plans: dict[Shape, _Plan] = {}
+        self._planned = 0
+        self._drawn: dict[_Series, None] = {}
+        self._events: list[MetricsLogged] = []
+        self._above = ""
+        """The latest line that may be a header."""
+        self._under_way: tuple[Shape, list[str], Line] | None = None
+        """The latest line of an evaluation that shows running means. Only its last line counts."""
+        self._shape: Shape | None = None
+        self._stretch: _Stretch | None = None
+        self._date = ("", 0.0)
+        self._is_recap = self._has_steps = self._follows_unknown = False
         request.readings.clear()
+        request.near.update(dict.fromkeys(request.keys, ""))
 
     def feed(self, text: str) -> Iterator[MetricsLogged]:
         return self.read(self._screen.feed(text))
 
     def read(self, lines: Iterable[Line]) -> Iterator[MetricsLogged]:
         """The events that `lines` settle."""
-        for line in self._without_repeats(lines):
-            is_recap = self._is_recap
-            self._is_recap = announces_recap(line.text)
-            if not is_recap or self._request.pattern:
-                yield from self._read_line(line)
-
-    def _without_repeats(self, lines: Iterable[Line]) -> Iterator[Line]:
-        """Of lines that differ only in their numbers and hold nothing that is needed, the last says all: the step."""
-        keys = "".join(self._request.keys)
-        idle_shape = None
-        last = None
-        may_skip = self._request.only and not self._request.pattern and not _DIGITS.search(keys)
-        for line in (line for line in lines if line.text):
-            shape = _DIGITS.sub("0", line.text) if may_skip and len(line.text) < _LONGEST_REPEAT else None
-            if shape is not None and shape == idle_shape:
-                last = line
+        for line in lines:
+            if not line[0]:
                 continue
-            if last is not None:
-                yield last
-            last = None
-            self._is_idle = False
-            yield line
-            idle_shape = shape if self._is_idle else None
-        if last is not None:
-            yield last
+            shape, numbers = read_line(line[0], self._step_name)
+            stretch = self._stretch
+            event = stretch.event(numbers, line, self._time_of(line[0])) if stretch and stretch.shape is shape else None
+            if event is None:
+                self._end_stretch()
+                self._read_line(shape, numbers, line)
+                events, self._events = self._events, []
+                yield from events
+            elif event.metrics:
+                yield event
+        self._end_stretch()
 
     def pause(self, *, final: bool) -> Iterator[MetricsLogged]:
         if final:
@@ -275,147 +266,410 @@ class PrintedParser(Parser):
 
     def release(self, *, final: bool) -> Iterator[MetricsLogged]:
         """What cannot wait any longer. A growing log's first value does wait, since it alone stops nothing."""
-        for key in self._keys.values():
-            if key.before_steps and (final or len(key.before_steps) > 1):
-                yield from self._release_first_values(key)
-            if final and key.drawn:
-                yield from self._release_drawn(key)
+        if final:
+            self._end_evaluation()
+        for metric in self._metrics.values():
+            for series in metric.active:
+                if series.opening and (final or _shows_its_steps(series.opening)):
+                    self._release_opening(series)
+                if final:
+                    self._release_drawn(series)
+                    self._release_first(series)
+            metric.require_one_series(final=final)
+            if final and metric.wanted and len(metric.active) > 1:
+                line = metric.active[1].reading.first_line
+                note = f"the {metric.key!r} in line {line} is left out, since that line is unlike those of its curve"
+                self._request.report_once(("closing", metric.key), note)
+        events, self._events = self._events, []
+        yield from events
 
     def drop_unfinished_line(self) -> None:
         self._screen.drop_unfinished_line()
-        for key in self._keys.values():  # They are the earlier job's too.
-            key.drawn = None
-            key.before_steps = None
+        self._under_way = None
+        for metric in self._metrics.values():  # They are the earlier job's too.
+            for series in metric.series:
+                series.drawn = series.opening = series.first = None
 
-    def _read_line(self, line: Line) -> Iterator[MetricsLogged]:
-        counts: dict[str, Count] = {}
-        values: dict[_Key, float] = {}
-        is_assignment = False  # Whether that is a value depends on its number.
-        for found in read_line(line.text, self._step_name, self._request.pattern):
-            if isinstance(found, Count):
-                counts.setdefault(found.counter, found)
-                continue
-            is_assignment = found.is_assigned
-            key = self._key_of(found, line)
-            if key is not None:
-                first = values.setdefault(key, found.value)
-                if repr(first) != repr(found.value) and key.name in self._request.keys:
-                    raise LogError(f"line {line.number} has two values for {key.name!r}; {_ASK_FOR_PATTERN}")
-        self._is_idle = not values and not is_assignment
-        if line.may_change and _BAR_AT_ZERO.search(line.text):
-            # Nothing has been computed in this step, so these are the last one's. Rich's bar may show them only now.
-            if self._counters.likeliest in counts:  # A key that is new gets that step before the counter moves on.
-                new = [key for key in values if key.axis.counter is None and key.axis.follows_the_log(self._counters)]
-                yield from self._place({key: values[key] for key in new}, line)
-            for key, value in values.items():
-                if key.drawn:
-                    key.drawn = key.drawn._replace(value=value)
-            values = {key: value for key, value in values.items() if not key.drawn}
-        for counter in self._counters.next_line(counts):
-            for key in self._drawn_at.pop(counter, ()):
-                yield from self._release_drawn(key)
-        self._has_steps = self._has_steps or self._counters.likeliest is not None
-        yield from self._place(values, line)
+    # From a line to its named numbers
 
-    def _place(self, values: dict[_Key, float], line: Line) -> Iterator[MetricsLogged]:
-        """Give `values` the step at which the counters stand, and hold back those that may yet change."""
-        if not values:
+    def _read_line(self, shape: Shape, numbers: list[str], line: Line) -> None:
+        text = line[0]
+        is_again, self._shape = shape is self._shape, shape
+        plan = self._plan(shape, text)
+        is_recap, self._is_recap = self._is_recap, shape.announces_recap
+        if shape.is_bar:
+            line = (text, line[1], line[2], True)
+        if self._request.pattern:
+            shape, numbers = self._captured(self._request.pattern, text, shape, numbers)
+        elif is_recap:
             return
-        line = line._replace(text=line.text[:_SHOWN])  # It may be held, once for each key.
-        date = _DATE.search(line.text, 0, 60)
-        time = (as_date(date[0]) or 0.0) if date else 0.0
-        self._request.note_start(time)
-        settled: dict[int, dict[str, float]] = {}
-        for key, value in values.items():
-            has_step = key.axis.follows_the_log(self._counters)
-            if not has_step and line.is_overwritten:
+        elif plan.may_be_row and (row := self._tables.read(text, self._above)):
+            shape = shape_of_names(row.names, self._step_name, row.heading)
+            numbers = row.cells
+            for count in shape.counts:
+                numbers[count.at] = numbers[count.at].partition("/")[0]
+        if not plan.is_rule:
+            self._above = text
+        if shape.has_means:
+            self._follow_evaluation(shape, numbers, line)
+        elif shape.values or shape.counts or shape.others:
+            if self._under_way and (shape.counts or shape.position is not None or not self._has_steps):
+                self._end_evaluation()
+            found = self._read_numbers(shape, numbers, line)
+            if is_again and shape is self._shape and not (plan.may_be_row or line[3]):
+                self._stretch = self._begin_stretch(shape, found, numbers, line)
+
+    def _begin_stretch(self, shape: Shape, found: list[_Found], numbers: list[str], line: Line) -> _Stretch | None:
+        counter = self._counters.likeliest
+        count = next((count for count in shape.counts if count.counter == counter), None)
+        if count is None or counter not in self._counters.own or self._drawn or self._follows_unknown:
+            return None
+        own = int(self._counters.own[count.counter])
+        step = found[0][1].step if found else own
+        needed = [value for value in shape.values if self._plan(shape, line[0]).series.get(value.at, True)]
+        if len(needed) > len(found):
+            return None
+        for source, series, _, _ in found:
+            is_plain = series.axis.counter == counter and not series.axis.is_numbered and not source.value.has_unit
+            is_alone = series.metric.active == [series] and series.is_picked and not series.metric.problem
+            if not (is_plain and is_alone and series.step == step and series.turn == series.turns_before == 1):
+                return None
+        places = [(series.key, source.value.at) for source, series, _, _ in found]
+        return _Stretch(shape, found, places, count.at, step - own, step, numbers, line)
+
+    def _end_stretch(self) -> None:
+        """Bring the counters and the series to where its last line has left them."""
+        stretch, self._stretch = self._stretch, None
+        if stretch and stretch.length:
+            self._counters.next_line(stretch.shape, stretch.numbers)
+            for source, series, _, _ in stretch.found:
+                series.step = series.axis.next_step(self._counters, {})
+                series.number = series.metric.latest = stretch.numbers[source.value.at]
+                series.metric.latest_counts = self._counters.own
+                series.count += stretch.length
+                self._note(series, series.step, stretch.line[1], stretch.length)
+
+    def _plan(self, shape: Shape, text: str) -> _Plan:
+        if plan := self._plans.get(shape):
+            return plan
+        self._planned += 10 + len(shape.words)
+        if self._planned > _MOST_PLANNED:
+            self._plans.clear()
+            self._planned = 0
+        for key, near in self._request.near.items():
+            if not near and key not in self._request.seen and _mentions(text, Wanted(key).name):
+                self._request.near[key] = text[:_SHOWN].strip()
+        plan = self._plans[shape] = _Plan(may_be_row(text), not any(map(str.isalnum, text)))
+        return plan
+
+    def _captured(self, pattern: re.Pattern[str], text: str, whole: Shape, all_: list[str]) -> tuple[Shape, list[str]]:
+        """What the `pattern` finds. Unless it has a group for the step, the `whole` line's counters count."""
+        found = list(captured(pattern, text))
+        only = self._wanted[0].key if len(self._wanted) == 1 else "value"
+        shape = shape_of_names(tuple(only if name == "value" else name for name, _ in found), self._step_name)
+        numbers = [number for _, number in found]
+        if any(name_in(group).counter for group in pattern.groupindex) or shape.counts:
+            return shape, numbers
+        counts = [count._replace(at=count.at + len(numbers)) for count in whole.counts]
+        others = [(name, at + len(numbers)) for name, at in whole.others]
+        return replace(shape, counts=counts, others=others, is_evaluation=whole.is_evaluation), numbers + all_
+
+    def _follow_evaluation(self, shape: Shape, numbers: list[str], line: Line) -> None:
+        at = shape.position or 0
+        done, total = (as_number(number) or 0 for number in numbers[at : at + 2])
+        if self._under_way:
+            earlier, its_numbers, _ = self._under_way
+            if earlier.heading != shape.heading or done <= (as_number(its_numbers[earlier.position or 0]) or 0):
+                self._end_evaluation()
+        self._under_way = (shape, numbers, line)
+        if done >= total:
+            self._end_evaluation()
+
+    def _end_evaluation(self) -> None:
+        last, self._under_way = self._under_way, None
+        if last:
+            self._read_numbers(*last)
+
+    # From named numbers to their series
+
+    def _read_numbers(self, shape: Shape, numbers: list[str], line: Line) -> list[_Found]:
+        counters = self._counters
+        found = self._values_in(shape, numbers, line)
+        if line[3] and _BAR_AT_ZERO.search(line[0]):
+            found = self._without_last_steps(found, shape, line)
+        before = dict(counters.latest) if self._drawn else None
+        counters.next_line(shape, numbers)
+        if before is not None:
+            for series in list(self._drawn):
+                if before.get(series.axis.counter or "") != counters.latest.get(series.axis.counter or ""):
+                    self._release_drawn(series)
+        self._has_steps = self._has_steps or (bool(counters.latest or found) and counters.likeliest is not None)
+        if self._follows_unknown or not self._has_steps:
+            counters.note_unknown(shape, numbers)
+        if found:
+            self._place(found, line)
+        return found
+
+    def _values_in(self, shape: Shape, numbers: list[str], line: Line) -> list[_Found]:
+        known = self._plan(shape, line[0]).series
+        found: list[_Found] = []
+        for value in shape.values:
+            bound = known.get(value.at, False)
+            if bound is None:
                 continue
-            self._require_one_counter(key, line)
-            step = key.axis.next_step(self._counters)
-            if key.drawn and key.drawn.step != step:
-                yield from self._release_drawn(key)
-            key.drawn = _Held(step, value, time, line) if has_step and line.may_change else None
-            if key.drawn and key.axis.counter:
-                self._drawn_at.setdefault(key.axis.counter, {})[key] = None
-            if has_step:
-                key.before_steps = None
-            if key.before_steps is not None and not self._has_steps:
-                key.before_steps.append(_Held(step, value, time, line))
-                if len(key.before_steps) > _MOST_BEFORE_STEPS:
-                    yield from self._release_first_values(key)
-            elif key.drawn is None:
-                yield from self._release_first_values(key)
-                settled.setdefault(step, {})[key.name] = value
-                self._note(key, step, line)
-        for step, metrics in settled.items():
-            yield MetricsLogged(FrozenDict(metrics), step, time=time)
+            number = numbers[value.at]
+            amount = as_number(number)
+            if amount is None:
+                self._refuse_decimal_comma(Source(value, shape), number, line)
+            elif value.has_unit and is_whole(number):
+                continue
+            elif bound := bound or self._bind(value, shape, number, line, known):
+                found.append((bound[0], bound[1], number, amount))
+        return found
 
-    def _key_of(self, found: Value, line: Line) -> _Key | None:
-        """None if it is no value, or one that is not needed."""
-        labelled = found.labelled
-        name = self._wanted.key_of(found)
-        if found.name == "value" and self._request.pattern:
-            name = self._wanted.only or name
-        is_wanted = name is not None
-        name = name or labelled
-        key = self._keys.get(name)
-        if found.is_placeholder and not (key and key.was_assigned):
+    def _bind(
+        self, value: Value, shape: Shape, number: str, line: Line, known: dict[int, tuple[Source, _Series] | None]
+    ) -> tuple[Source, _Series] | None:
+        """Find the series of a `value`, and make it `known`. None if this number is no value, or is not needed."""
+        source, request = Source(value, shape), self._request
+        wanted = best_fit(self._wanted, source) if self._wanted else None
+        key = wanted.key if wanted else value.labelled
+        metric = self._metrics.get(key)
+        amount = as_number(number) or 0.0
+        # `val_loss = 0.0` is source code, unless real values came in that form before it.
+        is_placeholder = shape.is_assignment and (math.isinf(amount) or amount.is_integer())
+        if is_placeholder and not (metric and any(each.source.shape.is_assignment for each in metric.active)):
             return None
-        if found.is_doubtful and key is None and not is_wanted:
+        if not value.mark and metric is None and wanted is None and is_whole(number):
             return None
-        if not is_wanted and name not in self._request.seen and len(self._request.seen) >= _MOST_NAMES:
-            self._request.report_once(
-                "names", f"a printed log has more than {_MOST_NAMES:,} names; the rest are left out"
+        known[value.at] = None
+        if wanted is None and key not in request.seen and len(request.seen) >= _MOST_NAMES:
+            request.report_once("names", f"a printed log has more than {_MOST_NAMES:,} names; the rest are left out")
+        elif (wanted or key not in request.keys) and request.needs(key):
+            metric = metric or self._metrics.setdefault(key, _Metric(key, wanted))
+            if series := metric.series_of(source, line, is_drawn=line[3]):
+                known[value.at] = (source, series)
+            else:
+                request.report_once("series", f"{key!r} is in too many kinds of line; the later ones are left out")
+        return known[value.at]
+
+    def _refuse_decimal_comma(self, source: Source, number: str, line: Line) -> None:
+        """Unless the key has had decimal points, in which case the line is only garbled."""
+        wanted = best_fit(self._wanted, source) if _DECIMAL_COMMA.fullmatch(number) else None
+        if wanted and not (wanted.key in self._metrics and "." in self._metrics[wanted.key].latest):
+            raise LogError(f"line {line[1]}: {wanted.key!r} is {number}; print it with a decimal point")
+
+    def _without_last_steps(self, found: list[_Found], shape: Shape, line: Line) -> list[_Found]:
+        """A bar at zero shows the values of the step before. Rich's may show them only now."""
+        if any(count.counter == self._counters.likeliest for count in shape.counts):
+            self._place([each for each in found if each[1].axis.counter is None], line)
+        for _, series, _, value in found:
+            if series.drawn:
+                series.drawn = series.drawn._replace(value=value)
+        return [each for each in found if not each[1].drawn]
+
+    # From the values of series to events
+
+    def _place(self, found: list[_Found], line: Line) -> None:
+        """Pass on those values that count now, with one event for each step."""
+        time = self._time_of(line[0])
+        by_step: dict[int, dict[str, float]] = {}
+        for source, series, number, value in found:
+            if settled := self._take(series, source, number, _Held(0, value, time, line[1], {}), line):
+                by_step.setdefault(settled.step, {})[settled.key] = value
+                self._note(settled, settled.step, line[1])
+        self._events += [MetricsLogged(FrozenDict(metrics), step, time=time) for step, metrics in by_step.items()]
+
+    def _take(self, series: _Series, source: Source, number: str, held: _Held, line: Line) -> _Series | None:
+        """Give a value its step. Returns its series if it counts now, and else drops it or holds it back."""
+        metric, counters = series.metric, self._counters
+        if not series.count and metric.is_repeated_by(number, counters.own):
+            return None
+        has_step = series.axis.counter is not None or self._find_counter(series)
+        if line[2] and not has_step:
+            return None
+        is_opening = series.opening is not None
+        step = 0 if is_opening else series.axis.next_step(counters, counters.unknown)
+        is_drawn = has_step and line[3]
+        if series.drawn and series.drawn.step != step:
+            self._release_drawn(series)
+        if not is_drawn and not is_opening:
+            if step == series.step and (other := self._set_apart(series, source, number, line)):
+                return self._take(other, source, number, held, line)
+            self._count_turn(series, source, step, number)
+            series.latest = (source, line)
+        series.count += 1
+        series.number = metric.latest = number
+        metric.latest_counts = counters.own
+        series.drawn = None
+        is_alone = series.count > 1 and len(metric.active) == 1 and not metric.problem
+        if is_alone and not is_drawn and not is_opening:
+            return series if series.is_picked else None
+        held = held._replace(step=step, unknown=counters.unknown)
+        counts = is_alone or self._admit(series, held)
+        if series.opening is not None:
+            series.opening.append(held)
+            if len(series.opening) > _MOST_BEFORE_STEPS:
+                self._release_opening(series)
+        elif counts and is_drawn:
+            series.drawn = held
+            self._drawn[series] = None
+        return series if counts and not is_drawn and not is_opening and series.is_picked else None
+
+    def _find_counter(self, series: _Series) -> bool:
+        """Whether the log names a step for a series that has had none. What came before that was only mentioned."""
+        if not self._has_steps:
+            return False
+        if series.opening and len(series.opening) > 2 and series.axis.find_unknown([e.unknown for e in series.opening]):
+            self._release_opening(series)
+        has_counter = series.axis.find_counter(self._counters)
+        if has_counter:
+            self._drop_mentions(series.metric)
+        self._release_opening(series)
+        return has_counter
+
+    def _drop_mentions(self, metric: _Metric) -> None:
+        for series in [series for series in metric.active if series.opening]:
+            metric.active.remove(series)
+            series.opening, series.count = [], 0
+
+    def _set_apart(self, series: _Series, source: Source, number: str, line: Line) -> _Series | None:
+        """Lines that look alike are two series if each has its own value at a step. Returns a new one for `source`."""
+        if series.latest is None or series.turn > 1 or series.turns_before > 1 or is_echo(number, series.number):
+            return None
+        earlier, its_line = series.latest
+        if earlier.words == source.words:
+            return None
+        odd, odd_line = (earlier, its_line) if source.words == series.source.words else (source, line)
+        series.metric.apart.add(odd.words)
+        self._plans.clear()
+        other = series.metric.series_of(odd, odd_line, is_drawn=False)
+        if other is not None and odd is not source and not other.count:
+            other.count = 1
+            series.metric.active.append(other)
+        return other if odd is source and other is not series else None
+
+    def _count_turn(self, series: _Series, source: Source, step: int, number: str) -> None:
+        """Lines of one shape may take turns, as training's and validation's do. Then each step has as many values."""
+        metric = series.metric
+        if step == series.step:
+            series.turn += not is_echo(number, series.number) or bool(metric.wanted and metric.wanted.nth)
+            series.is_placed |= source.shape.position is not None or any("batch" in w for w in source.words)
+        else:
+            is_regular = 1 < series.turn == series.turns_before <= _MOST_IN_TURN and not series.is_placed
+            if is_regular and metric.wanted and not metric.wanted.nth and not self._request.pattern:
+                metric.refuse(
+                    f"{metric.key!r} has {series.turn} values at each step, in lines such as {series.reading.example!r}"
+                    f". Monitor '{metric.wanted.name}#1' for the first of them, '{metric.wanted.name}#2' for the second"
+                    f", or {_ASK_FOR_PATTERN}"
+                )
+            series.turns_before, series.turn = series.turn, 1
+        if step < series.step and series.axis.unknown and metric.wanted:
+            metric.refuse(
+                f"{series.axis.unknown!r} was taken for the step of {metric.key!r}, but goes back from {series.step} "
+                f"to {step}. If that is a restart, say --step-column {series.axis.unknown!r}; else --step-column {ROW}"
             )
-            return None
-        if not self._request.needs(name):
-            return None
-        label = "" if letters(labelled) == letters(name) else found.label
-        key = key or self._keys.setdefault(name, _Key(name, label, line.number))
-        key.was_assigned |= found.is_assigned
-        if key.label != label:
-            one, other = (f"{each} {found.name}".lstrip() for each in (key.label, label))
-            raise LogError(
-                f"{name!r} could be {one!r} in line {key.first_line} or {other!r} in line {line.number}; "
-                f"monitor {(other if label else one)!r}, or {_ASK_FOR_PATTERN}"
-            )
-        return key
+        series.step = step
 
-    def _require_one_counter(self, key: _Key, line: Line) -> None:
-        own = self._counters.on_this_line
-        counter = key.axis.counter
-        if own and key.axis.is_on_its_lines and counter not in self._counters.own and key.name in self._request.keys:
-            both = f"by {counter} in line {key.first_line}, and by {own} in line {line.number}"
-            raise LogError(f"{key.name!r} goes {both}; {_ASK_FOR_PATTERN}")
+    def _admit(self, series: _Series, held: _Held) -> bool:
+        """Whether a value counts, of a series that is new or is one of several."""
+        metric = series.metric
+        if series.count == 1:
+            metric.active.append(series)
+        elif series.count == 2 and metric.wanted and series is metric.active[-1] and _are_mentions(metric.active[:-1]):
+            opening = series.opening
+            self._drop_mentions(metric)
+            metric.active, series.opening, series.count = [series], opening, 2
+        first = metric.active[0]
+        if series is first:
+            metric.is_contested |= len(metric.active) > 1
+            return metric.wanted is None or not metric.is_contested
+        if series.count == 1 and series.opening is None:
+            series.first = held
+            self._join_free_text(metric)
+            return False
+        self._release_first(series)
+        return metric.wanted is None
 
-    def _release_drawn(self, key: _Key) -> Iterator[MetricsLogged]:
-        drawn, key.drawn = key.drawn, None
-        return self._events(key, [drawn] if drawn else [])
+    def _join_free_text(self, metric: _Metric) -> None:
+        """If each value has come in a line of another shape and at a later step, they are all one series."""
+        first, *others = metric.active
+        if len(others) < _SHAPES_OF_FREE_TEXT or any(each.count > 1 for each in metric.active):
+            return
+        steps = [each.step for each in metric.active]
+        is_one_kind = all(each.source.kind == first.source.kind and each.first for each in others)
+        if is_one_kind and all(earlier < later for earlier, later in pairwise(steps)):
+            metric.has_free_text = True
+            metric.series, metric.active = [first], [first]
+            first.count, first.step = len(steps), steps[-1]
+            self._plans.clear()
+            self._emit(first, [each.first for each in others if each.first])
 
-    def _release_first_values(self, key: _Key) -> Iterator[MetricsLogged]:
-        held, key.before_steps = key.before_steps, None
-        return self._events(key, held or [])
+    def _release_opening(self, series: _Series) -> None:
+        held, series.opening = series.opening or [], None
+        self._follows_unknown |= series.axis.find_unknown([each.unknown for each in held])
+        for each in held:
+            step = series.axis.next_step(self._counters, each.unknown)
+            self._count_turn(series, series.source, step, repr(each.value))
+            series.number = repr(each.value)
+            if series.is_picked:
+                self._emit(series, [each._replace(step=step)])
 
-    def _events(self, key: _Key, held: list[_Held]) -> Iterator[MetricsLogged]:
-        for step, value, time, line in held:
-            self._note(key, step, line)
-            yield MetricsLogged(FrozenDict({key.name: value}), step, time=time)
+    def _release_drawn(self, series: _Series) -> None:
+        self._drawn.pop(series, None)
+        drawn, series.drawn = series.drawn, None
+        self._emit(series, [drawn] if drawn else [])
 
-    def _note(self, key: _Key, step: int, line: Line) -> None:
-        reading = self._request.readings.get(key.name) or Reading(line.number, line.text.strip())
-        if reading.values > 0 and step == reading.last_step:
-            reading.repeats += 1
-        reading.values += 1
-        reading.last_line = line.number
+    def _release_first(self, series: _Series) -> None:
+        first, series.first = series.first, None
+        self._emit(series, [first] if first else [])
+
+    def _emit(self, series: _Series, held: list[_Held]) -> None:
+        metric = series.metric
+        if held and (metric.wanted is None or (series is metric.active[0] and not metric.is_contested)):
+            for step, value, time, line, _ in held:
+                self._note(series, step, line)
+                self._events.append(MetricsLogged(FrozenDict({series.key: value}), step, time=time))
+
+    def _note(self, series: _Series, step: int, line: int, count: int = 1) -> None:
+        reading = series.reading
+        reading.repeats += reading.values > 0 and step == reading.last_step
+        reading.values += count
+        reading.last_line = line
         reading.last_step = step
-        reading.step = key.axis.description
-        self._request.readings[key.name] = reading  # Last, since another thread may look.
+        reading.step = series.axis.description
+        self._request.seen.add(series.key)
+        self._request.readings[series.key] = reading  # Last, since another thread may look.
+
+    def _time_of(self, text: str) -> float:
+        date = _DATE.search(text, 0, 60)
+        if date and date[0] != self._date[0]:
+            self._date = (date[0], as_date(date[0]) or 0.0)
+            self._request.note_start(self._date[1])
+        return self._date[1] if date else 0.0
+
+
+def _are_mentions(earlier: list[_Series]) -> bool:
+    return all(series.opening and series.count == 1 for series in earlier)
+
+
+def _shows_its_steps(opening: list[_Held]) -> bool:
+    """Whether a growing log's first values may be passed on. It takes a few to tell if a number rises with them."""
+    if not opening[0].unknown:
+        return len(opening) > 1
+    return len(opening) >= _MOST_WAITING or (len(opening) > 2 and Axis().find_unknown([e.unknown for e in opening]))
+
+
+def _mentions(text: str, name: str) -> bool:
+    words = [word for word in re.split(r"[\W_]+", name.casefold()) if word]
+    return bool(words) and len(text) < 10 * _SHOWN and all(word in text.casefold() for word in words)
 
 
 class StreamReader(Reader):
     """Other threads hand it bytes. It keeps only the events, and only until the next poll."""
 
     def __init__(self, request: Request) -> None:
+        self._request = request
         self._parser = PrintedParser(request)
         self._lock = threading.Lock()
         self._events: deque[Event] = deque()
@@ -426,7 +680,7 @@ class StreamReader(Reader):
     def add_stream(self) -> Callable[[bytes], None]:
         """A function that takes the bytes of one stream, and no bytes at its end. It never raises."""
         decoder = codecs.getincrementaldecoder("utf-8-sig")("replace")
-        screen = Screen()
+        screen = Screen(self._request)
         self._open_streams += 1
 
         def take(data: bytes) -> None:

@@ -13,16 +13,19 @@ from pathlib import Path
 from ....common.text import NUL_PROBLEM, decoder_for, letters
 from ....trackers.backends.csv import HEADER
 from ....trackers.events import Event, MetricsLogged
-from ...printed_line import Count, read_line
+from ...printed_line import as_number, is_whole, read_line
+from ...printed_series import Wanted
 from ..base import CHUNK_BYTES, GrowingFile, LogError, Reader, Request
-from .json import HISTORY_START, JSONColumnsParser, JSONLinesParser, JSONListParser, is_columns
+from .json import COMMENTS, HISTORY_START, JSONColumnsParser, JSONLinesParser, JSONListParser, is_columns
 from .parser import ROW, Parser, is_number, step_column
-from .printed import PrintedParser, Screen
+from .printed import PrintedParser
+from .screen import Screen, Tables, may_be_row
 from .table import MOST_LINES_ABOVE, OwnTableParser, TableParser, find_header, split
 
 _LIST_OF_RECORDS = re.compile(r"\[\s*(\{|\]|$)")
 _OBJECT = re.compile(r'\s*\{\s*"')
-_OBJECT_OF_LISTS = re.compile(r'\{\s*"[^"\n]*"\s*:\s*\[(?!\[\[)')
+_OBJECT_OF_LISTS = re.compile(r'\{\s*"[^"\n]*"\s*:\s*(?:\{\s*"(?:steps|values|timestamps)"\s*:\s*)?\[(?!\[\[)')
+_FOR_PEOPLE = re.compile(r" \| |^[^,;\t]{0,40}(?:\d\d:\d\d:\d\d|\bINFO\b)")  # A drawn table, or a logger's prefix.
 _LINES_LOOKED_AT = 2 * MOST_LINES_ABOVE
 _JSON_WITHIN = 20
 
@@ -135,7 +138,8 @@ def _parser_for(path: Path, request: Request, head: bytes, *, must_choose: bool)
         return PrintedParser(request) if len(head) >= 4 or must_choose else None  # A byte-order mark has up to four.
     if head.startswith(HEADER):
         return OwnTableParser(path, request)
-    text = decoder_for(head, "replace").decode(head).lstrip()
+    whole = decoder_for(head, "replace").decode(head).lstrip()
+    text = COMMENTS.sub("", whole, count=1)
     first, has_line, _ = text.partition("\n")
     if _LIST_OF_RECORDS.match(first) or (first.startswith("{") and HISTORY_START.search(first)):
         return JSONListParser(path, request) if has_line or len(first) > 1 else None
@@ -147,7 +151,7 @@ def _parser_for(path: Path, request: Request, head: bytes, *, must_choose: bool)
             return JSONColumnsParser(path, request) if document is not None or must_choose else None
         if not rest and first.rstrip() == "{":  # Unless it is a config, and the script prints more below it.
             return JSONListParser(path, request) if must_choose or HISTORY_START.search(text) else None
-    lines = text.split("\n", _LINES_LOOKED_AT)
+    lines = whole.split("\n", _LINES_LOOKED_AT)
     lines = lines if must_choose and len(lines) <= _LINES_LOOKED_AT else lines[:-1]
     must_choose = must_choose or len(lines) >= _LINES_LOOKED_AT
     # It takes as long as reading thousands of rows, and most tables are evident without it.
@@ -169,13 +173,20 @@ class _Printed:
 
     def __init__(self, lines: list[str], request: Request) -> None:
         self.has_key = self.has_series = self.is_evident = False
-        wanted = [letters(key) for key in request.keys]
+        wanted = [letters(Wanted(key).name) for key in request.keys]
         earlier: set[str] = set()
-        for line in Screen().feed("".join(f"{line[:2000]}\n" for line in lines)):
-            found = list(read_line(line.text))
-            names = {each.name for each in found if not isinstance(each, Count) and not each.is_placeholder}
-            has_step = any(isinstance(each, Count) and each.holds_on for each in found)
+        tables, above = Tables(), ""
+        looks_for_columns = wanted and "\0" not in "".join(lines[:1])
+        for text, *_ in Screen(request).feed("".join(f"{line[:2000]}\n" for line in lines)):
+            shape, numbers = read_line(text)
+            values = [value for value in shape.values if as_number(numbers[value.at]) is not None]
+            may_be_code = [value for value in values if shape.is_assignment or value.has_unit]
+            names = {value.name for value in values if value not in may_be_code or not is_whole(numbers[value.at])}
+            has_step = any(count.holds_on for count in shape.counts)
             self.has_key |= any(letters(name).endswith(key) for name in names for key in wanted)
+            row = tables.read(text, above) if looks_for_columns and may_be_row(text) else None
+            above = text if any(map(str.isalnum, text)) else above
+            self.has_key |= row is not None and any(letters(name) in wanted for name in row.names)
             self.is_evident |= self.has_key or bool(names and has_step) or not earlier.isdisjoint(names)
             self.has_series |= has_step and not earlier.isdisjoint(names)
             earlier |= names
@@ -189,7 +200,7 @@ def _is_table(lines: list[str], request: Request, printed: Callable[[], _Printed
     names = [name.strip() for name in split(lines[header.line], header.delimiter) or ()]
     below = (split(line, header.delimiter) or line.split(header.delimiter) for line in lines[header.line + 1 :])
     rows = [any(map(is_number, cells)) for cells in below if any(map(str.strip, cells))]
-    if _Printed(lines[: header.line], request).has_series:
+    if _FOR_PEOPLE.search(lines[header.line]) or _Printed(lines[: header.line], request).has_series:
         return False
     has_key = not {*map(letters, names)}.isdisjoint(map(letters, request.keys))
     if has_key or (len(names) > 1 and step_column(names, chosen) is not None):

@@ -186,6 +186,23 @@ def test_a_monitored_name_needs_no_mark_before_its_number(logger):
     assert should_stop(6).reason == "early_stopping"
 
 
+def test_two_kinds_of_message_with_a_monitored_name_are_refused_with_the_keys_that_pick_them(logger):
+    either, picked = (EarlyStopping(attach(logger), key, mode="min", patience=1) for key in ("loss", "acc with ema"))
+    for step in (1, 2):
+        logger.info("[train] step=%d loss=%f acc=9.5", step, 9 - step)
+        logger.info("[val] EMA: step=%d loss=%f acc=%f", step, step, step)
+    with pytest.raises(MissingMetricError, match=r"'val loss' for .\[val\] EMA: step=2"):
+        either(2)
+    assert picked(2).reason == "early_stopping"
+
+
+def test_a_single_message_of_another_kind_neither_counts_nor_raises(logger):
+    should_stop = EarlyStopping(logger, "loss", mode="min", patience=1)
+    for message in ["step=1 loss=3", "Reference: step=2 loss=0", "step=3 loss=2", "Saved: loss=2", "step=4 loss=1"]:
+        logger.info(message)
+    assert not should_stop(4)
+
+
 def test_a_pattern_of_the_users_own(logger):
     with pytest.raises(ConfigError, match="pattern: needs named groups"):
         attach(logger, pattern=r"loss (\S+)")

@@ -22,6 +22,25 @@ TEXTS = {
 }
 
 
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"loss": {"steps": [5, 9], "values": [3, 2]}, "acc": {"steps": [7], "values": [0.5]}},
+        {"acc": [{"dtype": "float64", "value": 0.5}], "acc_T": [7], "loss": [3, 2], "loss_T": [5, 9]},
+    ],
+)
+def test_each_metric_of_sacred_has_its_own_steps(document, indent):
+    assert series(write("a.json", json.dumps(document, indent=indent))) == {"loss": [(5, 3), (9, 2)], "acc": [(7, 0.5)]}
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("document", [{"loss": [3, 2]}, [{"loss": 3}, {"loss": 2}]])
+def test_comments_may_stand_above_a_document(document, indent):
+    text = "# run 7, loss 9.5\n\n" + json.dumps(document, indent=indent)
+    assert series(write("a.json", text)) == {"loss": [(1, 3), (2, 2)]}
+
+
 @pytest.mark.parametrize("form", TEXTS)
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_each_form_as_people_save_it(form, encoding, newline):

@@ -11,6 +11,7 @@ import pytest
 from resultbus.listeners import LogError, read_log
 from resultbus.listeners.logs.base import MAX_LINE, Request
 from resultbus.listeners.logs.reading import Log
+from resultbus.listeners.logs.text import printed
 from resultbus.listeners.logs.text.printed import StreamReader
 from resultbus.policies import replay
 from support import readers
@@ -50,6 +51,17 @@ FORMS = [
     ("Epoch {}\nTrain: loss=3.5\nVal: loss={}", "val loss"),
     ("Train Epoch: {} [0/600 (0%)]\tLoss: 2.3\n\nTest set: Average loss: {}, Accuracy: 9/10 (90%)", "Average loss"),
     ("val_loss = {1}", "val_loss"),
+    ("\rTrain: 100%|#| 9/9 [00:01<00:00, 9.5it/s, lr=0.1]epoch {} val_loss {}", "val_loss"),
+    ("Validation loss after epoch {}: {}", "validation loss"),
+    ("Epoch(val) [{}][3/3]  AP: {}  AP .5: 0.9  AP (M): 0.8", "AP"),
+    ("Epoch[{}] mAP@0.5: 0.9, mAP@0.5:0.95: {}", "mAP@0.5:0.95"),
+    ('stats: {{"epoch": "{}/9", "loss": {}, "mode": "val_epoch"}}', "val loss"),
+    ("Iter(train) [{}/5000] lr: 0.1\nIter(val) [7/7] mIoU: {}", "mIoU"),
+    ("Epoch {0}\nTest: [0/8] acc 0.9 (0.9)\nTest: [7/8] acc 0.1 ({1})\nEpoch {0} is over", "test acc"),
+    ("epoch {0} val_loss {1}\nSaving, val_loss: {1}", "val_loss"),
+    ("12:00:01 - Epoch  Train Loss  Test Loss\n12:00:02 - {}  9.5  {}", "test loss"),
+    ("Loading\n| epoch | lr | AP |\n|:--|--|--:|\n| {} | 0.1 | {} |", "AP"),
+    ("Epoch  loss\n {}/9  9.5: 100%|##| 9/9\n  Class  P  mAP): 100%|##| 2/2\n  all  0.1  {}\nDone", "mAP"),
     ("warmup steps 7, every 3 epochs, loss {1}", "loss"),
 ]
 
@@ -110,6 +122,15 @@ def test_what_only_begins_like_json_or_a_table(config):
         ("epochs: 10\nloss 1.5\nloss 1.5", [1, 2]),
         ("{'loss': 1.5, 'epoch': 0.5}\n{'loss': 1.5, 'epoch': 1.0}\n{'loss': 1.5, 'epoch': 1.5}", [1, 2, 3]),
         ("{'loss': 1.5, 'epoch': 0}\n{'loss': 1.5, 'epoch': 0.5}\n{'loss': 1.5, 'epoch': 1}", [0, 1, 2]),
+        ("round 5 loss 1.5\nround 10 loss 1.5\nround 20 loss 1.5", [5, 10, 20]),
+        ("seed: 7\nt: 30\nloss 1.5\nt: 70\nloss 1.5\nt: 90\nloss 1.5", [30, 70, 90]),
+        ("correct 7 loss 1.5\ncorrect 9 loss 1.5\ncorrect 8 loss 1.5", [1, 2, 3]),
+        ("E  #  loss\n0  0  1.5\n1  200  1.5\nsaved\n3  400  1.5", [0, 200, 400]),
+        (
+            "".join(f"epoch {e} step {s} loss 1.5\n" for e in (1, 2, 3, 2) for s in (5, 9)),
+            [5, 9, 14, 18, 23, 27, 14, 18],
+        ),
+        ("".join(f"{{'loss': 1.5, 'epoch': {e}}}\n" for e in (0.5, 1.0, 1.5, 1.0, 1.5)), [1, 2, 3, 2, 3]),
         ("step 1e+06 loss 1.5\nstep 2,000,000 loss 1.5", [10**6, 2 * 10**6]),
     ],
 )
@@ -160,11 +181,18 @@ def test_a_first_value_belongs_to_its_epoch_whenever_richs_timer_draws_it(end_of
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (two("epoch {} loss 9.5 loss {}"), "line 1 has two values for 'loss'; say which is meant with --pattern"),
-        (two("Epoch {}\n[train] loss 9.5\n[val] loss {}"), "could be 'train loss' in line 2 or 'val loss' in line 3"),
-        ("step 5 loss 0.5\nepoch 1 loss 0.5\n", "goes by step in line 1, and by epoch in line 2; say which"),
+        (
+            two("epoch {} loss 9.5 loss {}"),
+            "'loss#2' for line 1: epoch 1 loss 9.5 loss 0.5\nor say which is meant with",
+        ),
+        (two("Epoch {}\n[train] loss 9.5\n[val] loss {}"), "'val loss' for line 3: [val] loss 0.5"),
+        (
+            "step 5 loss 0.5\nepoch 1 loss 0.4\n",
+            "'loss with step' for line 1: step 5 loss 0.5\n  'loss with epoch' for",
+        ),
+        ("step 1 loss 1,234\nstep 2 loss 0,4\n", "line 2: 'loss' is 0,4; print it with a decimal point"),
+        ("".join(f"n {n} loss 0.{n}5\n" for n in [1, 2, 3, 4, 5, 2]), "'n' was taken for the step of 'loss', but goes"),
         ("Loading the data\nDone\n", "no line has a name followed by a number"),
-        ("step 1 loss 0.5\n" + "a" * (MAX_LINE + 1), "line 2 is longer than 10,000,000 characters"),
     ],
     ids=lambda value: value[:25],
 )
@@ -172,6 +200,67 @@ def test_what_is_ambiguous_or_no_log_is_refused(text, message):
     with pytest.raises(LogError) as error:
         points(text, "loss")
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("lines", "keys"),
+    [
+        ("step {0} acc 9.{0}\ncur metric, acc {1}", ["acc without cur", "acc with cur"]),
+        ("Epoch {0}\nTest: acc 9.{0}\nTest (EMA): acc {1}", ["test acc without ema", "test acc with ema"]),
+        ("epoch {0} acc 9.{0} lr 0.1\nepoch {0} acc {1} f1 0.1", ["acc with lr", "acc with f1"]),
+        ("epoch {0} acc 9.{0}\nepoch {0} acc {1} smoothed", ["acc without smoothed", "acc with smoothed"]),
+        ("epoch {0} acc 9.{0} acc {1}", ["acc#1", "acc#2"]),
+        ("Epoch {0}\nacc 9.{0}\nValidating\nacc {1}", ["acc#1", "acc#2"]),
+    ],
+)
+def test_a_name_that_fits_two_series_is_refused_with_the_keys_that_pick_them(lines, keys):
+    text = "".join(lines.format(step, step / 8) + "\n" for step in (1, 2, 3))
+    with pytest.raises(LogError) as error:
+        points(text, "acc")
+    assert all(repr(key) in str(error.value) for key in keys)
+    assert [points(text, key) for key in keys] == [[(1, 9.1), (2, 9.2), (3, 9.3)], [(1, 0.125), (2, 0.25), (3, 0.375)]]
+
+
+def test_without_a_monitor_the_second_series_of_a_name_has_the_key_that_picks_it():
+    found = series(write("out.txt", two("step {0} acc 9.{0}\ncur metric, acc {1}")))
+    assert found == {"acc": [(1, 9.1), (2, 9.2)], "acc with cur": [(1, 0.5), (2, 0.25)]}
+
+
+def test_a_remark_or_a_closing_score_is_no_second_series(reports):
+    text = "epoch 1 acc 0.5 (new best)\nepoch 2 acc 0.4 patience 1/5\nepoch 3 acc 0.6 lr 0.1\nReloaded: acc 0.9\n"
+    assert points(text, "acc") == [(1, 0.5), (2, 0.4), (3, 0.6)]
+    assert "the 'acc' in line 4 is left out" in reports()[0]
+
+
+def test_in_a_live_job_no_value_counts_once_a_second_series_has_turned_up():
+    stream = StreamReader(Request(["acc"]))
+    take, heard = stream.add_stream(), []
+    take(b"step 1 acc 0.5\nstep 2 acc 0.6\nEMA: acc 0.1\n")
+    heard += stream.poll(final=False)
+    take(b"step 3 acc 0.1\nstep 4 acc 0.1\nstep 5 acc 0.1\n")
+    with pytest.raises(LogError, match="'acc with ema' for line 3"):
+        heard += stream.poll(final=False)
+    assert readers.from_events(heard).series == {"acc": [(1, 0.5), (2, 0.6)]}
+
+
+def test_a_line_that_is_too_long_is_left_out(reports):
+    stream = StreamReader(Request(["loss"]))
+    take = stream.add_stream()
+    for piece in (b"step 1 loss 0.5\n", b"a" * MAX_LINE, b" loss 9.5", b" loss 8.5\n\xff\nstep 2 loss 0.25\n"):
+        take(piece)
+    assert readers.from_events(stream.poll(final=True)).series == {"loss": [(1, 0.5), (2, 0.25)]}
+    assert "line 2 is longer than 10,000,000 characters" in reports()[0]
+
+
+def test_a_row_may_have_empty_cells_and_thousands_separators():
+    text = "Fitting\n epoch   cp      loss     dur\n     1    +   9,500.0     0.1\n     2           0.25     0.1\n"
+    assert points(text, "loss") == points("step 1 loss 9,500.0\nstep 2 loss 0.25", "loss") == [(1, 9500), (2, 0.25)]
+
+
+def test_a_missing_key_is_refused_with_the_line_that_comes_near():
+    write("out.txt", two("step {} lr 0.1 val loss -> {}"))
+    error = resultbus("replay", "out.txt", "--monitor", "val_loss", "--mode", "min", status=2).err
+    assert "in the line 'step 1 lr 0.1 val loss -> 0.5'; --pattern" in " ".join(error.split())
 
 
 def test_a_pattern_says_which_numbers_are_meant():
@@ -209,10 +298,11 @@ def test_a_lines_date_is_its_time_and_nan_is_a_value():
     assert (second.time - first.time, math.isnan(second.metrics["loss"])) == (30, True)
 
 
-def test_generated_text_cannot_fill_the_memory_with_names(reports):
-    text = "".join(f"step {n} word{n}: 0.5 loss 0.5\n" for n in range(10_500))
+def test_generated_text_cannot_fill_the_memory_with_names(reports, monkeypatch):
+    monkeypatch.setattr(printed, "_MOST_NAMES", 100)
+    text = "".join(f"step {n} word{n}: 0.5 loss 0.5\n" for n in range(300))
     found = series(write("out.txt", text))
-    assert (len(found), len(found["loss"]), "more than 10,000 names" in reports()[0]) == (10_000, 10_500, True)
+    assert (len(found), len(found["loss"]), "more than 100 names" in reports()[0]) == (100, 300, True)
 
 
 NOISE = ["", "Saving to /tmp/a-1.pt", "  warnings.warn(", "\x1b[33mslow\x1b[0m", "größe 5 MB", "=" * 30, "lr: 0.001"]
@@ -239,24 +329,33 @@ def test_any_mixture_reads_the_same_whole_in_pieces_and_as_a_stream(seed):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_any_text_gives_events_or_a_log_error(seed):
+def test_any_text_gives_events_or_a_log_error(seed, reports):
     rng = random.Random(seed)
     pieces = [*" \n\r\b\t:=,./[(#'-", "loss", "val", "epoch", "step", "best", "1", "0.5", "1e999", "nan", "\x1b[", "%|"]
     for _ in range(30):
         try:
             found = points("step 0 lr 0.5\nstep 1 lr 0.5 loss 0.5\n" + "".join(rng.choices(pieces, k=200)), "loss")
         except LogError as error:
-            assert "--pattern" in str(error)  # noqa: PT017 - both outcomes are right
+            assert "'loss'" in str(error)  # noqa: PT017 - both outcomes are right
         else:
             assert found[0] == (1, 0.5)
+    reports()
 
 
-def test_public_logs_give_the_answers_in_their_index(reports):
-    folder = shared("printed-logs")
+PICKED = {"test Acc@1": "test Acc@1 with ema", "top1_acc": "val top1_acc", "acc": "acc with cur"}
+
+
+@pytest.mark.parametrize("name", ["printed-logs", "faults/printed"])
+def test_public_logs_give_the_answers_in_their_index(reports, name):
+    folder = shared(name)
     for row in csv.DictReader((folder / "index.tsv").read_text().splitlines(), delimiter="\t"):
-        policy = ["--monitor", row["monitor"], "--mode", row["mode"], "--patience", 5, *row["flags"].split()]
+        key = PICKED.get(row["monitor"], row["monitor"])
+        if key != row["monitor"]:
+            with pytest.raises(LogError, match=repr(key)):
+                replay(folder / row["log"], monitor={"metric": row["monitor"], "mode": row["mode"]})
+        policy = ["--monitor", key, "--mode", row["mode"], "--patience", 5]
         found = json.loads(resultbus("replay", folder / row["log"], *policy, "--json").out)
         found["stop_step_at_patience_5"] = found["stop_step"]
-        for name in ("evaluations", "best_step", "best_value", "stop_step_at_patience_5"):
-            assert found[name] == (float(row[name]) if row[name] else None), (row["log"], name)
+        for column in ("evaluations", "best_step", "best_value", "stop_step_at_patience_5"):
+            assert found[column] == (float(row[column]) if row[column] else None), (row["log"], column)
     reports()
