@@ -8,7 +8,9 @@ import signal
 import sys
 import tempfile
 import uuid
+from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -51,7 +53,7 @@ settings.register_profile(
 settings.register_profile("soak", settings.get_profile("seeded"), max_examples=10_000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
-
+MEMORY = "/dev/shm"
 HEAVY_FIXTURES = {"empty_database", "server_uri", "object_store"}
 HEAVY_PACKAGES = {
     "accelerate",
@@ -81,9 +83,22 @@ def pytest_addoption(parser):
     parser.addoption("--only-with-server", action="store_true", help="run only the tests that use an MLflow server")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before pytest reads `basetemp`.
 def pytest_configure(config):
     if config.getoption("--core"):
         sys.meta_path.insert(0, NoHeavyPackages())
+    elif config.option.basetemp is None and has_room_in_memory():
+        # A short run spends two fifths of its time on a disk, most of that in syncing.
+        folder = tempfile.TemporaryDirectory(prefix="pytest-", dir=MEMORY, ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        config.option.basetemp = folder.name
+
+
+def has_room_in_memory():
+    """A container may have only 64 MB there, and forbid running the programs that tests write."""
+    if not os.access(MEMORY, os.W_OK) or os.statvfs(MEMORY).f_flag & os.ST_NOEXEC:
+        return False
+    return min(shutil.disk_usage(MEMORY).free, psutil.virtual_memory().available / 2) > 4e9
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -113,6 +128,15 @@ def quick_garbage_collection():
     """
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def tmp_path(tmp_path, request):
+    if request.node.get_closest_marker("disk"):
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            yield Path(folder).resolve()
+    else:
+        yield tmp_path
 
 
 @pytest.fixture(autouse=True)

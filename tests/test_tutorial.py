@@ -17,7 +17,7 @@ from support import ROOT, read_journal, wait_for
 from support.cli import resultbus
 from support.logs import write
 from support.ranks import launch
-from warm_python import warm_python
+from warm_python import warm_python_for
 
 pytestmark = pytest.mark.heavy
 
@@ -31,9 +31,10 @@ def blocks(page, language):
 def test_the_tutorial_goes_as_it_says():
     from safetensors.torch import load_file
 
-    write("train.py", blocks("tutorial.md", "python")[0])
+    script = blocks("tutorial.md", "python")[0]
+    write("train.py", script)
     write("run.yaml", blocks("tutorial.md", "yaml")[0])
-    quicker = {"PATH": f"{warm_python().parent}{os.pathsep}{AS_INSTALLED['PATH']}"}
+    quicker = {"PATH": f"{warm_python_for(script).parent}{os.pathsep}{AS_INSTALLED['PATH']}"}
     for commands in blocks("tutorial.md", "sh")[1:]:
         to_kill, _, rest = commands.rpartition("  # kill this one\n")
         if to_kill:
@@ -108,9 +109,10 @@ train_loader = val_loader = torch.utils.data.DataLoader(torch.ones(2, 1))
 
 
 def test_the_recipe_for_lightning():
-    write("train.py", LIGHTNING_PROJECT + recipe("LightningCallback"))
+    script = LIGHTNING_PROJECT + recipe("LightningCallback")
+    write("train.py", script)
     on_loopback = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run([sys.executable, "train.py"], env=os.environ | AS_INSTALLED | on_loopback, check=True)
+    subprocess.run([warm_python_for(script), "train.py"], env=os.environ | AS_INSTALLED | on_loopback, check=True)
     (row,) = read_runs("runs/ddp")
     assert (row["status"], row["best_step"], row["best_value"]) == ("finished", 2, 0.5)
 

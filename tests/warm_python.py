@@ -11,6 +11,7 @@ import gc
 import importlib
 import json
 import os
+import re
 import select
 import shlex
 import shutil
@@ -22,12 +23,18 @@ import tempfile
 import threading
 from pathlib import Path
 
-# Not the frameworks: Lightning reads its rank from the variables while it is imported.
-_IMPORTED = ("torch", "torch._dynamo", "torch.distributed.checkpoint", "sklearn.datasets")
+_TORCH = ("torch", "torch._dynamo", "torch.distributed.checkpoint", "sklearn.datasets")
+# Not Lightning itself, which reads its rank from the variables while it is imported. Most of its time is torchmetrics'.
+_FRAMEWORKS = (*_TORCH, "torchmetrics", "transformers.trainer")
+
+
+def warm_python_for(script):
+    """The program that has imported most of what `script` will."""
+    return warm_python(_FRAMEWORKS if re.search("(?i)lightning|transformers|trainer", script) else _TORCH)
 
 
 @functools.cache
-def warm_python(modules=_IMPORTED):
+def warm_python(modules):
     """The path of the program, which is alone in its folder but for a socket. It may have other `modules`."""
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder)

@@ -19,6 +19,8 @@ from resultbus.trackers import ConfigError
 from resultbus.training import start
 from support import contents, python_command, readers, wait_for
 
+pytestmark = pytest.mark.disk
+
 CONFIG = {"dir": "run", "resume": True, "trackers": []}
 
 

@@ -7,6 +7,8 @@ import pytest
 import resultbus
 from resultbus.common import files
 
+pytestmark = pytest.mark.disk
+
 
 def refusal(winerror):
     error = PermissionError(13, "Access is denied")

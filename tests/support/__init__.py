@@ -13,6 +13,7 @@ from packaging.version import Version
 from resultbus.trackers import MemoryTracker, MetricsLogged
 from resultbus.trackers.journal.format import read_journal as read_journal
 from resultbus.training import start
+from warm_python import warm_python_for
 
 ROOT = Path(__file__).parents[2]
 NAN = float("nan")
@@ -79,12 +80,14 @@ def first_stop(make_stopper, values, steps=None):
     return None
 
 
-def python_command(script):
-    return [sys.executable, "-c", textwrap.dedent(script)]
+def python_command(script, python=sys.executable):
+    return [python, "-c", textwrap.dedent(script)]
 
 
-def run_python(script, returncode=0, **options):
-    result = subprocess.run(python_command(script), capture_output=True, text=True, timeout=120, **options)
+def run_python(script, returncode=0, *, warm=False, **options):
+    """A `warm` one begins with torch and more imported, so it cannot show what a script imports."""
+    command = python_command(script, warm_python_for(script) if warm else sys.executable)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
     assert result.returncode == returncode, result.stderr
     return result
 

@@ -11,7 +11,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from warm_python import warm_python
+from warm_python import warm_python_for
 
 _PRELUDE = """
 import json, os, pathlib, signal, warnings
@@ -84,7 +84,7 @@ def launch(script, size=2, returncodes=None, **variables):
             Path(f"rank-{rank}.jsonl").write_text("")
             own = {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
             with Path(f"rank-{rank}.log").open("w") as log:
-                command = [warm_python(), "-c", _PRELUDE + textwrap.dedent(script)]
+                command = [warm_python_for(script), "-c", _PRELUDE + textwrap.dedent(script)]
                 ranks.append(subprocess.Popen(command, env=os.environ | own, stdout=log, stderr=log))
         codes = [process.wait(150) for process in ranks]
     finally:

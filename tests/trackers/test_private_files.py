@@ -12,7 +12,7 @@ from resultbus.trackers import MemoryTracker
 from resultbus.training import start
 from support.cli import resultbus
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
+pytestmark = [pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes"), pytest.mark.disk]
 
 
 @pytest.fixture(autouse=True)

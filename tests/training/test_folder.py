@@ -9,6 +9,8 @@ from resultbus.trackers import ConfigError
 from resultbus.training import start
 from support import python_command, readers, train
 
+pytestmark = pytest.mark.disk
+
 
 def folder_of(template):
     with start({"dir": template, "trackers": []}) as run:

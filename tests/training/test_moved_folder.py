@@ -17,7 +17,10 @@ from resultbus.training import Saver, start
 from resultbus.training.verifying import verify
 from support import Model, contents, kept, points, quiet_run, readers, train
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows moves no folder in which a file is open")
+pytestmark = [
+    pytest.mark.skipif(sys.platform == "win32", reason="Windows moves no folder in which a file is open"),
+    pytest.mark.disk,
+]
 in_both_ways = pytest.mark.parametrize("background", [False, True], ids=["blocking", "background"])
 
 

@@ -109,7 +109,7 @@ def test_metrics_that_log_model_repeats_are_not_heard_again(fluent_mlflow):
 
 def test_what_autolog_copies_from_tensorboard_reaches_a_run_once(sqlite_uri):
     # In a process of its own, since autolog patches torch for good.
-    run_python(f"""
+    script = f"""
         import mlflow
         from torch.utils.tensorboard import SummaryWriter
         from resultbus.listeners import ResultListenerAdapter
@@ -126,7 +126,8 @@ def test_what_autolog_copies_from_tensorboard_reaches_a_run_once(sqlite_uri):
                 if step == 3:  # Makes autolog copy now, and not inside the next add_scalar.
                     writer.add_text("note", "text")
         assert (run.best, on_mlflow.best_step) == ((2, 0.1), 2)
-    """)
+    """
+    run_python(script, warm=True)
     assert readers.from_journal("run").series == {"loss": [(1, 1.1), (2, 0.1), (3, 1.1), (4, 2.1)]}
 
 

@@ -19,7 +19,7 @@ from support import LOSS, contents, heard_on, log_points, points, readers
 from support.logs import append, poller, series, write
 from support.servers import running_tensorboard
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.disk]
 
 STEPS = [-3, 0, 1, 127, 128, 20_000, 2**40, 2**63 - 1]
 

@@ -15,7 +15,7 @@ from resultbus.trackers import MemoryTracker, MultiTracker, ParamsLogged, make_t
 from support import readers
 from support.logs import append, poller, series
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.disk]
 
 PLACES = {"journal": "path", "csv": "path", "tensorboard": "log_dir"}
 WORDS = [

@@ -5,7 +5,7 @@ import torch
 
 from support.logs import poller, series
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.disk]
 
 DATA = torch.utils.data.TensorDataset(torch.ones(4, 1), torch.ones(4, 1))
 

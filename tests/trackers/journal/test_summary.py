@@ -21,6 +21,8 @@ from resultbus.training import reopen
 from support import NAN, ROOT, change_a_byte, contents, quiet_run, train, wait_for
 from support.cli import resultbus
 
+pytestmark = pytest.mark.disk
+
 JOURNAL, SUMMARY = Path("run/journal.jsonl"), Path("run", SUMMARY_NAME)
 # Enough for a snapshot to give the list a line of its own, and to cut the keys into two pieces.
 LARGE = {

@@ -12,7 +12,7 @@ from resultbus.common import terminal as progress
 from resultbus.training import Saver, restore, start
 from support import run_python, wait_for
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.disk]
 
 
 def tied_model():

@@ -9,7 +9,11 @@ import torch
 from resultbus.training import restore, start
 from resultbus.training.checkpoints import mapping
 
-pytestmark = [pytest.mark.heavy, pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")]
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux"),
+    pytest.mark.disk,
+]
 
 
 def layers(first=torch.nn.Linear):

@@ -1,5 +1,4 @@
 import subprocess
-import sys
 import threading
 import time
 from contextlib import nullcontext
@@ -15,6 +14,7 @@ from resultbus.training import follow_checkpoints
 from support import ROOT, Model, kept, quiet_run, read_journal, readers, train, wait_for
 from support.logs import append, losses_csv, series
 from support.ranks import launch
+from warm_python import warm_python_for
 
 pytestmark = pytest.mark.heavy
 
@@ -197,10 +197,11 @@ def test_all_ranks_stop_and_restore_by_the_followed_log():
 
 
 def test_a_trainer_and_an_evaluator_run_as_two_processes():
-    with subprocess.Popen([sys.executable, ROOT / "examples/evaluator.py"]) as evaluator:
+    python = warm_python_for("torch")
+    with subprocess.Popen([python, ROOT / "examples/evaluator.py"]) as evaluator:
         try:
             wait_for(Path("runs/followed_scores").exists)
-            subprocess.run([sys.executable, ROOT / "examples/trainer.py"], check=True, timeout=200)
+            subprocess.run([python, ROOT / "examples/trainer.py"], check=True, timeout=200)
             assert evaluator.wait(60) == 0
         finally:
             evaluator.kill()

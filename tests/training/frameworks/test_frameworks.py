@@ -207,7 +207,7 @@ def test_lightning_under_its_older_name():
             frameworks.lightning(run.callback("lightning"), [2.0, 1.0, 3.0], package="pytorch_lightning")
         assert [checkpoint.step for checkpoint in run.checkpoints] == [2, 3]
     """
-    run_python(f"\n        import sys; sys.path.append({str(Path(__file__).parents[2])!r}){script}")
+    run_python(script, warm=True)
 
 
 # Hugging Face

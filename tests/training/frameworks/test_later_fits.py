@@ -100,7 +100,7 @@ def test_folds_are_refused_where_each_fit_has_new_processes():
             print("fold", fold, flush=True)
             trainer_with(LightningCallback({CONFIG}), strategy="ddp_fork", devices=2).fit(Net(), loader(), loader())
     """
-    result = run_python(script, returncode=1, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    result = run_python(script, returncode=1, warm=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
     assert ("fold 1" in result.stdout, "this is a second fit" in result.stderr, state().jobs) == (True, True, 1)
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import random
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from resultbus.training import restore
 from support import readers, run_python
 from support.lightning import Net, loader, trainer_with
 from support.trainer import CLASSES, Plain, Recorder
+from warm_python import warm_python_for
 
 pytestmark = pytest.mark.heavy
 
@@ -165,7 +165,9 @@ def test_lightning_cli_names_it_and_lightnings_own_launchers_start_one_run():
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     for strategy, epochs in [("ddp_fork", 2), ("ddp", 8)]:
         words = ["fit", "--config", "cli.yaml", f"--trainer.strategy={strategy}", f"--trainer.max_epochs={epochs}"]
-        done = subprocess.run([sys.executable, "train.py", *words], env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            [warm_python_for(CLI), "train.py", *words], env=environment, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stderr
     first, second = (json.loads(Path(f"rank-{rank}.json").read_text()) for rank in (0, 1))
     assert first == second
