@@ -96,6 +96,10 @@ class Series:
         if self.last is not None and step <= self.last[0]:
             self._keep_first(points_kept(self.steps, step))
 
+    def points_from(self, step: int) -> list[Point]:
+        first = points_kept(self.steps, step)
+        return list(map(as_point, zip(self.steps[first:], self.values[first:], strict=True)))
+
     def value_at(self, step: int) -> float | None:
         index = bisect_left(self.steps, step)
         return self.values[index] if index < len(self) and self.steps[index] == step else None

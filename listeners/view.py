@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..common.errors import ConfigError, StepError
 from ..trackers.base import ResultTracker
@@ -34,6 +34,13 @@ S = TypeVar("S")
 _MISMATCHES_IN_A_ROW = 3
 
 _record_numbers = itertools.count()
+
+
+class HeardRollback(NamedTuple):
+    """A rollback, with the points that it has taken out of a series."""
+
+    event: RolledBack
+    lost: list[Point]
 
 
 class MetricView:
@@ -73,9 +80,9 @@ class MetricView:
         return self._record.series
 
     @property
-    def rollback_steps(self) -> list[int]:
-        """Internal. The steps at which the run has gone back to earlier weights, in order."""
-        return self._record.rollback_steps
+    def rollbacks(self) -> list[HeardRollback]:
+        """Internal. Each time that the run has gone back to earlier weights, in order."""
+        return self._record.rollbacks
 
     @property
     def values_heard(self) -> int:
@@ -318,7 +325,7 @@ class _Record:
         self.series.clear()
         self.missing: MissingMetric | None = MissingMetric(self._tracker, self._selection)
         self.checkpoint_scores: dict[int, float | None] = {}
-        self.rollback_steps: list[int] = []
+        self.rollbacks: list[HeardRollback] = []
         self._step_of_snapshot: int | None = None
         self._step_scored_late: int | None = None
         self._step_of_other_weights: int | None = None
@@ -342,11 +349,12 @@ class _Record:
                 self._step_of_other_weights = self._rule.latest_step
             case SteppedBack():
                 self._drop_from(event.step)
-                self.rollback_steps = [step for step in self.rollback_steps if step < event.step]
+                self.rollbacks = [each for each in self.rollbacks if each.event.step < event.step]
             case RolledBack():
                 # Only a ranking spares a later best. A series of raw values must lose all of the trouble.
-                self._drop_from(event.void_from if self.series.keeps == "one" else event.target + 1)
-                self.rollback_steps.append(event.step)
+                first_step = event.void_from if self.series.keeps == "one" else event.target + 1
+                self.rollbacks.append(HeardRollback(event, self.series.points_from(first_step)))
+                self._drop_from(first_step)
             case ValuesRecounted() if self._selection.key in event.values:
                 self._rule.recount(event, self._selection.key)
                 self._drop_from(event.first_step)

@@ -40,6 +40,9 @@ from .stoppers.stall import NoticesSilence
 P = TypeVar("P", bound=Policy)
 
 
+# About so many, for the warning about disk space.
+_KEPT_AGAINST_TROUBLE = 6
+
 POLICY_KEYS = ("monitor", "stop", "alert", "checkpoints", "recover")
 
 
@@ -70,6 +73,7 @@ def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = 
         keeper = UnionCheckpointKeeper(keepers)
         most_kept = _most_kept(keeper, monitor) + entries.pending
         slow = list(filter(_is_slow_to_tell, with_named_members(stoppers)))
+        most_kept += _KEPT_AGAINST_TROUBLE if slow or triggers else 0
         rules = CheckpointRules(
             UnionCheckpointSchedule(schedules), keeper, entries.pending, most_kept, entries, slow_to_tell=slow
         )

@@ -98,7 +98,10 @@ class Recovery(Stopper):
 
     def _targets(self, trigger: Any, onset: int, saved: Saved) -> list[int]:
         last_good = _last_good_step(trigger, onset)
-        targets = [step for step in reversed(self._usable(saved)) if step <= last_good]
+        usable = self._usable(saved)
+        targets = [step for step in reversed(usable) if step <= last_good]
+        if self._in_force and not targets:  # The trigger is as it was at the last target, and may blame a step before.
+            return usable[:1]
         if self._in_force and last_good <= (latest := self._in_force[-1]).step < onset:
             # The trouble was back with the first value, so it may be in the weights that were loaded.
             targets.sort(key=lambda step: step == latest.target)

@@ -92,14 +92,14 @@ class EarlyStopping(GatedStopper):
     def _is_just_back(self) -> bool:
         """Whether no evaluation has come since the run's latest rollback."""
         view = self.listener.view
-        return bool(view.rollback_steps) and (view.last is None or view.last.step <= view.rollback_steps[-1])
+        return bool(view.rollbacks) and (view.last is None or view.last.step <= view.rollbacks[-1].event.step)
 
     def _advance(self, streak: _Streak | None, point: Point) -> _Streak | None:
         step, value = point
         last_improvement, since_step, waited, closest, _ = streak or (None, step, 0, None, 0)
-        for rollback_step in self.listener.view.rollback_steps:
-            if since_step < rollback_step < step:
-                since_step, waited, closest = rollback_step, 0, None
+        for rollback, _ in self.listener.view.rollbacks:
+            if since_step < rollback.step < step:
+                since_step, waited, closest = rollback.step, 0, None
         if math.isfinite(value):
             if last_improvement is None or self._improves_on(last_improvement, value):
                 return _as_streak((point, step, 0, None, self._limit))

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from statistics import median
 from typing import NamedTuple
 
 from ...common.settings.checks import Cadence, Count, checked
 from ...listeners.adapter import ResultListenerAdapter
 from ...listeners.series import Point
+from ...listeners.view import HeardRollback
 from ...trackers.events import BLOWUP
 from ..base import Metric, Stop, TrackerOrLogger, Until
 from .gate import GatedStopper
@@ -69,11 +70,24 @@ class _Episode(NamedTuple):
     """The latest step with more non-finite values than are tolerated."""
 
 
+class _Probation(NamedTuple):
+    """After a rollback at `step`, the curve has to be below `ceiling` by `due_step`.
+
+    Otherwise a run that blows up again at once would set its own baseline, and seem healthy.
+    """
+
+    step: int
+    due_step: float
+    ceiling: float
+
+
 class _State(NamedTuple):
     history: _History
     block: tuple[Point, ...]
     """The finite values that have come since."""
     episode: _Episode | None
+    rollbacks_heard: int = 0
+    probation: _Probation | None = None
 
 
 # Half the cost of the constructor, which is written in Python.
@@ -125,23 +139,50 @@ class Blowup(GatedStopper):
         return [self.verdict]
 
     def possible_onsets(self, step: int) -> range:
-        return range(self.earliest_onset(step), step + 2)
-
-    def earliest_onset(self, step: int) -> int:
-        """The earliest `onset` that a later stop can have. It goes back only if values are taken back."""
-        history, block, episode = self._state()
-        onset = step + 1
+        history, block, episode, _, probation = self._state()
+        onset = (step if probation is None else probation.step) + 1
         if history.calm_step is not None:
             onset = min(onset, history.calm_step)
         elif block:
             onset = min(onset, block[0].step)
-        return onset if episode is None else min(onset, episode.onset)
+        return range(onset if episode is None else min(onset, episode.onset), step + 2)
 
     def _advance(self, state: _State, point: Point) -> _State:
+        for rollback in self.listener.view.rollbacks[state.rollbacks_heard :]:
+            if rollback.event.step < point.step:
+                probation = self._probation(state, rollback) or state.probation
+                state = state._replace(rollbacks_heard=state.rollbacks_heard + 1, probation=probation)
+        if state.probation is not None and point.step > state.probation.due_step:
+            state = self._after_probation(state, state.probation)
+        return self._judge(state, point)
+
+    def _probation(self, state: _State, rollback: HeardRollback) -> _Probation | None:
+        """None unless a rise has led to `rollback`. The run gets the time to make up the steps that it has lost."""
+        event, lost = rollback
+        history, _, episode, *_ = reduce(self._judge, lost, state)
+        if not (lost and history.lowest and episode and episode.finding) or episode.non_finite_step is not None:
+            return None
+        halfway = (history.lowest[0].level + median(self._sign * value for _, value in lost[-_LASTING:])) / 2
+        due_step = event.step + (event.step - event.target) / event.lr_factor
+        return _Probation(event.step, due_step, max(history.limit, halfway))
+
+    def _after_probation(self, state: _State, probation: _Probation) -> _State:
+        history, onset = state.history, probation.step + 1
+        level = history.lowest[-1].level if history.lowest else -math.inf
+        if level <= probation.ceiling:
+            return state._replace(probation=None)
+        finding = (
+            f"{self.listener.selection.key} has not come back since the rollback at step {probation.step}. "
+            f"It is still at {self._sign * level:.4g}."
+        )
+        episode = _Episode(onset, onset, excess=_LASTING, finding=finding)
+        return state._replace(history=history._replace(limit=probation.ceiling), episode=episode, probation=None)
+
+    def _judge(self, state: _State, point: Point) -> _State:
         step, value = point
         if self.min_steps and step < self.min_steps:
             return state
-        history, block, episode = state
+        history, block, episode, rollbacks_heard, probation = state
         is_finite = math.isfinite(value)
         is_bad = not is_finite or self._sign * value > history.limit
         if is_bad and episode is None:
@@ -154,7 +195,7 @@ class Blowup(GatedStopper):
             block = (*block, point)
             if len(block) == _BLOCK:
                 history, block = self._with_block(history, block), ()
-        return _as_state((history, block, episode))
+        return _as_state((history, block, episode, rollbacks_heard, probation))
 
     def _follow(self, episode: _Episode, history: _History, point: Point, *, is_bad: bool) -> _Episode | None:
         """The episode after one more value, or None if that ends it."""

@@ -110,6 +110,23 @@ def test_a_run_that_only_stops_at_a_blowup_keeps_a_checkpoint_from_before_it():
     assert_replay_agrees(run, config)
 
 
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_after_a_rollback_to_early_weights_the_loss_has_to_come_back(comes_back):
+    config = config_with(BLOWUP, every(1000), {"attempts": 1})
+    model = Model()
+    with start(config) as run:
+        run.register(model=model)
+        for step in run.steps(600):
+            model.steps.append(step)
+            is_blown = step == 150 or (step > 150 and not comes_back)
+            model.harm = model.harm or is_blown
+            learnt = 0 if model.harm else min(len(model.steps) / 100, 1)
+            run.log_metrics({"train/loss": 3 - learnt + random.Random(step).gauss(0, 0.02)})
+    assert rollbacks(config) == [(210, 1)]
+    assert (run.stop and (run.stop.step, run.stop.onset)) == (None if comes_back else (420, 211))
+    assert_replay_agrees(run, config)
+
+
 def test_with_the_default_schedules_an_early_rollback_loses_little():
     config = config_with(checkpoints={"keep": "last"})
     train(config, 120, {100: math.nan})

@@ -30,7 +30,7 @@ def answers(stopper, tracker, values, first_step=1):
     """After each value: the stop, and the earliest onset of any later one."""
     for step, value in enumerate(values, first_step):
         tracker.log_metrics({"loss": value}, step)
-        yield stopper(step), stopper.earliest_onset(step)
+        yield stopper(step), stopper.possible_onsets(step).start
 
 
 def answers_on(values, **settings):
