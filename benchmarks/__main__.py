@@ -29,6 +29,7 @@ NAMES = (
     "printed",
     "sweeps",
     "blowup",
+    "recovery",
 )
 
 names = sys.argv[1:] or NAMES

@@ -1,7 +1,7 @@
 """A small language model that blows up, goes back by itself, and finishes.
 
     python recovery.py params.bad_batches=[400,430]   # a damaged shard of the data
-    python recovery.py params.lr=0.15                 # too high a learning rate
+    python recovery.py params.lr=0.1                  # too high a learning rate
 
 Add `recover=false` to see it fail. It needs torch. The text is that of Python's `help`, and a token is a byte.
 """
@@ -48,7 +48,7 @@ with resultbus.start(CONFIG, sys.argv[1:]) as run:
 
     model = LanguageModel()
     optimizer = torch.optim.AdamW(model.parameters(), lr=run.params["lr"])
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, run.params["lr"], steps, cycle_momentum=False)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, run.params["lr"], steps, pct_start=0.5, cycle_momentum=False)
     run.register(model=model, optimizer=optimizer, schedule=schedule)
 
     for step in run.steps(steps):

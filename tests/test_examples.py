@@ -179,3 +179,14 @@ def test_the_experiment_starts_from_only_the_weights_of_another_run(monkeypatch)
     torch.testing.assert_close(weights(last), weights(source))
     assert torch.load(last.path / "body.pt")["state"][0]["step"] == last.step == 25
     assert dict(run.params.dataset) == {"module": "noisy_digits", "noise": 0.3, "seed": 0}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("trouble", ["params.bad_batches=[400,430]", "params.lr=0.1"])
+def test_a_transformer_that_diverges_finishes_only_with_recover(trouble, monkeypatch):
+    def last_loss(*overrides):
+        monkeypatch.setattr(sys, "argv", ["recovery.py", *overrides])
+        return example("recovery")["run"].checkpoints[-1].metrics["val/loss"]
+
+    healthy = last_loss()
+    assert last_loss(trouble) < 1.1 * healthy < 1.3 * healthy < last_loss(trouble, "recover=false")
