@@ -29,6 +29,14 @@ LARGE = {
     "classes": [f"class {number}" for number in range(200, 300)],
     "each": {f"k{n}": n if n < 256 else [n, {"a": n}] for n in range(260)},
 }
+SMALL = {"classes": LARGE["classes"][:9], "each": {f"k{n}": n if n < 12 else [n, {"a": n}] for n in range(14)}}
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    """Makes `SMALL` as large to a snapshot as `LARGE` is otherwise, for the tests that read thousands of journals."""
+    monkeypatch.setattr(snapshot, "_LONG", 64)
+    monkeypatch.setattr(snapshot, "_KEYS_IN_A_PIECE", 6)
 
 
 def whole_fold(journal):
@@ -65,7 +73,7 @@ def decoded(monkeypatch):
     return lines
 
 
-def histories():
+def histories(params=SMALL):
     """The journal of a run with resumes, visits, changed params and later values, and those of earlier releases."""
     if not Path("history").exists():
         config = {
@@ -74,14 +82,14 @@ def histories():
             "may_change": ["lr"],
             "stop": {"type": "early_stopping", "patience": 9},
         }
-        run, _ = quiet_run(**config, params={"lr": 1, **LARGE})
+        run, _ = quiet_run(**config, params={"lr": 1, **params})
         with suppress(ZeroDivisionError), run:
             for step in run.steps(9):
                 run.log_metrics({"loss": [3, 2, NAN, 4, 5][step - 1]})
                 run.log_text("sample", "text")
                 run.log_params({"late": step // (5 - step)})
         for last in (6, 0, 20, 20):
-            train([[1, 0][step == 4] for step in range(last)], **config, params={"lr": 0.5, **LARGE})
+            train([[1, 0][step == 4] for step in range(last)], **config, params={"lr": 0.5, **params})
             with reopen("history") as reopened:
                 reopened.log_metrics({"test": 1})
     return [
@@ -90,6 +98,7 @@ def histories():
     ]
 
 
+@pytest.mark.usefixtures("small_parts")
 @given(st.data())
 def test_a_glance_with_any_summary_equals_the_fold_of_the_whole_journal(data):
     journals = histories()
@@ -124,6 +133,7 @@ def test_a_glance_with_any_summary_equals_the_fold_of_the_whole_journal(data):
         assert_right_results(journal)
 
 
+@pytest.mark.usefixtures("small_parts")
 def test_skimming_any_start_of_a_journal_gives_the_state_that_all_its_lines_do():
     for text in histories():
         lines = text.splitlines(keepends=True)
@@ -133,7 +143,7 @@ def test_skimming_any_start_of_a_journal_gives_the_state_that_all_its_lines_do()
 
 
 def test_each_state_on_the_way_survives_a_snapshot():
-    histories()
+    histories(LARGE)
     state = RunState()
     for event, position in journal_format.read_from(Path("history/journal.jsonl"), 0):
         state.note(event, position)
