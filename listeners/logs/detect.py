@@ -33,6 +33,7 @@ _URI = re.compile(r"[a-z][a-z0-9+.-]+:/|databricks(#|$)")
 _RUN_PAGE = re.compile(r"(?P<uri>.*?)/?#/experiments/[^/]+/runs/(?P<run>\w+).*")
 _WORKSPACE = re.compile(r"#/.*[?&]workspace=([^&]+)")
 _PACKED = {b"PK\x03\x04": "a workbook or a zip file; save it as CSV", b"\x1f\x8b": "compressed; unpack it first"}
+_JOURNAL_HEADER = re.compile(rf'"format":\s*"{FORMAT}"')
 _BYTES_TO_TELL_BY = 64
 
 
@@ -141,6 +142,8 @@ def _in_file(path: Path, run_name: str | None, request: Request, *, final: bool)
             raise LogError(f"is {what}")
     if f'"{FORMAT}"' in text.partition("\n")[0]:
         return JournalReader(path, request)
+    if _JOURNAL_HEADER.search(text):  # As other JSON, its params and void values would be metrics.
+        raise LogError("is a journal that has been reformatted; it needs its header first, and one event a line")
     if head.startswith(WANDB_START):
         return WandbReader(path, request)
     if is_binary(head) and not head.startswith(HEADER):

@@ -211,6 +211,8 @@ class _Rows:
         self._count = 0
         self._numeric: set[int] = set()
         """The columns that have held a number."""
+        self._first_texts: dict[int, LogError] = {}
+        """Of the others, the first cell that was no number."""
         self._last_step: int | None = None
         self._has_gap = False
         """Whether a line without numbers has followed the last row. A report may begin there."""
@@ -220,6 +222,7 @@ class _Rows:
         if len(cells) > MAX_KEYS:
             raise LogError(f"has more than {MAX_KEYS:,} columns")
         self._names = names = [join_key(None, cell.strip()) for cell in cells]
+        self._first_texts.clear()
         self.width = max(index for index, name in enumerate(names) if name) + 1
         chosen = self._request.step_column
         step = None if chosen == ROW and ROW not in names else step_column(names, chosen)
@@ -328,7 +331,9 @@ class _Rows:
         keys = self._keys
         if self._is_long:
             key = cells[self._long["key"]]
-            key = join_key(None, key.removeprefix("'") if "kind" in self._long else key.strip())
+            is_as_written = "kind" in self._long and cells[self._long["kind"]] == "metric"  # Its spaces are its own.
+            key = key if is_as_written else key.strip()
+            key = join_key(None, key.removeprefix("'") if "kind" in self._long else key)
             keys = {self._long["value"]: key} if key else {}
             cell = cells[self._long["loopstep"]] if "loopstep" in self._long else ""
             if cell.strip():
@@ -353,11 +358,14 @@ class _Rows:
         except LogError as error:
             if is_needed:
                 raise LogError(f"in {key!r}, {error}") from None
-            if (column in self._numeric or is_number(cells[column])) and not self._request.only:
-                self._request.report_once(key, f"{self._path}: in {key!r}, {error}; such cells are left out")
-            return None
+            self._first_texts.setdefault(column, error)
+            value = None
         if value is not None:
             self._numeric.add(column)
+        if column in self._first_texts and (column in self._numeric or is_number(cells[column])):
+            problem = f"{self._path}: in {key!r}, {self._first_texts.pop(column)}; such cells are left out"
+            if not self._request.only:
+                self._request.report_once(key, problem)
         return value
 
     def _time_in(self, cells: list[str]) -> float:

@@ -41,6 +41,12 @@ def test_comments_may_stand_above_a_document(document, indent):
     assert series(write("a.json", text)) == {"loss": [(1, 3), (2, 2)]}
 
 
+def test_a_journal_that_was_made_into_a_list_is_refused():
+    records = [{"format": "resultbus-journal", "version": 1}, {"event": "metrics", "metrics": {"loss": 1}, "step": 1}]
+    with pytest.raises(LogError, match="is a journal that has been reformatted"):
+        series(write("a.json", json.dumps(records, indent=1)))
+
+
 @pytest.mark.parametrize("form", TEXTS)
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_each_form_as_people_save_it(form, encoding, newline):

@@ -86,6 +86,18 @@ def test_what_is_ambiguous_or_no_table_is_refused_with_its_cause(text, message):
     assert message in str(error.value)
 
 
+def test_text_above_the_first_number_of_a_column_is_reported_too(reports):
+    assert series(write("a", "step,a,name\n1,#DIV/0!,x\n2,3,y\n")) == {"a": [(2, 3)]}
+    assert [report.split(": ", 2)[2] for report in reports()] == [
+        "in 'a', '#DIV/0!' is no number; such cells are left out"
+    ]
+
+
+def test_our_own_table_with_a_space_after_each_comma():
+    text = "time, kind, step, loop_step, key, value, text\n1800000000.5, metric, 3, , val/loss, 0.5, \n"
+    assert series(write("a", text)) == {"val/loss": [(3, 0.5)]}
+
+
 def test_an_empty_cell_is_no_value_and_nan_is_one():
     assert repr(series(write("a", "step,a\n1,\n2,nan\n3,-inf\n"))) == repr({"a": [(2, math.nan), (3, -math.inf)]})
 
