@@ -14,13 +14,17 @@ from resultbus.policies import replay
 ODD_LINES = ["a ", "a 1 ", "loss=1.5 ", "1", "a", "val ", "\x1b[", "\x1b]", "a      ", "a:'", "1,000", "\r", "best: "]
 
 
-def write_log(path: Path, megabytes: int) -> None:
-    """Each step has a line with three values, and every hundredth an evaluation."""
+AS_LETTERS = str.maketrans("0123456789", "bcdfghjklm")
+
+
+def write_log(path: Path, megabytes: int, ending: str = "") -> None:
+    """Each step has a line with three values, and every hundredth an evaluation. `ending` gets a new word each time."""
     with path.open("w") as file:
         step = 0
         while file.tell() < megabytes * 10**6:
             for step in range(step + 1, step + 101):  # noqa: B020
-                file.write(f"2026-01-01 12:00:00 INFO step {step} | loss {1 / step:.4f} | lr 3e-4 | tokens/s 51234.5\n")
+                file.write(f"2026-01-01 12:00:00 INFO step {step} | loss {1 / step:.4f} | lr 3e-4 | tokens/s 51234.5")
+                file.write(ending.format(str(step).translate(AS_LETTERS)) + "\n")
             file.write(f"2026-01-01 12:00:00 INFO step {step} | val loss {1 / step:.6f}\n")
 
 
@@ -56,6 +60,9 @@ if __name__ == "__main__":
         write_log(small, 10)
         write_log(large, 100)
         compare("A log of 100 MB", small, large)
+        write_log(small, 1, " | {} 0.5")
+        write_log(large, 10, " | {} 0.5")
+        compare("10 MB of new shapes", small, large)
         for piece in ODD_LINES:
             for path, length in ((small, MAX_LINE // 10), (large, MAX_LINE)):
                 path.write_text(f"step 1 val loss 0.5\n{piece * (length // len(piece))}\n", newline="")

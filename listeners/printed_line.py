@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..common.errors import ConfigError
@@ -74,12 +75,16 @@ _NOT_THE_PRESENT = re.compile(
     r"|save|log|logging|patience|remaining"
 )
 
+_KEYWORDS = "def|class|assert|return|import|elif"
+_SETTINGS = "config|configuration|cfg|args|arguments|settings|options|hparams|hyperparameters"
+_PLAIN_WORDS = re.compile(r"[^\W\d][\w ]{0,300}")
+_MEANINGFUL = re.compile(f"{_QUALIFIER.pattern}|{_NOT_THE_PRESENT.pattern}|{_KEYWORDS}|{_SETTINGS}")
+
 # These look at a shape, in which a NUL stands for each number.
-_CODE = re.compile(r"\s{0,200}(?:(?:#|//) |(?:def|class|assert|return|import|elif) |(?:if|for|while) .{0,300}:$)")
+_CODE = re.compile(rf"\s{{0,200}}(?:(?:#|//|{_KEYWORDS}) |(?:if|for|while) .{{0,300}}:$)")
 # From here on a line is a comment, a call or an object's repr, or a list of settings.
 _NO_MORE_VALUES = re.compile(
-    r"  # |\w\((?:\w{1,80}=|f?[\"'])"
-    r"|\b(?:config|configuration|cfg|args|arguments|settings|options|hparams|hyperparameters)\b ?[:=] ?(?![\s\0])",
+    rf"  # |\w\((?:\w{{1,80}}=|f?[\"'])|\b(?:{_SETTINGS})\b ?[:=] ?(?![\s\0])",
     re.IGNORECASE,
 )
 _SETTING = re.compile(r"[:=] ?(?:None|True|False|null|true|false)\b")
@@ -131,10 +136,11 @@ class Count(NamedTuple):
     """As in ``3/10``."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Shape:
     """What all lines say that differ only in their numbers."""
 
+    text: str = ""
     values: Sequence[Value] = ()
     counts: Sequence[Count] = ()
     others: Sequence[tuple[str, int]] = ()
@@ -154,6 +160,12 @@ class Shape:
     announces_recap: bool = False
     """Whether the next line only repeats an earlier one, as after ``best iteration is:``."""
 
+    @functools.cached_property
+    def measures(self) -> set[str]:
+        """The names of its values, without those that a remark or a clock may add to some lines."""
+        names = (value.name for value in self.values if not value.has_unit and not _CLOCK.fullmatch(value.name))
+        return {name for name in map(letters, names) if "best" not in name}
+
 
 class _Gap(NamedTuple):
     """The text between two numbers. It may end with the `name` of the second."""
@@ -168,23 +180,49 @@ class _Gap(NamedTuple):
     """Whether it begins with a word that belongs to the number before."""
 
 
-def read_line(line: str, step_name: str | None = None) -> tuple[Shape, list[str]]:
-    """The shape and the numbers of a `line` without NULs. With `step_name`, only that is a step."""
+class FreeText(NamedTuple):
+    """The shapes that have any words between `before` and `after`, if those cannot change what the line says."""
+
+    before: str
+    after: str
+
+    @classmethod
+    def between(cls, one: Shape, other: Shape) -> "FreeText | None":
+        """None unless the two say the same, and differ only in such words."""
+        if (one.values, one.counts) != (other.values, other.counts):
+            return None
+        before = _shared_start(one.text, other.text)
+        free = cls(before, _shared_start(one.text[len(before) :][::-1], other.text[len(before) :][::-1])[::-1])
+        return free if free.covers(one.text) and free.covers(other.text) else None
+
+    def covers(self, text: str) -> bool:
+        if not text.startswith(self.before) or not text.endswith(self.after):
+            return False
+        words = text[len(self.before) : len(text) - len(self.after)]
+        return bool(_PLAIN_WORDS.fullmatch(words)) and not any(map(_MEANINGFUL.fullmatch, words.lower().split()))
+
+
+def split_line(line: str) -> tuple[str, list[str]]:
+    """A `line` that has no NULs, with one in place of each number, and those numbers."""
     parts = _NUMBER.split(line, _MOST_IN_A_LINE)
-    shape_of = _shape_of if len(line) < _LONGEST_REMEMBERED else _shape_of.__wrapped__
-    shape = shape_of("\0".join(parts[::2]), step_name)
-    if not isinstance(shape, Shape):
-        text = "".join(part if not at % 2 or at // 2 in shape else "\0" for at, part in enumerate(parts))
-        numbers = [number for at, number in enumerate(parts[1::2]) if at not in shape]
-        named = shape_of(text, step_name)
-        return named if isinstance(named, Shape) else Shape(), numbers
-    return shape, parts[1::2]
+    return "\0".join(parts[::2]), parts[1::2]
+
+
+def read_line(text: str, numbers: list[str], step_name: str | None = None) -> tuple[Shape, list[str]]:
+    """The shape of a line that was split, and its numbers that are in no name. Only `step_name` is a step, if given."""
+    shape_of = _shape_of if len(text) < _LONGEST_REMEMBERED else _shape_of.__wrapped__
+    shape = shape_of(text, step_name)
+    if isinstance(shape, Shape):
+        return shape, numbers
+    ends = [*(number if at in shape else "\0" for at, number in enumerate(numbers)), ""]
+    named = shape_of("".join(map(str.__add__, text.split("\0"), ends)), step_name)
+    return named if isinstance(named, Shape) else Shape(), [each for at, each in enumerate(numbers) if at not in shape]
 
 
 def assignments(line: str) -> Iterator[tuple[str, str]]:
     """The word and the number of each ``word=number`` in `line`, whatever else that says."""
-    parts = _NUMBER.split(line, _MOST_IN_A_LINE)
-    for before, number, after in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
+    text, numbers = split_line(line)
+    for (before, after), number in zip(pairwise(text.split("\0")), numbers, strict=True):
         gap = _gap(_shortened(before), False, None)
         if gap.mark == "=" and not gap.is_bracket and not _UNIT.match(after) and as_number(number) is not None:
             yield gap.phrase.rpartition(" ")[2], number
@@ -232,7 +270,7 @@ def shape_of_names(names: tuple[str, ...], step_name: str | None, heading: str =
     counts = [Count(names[at], counter, at) for at, counter in enumerate(counters) if counter]
     words = _telling_words(heading)
     others = [(value.name, value.at) for value in values[:4] if not _CLOCK.fullmatch(value.name)]
-    return Shape(_numbered(values), counts, others, words, (*words, *map(letters, filter(None, names))))
+    return Shape("", _numbered(values), counts, others, words, (*words, *map(letters, filter(None, names))))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -267,16 +305,10 @@ def spellings(name: str) -> tuple[str, ...]:
     return tuple(letters(" ".join(words[first:])) for first in firsts)
 
 
-def measures(shape: Shape) -> set[str]:
-    """The names of a shape's values, without those that a remark or a clock may add to some lines."""
-    names = (value.name for value in shape.values if not value.has_unit and not _CLOCK.fullmatch(value.name))
-    return {name for name in map(letters, names) if "best" not in name}
-
-
 @functools.lru_cache(maxsize=2048)
 def _shape_of(text: str, step_name: str | None) -> Shape | frozenset[int]:
     """Or else the places of the numbers that end a name, as the first does in ``AP .5: 0.4``."""
-    shape = Shape(is_bar=bool(_BAR.search(text)))
+    shape = Shape(text, is_bar=bool(_BAR.search(text)))
     shape.announces_recap = text.endswith(":") and _RECAP.search(text[-100:]) is not None
     if "\0" not in text or _CODE.match(text) or len(_SETTING.findall(text)) > _MOST_SETTINGS:
         return shape
@@ -350,6 +382,14 @@ def _find_numbers(shape: Shape, texts: list[str], gaps: list[_Gap]) -> None:
     shape.others = others
     shape.heading = tuple(heading[:_MOST_WORDS])
     shape.words = tuple(dict.fromkeys([*shape.heading, *words, *_telling_words(texts[-1][:_REACH])]))
+
+
+def _shared_start(one: str, other: str) -> str:
+    """Without a word that only begins alike."""
+    length = next((at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1]), len(one))
+    while length and (one[length - 1].isalnum() or one[length - 1] == "_"):
+        length -= 1
+    return one[:length]
 
 
 def _has_second_number(texts: list[str], at: int) -> bool:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ..common.text import letters
-from .printed_line import Shape, Value, as_number, measures, spellings
+from .printed_line import Shape, Value, as_number, spellings
 
 _KEY = re.compile(r"(?P<name>.*?)(?:#(?P<nth>[1-9]))?(?: with (?P<has>.+?))?(?: without (?P<lacks>.+))?", re.DOTALL)
 _MOST_SHOWN = 8
@@ -38,7 +38,7 @@ class Source(NamedTuple):
             return (self.value.labelled, self.value.nth) == (other.value.labelled, other.value.nth)
         if self.kind != other.kind:
             return False
-        ours, theirs = measures(self.shape), measures(other.shape)
+        ours, theirs = self.shape.measures, other.shape.measures
         return ours <= theirs or theirs <= ours
 
     def picked_by(self, name: str, others: Iterable["Source"]) -> str:

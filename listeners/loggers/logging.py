@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...common.errors import InvalidValueError
 from ...trackers.values import to_step
-from ..printed_line import as_number, as_pattern, assignments, captured, is_whole, read_line
+from ..printed_line import as_number, as_pattern, assignments, captured, is_whole, read_line, split_line
 from ..printed_series import Source, Wanted, best_fit, is_echo, several_series
 from ..selection import MissingMetricError
 from .tracker import AttachedTracker, Logged, LoggerKind, add_kind
@@ -78,7 +78,7 @@ class _Messages:
         message = message.replace("\0", "")
         values: dict[str, Any] = {key: as_number(number) for key, number in assignments(message)}
         is_explicit = bool(values)
-        shape, numbers = read_line(message)
+        shape, numbers = read_line(*split_line(message))
         wanted = [Wanted(key) for key in monitored]
         found: dict[str, float] = {}
         for value in shape.values:

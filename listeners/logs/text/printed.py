@@ -11,7 +11,19 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ....trackers.events import Event, FrozenDict, MetricsLogged
-from ...printed_line import COUNTERS, Shape, Value, as_number, captured, is_whole, name_in, read_line, shape_of_names
+from ...printed_line import (
+    COUNTERS,
+    FreeText,
+    Shape,
+    Value,
+    as_number,
+    captured,
+    is_whole,
+    name_in,
+    read_line,
+    shape_of_names,
+    split_line,
+)
 from ...printed_series import Source, Wanted, best_fit, is_echo, several_series
 from ..base import LogError, Reader, Reading, Request
 from .parser import ROW, Parser, as_date, unknown_step_column
@@ -172,6 +184,7 @@ class _Stretch:
     """Lines in a row of one shape, whose values count as they are while the step rises. Most of a long log is such."""
 
     shape: Shape
+    free_text: FreeText | None
     found: list[_Found]
     places: list[tuple[str, int]]
     """Each key, and the place of its number."""
@@ -182,6 +195,9 @@ class _Stretch:
     line: Line
     """These three are of the latest line."""
     length: int = 0
+
+    def has(self, text: str) -> bool:
+        return text == self.shape.text or (self.free_text is not None and self.free_text.covers(text))
 
     def event(self, numbers: list[str], line: Line, time: float) -> MetricsLogged | None:
         """None if this next line needs a closer look."""
@@ -226,7 +242,7 @@ class PrintedParser(Parser):
         """The latest line that may be a header."""
         self._under_way: tuple[Shape, list[str], Line] | None = None
         """The latest line of an evaluation that shows running means. Only its last line counts."""
-        self._shape: Shape | None = None
+        self._shape = Shape()
         self._stretch: _Stretch | None = None
         self._date = ("", 0.0)
         self._is_recap = self._has_steps = self._follows_unknown = False
@@ -241,12 +257,12 @@ class PrintedParser(Parser):
         for line in lines:
             if not line[0]:
                 continue
-            shape, numbers = read_line(line[0], self._step_name)
+            text, numbers = split_line(line[0])
             stretch = self._stretch
-            event = stretch.event(numbers, line, self._time_of(line[0])) if stretch and stretch.shape is shape else None
+            event = stretch.event(numbers, line, self._time_of(line[0])) if stretch and stretch.has(text) else None
             if event is None:
                 self._end_stretch()
-                self._read_line(shape, numbers, line)
+                self._read_line(*read_line(text, numbers, self._step_name), line)
                 events, self._events = self._events, []
                 yield from events
             elif event.metrics:
@@ -294,7 +310,7 @@ class PrintedParser(Parser):
 
     def _read_line(self, shape: Shape, numbers: list[str], line: Line) -> None:
         text = line[0]
-        is_again, self._shape = shape is self._shape, shape
+        previous, self._shape = self._shape, shape
         plan = self._plan(shape, text)
         is_recap, self._is_recap = self._is_recap, shape.announces_recap
         if shape.is_bar:
@@ -316,10 +332,16 @@ class PrintedParser(Parser):
             if self._under_way and (shape.counts or shape.position is not None or not self._has_steps):
                 self._end_evaluation()
             found = self._read_numbers(shape, numbers, line)
-            if is_again and shape is self._shape and not (plan.may_be_row or line[3]):
-                self._stretch = self._begin_stretch(shape, found, numbers, line)
+            if shape is self._shape and shape.counts == previous.counts and not (plan.may_be_row or line[3]):
+                self._stretch = self._begin_stretch(previous, found, numbers, line)
 
-    def _begin_stretch(self, shape: Shape, found: list[_Found], numbers: list[str], line: Line) -> _Stretch | None:
+    def _begin_stretch(self, previous: Shape, found: list[_Found], numbers: list[str], line: Line) -> _Stretch | None:
+        """None unless the line at hand is like the `previous` one, and nothing about its values is in doubt."""
+        shape = self._shape
+        is_picked_by_words = any(wanted.has or wanted.lacks for wanted in self._wanted)
+        free_text = None if shape is previous or is_picked_by_words else FreeText.between(previous, shape)
+        if shape is not previous and free_text is None:
+            return None
         counter = self._counters.likeliest
         count = next((count for count in shape.counts if count.counter == counter), None)
         if count is None or counter not in self._counters.own or self._drawn or self._follows_unknown:
@@ -332,10 +354,12 @@ class PrintedParser(Parser):
         for source, series, _, _ in found:
             is_plain = series.axis.counter == counter and not series.axis.is_numbered and not source.value.has_unit
             is_alone = series.metric.active == [series] and series.is_picked and not series.metric.problem
+            if shape.heading != previous.heading and not series.metric.has_free_text:
+                return None
             if not (is_plain and is_alone and series.step == step and series.turn == series.turns_before == 1):
                 return None
         places = [(series.key, source.value.at) for source, series, _, _ in found]
-        return _Stretch(shape, found, places, count.at, step - own, step, numbers, line)
+        return _Stretch(shape, free_text, found, places, count.at, step - own, step, numbers, line)
 
     def _end_stretch(self) -> None:
         """Bring the counters and the series to where its last line has left them."""
@@ -414,8 +438,8 @@ class PrintedParser(Parser):
         known = self._plan(shape, line[0]).series
         found: list[_Found] = []
         for value in shape.values:
-            bound = known.get(value.at, False)
-            if bound is None:
+            bound = known.get(value.at)
+            if bound is None and value.at in known:
                 continue
             number = numbers[value.at]
             amount = as_number(number)
@@ -424,7 +448,7 @@ class PrintedParser(Parser):
             elif value.has_unit and is_whole(number):
                 continue
             elif bound := bound or self._bind(value, shape, number, line, known):
-                found.append((bound[0], bound[1], number, amount))
+                found.append((*bound, number, amount))
         return found
 
     def _bind(

@@ -13,7 +13,7 @@ from pathlib import Path
 from ....common.text import NUL_PROBLEM, decoder_for, letters
 from ....trackers.backends.csv import HEADER
 from ....trackers.events import Event, MetricsLogged
-from ...printed_line import as_number, is_whole, read_line
+from ...printed_line import as_number, is_whole, read_line, split_line
 from ...printed_series import Wanted
 from ..base import CHUNK_BYTES, GrowingFile, LogError, Reader, Request
 from .json import COMMENTS, HISTORY_START, JSONColumnsParser, JSONLinesParser, JSONListParser, is_columns
@@ -178,7 +178,7 @@ class _Printed:
         tables, above = Tables(), ""
         looks_for_columns = wanted and "\0" not in "".join(lines[:1])
         for text, *_ in Screen(request).feed("".join(f"{line[:2000]}\n" for line in lines)):
-            shape, numbers = read_line(text)
+            shape, numbers = read_line(*split_line(text))
             values = [value for value in shape.values if as_number(numbers[value.at]) is not None]
             may_be_code = [value for value in values if shape.is_assignment or value.has_unit]
             names = {value.name for value in values if value not in may_be_code or not is_whole(numbers[value.at])}

@@ -1,6 +1,7 @@
 """What scripts print, as a log."""
 
 import csv
+import itertools
 import json
 import math
 import random
@@ -224,6 +225,15 @@ def test_a_name_that_fits_two_series_is_refused_with_the_keys_that_pick_them(lin
 def test_without_a_monitor_the_second_series_of_a_name_has_the_key_that_picks_it():
     found = series(write("out.txt", two("step {0} acc 9.{0}\ncur metric, acc {1}")))
     assert found == {"acc": [(1, 9.1), (2, 9.2)], "acc with cur": [(1, 0.5), (2, 0.25)]}
+
+
+@pytest.mark.parametrize("line", ["step {} | loss {} | {}", "{2}: step {0} | loss {1}"])
+def test_free_text_in_each_line_makes_no_new_series_but_a_split_among_it_does(line):
+    words = ["".join(letters) for letters in itertools.product("xyz", repeat=3)]
+    text = "".join(line.format(step, step / 4, word) + "\n" for step, word in enumerate(words))
+    assert points(text, "loss") == [(step, step / 4) for step in range(27)]
+    with pytest.raises(LogError, match="'val loss' for line 28"):
+        points(text + "val: step 27 | loss 9.5\nval: step 28 | loss 8.5", "loss")
 
 
 def test_a_remark_or_a_closing_score_is_no_second_series(reports):
