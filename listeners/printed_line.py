@@ -115,7 +115,7 @@ class Value(NamedTuple):
     mark: str = "="
     """The ``:`` or ``=`` before it, if any. Without one, a whole number may be no value, as in ``layers 12``."""
     has_unit: bool = False
-    """Whether a word follows that names no further number, as in ``waiting 5 epochs``."""
+    """Whether it has no mark, and a bare word or number follows, as in ``waiting 5 epochs`` and ``top 5 0.9``."""
     nth: int = 0
     """Which it is, from 1, if the line has several of this name."""
 
@@ -370,7 +370,8 @@ def _find_numbers(shape: Shape, texts: list[str], gaps: list[_Gap]) -> None:
             (words if values else heading).extend(_telling_words(name.text))
         elif name.text and not name.text.endswith(".py"):
             named = f"best {name.text}" if is_recap else name.text
-            values.append(Value(named, at, _label_for(named, label), gap.mark, gaps[at + 1].is_unit and not gap.mark))
+            is_followed = gaps[at + 1].is_unit or (after == " " and at + 2 < len(texts))
+            values.append(Value(named, at, _label_for(named, label), gap.mark, is_followed and not gap.mark))
             words.append(letters(named))
     shape.is_evaluation = bool(label) and not label.startswith("train")
     if shape.is_evaluation and shape.position is not None:

@@ -109,5 +109,5 @@ def is_echo(one: str, other: str) -> bool:
 def several_series(key: str, examples: Sequence[tuple[Source, str]]) -> str:
     """The beginning of a refusal: an example of each series that `key` fits, with the key that picks it."""
     sources = [source for source, _ in examples]
-    rows = [f"  {source.picked_by(key, sources)!r} for {example}\n" for source, example in examples[:_MOST_SHOWN]]
-    return f"{key!r} fits {len(examples)} series. Monitor one of these:\n{''.join(rows)}"
+    rows = [f"{source.picked_by(key, sources)!r} for {example}; " for source, example in examples[:_MOST_SHOWN]]
+    return f"{key!r} fits {len(examples)} series. Monitor {''.join(rows)}"

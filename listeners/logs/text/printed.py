@@ -28,7 +28,7 @@ from ...printed_series import Source, Wanted, best_fit, is_echo, several_series
 from ..base import LogError, Reader, Reading, Request
 from .parser import ROW, Parser, as_date, unknown_step_column
 from .printed_steps import HIGHEST_COUNT, Axis, Counters
-from .screen import Line, Screen, Tables, may_be_row
+from .screen import Line, Screen, Tables, is_rule, may_be_row
 
 _ASK_FOR_PATTERN = r"say which is meant with --pattern, as in 'Test: loss (?P<test_loss>\S+)'"
 _NOTHING_FOUND = (
@@ -162,7 +162,7 @@ class _Metric:
 
     def require_one_series(self, *, final: bool) -> None:
         if self.is_ambiguous(final=final):
-            examples = [(one.source, f"line {one.reading.first_line}: {one.reading.example}") for one in self.active]
+            examples = [(one.source, f"line {one.reading.first_line}, {one.reading.example!r}") for one in self.active]
             raise LogError(f"{several_series(self.key, examples)}or {_ASK_FOR_PATTERN}")
         if self.problem:
             raise LogError(self.problem)
@@ -174,7 +174,6 @@ class _Plan:
 
     may_be_row: bool
     is_rule: bool
-    """Whether they have neither a letter nor a number, as the line below a header."""
     series: dict[int, tuple[Source, _Series] | None] = field(default_factory=dict[int, tuple[Source, _Series] | None])
     """By the place of the value, once that has had a number. None if it is not needed."""
 
@@ -383,7 +382,7 @@ class PrintedParser(Parser):
         for key, near in self._request.near.items():
             if not near and key not in self._request.seen and _mentions(text, Wanted(key).name):
                 self._request.near[key] = text[:_SHOWN].strip()
-        plan = self._plans[shape] = _Plan(may_be_row(text), not any(map(str.isalnum, text)))
+        plan = self._plans[shape] = _Plan(may_be_row(text), is_rule(text))
         return plan
 
     def _captured(self, pattern: re.Pattern[str], text: str, whole: Shape, all_: list[str]) -> tuple[Shape, list[str]]:
@@ -546,6 +545,8 @@ class PrintedParser(Parser):
             return False
         if series.opening and len(series.opening) > 2 and series.axis.find_unknown([e.unknown for e in series.opening]):
             self._release_opening(series)
+        if series.opening and self._counters.names_steps_afterwards and not self._counters.own:
+            series.axis.keep_numbering()
         has_counter = series.axis.find_counter(self._counters)
         if has_counter:
             self._drop_mentions(series.metric)
@@ -578,7 +579,7 @@ class PrintedParser(Parser):
         metric = series.metric
         if step == series.step:
             series.turn += not is_echo(number, series.number) or bool(metric.wanted and metric.wanted.nth)
-            series.is_placed |= source.shape.position is not None or any("batch" in w for w in source.words)
+            series.is_placed |= source.shape.position is not None or "batch" in source.shape.text.lower()
         else:
             is_regular = 1 < series.turn == series.turns_before <= _MOST_IN_TURN and not series.is_placed
             if is_regular and metric.wanted and not metric.wanted.nth and not self._request.pattern:

@@ -11,6 +11,7 @@ from ...printed_line import Shape, as_number, is_whole
 
 HIGHEST_COUNT = STEP_LIMIT / 2**10
 _FIRST_TIMESTAMP = 10**9
+_ENDINGS = frozenset({"done", "finished", "complete", "completed", "ended", "took"})
 _MOST_UNKNOWN = 16
 _RISES_TO_TELL_BY = 3
 
@@ -26,6 +27,8 @@ class Counters:
         self.names: dict[str, str] = {}
         self.unknown: dict[str, int] = {}
         """The whole numbers with which lines have begun, under other names. The latest line's come first."""
+        self.names_steps_afterwards = False
+        """Whether the first step was named in a line such as ``Epoch 1 finished``, below its values."""
         self._totals: dict[str, str] = {}
         self._last_named: dict[str, float] = {}
 
@@ -41,6 +44,8 @@ class Counters:
             self.names[counter] = name
             if value > self.highest.get(counter, -1):
                 self.highest[counter] = value
+            if holds_on and not self.latest:
+                self.names_steps_afterwards = not _ENDINGS.isdisjoint(shape.words)
             if holds_on:
                 self.latest[counter] = value
                 self._last_named = own
@@ -84,6 +89,7 @@ class Axis:
         self.unknown: str | None = None
         """The name that it goes by instead, if a number of that name has risen with its first values."""
         self.description = "the number of the value, since no step is named"
+        self._may_find = True
         self._last = 0
         self._offset = 0
         self._count = self._epoch = -1.0
@@ -99,9 +105,13 @@ class Axis:
         """Whether it numbers its values since the counter is a fraction, as the Trainer's epoch is."""
         return self._fractions is not None
 
+    def keep_numbering(self) -> None:
+        self._may_find = False
+        self.description = "the number of the value, since a step is named only after its values"
+
     def find_counter(self, counters: Counters) -> bool:
         """Whether a value on the line at hand has a counter that the log names."""
-        if self.counter is None and self.unknown is None and (counter := counters.likeliest):
+        if self.counter is None and self.unknown is None and self._may_find and (counter := counters.likeliest):
             self.counter = counter
             where = "on the same line" if counter in counters.own else "on an earlier line"
             self.description = f"{counters.names[counter]!r} {where}"

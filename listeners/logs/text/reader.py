@@ -19,7 +19,7 @@ from ..base import CHUNK_BYTES, GrowingFile, LogError, Reader, Request
 from .json import COMMENTS, HISTORY_START, JSONColumnsParser, JSONLinesParser, JSONListParser, is_columns
 from .parser import ROW, Parser, is_number, step_column
 from .printed import PrintedParser
-from .screen import Screen, Tables, may_be_row
+from .screen import Screen, Tables, is_rule, may_be_row
 from .table import MOST_LINES_ABOVE, OwnTableParser, TableParser, find_header, split
 
 _LIST_OF_RECORDS = re.compile(r"\[\s*(\{|\]|$)")
@@ -185,7 +185,7 @@ class _Printed:
             has_step = any(count.holds_on for count in shape.counts)
             self.has_key |= any(letters(name).endswith(key) for name in names for key in wanted)
             row = tables.read(text, above) if looks_for_columns and may_be_row(text) else None
-            above = text if any(map(str.isalnum, text)) else above
+            above = above if is_rule(text) else text
             self.has_key |= row is not None and any(letters(name) in wanted for name in row.names)
             self.is_evident |= self.has_key or bool(names and has_step) or not earlier.isdisjoint(names)
             self.has_series |= has_step and not earlier.isdisjoint(names)

@@ -13,7 +13,7 @@ _CONTROL = re.compile(r"\x1b(?:\[[0-?]{0,60}[ -/]{0,4}[@-~]|\][^\x07\x1b]{0,2000
 _HIDE_CURSOR, _SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
 
 _END_OF_BAR = re.compile(r"\[[\d:]{5,9}[<,][^\[\]]{0,300}\](?=.)")
-_BAR_AFTER_LABEL = re.compile(r": {1,3}\d{1,3}%[| ].*")
+_BAR_AFTER_LABEL = re.compile(r"(?:: {1,3}\d{1,3}%[| ]|^ {0,3}\d{1,3}%\|).*")
 _DELIMITER = re.compile(r"[|│┃║;\t]|,")
 _WIDE_CELL = re.compile(r"\S+(?: \S+)*")
 _CELL = re.compile(r"\S+")
@@ -130,6 +130,11 @@ class Tables:
             self._headers.pop(above, None)
             self._headers = dict([*self._headers.items(), (above, _points_in(new))][-_MOST_TABLES:])
         return new
+
+
+def is_rule(line: str) -> bool:
+    """Whether `line` may stand between a header and its rows: it is only dashes, or a bar without a label."""
+    return not any(map(str.isalnum, _BAR_AFTER_LABEL.sub("", line[:_WIDEST_ROW])))
 
 
 def may_be_row(line: str) -> bool:

@@ -62,7 +62,10 @@ FORMS = [
     ("epoch {0} val_loss {1}\nSaving, val_loss: {1}", "val_loss"),
     ("12:00:01 - Epoch  Train Loss  Test Loss\n12:00:02 - {}  9.5  {}", "test loss"),
     ("Loading\n| epoch | lr | AP |\n|:--|--|--:|\n| {} | 0.1 | {} |", "AP"),
-    ("Epoch  loss\n {}/9  9.5: 100%|##| 9/9\n  Class  P  mAP): 100%|##| 2/2\n  all  0.1  {}\nDone", "mAP"),
+    (
+        "Epoch  a\n\r 0%| | 0/9\r {}/9  9.5: 100%|#| 9/9\n Class  P  mAP): 100%|#| 2/2\n all  0.1  {}\nDone",
+        "mAP",
+    ),
     ("warmup steps 7, every 3 epochs, loss {1}", "loss"),
 ]
 
@@ -88,6 +91,7 @@ def test_the_usual_forms(line, key):
         "early stopping on val_loss 5 epochs",
         "monitor: val_loss, patience: 5",
         "best val_loss: 9.5",
+        "val_loss 5 9.5",
         "Best model at epoch 1 with val_loss 9.5",
         "val_loss improved from 9.5 to 8.5",
         "Early stopping, best iteration is:\n[1]\tval_loss: 9.5",
@@ -132,6 +136,7 @@ def test_what_only_begins_like_json_or_a_table(config):
             [5, 9, 14, 18, 23, 27, 14, 18],
         ),
         ("".join(f"{{'loss': 1.5, 'epoch': {e}}}\n" for e in (0.5, 1.0, 1.5, 1.0, 1.5)), [1, 2, 3, 2, 3]),
+        ("loss 1.5\nEpoch 1 finished\nloss 2.5\nEpoch 2 finished\nloss 3.5", [1, 2, 3]),
         ("step 1e+06 loss 1.5\nstep 2,000,000 loss 1.5", [10**6, 2 * 10**6]),
     ],
 )
@@ -184,12 +189,12 @@ def test_a_first_value_belongs_to_its_epoch_whenever_richs_timer_draws_it(end_of
     [
         (
             two("epoch {} loss 9.5 loss {}"),
-            "'loss#2' for line 1: epoch 1 loss 9.5 loss 0.5\nor say which is meant with",
+            "'loss#2' for line 1, 'epoch 1 loss 9.5 loss 0.5'; or say which is meant",
         ),
-        (two("Epoch {}\n[train] loss 9.5\n[val] loss {}"), "'val loss' for line 3: [val] loss 0.5"),
+        (two("Epoch {}\n[train] loss 9.5\n[val] loss {}"), "'val loss' for line 3, '[val] loss 0.5'"),
         (
             "step 5 loss 0.5\nepoch 1 loss 0.4\n",
-            "'loss with step' for line 1: step 5 loss 0.5\n  'loss with epoch' for",
+            "'loss with step' for line 1, 'step 5 loss 0.5'; 'loss with epoch' for",
         ),
         ("step 1 loss 1,234\nstep 2 loss 0,4\n", "line 2: 'loss' is 0,4; print it with a decimal point"),
         ("".join(f"n {n} loss 0.{n}5\n" for n in [1, 2, 3, 4, 5, 2]), "'n' was taken for the step of 'loss', but goes"),
