@@ -39,11 +39,10 @@ class Recovery(Stopper):
         self.config = config
         self.when = list(when)
         self.rollbacks: list[RolledBack] = []
+        """Those whose steps have not been trained again since. Each has used up an attempt."""
         self.find_saved: Callable[[], Saved] = dict
         """Whoever saves the checkpoints sets this."""
         self._rankings = rankings
-        self._in_force: list[RolledBack] = []
-        """The rollbacks whose steps have not been trained again since."""
         tracker.bus.subscribe(self._hear_rollback, RolledBack)
         tracker.bus.subscribe(self._hear_step_back, SteppedBack)
 
@@ -67,7 +66,7 @@ class Recovery(Stopper):
         return all_idle_until(self.when, step)
 
     def _answer(self, step: int | None, *, ungated: bool = False) -> Rollback | Stop | None:
-        if self._in_force and self._in_force[-1].step == step:  # It has to train before it can be judged again.
+        if self.rollbacks and self.rollbacks[-1].step == step:  # It has to train before it can be judged again.
             return None
         for trigger in self.when:
             stop = trigger(step)
@@ -82,14 +81,13 @@ class Recovery(Stopper):
         if attempt > self.config.attempts:
             return _with_remark(stop, f"No attempt is left, after {counted(len(self.rollbacks), 'rollback')}.")
         onset = step if stop.onset is None else stop.onset
-        is_unsaved_best = step not in saved and any(view.best and view.best.step == step for view in self._rankings)
-        if onset <= step and is_unsaved_best and _divergence(trigger, step) is None:
+        is_best = any(view.best and view.best.step == step for view in self._rankings)
+        if onset <= step and is_best and _divergence(trigger, step) is None:
             return None  # The step is saved first, and the rollback follows at the next.
         targets = [step] if onset > step else self._targets(trigger, onset, saved)
         if not targets:
             return _with_remark(stop, f"There is no checkpoint from before step {onset} to go back to.")
-        spared = [best for view in self._rankings for best in view.ranked(saved)[:1]]
-        spared += (at for at, each in saved.items() if each.is_requested)
+        spared = [*self._bests(saved), *(at for at, each in saved.items() if each.is_requested)]
         factor = self.config.lr_factor ** (attempt - 1)
         return [
             RolledBack(step, target, max([target, *spared]) + 1, stop.reason, stop.message, attempt, factor)
@@ -100,9 +98,9 @@ class Recovery(Stopper):
         last_good = _last_good_step(trigger, onset)
         usable = self._usable(saved)
         targets = [step for step in reversed(usable) if step <= last_good]
-        if self._in_force and not targets:  # The trigger is as it was at the last target, and may blame a step before.
+        if self.rollbacks and not targets:  # The trigger is as it was at the last target, and may blame a step before.
             return usable[:1]
-        if self._in_force and last_good <= (latest := self._in_force[-1]).step < onset:
+        if self.rollbacks and last_good <= (latest := self.rollbacks[-1]).step < onset:
             # The trouble was back with the first value, so it may be in the weights that were loaded.
             targets.sort(key=lambda step: step == latest.target)
         return targets
@@ -112,16 +110,19 @@ class Recovery(Stopper):
         whole = [
             step
             for step in sorted(saved)
-            if not saved[step].is_slim and not any(each.target < step < each.void_from for each in self._in_force)
+            if not saved[step].is_slim and not any(each.target < step < each.void_from for each in self.rollbacks)
         ]
-        return [step for step in whole if saved[step].is_sound] or whole
+        bests = self._bests(saved)  # A good score vouches for its weights, even if a batch's loss has overflowed.
+        return [step for step in whole if saved[step].is_sound or step in bests] or whole
+
+    def _bests(self, saved: Saved) -> list[int]:
+        return [best for view in self._rankings for best in view.ranked(saved)[:1]]
 
     def _hear_rollback(self, event: RolledBack) -> None:
         self.rollbacks.append(event)
-        self._in_force.append(event)
 
     def _hear_step_back(self, event: SteppedBack) -> None:
-        self._in_force = [each for each in self._in_force if each.step < event.step]
+        self.rollbacks = [each for each in self.rollbacks if each.step < event.step]
 
 
 def steps_before_trouble(stoppers: Iterable[object], steps: Sequence[int], now: int, count: int) -> set[int]:

@@ -315,6 +315,10 @@ class Loop:
         if rules is not None and (is_best or rules.is_due_by_value(step)):
             self.save_if_sound(step)
 
+    def stop_if_diverged(self, step: int) -> Stop | None:
+        """Before a restore in mid-step, after which the stop would be blamed on sound weights. For one rank only."""
+        return self.should_stop(step) if divergence_at(self._deciding, step) else None
+
     def require_best_saved(self) -> None:
         """Before a restore: raise if this rank has logged a best on which the ranks have yet to decide."""
         monitor, best = self.policies.monitor, self.best
@@ -363,7 +367,8 @@ class Loop:
             if stop is None and self._earlier_stop is not None:  # Any other must be news, and wait for the step's end.
                 again = self.verdicts.known_stop(self.step) or find_stop(self._deciding, self.step, self.step)
                 stop = again if again is not None and again.reason == self._earlier_stop.reason else None
-            return NOTHING if stop is None or stop.resumable else Verdict(False, stop)
+            is_open = stop is None or stop.resumable or self._is_left_to_rollback(stop, self.step)
+            return NOTHING if is_open else Verdict(False, stop)
 
         self.verdicts.agree("asking whether the run has stopped", ask)
         return self.stop
@@ -411,12 +416,14 @@ class Loop:
 
     def _roll_back(self, rollbacks: Rollbacks, choices: Rollback) -> Stop | None:
         """Returns the stop if that has failed."""
-        self.verdicts.announce_standing()
-        if failure := rollbacks.carry_out(choices):
-            self.verdicts.accept(failure)
-        else:
+
+        def forget_values() -> None:
             self.values.note_rollback()
             self.means.forget_latest()
+
+        self.verdicts.announce_standing()
+        if failure := rollbacks.carry_out(choices, forget_values):
+            self.verdicts.accept(failure)
         return failure
 
     def _or_refusal(self, step: int, ask: Callable[[], Verdict]) -> Verdict:
@@ -454,9 +461,11 @@ class Loop:
         if leaves_values_to_end:
             policies = self._deciding_without_values
         stop = self.verdicts.known_stop(latest_step) or find_stop(policies, step, latest_step)
-        if stop is not None and stop.onset is not None and self._rollback_at(latest_step):
-            return NOTHING  # The step's end sees to the trouble.
-        return NOTHING if stop is None else Verdict(False, stop)
+        return NOTHING if stop is None or self._is_left_to_rollback(stop, latest_step) else Verdict(False, stop)
+
+    def _is_left_to_rollback(self, stop: Stop, step: int) -> bool:
+        """Whether the next end of a step sees to the trouble that `stop` names."""
+        return stop.onset is not None and self._rollback_at(step) is not None
 
     def _agree_on_step(self, step: int, ask: Callable[[], Verdict], *, final: bool) -> Verdict:
         """Like `Verdicts.agree`. But at a step at which no policy is due, several ranks do not talk."""
@@ -535,6 +544,8 @@ class Loop:
         own: tuple[Phase, bool, Stop | None] = (self.phase, self.was_left_running, self.verdicts.inherited_stop)
         known: tuple[Phase, bool, Stop | None] = self.ranks.from_main("going on with the loop", lambda: own)
         self.phase, self.was_left_running, self.verdicts.inherited_stop = known
+        if self.rollbacks:
+            self.rollbacks.share_factor()
 
     def get_ready(self) -> None:
         """Call this before a loop that the run or a framework counts. It refuses another experiment."""

@@ -127,6 +127,8 @@ class OwnLoop:
             if loop.values.fresh_step is not None or not loop.is_own or self._entered_step > loop.step:
                 loop.checkpoints.holds_pruning = True  # Or the save could cost the checkpoint that is to be loaded.
                 loop.save_if_best(step, assign=self._enter(step, is_over=False) if loop.is_own else None)
+                if loop.is_own and loop.stop_if_diverged(step):
+                    self._is_stop_from_mid_step = True
         if loop.is_own:
             if loop.ranks.size == 1:
                 loop.await_scores()
@@ -265,6 +267,8 @@ class OwnLoop:
     def _ask_in_mid_step(self, step: int | None) -> Stop | None:
         loop = self._loop
         had_stop = loop.stop is not None
+        if loop.phase is Phase.NEW:
+            loop.values.take_back_unsaved_baseline()
         if loop.should_stop(step, leaves_values_to_end=self._calls_end_step) and not had_stop:
             self._is_stop_from_mid_step = True
         return loop.stop

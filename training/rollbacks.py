@@ -7,7 +7,7 @@ import importlib
 import re
 import sys
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -53,6 +53,7 @@ class Rollbacks:
         self._checkpoints = checkpoints
         self._registry = checkpoints.registry
         self._ranks = checkpoints.registry.ranks
+        self._own_factor = 1.0
         self._scaling = ExitStack()
 
     def begin(self) -> None:
@@ -67,32 +68,45 @@ class Rollbacks:
         if config.lr_factor != 1 and config.attempts > 1 and not (optimizers and all(map(_has_rates, optimizers))):
             problem = "scales the `lr` of a registered torch optimizer, and there is none"
             raise ConfigError(f"{problem}; register it, or set this to 1", "recover", "lr_factor")
+        self.share_factor()
+
+    def share_factor(self) -> None:
+        """Have all ranks scale the learning rate as the rollbacks that rank 0 knows of say."""
         factors = [1.0, *(each.lr_factor for each in self._recovery.rollbacks)]
         self._scale_by(self._ranks.from_main("looking for rollbacks", lambda: factors[-1]))
+
+    def note_items(self) -> None:
+        """Call this when items are registered. A loop of the user's own begins only after its first updates."""
+        self._scale_by(self._own_factor)
 
     def close(self) -> None:
         """Stop scaling the learning rate."""
         self._scaling.close()
 
-    def carry_out(self, choices: Rollback) -> Stop | None:
-        """Go back to the first of the `choices` that proves sound, and announce that. Returns a stop if none does."""
+    def carry_out(self, choices: Rollback, forget_values: Callable[[], object]) -> Stop | None:
+        """Go back to the first of the `choices` that proves sound, and announce that. Returns a stop if none does.
+
+        `forget_values` is called with the announcement, so that no Ctrl-C comes between the two.
+        """
         self._checkpoints.finish_saving()
         for event in choices:
-            problem = None if event.target == event.step else self._load(event.target)
-            if problem is None:
-                self._announce(replace(event, time=now()))
-                return None
+            with uninterrupted:  # A handler that saves must not find weights of which the journal does not know.
+                problem = None if event.target == event.step else self._load(event.target)
+                if problem is None:
+                    self._announce(replace(event, time=now()), forget_values)
+                    return None
             if self._ranks.is_main:
                 report(f"cannot go back to the checkpoint of step {event.target} ({problem})")
         # The model may hold a part of what was tried, so it must not be saved.
         return Stop(choices[0].step, DIVERGENCE, f"{choices[0].message} No checkpoint from before that is sound.")
 
-    def _announce(self, event: RolledBack) -> None:
-        with self._tracker.bus.lock, uninterrupted:
+    def _announce(self, event: RolledBack, forget_values: Callable[[], object]) -> None:
+        with self._tracker.bus.lock:
             self._checkpoints.replace_from(event.void_from)
             self._checkpoints.owes_save = True  # Until then, a job that resumes has to find the trouble again.
-            self._tracker.emit(event)
             self._scale_by(event.lr_factor)
+            forget_values()
+            self._tracker.emit(event)
         self._tracker.log_metrics({"recover/attempt": event.attempt, "recover/lr_factor": self.lr_factor}, event.step)
 
     def _load(self, step: int) -> str | None:
@@ -151,10 +165,12 @@ class Rollbacks:
     def _scale_by(self, factor: float) -> None:
         self._scaling.close()
         inherited = self._registry.lr_factors[0] if self._registry.lr_factors else 1.0  # From the source of a fork.
+        self._own_factor = factor
         self.lr_factor = factor = inherited * factor
         self._registry.lr_factors = None if factor == inherited == 1 else (inherited, factor)
-        if factor != 1 and (optimizers := optimizers_in(self._parts())):
-            self._scaling = _ScaledRates(optimizers, factor).hooks
+        with suppress(ConfigError):  # More may be registered, and `begin` says what is wrong by then.
+            if factor != 1 and (optimizers := optimizers_in(self._parts())):
+                self._scaling = _ScaledRates(optimizers, factor).hooks
 
 
 class _ScaledRates:

@@ -193,6 +193,8 @@ class Run(ResultTracker, Generic[ParamsT]):
         """
         self._ranks.require_all_joined()
         self._loop.registry.register(items)
+        if self._loop.rollbacks:
+            self._loop.rollbacks.note_items()
 
     def attach(self, logger: object, **options: Any) -> AttachedTracker:
         """Log to this run whatever is logged through a foreign `logger`, until the run ends. See `listeners.attach`."""

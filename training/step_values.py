@@ -50,8 +50,9 @@ class StepValues:
         self._items = items
         self._deciding = {view.selection.key: view for view in policies.deciding_views}
         self._single_keys = {view.selection.key for view in policies.deciding_views if view.selection.reduce is None}
-        of_stoppers = listeners_of(policies.stoppers)
-        self._dated_keys = {each.selection.key for each in of_stoppers if each.view.series.keeps == "all"}
+        dating = [each for each in listeners_of(policies.stoppers) if each.view.series.keeps == "all"]
+        dating += listeners_of(policies.recovery.when if policies.recovery else [])
+        self._dated_keys = {each.selection.key for each in dating}
         """Those from which a stopper tells where trouble began. It has to name a step of the loop, and not a batch."""
         by_value = listeners_of(self._rules.schedules_by_value if self._rules else [])
         self._saving_keys = {listener.selection.key for listener in by_value}
@@ -224,6 +225,15 @@ class StepValues:
             for step, value in zip(steps, values, strict=True):
                 if step > first and step not in lost:
                     self._recount(key, step, step, [value])
+
+    def take_back_unsaved_baseline(self) -> None:
+        """If the first step has its value, do now what its end will, so that no stop rests on the baseline."""
+        for key in self._saving_keys & self._deciding.keys() & self._fresh.keys():
+            logged, baseline = self._fresh[key], self._deciding[key].value_at(0)
+            later = [(step, value) for step, value in zip(logged.steps, logged.values, strict=True) if step]
+            if baseline is not None and len(later) == 1 and self._is_lost_best(key, 0, baseline):
+                [(step, value)] = later
+                self._recount(key, step, 0, [value])
 
     def abandon(self, decided_step: int) -> ValuesRecounted | None:
         """Take back what came after the decision on `decided_step`. Returns how to undo that.

@@ -171,10 +171,10 @@ class Replayer:
             self._now = max(self._now, entry.time - self._began)
             self._last_step = entry.step
             self._hear_rollbacks(entry.step - 1)
-            for key, value in entry.values:
-                self._latest_values[key] = value
-                self.tracker.emit(MetricsLogged(FrozenDict({key: value}), entry.step))
+            before, after = self._around_rollback(entry)
+            self._hear_values(before, entry.step)
             self._hear_rollbacks(entry.step)
+            self._hear_values(after, entry.step)
             if entry.is_decided and not self._departs_from_log(entry.step):
                 self._decide(entry)
             yield entry
@@ -233,6 +233,24 @@ class Replayer:
         if tracks.first_time is None and any(timer.duration for timer in self.policies.stoppers_that(KeepsTime)):
             report(f"{log.name}: has no times, so no timer stops")
 
+    def _hear_values(self, values: Iterable[tuple[str, float]], step: int) -> None:
+        for key, value in values:
+            self._latest_values[key] = value
+            self.tracker.emit(MetricsLogged(FrozenDict({key: value}), step))
+
+    def _around_rollback(self, entry: TimelineStep) -> tuple[list[tuple[str, float]], list[tuple[str, float]]]:
+        """The step's values from before its rollback, if it has one, and those that the loaded weights have earned."""
+        if not self._unheard_rollbacks or self._unheard_rollbacks[0].step != entry.step:
+            return entry.values, []
+        before: list[tuple[str, float]] = []
+        after: list[tuple[str, float]] = []
+        for key in self.tracks.by_key:
+            values = [each for each in entry.values if each[0] == key]
+            count = max(len(values) - len(self.tracks.after_rollback[entry.step, key]), 0)
+            before += values[:count]
+            after += values[count:]
+        return before, after
+
     def _hear_rollbacks(self, step: int) -> None:
         """Take in those of the log up to `step`. Whatever the config says, the later values come from their weights."""
         recovery = self.policies.recovery
@@ -250,6 +268,8 @@ class Replayer:
         """Whether, by `step`, a run with this config would have gone back where the log did not."""
         recovery = self.policies.recovery
         if recovery and not (self._next_rollback or self.has_stopped) and (choices := recovery.plan(step)):
+            if step in self.tracks.resumed_steps and self.tracks.state.recovers:
+                return True  # Its job was killed after saving it in mid-step, and the next goes back a step later.
             self._next_rollback = replace(choices[0], time=self._began + self._now)
         return self._next_rollback is not None
 

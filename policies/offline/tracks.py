@@ -345,6 +345,9 @@ class Tracks:
         self.sightings: list[SiblingsSeen] = []
         self.rollbacks: list[RolledBack] = []
         """The tracks keep the values that these have made void, since those led to them."""
+        self.after_rollback: dict[tuple[int, str], list[float]] = {}
+        """By the step of each rollback and by key, those of that step's values that came after it."""
+        self.resumed_steps: set[int] = set()
         self.first_time: float | None = None
         self.was_resumed = False
         """Whether a later job has gone on with the run."""
@@ -357,6 +360,8 @@ class Tracks:
         for key, track in self.by_key.items():
             for step, value, (its_time, its_place) in self.feed.sift(key, event, (time, place)):
                 track.add(step, value, its_time, its_place)
+                if self.after_rollback and (step, key) in self.after_rollback:
+                    self.after_rollback[step, key].append(value)
         if self._counts_steps:
             self._count_step(event.step, time)
 
@@ -392,6 +397,9 @@ class Tracks:
                 track.drop_from(first_step)
                 for step, value in points:
                     track.add(step, value, time)
+                for each in self.rollbacks:
+                    if each.step >= first_step:
+                        self.after_rollback[each.step, key] = [value for step, value in points if step == each.step]
         match event:
             case LoopStarted():
                 self._is_driven = event.last_step is None
@@ -403,6 +411,7 @@ class Tracks:
                 self.last_steps.add(step)
             case RolledBack():
                 self.rollbacks.append(event)
+                self.after_rollback |= {(event.step, key): [] for key in self.by_key}
             case SteppedBack():
                 self.rollbacks = [each for each in self.rollbacks if each.step < event.step]
             case SiblingsSeen():
@@ -414,6 +423,7 @@ class Tracks:
                 if is_scored and (not self.steps or self.steps.steps[-1] < event.step):
                     self.steps.add(event.step, 0.0, time)
             case RunResumed(step=int(step)) if self.has_loop:
+                self.resumed_steps.add(step)
                 # The job may have died between saving that step and announcing its end.
                 if step and (not self.steps or self.steps.steps[-1] < step):
                     self.steps.add(step, 0.0, time)

@@ -2,14 +2,17 @@
 
 import math
 import shutil
+import signal
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 
 from resultbus import restore, start
 from resultbus.listeners import read_runs
 from resultbus.policies import replay
-from resultbus.trackers import StepError
+from resultbus.trackers import MetricsLogged, RolledBack, StepError
+from support.cli import resultbus
 
 MONITOR = {"metric": "loss", "mode": "min"}
 PATIENCE_1 = {"type": "early_stopping", "patience": 1}
@@ -47,7 +50,31 @@ def kept(run):
     return [checkpoint.step for checkpoint in run.checkpoints]
 
 
+@contextmanager
+def killed_at_copy():
+    """Gives a function that stands for the kill. Afterwards the folder is as it was at that call."""
+    yield lambda: shutil.copytree("run", "frozen")
+    shutil.rmtree("run")
+    shutil.move("frozen", "run")
+
+
 # Stops
+
+
+def test_a_baseline_that_is_not_saved_stops_no_first_step():
+    with training(stop=PATIENCE_1) as run:
+        run.log_metrics({"loss": 1}, step=0)
+        train(run, 1, 2)
+        assert (run.should_stop(), run.end_step(1), run.best) == (None, None, (1, 2))
+
+
+def test_a_nan_in_a_step_that_was_left_stops_the_run_at_that_step_and_not_after_the_restore():
+    with training(stop="divergence") as run:
+        own_loop(run, [1])
+        train(run, 2, math.nan)
+        run.restore("best")
+        assert (run.stop.step, run.stop.reason) == (2, "divergence")
+    assert replay("run", **run.config).stop == run.stop
 
 
 @pytest.mark.parametrize("step", [None, 2])
@@ -249,13 +276,11 @@ def test_a_refused_step_that_was_saved_in_mid_step_costs_no_best_and_has_no_scor
 
 def test_all_values_after_a_save_make_its_score_in_the_next_job():
     config = {"monitor": MONITOR | {"reduce": "mean"}, "resume": True}
-    with training(**config) as run:
+    with killed_at_copy() as kill, training(**config) as run:
         for step in run.steps(1):
             run.checkpoint(step, force=True)
             train(run, step, 1, 5)
-            shutil.copytree("run", "killed")
-    shutil.rmtree("run")
-    shutil.move("killed", "run")
+            kill()
     with training(**config) as run:
         own_loop(run, [2], first=2)
     assert (run.best, best_weights()) == ((2, 2), 2)
@@ -362,3 +387,105 @@ def test_a_closing_score_does_not_take_the_value_of_a_rescued_step_along():
         run.end_step(3)
         run.log_metrics({"loss": 0})
     assert (run.best, run.best_checkpoint.step) == ((2, 1), 2)
+
+
+# Rollbacks
+
+ON_NAN = {"when": {"type": "divergence", "monitor": {"metric": "error", "mode": "min"}}, "lr_factor": 1}
+ON_PLATEAU = {"when": PATIENCE_1, "lr_factor": 1}
+EACH_STEP = {"save": {"type": "every", "frequency": 1}}
+
+
+def rollbacks(run):
+    replayed = replay("run", **run.config)
+    assert (replayed.best, replayed.stop, replayed.next_rollback) == (run.best, run.stop, None)
+    return [(each.step, each.target, each.attempt) for each in replayed.rollbacks]
+
+
+def test_a_nan_that_is_charted_by_batch_is_gone_back_from():
+    with training(recover=ON_NAN) as run:
+        for step, loss in enumerate([1.0, math.nan], 1):
+            train(run, step, loss)
+            run.log_metrics({"error": loss}, step=100 * step)
+            run.end_step(step)
+        assert (run.model["weights"], run.stop) == (1, None)
+
+
+def test_a_plateau_leads_back_to_a_best_in_whose_step_a_loss_has_overflowed():
+    with training(recover=ON_PLATEAU) as run:
+        for step in run.steps(3):
+            run.log_metrics({"nll": math.inf if step == 2 else 1.0})
+            train(run, step, 1 if step == 2 else 5)
+    assert rollbacks(run) == [(3, 2, 1)]
+
+
+def test_steps_that_are_trained_again_give_their_attempts_back():
+    with training(recover=ON_PLATEAU | {"attempts": 1}) as run:
+        own_loop(run, [1, 2])
+        run.end_step(3)
+        run.restore(1)
+        own_loop(run, [3, 4], first=2)
+    assert (rollbacks(run), run.stop.step) == ([(2, 1, 1)], 3)
+
+
+def test_replay_counts_a_score_that_follows_the_rollback_of_its_step():
+    with training(recover=ON_NAN) as run:
+        for step, loss in enumerate([1.0, math.nan], 1):
+            run.log_metrics({"error": loss}, step=step)
+            run.checkpoint(step)
+            train(run, step, 1 / step)
+            run.should_stop(step)
+    assert (rollbacks(run), run.best) == ([(2, 1, 1)], (2, 0.5))
+
+
+def test_a_kill_between_a_save_in_mid_step_and_its_rollback_does_not_stop_the_run():
+    config = {"recover": ON_PLATEAU, "stop": PATIENCE_1, "resume": True}
+    with killed_at_copy() as kill, training(**config) as run:
+        own_loop(run, [1])
+        train(run, 2, 2)
+        run.checkpoint(2, force=True)
+        kill()
+    with training(**config) as run:
+        own_loop(run, [3], first=3)
+    assert (rollbacks(run), run.stop) == ([(3, 1, 1)], None)
+
+
+def test_a_checkpoint_that_a_kill_has_left_over_from_a_rollback_is_deleted_without_another_save():
+    config = {"recover": ON_PLATEAU, "resume": True, "checkpoints": {"save": {"type": "explicit", "steps": [2]}}}
+    with training(**config) as run:
+        own_loop(run, [1])
+        run.end_step(2)
+        shutil.copytree("run/checkpoints/step-00000002", "void")
+        own_loop(run, [2], first=3)
+    shutil.move("void", "run/checkpoints/step-00000002")
+    with training(**config) as run:
+        run.end_step(4)
+        assert kept(run) == [1, 3]
+    assert not Path("run/checkpoints/step-00000002").exists()
+
+
+def test_ctrl_c_at_a_rollback_leaves_none_of_it_undone():
+    heard = []
+    with training(recover=ON_PLATEAU) as run:
+        run.bus.subscribe(lambda _: signal.raise_signal(signal.SIGINT), RolledBack)
+        run.bus.subscribe(lambda event: heard.extend(event.metrics), MetricsLogged)
+        with pytest.raises(KeyboardInterrupt):
+            own_loop(run, [1, 2])
+        run.log_metrics({"loss": 1.5}, step=2)  # With the void value, the step would have two.
+        run.end_step(2)
+    assert ("recover/attempt" in heard, kept(run)) == (True, [1, 2])
+
+
+def test_a_cleaning_leaves_an_unfinished_run_what_it_may_have_to_go_back_to():
+    config = {"recover": ON_NAN, "resume": True, "checkpoints": EACH_STEP}
+    with killed_at_copy() as kill, training(**config) as run:
+        for step in run.steps(3):
+            if step < 3:
+                run.log_metrics({"error": 1.0})
+            train(run, step, step)
+        kill()
+    resultbus("clean", "run", "--best-only", "--yes")
+    with training(**config) as run:
+        for _ in run.steps(4):
+            run.log_metrics({"error": math.nan})
+    assert rollbacks(run) == [(4, 2, 1)]

@@ -39,14 +39,14 @@ SCHEDULES = {
 }
 
 
-def rates_used(schedule, config, last, bad_steps=()):
+def rates_used(schedule, config, last, bad_steps=(), *, is_own=False):
     """The gradient is 1, so each update is the rate that was used."""
     model = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
     scheduler, rates = SCHEDULES[schedule](optimizer), {}
     with start(config) as run:
         run.register(model=model, optimizer=optimizer, **{"scheduler": scheduler} if scheduler else {})
-        for step in run.steps(last):
+        for step in range(run.resumed_step + 1, last + 1) if is_own else run.steps(last):
             if schedule == "by hand":
                 optimizer.param_groups[0]["lr"] = 1 / step
             before, shown = model.weight.item(), optimizer.param_groups[0]["lr"] * run.lr_factor
@@ -58,7 +58,14 @@ def rates_used(schedule, config, last, bad_steps=()):
             rates[step] = before - model.weight.item()
             assert rates[step] == pytest.approx(shown)
             run.log_metrics({"loss": math.nan if step in bad_steps else 1.0})
+            if is_own:
+                run.end_step(step)
     return rates
+
+
+def test_a_resumed_loop_of_ones_own_has_the_scaled_rate_in_its_first_step():
+    rates_used("none", config_with(), 8, [3, 7], is_own=True)
+    assert rates_used("none", config_with(), 10, is_own=True) == pytest.approx({9: 0.5, 10: 0.5})
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -154,7 +154,7 @@ class RunState:
     steps_back: list[tuple[int, int]] = field(default_factory=list[tuple[int, int]])
     """The step from which each `SteppedBack` or `RolledBack` has replaced the checkpoints, with its position."""
     rollbacks: list[RolledBack] = field(default_factory=list[RolledBack])
-    """Those that no resume has gone back over."""
+    """Those whose steps have not been trained again, after a resume or a restore."""
     is_visited: bool = False
     """Whether a job has started, and has neither trained nor ended. It may have been killed."""
     _visit: list[tuple[Event, int | None]] = field(default_factory=list[tuple[Event, int | None]])
@@ -242,6 +242,11 @@ class RunState:
     def lasting_status(self) -> Status:
         """The `status`, for one who knows that the latest job no longer runs."""
         return "killed" if self.status in (None, "running") else self.status
+
+    @property
+    def recovers(self) -> bool:
+        """Whether the latest job's config has `recover`."""
+        return any(key.startswith("recover/") for key in self.config)
 
     @property
     def is_complete(self) -> bool:
@@ -362,6 +367,7 @@ class RunState:
                 self.is_end_in_doubt = False
             case SteppedBack():
                 self.last_saved_step = None
+                self.rollbacks = [each for each in self.rollbacks if each.step < event.step]
                 if position is not None:
                     self.steps_back.append((event.step, position))
             case AlertRaised():

@@ -237,6 +237,7 @@ def _choose(plan: Cleaning, place: str | None, *, best_only: bool) -> bool:
         plan.keep((each for each in plan.checkpoints if each.location in void), "a rewind has set it aside")
     if goes_on:
         plan.keep(lineage.checkpoints[-1:], "the next job goes on from it")
+        plan.keep(lineage.checkpoints if state.recovers else [], "a rollback may need it")
     plan.keep(awaiting_scores(lineage), "an evaluator has yet to score it")
     if goes_on and plan.doomed:
         if lineage.damage or _verified(lineage.checkpoints[-1].location).is_slim:

@@ -61,8 +61,8 @@ class Lineage:
 
     `resumed` is the event that a job would write to go on from the latest. `slim` are the slim checkpoints
     that were passed over on the way to it. `replaced` are those that a job was about to delete, since it had saved
-    their steps anew or gone back before them, or that a rewind has discarded. `skipped` has the steps that the loop had
-    jumped over right before each. `requested` are the steps of those that the file SAVE has asked for.
+    their steps anew or gone back before them. `skipped` has the steps that the loop had jumped over right before each.
+    `requested` are the steps of those that the file SAVE has asked for. A rewind has `discarded` some.
     """
 
     journal: Path
@@ -74,6 +74,7 @@ class Lineage:
     replaced: Sequence[Checkpoint] = ()
     skipped: Mapping[int, range] = field(default_factory=dict[int, range])
     requested: Collection[int] = ()
+    discarded: Sequence[Checkpoint] = ()
 
     @classmethod
     def find(
@@ -109,13 +110,13 @@ class Lineage:
             for saved, manifest in ancestors
             if not any(saved.step >= step and manifest.journal_position < at for step, at in steps_back)
         }
-        replaced = [saved for saved, _ in ancestors if kept.get(saved.step) is not saved] + discarded
+        replaced = [saved for saved, _ in ancestors if kept.get(saved.step) is not saved]
         skipped = {each.step: range(each.skipped_from or each.step, each.step) for _, each in ancestors}
         paths = tuple((step, kept[step].location.relative_to(run_dir).as_posix()) for step in sorted(kept))
         checkpoints = [saved for saved, _ in found if kept.get(saved.step) is saved]
         resumed = RunResumed(latest.step, latest.journal_position, latest.time, paths)
         requested = [saved.step for saved, each in ancestors if each.is_requested and kept.get(saved.step) is saved]
-        return cls(journal, state, checkpoints, damage, resumed, slim, replaced, skipped, requested)
+        return cls(journal, state, checkpoints, damage, resumed, slim, replaced, skipped, requested, discarded)
 
     def events(self) -> Iterator[Event]:
         """What a listener must hear to stand where the run stood at its latest checkpoint."""

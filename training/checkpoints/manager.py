@@ -116,6 +116,8 @@ class CheckpointManager:
         """For each checkpoint, the steps that the loop had jumped over right before it."""
         self._replaced: list[Checkpoint] = []
         """Those that no longer count. They are deleted when the next one is complete."""
+        self._left_over: list[Checkpoint] = []
+        """Those that an earlier job had replaced, and did not live to delete."""
         self._taken: _Taken | None = None
         self._latest_save: _Save | None = None
         self._owes_pruning = False
@@ -269,7 +271,7 @@ class CheckpointManager:
         checkpoints, earlier = lineage.checkpoints, lineage.state
         self.owes_save &= not checkpoints
         self._skipped = dict(lineage.skipped)
-        self._replaced = list(lineage.replaced)
+        self._replaced, self._left_over = list(lineage.discarded), list(lineage.replaced)
         self._requested = set(lineage.requested)
         self._kept = {checkpoint.step: checkpoint for checkpoint in checkpoints}
         paths = set(map(self.relative_path, checkpoints))
@@ -595,6 +597,8 @@ class CheckpointManager:
         for checkpoint in self._store.missing(self._kept.values()):
             self._store.clear_leftovers(of_saves=False)  # Or Ctrl-C has cut its deletion short.
             self._drop(checkpoint)
+        while self._left_over:
+            self._delete(self._left_over.pop(), self._store.exists)
         save, monitor = self._latest_save, self._monitor
         steps, kept = self._steps(), self._kept
         if not steps:
@@ -684,7 +688,8 @@ class CheckpointManager:
     def _drop(self, checkpoint: Checkpoint) -> None:
         """Stop managing a checkpoint. It is announced as deleted only if it is really gone."""
         with self._tracker.bus.lock, uninterrupted:
-            if checkpoint.step not in self._kept:
+            kept = self._kept.get(checkpoint.step)
+            if kept is None or kept.location != checkpoint.location:
                 return
             self._dropped_steps.add(checkpoint.step)
             self._skipped.pop(checkpoint.step, None)
