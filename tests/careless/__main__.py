@@ -57,6 +57,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scripts", type=int, default=20_000)
     parser.add_argument("--folders", action="store_true")
+    parser.add_argument("--recover", action="store_true", help="only scripts that have `recover`")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--show", type=int, default=1, help="how many failures of each kind to shrink and print")
     options = parser.parse_args()
@@ -67,6 +68,8 @@ def main():
     for number in range(options.scripts):
         pick = random.Random(f"{options.seed} {number}").choice
         script = write_history(pick) if options.folders else write_script(pick, has_end_step=hasattr(Run, "end_step"))
+        while options.recover and script.recover is None:
+            script = write_script(pick)
         outcome = outcome_of(script)
         outcomes[outcome] += 1
         if outcome not in passes and outcomes[outcome] <= options.show:

@@ -9,12 +9,19 @@ import math
 import shutil
 from dataclasses import replace
 
-from careless.oracle import Oracle, Score, WrongResultError, require
-from careless.scripts import EVALUATED, IN_EVALUATION, IN_TRAINING, KEY, PLACES, TRAINED, Loop, Step
+from careless.oracle import Course, Oracle, Score, WrongResultError, require
+from careless.scripts import EVALUATED, IN_EVALUATION, IN_TRAINING, KEY, LOSS, PLACES, TRAINED, Loop, Step
 from resultbus import restore, start
-from resultbus.listeners import read_log, read_runs
+from resultbus.listeners import MissingMetricError, read_log, read_runs
 from resultbus.policies import replay
-from resultbus.trackers import ResultbusError, RunEnded
+from resultbus.trackers import (
+    CheckpointDeleted,
+    CheckpointSaved,
+    CheckpointStarted,
+    ResultbusError,
+    RolledBack,
+    RunEnded,
+)
 
 CORRECT, SET_RIGHT, REFUSED = "correct", "careless, and set right", "careless, and refused"
 SEVERAL_VALUES = "several values in one step"
@@ -36,13 +43,14 @@ class Model:
 
     def __init__(self, timeline=()):
         self.weights = self.moment = 0
+        self.is_spoilt = False
         self._timeline = timeline
 
     def state_dict(self):
-        return {"weights": self.weights, "moment": len(self._timeline) - 1}
+        return {"weights": self.weights, "moment": len(self._timeline) - 1, "is_spoilt": self.is_spoilt}
 
     def load_state_dict(self, state):
-        self.weights, self.moment = state["weights"], state["moment"]
+        self.weights, self.moment, self.is_spoilt = state["weights"], state["moment"], state["is_spoilt"]
 
 
 class Player:
@@ -54,25 +62,31 @@ class Player:
         self.oracle = Oracle(script)
         self.loops = [(loop, list(loop.steps)) for loop in script.loops]
         """What is left to do."""
-        self.trace = []
+        self.trace, self.errors = [], []
         self.updates = itertools.count(1)
         self.replaced_weights = set()
         """Those that a restore in mid-step has replaced. A later checkpoint of their step has other weights."""
         self.steps_begun = 0
         self.timeline = []
-        """For each moment, `steps_begun` and the histories that a job may have if it resumes from there."""
+        """For each moment, `steps_begun`, and the histories and the course of a job that resumes from there."""
+        self.last_stop = None
+        """One for a training loss. Its step is void after a kill, but it holds."""
         self.safe = None
         """The best when the latest step had ended, which no kill may take away."""
         self.was_careless = self.was_refused = self.has_diverged = self.has_late_scores = False
 
     def play(self):
         """Say what the script came to. Raises `WrongResultError`."""
-        job = Job(self, is_resumed=False)
-        while job.is_killed_while_running():
-            shutil.rmtree(self.dir)
-            self.copy.rename(self.dir)
-            job = Job(self, is_resumed=True)
-        job.check_the_end()
+        try:
+            job = Job(self, is_resumed=False)
+            while job.is_killed_while_running():
+                shutil.rmtree(self.dir)
+                self.copy.rename(self.dir)
+                job = Job(self, is_resumed=True)
+            job.check_the_end()
+        finally:
+            if self.errors:
+                raise self.errors[0]
         return REFUSED if self.was_refused else SET_RIGHT if self.was_careless else CORRECT
 
 
@@ -136,7 +150,9 @@ class Job:
         self.unended = None
         """The scores of a step that a loop of one's own has left."""
         self.has_omitted_the_step = False
-        self.has_logged_nan = False
+        self.has_logged_nan = self.owes_rollback = False
+        self.saved_steps = set()
+        """As the events have it. To ask the run would wait for a background save."""
         self.sound_step = None
         """That of the checkpoint which has to stay, since a key is not finite."""
 
@@ -147,6 +163,7 @@ class Job:
             with start(self.script.config(self.player.dir)) as self.run:
                 self.run.register(model=self.model)
                 self.run.bus.subscribe(self.hear)
+                self.saved_steps = self.kept_steps()
                 self.step = self.ended_step = self.run.resumed_step
                 if self.is_resumed:
                     self.check_resumed(best_of_folder)
@@ -238,7 +255,7 @@ class Job:
 
     def restore(self, which):
         self.note()
-        self.sound_step = None
+        self.sound_step, self.owes_rollback = None, False
         step = self.do("restore", which).step
         require(self.excuse != SEVERAL_VALUES, "not refused", self.excuse)
         if which == "best":
@@ -351,7 +368,7 @@ class Job:
             if place in (IN_TRAINING, TRAINED):
                 self.train()
             if place == TRAINED and plan.loss is not None:
-                self.log(loop, "train/loss", plan.loss)
+                self.log_loss(loop, plan.loss)
             if place in (IN_EVALUATION, EVALUATED) and plan.value is not None:
                 self.evaluate(loop, plan, is_first_batch=place == IN_EVALUATION)
             if plan.call and plan.call_at == place:
@@ -365,7 +382,16 @@ class Job:
         self.player.trace.append(f"weights = {self.model.weights}")
         self.note()
 
+    def log_loss(self, loop, loss):
+        if self.script.recovers_from_nan and (math.isnan(loss) or self.model.is_spoilt):
+            loss, self.model.is_spoilt, self.owes_rollback = math.nan, True, True
+            self.oracle.note(has_nan=True)
+            self.note()
+        self.log(loop, LOSS, loss)
+
     def evaluate(self, loop, plan, *, is_first_batch):
+        if self.model.is_spoilt:
+            plan = replace(plan, value=math.nan, logs="once" if plan.logs == "late" else plan.logs)
         self.scored_weights = self.model.weights
         of_batch = plan.value + (-2 if is_first_batch else 2)
         if plan.logs == "average":
@@ -407,7 +433,7 @@ class Job:
 
     def call_in_mid_step(self, loop, plan):
         if loop.is_own and not self.has_called_end_step and plan.call != "ask bare":  # Then it ends the step.
-            self.roll_back()
+            self.step_back()
             scores = self.scores(with_mean=True)
             if len(scores) > 1:
                 self.excuse = SEVERAL_VALUES
@@ -480,9 +506,9 @@ class Job:
     def count_unended(self):
         self.count([score._replace(is_step_known=False) for score in self.scores(with_mean=True)])
 
-    def roll_back(self):
+    def step_back(self):
         if self.step <= self.ended_step:
-            self.oracle.drop_from(self.step)
+            self.oracle.step_back(self.step)
             if self.script.saves_best:
                 self.oracle.drop_lost_bests(self.kept_steps())
             self.ended_step = self.step - 1
@@ -490,7 +516,7 @@ class Job:
 
     def before_end(self, plan, *, is_broken_off=False):
         self.oracle.may_drop_unended(self.step, but=self.scored_weights if plan.event == "restore" else None)
-        self.roll_back()
+        self.step_back()
         scores = self.scores(with_mean=not is_broken_off)
         self.count(scores)
         self.is_scored = bool(scores)
@@ -506,7 +532,11 @@ class Job:
         require(self.excuse != SEVERAL_VALUES, "not refused", self.excuse)
         stop = self.run.stop
         self.oracle.check_best(self.run.best)
-        self.oracle.check_stop(stop, step)
+        if stop is None or stop != self.player.last_stop:
+            self.oracle.check_stop(stop, step)
+        require(stop or not self.owes_rollback, "no rollback after a NaN", step)
+        if not (self.oracle.course.has_nan or stop):
+            self.oracle.note(has_target=True)
         require(stop is None or stop.step == step or self.is_resuming, "wrong stop", f"{stop} at step {step}")
         if self.sound_step is not None:
             require(self.sound_step in self.kept_steps(), "the last sound checkpoint is lost", self.sound_step)
@@ -514,6 +544,16 @@ class Job:
         self.is_resuming = self.has_stopped_in_mid_step = False
         self.ended_step, self.has_ended_a_step = step, True
         self.player.safe = self.oracle.best(self.oracle.histories[0])
+
+    def check_rollback(self, event):
+        self.player.trace.append(f"back to {event.target}")
+        require(event.step == self.step or self.unended is not None, "a rollback at another step", event)
+        require(not self.model.is_spoilt, "a rollback loads spoilt weights", event)
+        self.oracle.roll_back(event.step, event.attempt, event.target, self.model.weights, self.saved_steps)
+        self.logged, self.averaged = [], []
+        self.owes_rollback, self.sound_step = False, None
+        self.saved_steps = {step for step in self.saved_steps if step < event.void_from}
+        self.note()
 
     # Kills
 
@@ -523,9 +563,18 @@ class Job:
         oracle.histories = self.oracle.histories
         for score in self.scores(with_mean=False)[-1:]:
             oracle.may_count(score)
-        self.player.timeline.append((self.player.steps_begun, oracle.histories))
+        self.player.timeline.append((self.player.steps_begun, oracle.histories, self.oracle.course))
 
-    def hear(self, _):
+    def hear(self, event):
+        if type(event) in (CheckpointStarted, CheckpointSaved):
+            self.saved_steps.add(event.step)
+        elif type(event) is CheckpointDeleted:
+            self.saved_steps.discard(event.step)
+        elif type(event) is RolledBack and not self.is_killed:
+            try:
+                self.check_rollback(event)
+            except WrongResultError as error:  # The bus would only report it.
+                self.player.errors.append(error)
         if self.events_until_kill == 0:
             self.die()
         elif self.events_until_kill is not None:
@@ -538,6 +587,8 @@ class Job:
         self.events_until_kill, self.is_killed = None, True
         player.has_diverged |= any(self.oracle.reason_to_stop(each) == "divergence" for each in self.oracle.histories)
         player.has_diverged |= self.script.divergence and any(map(math.isnan, self.logged))
+        if self.oracle.course.has_nan and self.run.stop is not None:
+            player.last_stop = self.run.stop
 
     def histories_of_checkpoint(self):
         """Those that this job may have resumed with.
@@ -549,13 +600,21 @@ class Job:
             yield ()
             return
         since = self.player.timeline[self.model.moment :]
-        for steps_begun, histories in since:
+        for steps_begun, histories, _ in since:
             for history in histories if steps_begun <= since[0][0] + self.player.has_late_scores else ():
                 yield tuple(
                     each._replace(weights=self.model.weights) if self.is_taken_for_its_score(each) else each
                     for each in history
                     if each.step <= self.step or not each.is_step_known
                 )
+
+    def course_of_checkpoint(self):
+        """A loss that its step has logged after the save counts too."""
+        if self.run.resumed_from is None:
+            return Course()
+        since = self.player.timeline[self.model.moment :]
+        steps_begun, _, course = since[0]
+        return course._replace(has_nan=any(later.has_nan for begun, _, later in since if begun == steps_begun))
 
     def is_taken_for_its_score(self, score):
         return score.step == self.step and score.is_step_known and score.weights not in self.player.replaced_weights
@@ -576,6 +635,7 @@ class Job:
     def check_resumed(self, best_of_folder):
         oracle, safe = self.oracle, self.player.safe
         oracle.histories = list(dict.fromkeys(self.histories_of_checkpoint()))
+        oracle.course = self.course_of_checkpoint()
         if self.player.has_diverged:  # The value is void, but the stop holds if it was announced.
             oracle.may_count(Score(self.step + 0.5, math.nan, -1))
         oracle.check_best(self.run.best)
@@ -598,6 +658,14 @@ class Job:
             return weights == (best and best.weights)
 
         self.oracle.narrow(agrees, "the best weights are not restored", f"{call} gives {weights}, of steps {kept}")
+
+    def has_keys_to_replay(self):
+        try:
+            if self.script.recovers_from_nan:
+                replay(self.run.dir, monitor={"metric": LOSS, "mode": "min"})
+        except MissingMetricError:
+            return False
+        return True
 
     def check_the_end(self):
         run = self.run
@@ -622,9 +690,13 @@ class Job:
         listed = None if row["best_step"] is None else (row["best_step"], row["best_value"])
         require(listed == best, "ls disagrees", f"{row} has not {best}")
         require(self.has_failed or row["reason"] == (stop and stop[1]), "ls disagrees", f"{row} has not {stop}")
-        if best is not None:
+        if best is not None and self.has_keys_to_replay():
             replayed = replay(run.dir, **run.config)
             require(replayed.best == best, "replay disagrees on the best", f"{replayed.best} is not {best}")
+            steps = tuple(each.step for each in replayed.rollbacks)
+            require(steps == self.oracle.course.rollback_steps, "replay disagrees on the rollbacks", steps)
+            departure = replayed.next_rollback
+            require(not departure or self.player.has_late_scores, "replay has another rollback", departure)
             # A stop is final, even if its value is taken back. And a run can act on a late score only a step later.
             again = replayed.stop and (replayed.stop.step, replayed.stop.reason)
             has_failed_to_ask = (

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 
-KEY = "val/loss"
+KEY, LOSS = "val/loss", "train/loss"
 
 # The places in a step's body: an update, IN_TRAINING, an update, TRAINED, a batch, IN_EVALUATION, a batch, EVALUATED.
 PLACES = IN_TRAINING, TRAINED, IN_EVALUATION, EVALUATED = "in training", "trained", "in evaluation", "evaluated"
@@ -24,7 +24,7 @@ class Step(Part):
     logs: str = "once"
     """Or `twice` the same, by `average`, a value for each of two `batches`, or `late`: during the next step."""
     loss: float | None = None
-    """The training loss, which no policy reads."""
+    """The training loss. Where `recover` reads it, a NaN spoils the weights: they score NaN from then on."""
     jump: int = 0
     call: str | None = None
     """In mid-step: `force` or `offer` a checkpoint, `ask` whether to stop, or `ask bare`, without a step."""
@@ -72,13 +72,33 @@ class Script(Part):
     keep: str | None = None
     background: bool = False
     resume: bool = False
+    recover: str | None = None
+    """Its trigger: `divergence` or `blowup` of the training loss, or `early_stopping` with the script's `patience`."""
+    attempts: int = 3
+    stops_on_trigger: bool = False
+    """Whether the trigger is under `stop` too."""
+
+    @property
+    def recovers_from_nan(self):
+        return self.recover in ("divergence", "blowup")
+
+    @property
+    def recovers_from_plateau(self):
+        return self.recover == "early_stopping" and self.patience is not None
 
     @property
     def saves_best(self):
-        return self.save is None or "best" in self.save
+        return self.save is None or "best" in self.save or self.recovers_from_plateau
 
     def config(self, folder):
         stop = [{"type": "early_stopping", "patience": self.patience}] if self.patience else []
+        when = []
+        if self.recovers_from_plateau:
+            when, stop = stop, []
+        elif self.recovers_from_nan:
+            when = [{"type": self.recover, "monitor": {"metric": LOSS, "mode": "min"}}]
+        if self.stops_on_trigger:
+            stop += when
         checkpoints = {"save": SCHEDULES.get(self.save), "keep": KEEPERS.get(self.keep), "background": self.background}
         steps = [step for loop in self.loops for step in loop.steps]
         is_killed = any(step.event == "kill" or step.kill_in_end is not None for step in steps)
@@ -89,7 +109,7 @@ class Script(Part):
             "stop": [*stop, "divergence"] if self.divergence else stop,
             "checkpoints": {key: value for key, value in checkpoints.items() if value},
             "resume": self.resume or is_killed,
-        }
+        } | ({"recover": {"when": when, "attempts": self.attempts, "lr_factor": 1}} if when else {})
 
 
 SCHEDULES = {
@@ -119,7 +139,7 @@ def write_script(pick, *, has_end_step=True):
         return Step(
             value=rarely(pick(VALUES), [None, None, math.nan], 6),
             logs=rarely(logs, ["once", "twice", "average", "batches", "late"], 10),
-            loss=rarely(None, [1.0, math.nan], 6),
+            loss=pick([None, 1.0, 1.0, 1.0, math.nan]) if reads_loss else rarely(None, [1.0, math.nan], 6),
             jump=rarely(0, [1, 5], 12),
             call=rarely(None, ["force", "force", "offer", "ask", "ask bare"], 4),
             call_at=pick(PLACES),
@@ -142,6 +162,8 @@ def write_script(pick, *, has_end_step=True):
         )
 
     reduce = rarely(None, ["mean", "last"], 4) if has_end_step else None
+    recover = rarely(None, ["divergence", "blowup", "early_stopping"], 2) if has_end_step else None
+    reads_loss = recover in ("divergence", "blowup")
     halves = ["checkpoint, should_stop", "should_stop, checkpoint"]
     return Script(
         loops=(write_loop(range(1, 7), is_first=True), *(write_loop(range(4)) for _ in range(pick([0, 1, 1, 2])))),
@@ -153,12 +175,15 @@ def write_script(pick, *, has_end_step=True):
         test_score=rarely(None, [0.0, 10.0], 4),
         mode=pick(["min", "max"]),
         reduce=reduce,
-        patience=pick([None, 1, 2, 3, 4]),
+        patience=pick([1, 1, 2] if recover == "early_stopping" else [None, 1, 2, 3, 4]),
         divergence=rarely(False, [True], 4),
         save=rarely(None, list(SCHEDULES), 2),
         keep=rarely(None, list(KEEPERS), 2),
         background=rarely(False, [True], 5),
         resume=rarely(False, [True], 4),
+        recover=recover,
+        attempts=pick([3, 1, 2]) if recover else 3,
+        stops_on_trigger=bool(recover) and rarely(False, [True], 3),
     )
 
 
