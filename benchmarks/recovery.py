@@ -8,7 +8,7 @@ from pathlib import Path
 from resultbus.policies import replay
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "recovery.py"
-SEEDS = (1, 2, 3)  # The example was set up on seed 0.
+SEEDS = (4, 5, 6)  # Neither the example nor the stopper was set up on these.
 BAD_BATCHES, HIGH_RATE = "params.bad_batches=[400,430]", "params.lr=0.1"
 CASES = {
     "healthy": [],
@@ -20,6 +20,7 @@ CASES = {
 
 
 def outcome(seed: int, overrides: list[str]) -> str:
+    """The loss of one run, and what it took."""
     with tempfile.TemporaryDirectory() as folder:
         sys.argv = [str(EXAMPLE), f"dir={folder}/run", "trackers=[]", f"params.seed={seed}", *overrides]
         names = runpy.run_path(str(EXAMPLE))

@@ -48,7 +48,9 @@ with resultbus.start(CONFIG, sys.argv[1:]) as run:
 
     model = LanguageModel()
     optimizer = torch.optim.AdamW(model.parameters(), lr=run.params["lr"])
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, run.params["lr"], steps, pct_start=0.5, cycle_momentum=False)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, run.params["lr"], steps, pct_start=0.5, cycle_momentum=False
+    )
     run.register(model=model, optimizer=optimizer, schedule=schedule)
 
     for step in run.steps(steps):

@@ -27,6 +27,7 @@ from .checkpoints.items import FrameworkSaver, Item, Saver, is_generator, leaves
 from .checkpoints.loader import Loader
 from .checkpoints.manager import CheckpointManager
 from .checkpoints.settings import optimizers_in
+from .checkpoints.sharding import ShardedSaver
 
 # What a schedule or the script sets in a parameter group. Some optimizers also keep state there, which has to go back.
 _SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas", "weight_decay")
@@ -159,7 +160,7 @@ class Rollbacks:
             if isinstance(item, FrameworkSaver) and self.framework is not None:
                 parts += self.framework.parts()
             else:
-                parts += [item.model, *item.optimizers] if _is_sharded(item) else [item]
+                parts += [item.model, *item.optimizers] if isinstance(item, ShardedSaver) else [item]
         return parts
 
     def _scale_by(self, factor: float) -> None:
@@ -236,7 +237,12 @@ def holds_weights(state: object) -> bool:
 def _goes_back(name: str, item: Item) -> bool:
     """Whether `item` is part of what is trained, and not of how far training has got. Raises if it cannot tell."""
     inner = of_this_rank(item)
-    if _is_module(inner) or _is_sharded(inner) or hasattr(inner, "param_groups") or hasattr(inner, "get_scale"):
+    if (
+        _is_module(inner)
+        or isinstance(inner, ShardedSaver)
+        or hasattr(inner, "param_groups")
+        or hasattr(inner, "get_scale")
+    ):
         return True
     if (
         is_generator(item)
@@ -287,8 +293,9 @@ def _has_nan(part: Any) -> bool:
         state: object = [*part.parameters(), *part.buffers()]
     else:  # The `state_dict` of a sharded optimizer would wait for the other ranks.
         state = part.state if isinstance(getattr(part, "state", None), Mapping) else part.state_dict()
-    arrays = (each.to_local() if hasattr(each, "to_local") else each for each in leaves_of(state))
-    return any(bool((each != each).any()) for each in filter(_is_real_array, arrays))
+    arrays: list[Any] = list(filter(_is_real_array, leaves_of(state)))
+    shares = (each.to_local() if hasattr(each, "to_local") else each for each in arrays)
+    return any((each != each).any() for each in shares)
 
 
 def _is_real_array(value: Any) -> bool:
@@ -298,10 +305,6 @@ def _is_real_array(value: Any) -> bool:
 def _is_module(candidate: object) -> bool:
     torch: Any = sys.modules.get("torch")
     return torch is not None and isinstance(candidate, torch.nn.Module)
-
-
-def _is_sharded(item: Any) -> Any:
-    return isinstance(item, Saver) and hasattr(item, "optimizers")
 
 
 def _has_rates(optimizer: Any) -> bool:

@@ -71,14 +71,15 @@ class _Episode(NamedTuple):
 
 
 class _Probation(NamedTuple):
-    """After a rollback at `step`, the curve has to be below `ceiling` by `due_step`.
+    """After a rollback at `step`, and `values_left` later, the level must stay below `ceiling` until it is at `goal`.
 
     Otherwise a run that blows up again at once would set its own baseline, and seem healthy.
     """
 
     step: int
-    due_step: float
+    values_left: float
     ceiling: float
+    goal: float
 
 
 class _State(NamedTuple):
@@ -152,25 +153,32 @@ class Blowup(GatedStopper):
             if rollback.event.step < point.step:
                 probation = self._probation(state, rollback) or state.probation
                 state = state._replace(rollbacks_heard=state.rollbacks_heard + 1, probation=probation)
-        if state.probation is not None and point.step > state.probation.due_step:
-            state = self._after_probation(state, state.probation)
+        if state.probation is not None:
+            state = self._on_probation(state, state.probation)
         return self._judge(state, point)
 
     def _probation(self, state: _State, rollback: HeardRollback) -> _Probation | None:
-        """None unless a rise has led to `rollback`. The run gets the time to make up the steps that it has lost."""
+        """None unless a rise has led to `rollback`. The run gets the time to reach its best level again."""
         event, lost = rollback
         history, _, episode, *_ = reduce(self._judge, lost, state)
         if not (lost and history.lowest and episode and episode.finding) or episode.non_finite_step is not None:
             return None
-        halfway = (history.lowest[0].level + median(self._sign * value for _, value in lost[-_LASTING:])) / 2
-        due_step = event.step + (event.step - event.target) / event.lr_factor
-        return _Probation(event.step, due_step, max(history.limit, halfway))
+        baseline = history.lowest[0]
+        risen = median(self._sign * value for _, value in lost[-_LASTING:]) - baseline.level
+        ceiling = baseline.level + max(risen / 2, _LEAST_SHARE * abs(baseline.level))
+        to_make_up = sum(point.step < baseline.first_step for point in lost) + _WINDOW
+        earlier = math.inf if state.probation is None else state.probation.ceiling
+        return _Probation(
+            event.step, to_make_up / event.lr_factor, min(ceiling, earlier), baseline.level + baseline.noise
+        )
 
-    def _after_probation(self, state: _State, probation: _Probation) -> _State:
+    def _on_probation(self, state: _State, probation: _Probation) -> _State:
+        if probation.values_left > 0:
+            return state._replace(probation=probation._replace(values_left=probation.values_left - 1))
         history, onset = state.history, probation.step + 1
         level = history.lowest[-1].level if history.lowest else -math.inf
         if level <= probation.ceiling:
-            return state._replace(probation=None)
+            return state._replace(probation=None) if level <= probation.goal else state
         finding = (
             f"{self.listener.selection.key} has not come back since the rollback at step {probation.step}. "
             f"It is still at {self._sign * level:.4g}."

@@ -123,7 +123,7 @@ def test_after_a_rollback_to_early_weights_the_loss_has_to_come_back(comes_back)
             learnt = 0 if model.harm else min(len(model.steps) / 100, 1)
             run.log_metrics({"train/loss": 3 - learnt + random.Random(step).gauss(0, 0.02)})
     assert rollbacks(config) == [(210, 1)]
-    assert (run.stop and (run.stop.step, run.stop.onset)) == (None if comes_back else (420, 211))
+    assert (run.stop and (run.stop.step, run.stop.onset)) == (None if comes_back else (354, 211))
     assert_replay_agrees(run, config)
 
 

@@ -23,11 +23,13 @@ def sharded(model: Any, *optimizers: Any) -> Saver:
     """
     as_item("model", model)
     state = _ShardedState(model, optimizers)
-    return _ShardedSaver(state.save, state.load, all_ranks=True, model=model, optimizers=optimizers)
+    return ShardedSaver(state.save, state.load, all_ranks=True, model=model, optimizers=optimizers)
 
 
 @dataclass(frozen=True)
-class _ShardedSaver(Saver):
+class ShardedSaver(Saver):
+    """What :func:`sharded` gives."""
+
     model: Any = None
     optimizers: Sequence[Any] = ()
 
@@ -146,7 +148,7 @@ def _parameters(optimizer: Any) -> list[Any]:
 def require_whole(name: str, item: Any, ranks: Ranks) -> None:
     """Refuse a sharded model unless all of its ranks will save it. Its `state_dict` might wait for the others."""
     torch: Any = sys.modules.get("torch")
-    model: Any = item.model if isinstance(item, _ShardedSaver) and ranks.size == 1 else item
+    model: Any = item.model if isinstance(item, ShardedSaver) and ranks.size == 1 else item
     if torch is None or not isinstance(model, torch.nn.Module):
         return
     wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
