@@ -13,8 +13,9 @@ export MLFLOW_DISABLE_TELEMETRY := true
 demo: .venv/demo.installed
 	OMP_NUM_THREADS=1 $(BIN)/python examples/digits.py
 
+# Three processes for two cores, since many tests wait for a server, a signal or a time limit.
 test: .venv/dev.installed | browser object-store
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-core: .venv/core.installed
 	$(BIN)/python -m pytest --core --numprocesses 2 --dist worksteal $(ARGS)

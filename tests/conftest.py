@@ -1,3 +1,4 @@
+import functools
 import gc
 import logging.config
 import os
@@ -119,13 +120,18 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in others]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_garbage_collection():
+@pytest.fixture(autouse=True)
+def quick_garbage_collection(request):
     """Hides from the collector the millions of objects that imports and earlier files have left.
 
     The frameworks collect garbage in each fit, and a run searches all objects for averaged models. Either would take
     longer than a tiny training.
     """
+    freeze_once_for(request.path, len(sys.modules) // 200)
+
+
+@functools.lru_cache(maxsize=1)
+def freeze_once_for(*_):
     gc.collect()
     gc.freeze()
 

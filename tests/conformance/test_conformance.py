@@ -19,6 +19,7 @@ from resultbus.trackers.journal.state import RunState
 from resultbus.training import export_weights, reopen, restore
 from resultbus.training.frameworks.finding import FRAMEWORKS
 from resultbus.training.verifying import verify
+from support import long
 from support.processes import KilledError, NewProcesses
 
 pytestmark = pytest.mark.heavy
@@ -133,7 +134,10 @@ def test_fine_tuning_from_a_checkpoint_takes_its_weights_and_keeps_the_new_setti
         assert final("faster", 0.002, from_checkpoint=source) != by_hand
 
 
-@each_model
+@pytest.mark.parametrize(
+    ("framework", "shape"),
+    [case if case[1] in ("plain", "ddp", "estimator", "lora") else long(*case) for case in CASES],
+)
 def test_a_nan_stops_the_run_and_keeps_the_good_checkpoints(in_new_process, train, framework, shape):
     _, loss_keys = in_new_process(jobs.keys_of, framework)
     for number, key in enumerate(loss_keys):

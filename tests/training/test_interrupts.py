@@ -27,6 +27,7 @@ POLICIES = {
     "checkpoints": {"save": ["best", {"type": "every", "frequency": 2}], "keep": ["best", "last"]},
 }
 OUR_FOLDER = resultbus.__path__[0]
+PARTS = 8
 
 
 @pytest.fixture(autouse=True)
@@ -73,9 +74,9 @@ class Interrupter:
 def some_of(lines, third, part):
     """Each line takes a whole run. The steps share most lines, so each tries a third of them, except in a soak.
 
-    That is done in three parts, of which `make test` runs the first.
+    That is done in `PARTS`, of which `make test` runs the first.
     """
-    return (lines if os.environ.get("HYPOTHESIS_PROFILE") == "soak" else lines[third::3])[part::3]
+    return (lines if os.environ.get("HYPOTHESIS_PROFILE") == "soak" else lines[third::3])[part::PARTS]
 
 
 def can_get_a_signal(frame):
@@ -119,7 +120,7 @@ def train_through(interrupter, **checkpoints):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(("third", "step"), [(0, 1), (0, 4), (1, 5), (2, 7)])
-@pytest.mark.parametrize("part", [0, long(1), long(2)])
+@pytest.mark.parametrize("part", [0, *map(long, range(1, PARTS))])
 def test_an_interrupt_at_each_line_of_a_step(third, step, part, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)  # It only takes time here.
     expected = train_through(survey := Interrupter())
@@ -130,7 +131,8 @@ def test_an_interrupt_at_each_line_of_a_step(third, step, part, monkeypatch):
 
 
 @pytest.mark.heavy
-def test_an_interrupt_at_each_line_of_a_background_save(monkeypatch):
+@pytest.mark.parametrize("part", [0, long(1), long(2)])
+def test_an_interrupt_at_each_line_of_a_background_save(part, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)
 
     def outcome(interrupter):
@@ -142,7 +144,7 @@ def test_an_interrupt_at_each_line_of_a_background_save(monkeypatch):
     files = ("manager.py", "worker.py", "writing.py")
     lines = [line for line in survey.lines if line[0] == 6 and line[2].endswith(files)]
     assert len(lines) > 100
-    assert [line for line in lines if outcome(Interrupter(line)) != expected] == []
+    assert [line for line in lines[part::3] if outcome(Interrupter(line)) != expected] == []
 
 
 def test_real_signals_inside_log_calls_shift_no_value():

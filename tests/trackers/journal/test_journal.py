@@ -43,6 +43,7 @@ def test_every_kind_of_event_reads_back_equal():
         run.emit(trackers.SteppedBack(9))
         standing = trackers.MonitorUpdated("loss", 3, INF, 2, 0.25, None)
         run.emit(trackers.RunRewound(3, 0, 1.5, ((3, "a"),), ("b",), ("c",), standing, "a"))
+        run.emit(trackers.RolledBack(3, 3, 4, "reason", "Text.", 1, 0.5))
         run.emit(trackers.AlertRaised(3, "rule", "reason", "Text.", 2))
         run.emit(trackers.AlertEnded(4, "rule"))
         run.emit(trackers.PaceMeasured(None, 1.5))
