@@ -27,14 +27,14 @@ class Source(NamedTuple):
         """What one series has in all its lines, even if those hold free text."""
         return letters(self.value.labelled), self.value.nth, {count.counter for count in self.shape.counts}
 
-    def is_like(self, other: "Source", *, is_drawn: bool = False) -> bool:
+    def is_like(self, other: "Source", *, is_loose: bool = False) -> bool:
         """Whether the two can be one series: they begin alike, and one line only adds values or remarks to the other.
 
-        What a progress bar shows depends on the room that it has, so if one `is_drawn` only the beginning counts.
+        With `is_loose` only the beginning counts: a bar shows what it has room for, and a pattern has chosen its lines.
         """
         if self.shape.heading != other.shape.heading:
             return False
-        if is_drawn:
+        if is_loose:
             return (self.value.labelled, self.value.nth) == (other.value.labelled, other.value.nth)
         if self.kind != other.kind:
             return False

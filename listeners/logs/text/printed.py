@@ -1,6 +1,7 @@
 """Reading what a script has printed, from a file or as it runs. docs/printed.md has the rules."""
 
 import codecs
+import functools
 import math
 import re
 import threading
@@ -125,13 +126,13 @@ class _Metric:
         self.apart: set[tuple[str, ...]] = set()
         """The words of lines that look like others, but have had another value at the same step."""
 
-    def series_of(self, source: Source, line: Line, *, is_drawn: bool) -> _Series | None:
+    def series_of(self, source: Source, line: Line, *, is_loose: bool) -> _Series | None:
         """None if there are too many."""
         for series in self.series:
             known = series.source
             if known.words != source.words and not self.apart.isdisjoint((known.words, source.words)):
                 continue
-            if known.kind == source.kind if self.has_free_text else known.is_like(source, is_drawn=is_drawn):
+            if known.kind == source.kind if self.has_free_text else known.is_like(source, is_loose=is_loose):
                 return series
         if len(self.series) >= _MOST_SERIES:
             self.series = list(self.active)
@@ -155,6 +156,15 @@ class _Metric:
         labels = {series.source.value.label for series in self.active} - {""}
         shares_line = any(series.reading.first_line == first.reading.first_line for series in others)
         return shares_line or (final and (first.count == 1 or len(labels) > 1))
+
+    def begin_job(self) -> None:
+        """Forget the values so far, and which lines had them. Only the steps go on."""
+        for series in self.series:
+            series.drawn = series.opening = series.first = series.latest = None
+            series.count, series.step, series.turn, series.turns_before = 0, -1, 1, 1
+        self.active = []
+        self.is_contested = False
+        self.problem = None
 
     def refuse(self, problem: str) -> None:
         self.problem = self.problem or problem
@@ -242,6 +252,7 @@ class PrintedParser(Parser):
         self._under_way: tuple[Shape, list[str], Line] | None = None
         """The latest line of an evaluation that shows running means. Only its last line counts."""
         self._shape = Shape()
+        """That of the latest line."""
         self._stretch: _Stretch | None = None
         self._date = ("", 0.0)
         self._is_recap = self._has_steps = self._follows_unknown = False
@@ -301,9 +312,8 @@ class PrintedParser(Parser):
     def drop_unfinished_line(self) -> None:
         self._screen.drop_unfinished_line()
         self._under_way = None
-        for metric in self._metrics.values():  # They are the earlier job's too.
-            for series in metric.series:
-                series.drawn = series.opening = series.first = None
+        for metric in self._metrics.values():
+            metric.begin_job()
 
     # From a line to its named numbers
 
@@ -393,9 +403,7 @@ class PrintedParser(Parser):
         numbers = [number for _, number in found]
         if any(name_in(group).counter for group in pattern.groupindex) or shape.counts:
             return shape, numbers
-        counts = [count._replace(at=count.at + len(numbers)) for count in whole.counts]
-        others = [(name, at + len(numbers)) for name, at in whole.others]
-        return replace(shape, counts=counts, others=others, is_evaluation=whole.is_evaluation), numbers + all_
+        return _with_counters_of(whole, shape, len(numbers)), numbers + all_
 
     def _follow_evaluation(self, shape: Shape, numbers: list[str], line: Line) -> None:
         at = shape.position or 0
@@ -470,7 +478,7 @@ class PrintedParser(Parser):
             request.report_once("names", f"a printed log has more than {_MOST_NAMES:,} names; the rest are left out")
         elif (wanted or key not in request.keys) and request.needs(key):
             metric = metric or self._metrics.setdefault(key, _Metric(key, wanted))
-            if series := metric.series_of(source, line, is_drawn=line[3]):
+            if series := metric.series_of(source, line, is_loose=line[3] or request.pattern is not None):
                 known[value.at] = (source, series)
             else:
                 request.report_once("series", f"{key!r} is in too many kinds of line; the later ones are left out")
@@ -568,7 +576,7 @@ class PrintedParser(Parser):
         odd, odd_line = (earlier, its_line) if source.words == series.source.words else (source, line)
         series.metric.apart.add(odd.words)
         self._plans.clear()
-        other = series.metric.series_of(odd, odd_line, is_drawn=False)
+        other = series.metric.series_of(odd, odd_line, is_loose=False)
         if other is not None and odd is not source and not other.count:
             other.count = 1
             series.metric.active.append(other)
@@ -672,6 +680,14 @@ class PrintedParser(Parser):
             self._date = (date[0], as_date(date[0]) or 0.0)
             self._request.note_start(self._date[1])
         return self._date[1] if date else 0.0
+
+
+@functools.lru_cache(maxsize=256)
+def _with_counters_of(whole: Shape, shape: Shape, length: int) -> Shape:
+    """The shape of the `length` numbers of `shape`, followed by those of a `whole` line."""
+    counts = [count._replace(at=count.at + length) for count in whole.counts]
+    others = [(name, at + length) for name, at in whole.others]
+    return replace(shape, counts=counts, others=others, is_evaluation=whole.is_evaluation)
 
 
 def _are_mentions(earlier: list[_Series]) -> bool:

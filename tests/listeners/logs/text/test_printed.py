@@ -258,6 +258,18 @@ def test_in_a_live_job_no_value_counts_once_a_second_series_has_turned_up():
     assert readers.from_events(heard).series == {"acc": [(1, 0.5), (2, 0.6)]}
 
 
+def test_the_lines_of_an_earlier_job_are_no_series_beside_those_of_the_next():
+    log = Log(write("out.txt", two("old: step {} acc {}") + "Reloaded: acc 0.9\n"), Request(["acc"]))
+    log.skip_existing()
+    append("out.txt", two("step {} acc {}"))
+    assert readers.from_events(log.poll()).series == {"acc": [(1, 0.5), (2, 0.25)]}
+
+
+def test_a_pattern_makes_one_series_of_all_lines_that_it_matches():
+    text = "step 1 acc 0.5\nstep 2 lr 0.1\nEMA: acc 0.25\n"
+    assert series(write("out.txt", text), pattern=r"acc (?P<acc>\S+)") == {"acc": [(1, 0.5), (2, 0.25)]}
+
+
 def test_a_line_that_is_too_long_is_left_out(reports):
     stream = StreamReader(Request(["loss"]))
     take = stream.add_stream()
