@@ -500,6 +500,7 @@ class CheckpointManager:
             if kept_before is not None:
                 self._replaced.append(kept_before)
                 self._kept = {at: checkpoint for at, checkpoint in self._kept.items() if at != step}
+            self._replaced, self._left_over = [*self._replaced, *self._left_over], []  # One may have this step's name.
             save.replaced = [*self._replaced]
             save.began = time.monotonic()
             self._latest_save = save
