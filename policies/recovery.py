@@ -98,8 +98,8 @@ class Recovery(Stopper):
         last_good = _last_good_step(trigger, onset)
         usable = self._usable(saved)
         targets = [step for step in reversed(usable) if step <= last_good]
-        if self.rollbacks and not targets:  # The trigger is as it was at the last target, and may blame a step before.
-            return usable[:1]
+        if not targets:  # After a rollback, the trigger is as it was at the target, and may blame a step before.
+            return [step for step in usable[:1] if step < onset or self.rollbacks]
         if self.rollbacks and last_good <= (latest := self.rollbacks[-1]).step < onset:
             # The trouble was back with the first value, so it may be in the weights that were loaded.
             targets.sort(key=lambda step: step == latest.target)

@@ -119,6 +119,8 @@ def knowable(job, loop, plan, *, is_first):
     # A late score is taken for that of the step's checkpoint, or of the model if nothing shows that it has trained on.
     if plan.logs == "late" and plan.call_at == IN_TRAINING:
         plan = replace(plan, call=None)
+    if plan.logs == "late" and plan.event == "restore":
+        plan = replace(plan, logs="once")
     if plan.logs == "late" and math.isnan(plan.value or 0):  # No later step is saved, whatever it scores.
         plan = replace(plan, logs="once")
     if job.late is not None:
@@ -150,6 +152,8 @@ class Job:
         self.unended = None
         """The scores of a step that a loop of one's own has left."""
         self.has_omitted_the_step = False
+        self.has_guessed_the_stop = False
+        """Whether the run has stopped at a restore, in a step that a loop of one's own had yet to name."""
         self.has_logged_nan = self.owes_rollback = False
         self.saved_steps = set()
         """As the events have it. To ask the run would wait for a background save."""
@@ -461,6 +465,7 @@ class Job:
                 self.logged, self.averaged = [], []
                 self.player.replaced_weights.add(self.model.weights)
                 self.restore("last")
+                self.has_guessed_the_stop = loop.is_own and self.run.stop is not None
             return True
         self.player.was_careless = True
         self.player.trace.append(plan.event)
@@ -537,7 +542,8 @@ class Job:
         require(stop or not self.owes_rollback, "no rollback after a NaN", step)
         if not (self.oracle.course.has_nan or stop):
             self.oracle.note(has_target=True)
-        require(stop is None or stop.step == step or self.is_resuming, "wrong stop", f"{stop} at step {step}")
+        may_be_earlier = self.is_resuming or self.has_guessed_the_stop
+        require(stop is None or stop.step == step or may_be_earlier, "wrong stop", f"{stop} at step {step}")
         if self.sound_step is not None:
             require(self.sound_step in self.kept_steps(), "the last sound checkpoint is lost", self.sound_step)
         self.excuse = None

@@ -419,6 +419,15 @@ def test_a_plateau_leads_back_to_a_best_in_whose_step_a_loss_has_overflowed():
     assert rollbacks(run) == [(3, 2, 1)]
 
 
+def test_a_checkpoint_after_the_last_good_loss_is_tried_before_giving_up():
+    with training(recover=ON_NAN) as run:
+        for step in run.steps(3):
+            if step != 2:
+                run.log_metrics({"error": math.nan if step == 3 else 1.0})
+            train(run, step, 1 if step == 2 else math.nan)
+    assert (rollbacks(run), run.stop) == ([(3, 2, 1)], None)
+
+
 def test_steps_that_are_trained_again_give_their_attempts_back():
     with training(recover=ON_PLATEAU | {"attempts": 1}) as run:
         own_loop(run, [1, 2])
