@@ -49,6 +49,7 @@ lint: .venv/dev.installed
 	$(BIN)/lint-imports --no-logo
 
 # Keeps each version that still fits pyproject.toml. ARGS="--upgrade" renews all, and ARGS="--upgrade-package NAME" one.
+# uv does not read pip's settings, so name another index in UV_DEFAULT_INDEX.
 lock: | $(BIN)/python
 	$(INSTALL) uv
 	$(BIN)/uv pip compile pyproject.toml --all-extras --group benchmark --group tools --universal --python-version 3.10 \

@@ -1,4 +1,8 @@
-"""What a call that logs ten floats costs with TensorBoard and with MLflow, beside their own clients."""
+"""What a call that logs ten floats costs with TensorBoard and with MLflow, beside their own clients.
+
+"Until stored" includes the final flush and the end of the run. MLflow is an SQLite file, so all its work is done on
+this machine. After a sleep even the floor takes many times as long as in a burst, so both are timed.
+"""
 
 from functools import partial
 

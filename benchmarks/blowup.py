@@ -2,6 +2,11 @@
 
 The real curves are the files ``spikes/*.csv`` in the folder SHARED_DATA, on which the rule was designed. HEALTHY_CURVES
 names a folder of further ones. Each file has the columns ``step`` and ``loss``.
+
+Every alarm on those is taken for false. The figures in docs/benchmarks.md are for the training losses, of 100 values or
+more, in the public logs of the GitHub repositories NVIDIA/Megatron-LM, KellerJordan/modded-nanogpt,
+openai/parameter-golf, phlippe/saved_models, AGNDM/build-nanogpt, sail-sg/Adan and THU-MIG/RepViT, and a dozen from
+others. Of the generated kinds, the rule was designed with noise of 3% in view that is correlated over 100 steps.
 """
 
 import csv

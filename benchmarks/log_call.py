@@ -1,4 +1,9 @@
-"""What a call that logs ten floats costs with a journal, the bus and early stopping, beside the floor and trackio."""
+"""What a call that logs ten floats costs with a journal, the bus and early stopping, beside the floor and trackio.
+
+The floor copies the values, encodes them with pydantic's JSON codec, and does one `os.write` and one blinker send.
+trackio logs to its SQLite file, without a server or system metrics. "A run" has early stopping and the default
+checkpoint policies, and each call holds the value that they monitor. Nothing is registered, so no save is timed.
+"""
 
 from functools import partial
 

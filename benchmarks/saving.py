@@ -1,6 +1,9 @@
 """Saving 500 MB: how long the loop stands still, and how long until the checkpoint would survive a power cut.
 
 The first part saves ten times as much, and needs 12 GB of memory and 15 GB on the disk.
+
+The state is a transformer with a tied embedding and its AdamW, with torch on one thread. A run's time until durable
+includes its checksums. A disk's times vary widely, so the ratios of those are good to about a fifth.
 """
 
 import multiprocessing

@@ -1,6 +1,12 @@
 """What `halving` saves and loses on real sweeps, beside ASHA, and how long listing a large sweep takes.
 
 The curves are in the folders `curves` (Baker et al., 2018) and `sweeps` (TaskSet, Metz et al., 2020) of SHARED_DATA.
+
+`replay_sweep` plays seeded sweeps from each family, and ASHA gets the same ones. The regret is what the best that a
+sweep finds falls short of the best of its whole runs, as a share of that. Each evaluation takes equally long.
+
+For the listing, all files are in the disk's cache, and the long journals are links to one. To time an earlier release
+too, set EARLIER_RELEASE to the folder that holds its `resultbus`.
 """
 
 import csv

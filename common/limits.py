@@ -1,4 +1,8 @@
-"""How much may come in, by each way. docs/limits.md states these, and says what happens beyond them."""
+"""How much may come in, by each way. docs/guarantees.md states these.
+
+What is over a limit is turned away before it is copied. The limits on other logs' lines and keys do not apply to the
+CSV tables and event files that resultbus wrote. The zeros that a power cut leaves in a journal have no limit.
+"""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""The one rule for secrets. docs/secrets.md states it for users.
+"""The one rule for secrets. docs/guarantees.md states it for users.
 
 A value is a secret by the name of its param or option, by a well-known form, or because a secret setting or variable
 holds it. Names count only in settings and messages: a model's output about passwords is no secret.

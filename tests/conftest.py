@@ -1,3 +1,9 @@
+"""What all tests share. A warning or a report of ours that a test does not expect fails it.
+
+Property tests are seeded. HYPOTHESIS_PROFILE=soak gives each 10,000 examples and tries Ctrl-C at every line; add
+ARGS="--timeout 0 -m ''" for that. The tests' folders are removed at the end, unless you pass --basetemp=FOLDER.
+"""
+
 import functools
 import gc
 import logging.config

@@ -345,5 +345,5 @@ def test_a_config_over_the_limit_is_refused(capped):
 
 
 def test_the_manual_states_each_limit():
-    page = (ROOT / "docs/limits.md").read_text("utf-8")
+    page = (ROOT / "docs/guarantees.md").read_text("utf-8")
     assert [name for name, value in vars(limits).items() if name.isupper() and f"{value:,}" not in page] == []

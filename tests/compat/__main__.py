@@ -1,4 +1,10 @@
-"""Run the tests with other versions and servers than the usual ones. Unknown options go to pytest."""
+"""Run the tests with other versions and servers than the usual ones. Unknown options go to pytest.
+
+Each part builds its environment under .compat/. `newest` runs all tests without the lock, and `pythons` the core tests
+under the oldest and the newest Python, which must be on the PATH. `frameworks`, `client`, `server` and `file-store` use
+the oldest versions of common/versions.py. `postgres` starts that database on loopback for MLflow. `ray` has real Ray
+Tune and Train, and `stacks` has TRL, sentence-transformers and DeepSpeed.
+"""
 
 import argparse
 import os

@@ -2,6 +2,9 @@
 
 What the bucket holds changes only with a request. So the moments are the requests of one kind, each before the store
 gets it and after the store has done it.
+
+After each fault the bucket must verify, and have what `flush` last confirmed. At the end the run must equal an unbroken
+one without a mirror, and the bucket must have no object left over.
 """
 
 import os

@@ -1,4 +1,15 @@
-"""A round: give a run up to three faults, let it finish, and compare all it left with the unbroken run."""
+"""A round: give a run up to three faults, let it finish, and compare all it left with the unbroken run.
+
+It passes if:
+
+- after each kill, the journal, TensorBoard and the CSV table hold every value whose log call had returned;
+- a helper that is left to finish delivers each point and marks the run as killed, and no helper is left behind;
+- the weights, the decisions, the logged texts and the kept checkpoints equal the unbroken run's, bit for bit;
+- `verify` finds just the checkpoints that were damaged;
+- each backend has the unbroken run's points, and MLflow has one finished run with each of the journal's points once.
+
+After a power cut, MLflow may have points that the journal has lost, or a second run, and may lack a text.
+"""
 
 import multiprocessing
 import pickle

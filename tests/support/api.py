@@ -11,7 +11,7 @@ _INTRODUCTION = """\
 
 Every public name. A name or member that is not on this page may change in any release. `start`, `restore` and `Run` can
 also be imported from `resultbus` itself. A class lists only what it adds to its base. `make reference` writes this page
-from [the list of public names](development.md#the-public-surface) and their docstrings.
+from [the list of public names](architecture.md#the-public-surface) and their docstrings.
 """
 
 

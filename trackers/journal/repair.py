@@ -3,6 +3,9 @@
 The journal is synced with each checkpoint, and those files never are. Their rows and records have the time of their
 event, which says how far a file got. After a kill, a power cut or a resume from a mirror alike, the backend ends its
 file before any damage and appends :func:`events_since` that time.
+
+A file is cut and continued, and not written anew: the journal may not have all that it has, and a long run would resume
+slowly.
 """
 
 import codecs
