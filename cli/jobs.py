@@ -235,7 +235,7 @@ def _halted(processes: Iterable[psutil.Process]) -> Generator[Collection[psutil.
 def _is_job_of_a_shell(process: psutil.Process) -> bool:
     """Whether another terminal's shell has started it. If it were suspended, that would go on to its next command."""
     with suppress(psutil.Error, OSError):
-        if os.name == "posix":
+        if hasattr(os, "getpgid"):
             pid, parent = process.pid, process.ppid()
             return os.getpgid(pid) != os.getpgid(parent) and os.getsid(0) != os.getsid(pid) == os.getsid(parent)
     return False

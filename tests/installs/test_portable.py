@@ -22,7 +22,7 @@ sys.modules.update(dict.fromkeys(["fcntl", "grp", "pty", "pwd", "resource", "ter
 def test_the_main_job_needs_nothing_that_only_posix_has():
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text(WITHOUT_POSIX)
-    environment = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path("site").absolute()), os.environ["PYTHONPATH"]])}
     assert subprocess.run([sys.executable, "-c", "import fcntl"], env=environment, capture_output=True).returncode
     done = subprocess.run(
         [sys.executable, ROOT / "tests/installs/job.py"], env=environment, capture_output=True, text=True
