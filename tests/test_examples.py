@@ -55,14 +55,17 @@ def sweep(*overrides):
     return winner, int(epochs.split()[2])
 
 
-def test_the_sweep_finds_a_good_run_with_well_under_half_of_the_epochs():
-    _, epochs = sweep()
-    assert (read_runs("runs/sweep")[0]["best_value"] < 0.22, epochs < 0.45 * 48 * 40) == (True, True)
+def test_a_short_sweep_stops_most_runs_early_and_finds_one_that_learns():
+    _, epochs = sweep("params.epochs=6", "stop.max_steps=6", "stop.grace=1")
+    assert read_runs("runs/sweep")[0]["best_value"] < 0.5  # Guessing gives 2.3.
+    assert epochs < 0.7 * 48 * 6
 
 
 @pytest.mark.long
-def test_the_sweep_finds_the_winner_of_the_full_one():
-    assert sweep("stop=[]", "dir=runs/full/<autoindex>") == (sweep()[0], 48 * 40)
+def test_the_sweep_finds_the_winner_of_the_full_one_with_well_under_half_of_the_epochs():
+    winner, epochs = sweep()
+    assert (read_runs("runs/sweep")[0]["best_value"] < 0.22, epochs < 0.45 * 48 * 40) == (True, True)
+    assert sweep("stop=[]", "dir=runs/full/<autoindex>") == (winner, 48 * 40)
 
 
 def test_the_jax_example_learns_and_restores_its_best():
