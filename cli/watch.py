@@ -79,6 +79,8 @@ def watch(
 
     What the log holds before COMMAND starts is ignored. The signal waits until the job is not saving.
     Exits 0 only if the job was watched to its stop, or to an end with status 0.
+
+    A COMMAND that fails gives its own status. It exits 2 if the log or the metric never came, or a stop went wrong.
     """
     watcher = Watcher(
         options.PolicyFlags(config, monitor, mode, patience, patience_steps, min_delta, blowup).resolved()

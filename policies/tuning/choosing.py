@@ -1,4 +1,13 @@
-"""Choosing the safest of the cheapest rules within a budget of regret, and judging that on runs it has not seen."""
+"""Choosing the safest of the cheapest rules within a budget of regret, and judging that on runs it has not seen.
+
+A rule is within a budget if its mean regret plus a margin is, also with one more run that takes off later than all that
+were seen, as in conformal risk control. Of the rules that are about as cheap, the safest wins: the one with the least
+regret, the fewest settings, and the least loss on slow starters.
+
+The choice is repeated without each tenth of the runs, and tried on that tenth. The budget is tightened until this
+held-out regret is within the limit, so the outcomes that are printed are optimistic. Their intervals are a Bayesian
+bootstrap. That of the regret also holds one run that was not seen, and allows for a smaller median best.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

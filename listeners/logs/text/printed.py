@@ -1,4 +1,10 @@
-"""Reading what a script has printed, from a file or as it runs. docs/printed.md has the rules."""
+"""Reading what a script has printed, from a file or as it runs. docs/logs.md has the main rules.
+
+Values of one shape at the same step are one series, and the last counts, unless every step has the same two to four. A
+line that adds a remark or more values belongs to the same series, and one that repeats the latest value is passed over.
+A single value of another shape after the curve's end is left out, with a note. Without a monitor, the first series has
+the plain name, and each later one has the key that picks it.
+"""
 
 import codecs
 import functools

@@ -1,4 +1,8 @@
-"""Finding the steps of printed values, from the counters in their lines and in earlier ones."""
+"""Finding the steps of printed values, from the counters in their lines and in earlier ones.
+
+In a log that names no counter, the step is a whole number that begins a line and rises with the values, such as `round
+7`. Values are numbered if the epoch is a fraction, or if they stand above their step's line.
+"""
 
 import math
 from array import array
