@@ -304,7 +304,8 @@ class Replayer:
 
     def _would_have_saved(self, step: int, skipped: range) -> bool:
         """Whether the loop that wrote the log would have carried out a decision to save."""
-        if step == 0 and self.tracks.is_run and has_baseline(self.policies):
+        is_own = self.tracks.first_loop is not None and self.tracks.first_loop.is_own  # It saves only what it ends.
+        if step == 0 and self.tracks.is_run and not is_own and has_baseline(self.policies):
             return True
         if self.tracks.has_loop:
             return step != 0 or self.tracks.steps.steps[:1].tolist() == [0]

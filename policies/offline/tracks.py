@@ -348,6 +348,7 @@ class Tracks:
         self.after_rollback: dict[tuple[int, str], list[float]] = {}
         """By the step of each rollback and by key, those of that step's values that came after it."""
         self.resumed_steps: set[int] = set()
+        self.first_loop: LoopStarted | None = None
         self.first_time: float | None = None
         self.was_resumed = False
         """Whether a later job has gone on with the run."""
@@ -402,6 +403,7 @@ class Tracks:
                         self.after_rollback[each.step, key] = [value for step, value in points if step == each.step]
         match event:
             case LoopStarted():
+                self.first_loop = self.first_loop or event
                 self._is_driven = event.last_step is None
                 self.steps.drop_from(event.first_step)
                 self.last_steps = {last for last in self.last_steps if last < event.first_step}

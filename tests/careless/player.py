@@ -700,7 +700,10 @@ class Job:
             replayed = replay(run.dir, **run.config)
             require(replayed.best == best, "replay disagrees on the best", f"{replayed.best} is not {best}")
             steps = tuple(each.step for each in replayed.rollbacks)
-            require(steps == self.oracle.course.rollback_steps, "replay disagrees on the rollbacks", steps)
+            # A job that trains nothing, or only a step that is void, leaves the last one's record as it is.
+            has_trained = self.has_ended_a_step and not (stop and self.is_resumed and stop[0] <= run.resumed_step)
+            is_same = steps == self.oracle.course.rollback_steps
+            require(is_same or not has_trained, "replay disagrees on the rollbacks", steps)
             departure = replayed.next_rollback
             require(not departure or self.player.has_late_scores, "replay has another rollback", departure)
             # A stop is final, even if its value is taken back. And a run can act on a late score only a step later.

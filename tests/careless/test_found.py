@@ -428,6 +428,14 @@ def test_a_checkpoint_after_the_last_good_loss_is_tried_before_giving_up():
     assert (rollbacks(run), run.stop) == ([(3, 2, 1)], None)
 
 
+def test_replay_does_not_go_back_to_a_baseline_that_a_loop_of_ones_own_has_not_saved():
+    with training(recover=ON_NAN, checkpoints=EACH_STEP) as run:
+        train(run, 0, 1)
+        run.log_metrics({"error": math.nan}, step=1)
+        own_loop(run, [2])
+    assert (rollbacks(run), run.stop.step) == ([], 1)
+
+
 def test_steps_that_are_trained_again_give_their_attempts_back():
     with training(recover=ON_PLATEAU | {"attempts": 1}) as run:
         own_loop(run, [1, 2])
