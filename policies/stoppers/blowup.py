@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from statistics import median
+from statistics import median, median_low
 from typing import NamedTuple
 
 from ...common.settings.checks import Cadence, Count, checked
@@ -25,6 +25,8 @@ _SWING_MULTIPLE = 3
 _LEAST_SHARE = 0.15
 # A rise counts once the bad values outnumber the others by this many.
 _LASTING = 10
+# A window's noise is at most this multiple of that in a typical part of it.
+_MOST_NOISE_OVER_PARTS = 2
 # The distance between the 10th and the 90th percentile of a normal distribution, in standard deviations.
 _DECILE_RANGE = 2.563
 
@@ -270,10 +272,21 @@ class Blowup(GatedStopper):
 
 
 def _level_and_noise(values: Sequence[float]) -> tuple[float, float]:
-    """The median of the later half, and the spread around the trend as a standard deviation. Outliers move neither."""
+    """The median of the later half, and the noise as a standard deviation. Outliers move neither.
+
+    A bend is no noise, be it the end of the first steep descent or the start of a blow-up. It leaves most parts of the
+    window as calm as they are, so these set a limit.
+    """
     half = len(values) // 2
-    level = median(values[half:])
-    slope = (level - median(values[:half])) / half
+    length = min(half, _BLOCK)
+    of_parts = median_low(_spread(values[first : first + length]) for first in range(0, len(values), length))
+    return median(values[half:]), min(_spread(values), _MOST_NOISE_OVER_PARTS * of_parts or math.inf)
+
+
+def _spread(values: Sequence[float]) -> float:
+    """Around a straight trend, as a standard deviation."""
+    half = len(values) // 2
+    slope = (median(values[half:]) - median(values[:half])) / half
     residuals = sorted([value - slope * index for index, value in enumerate(values)])
     tenth = len(values) // 10
-    return level, (residuals[-1 - tenth] - residuals[tenth]) / _DECILE_RANGE
+    return (residuals[-1 - tenth] - residuals[tenth]) / _DECILE_RANGE

@@ -66,6 +66,12 @@ def test_a_jump_is_found_on_a_curve_that_is_still_falling(place):
     assert stop_on(values).step == place + 60
 
 
+@pytest.mark.parametrize("place", [24, 40, 45, 60, 75])
+def test_the_first_steep_descent_is_not_taken_for_noise(place):
+    values = [value + 5 * 0.6**step + (step >= place) for step, value in enumerate(noisy(200, 0.3, 0.03), 1)]
+    assert stop_on(values).step == place + 60
+
+
 def test_the_onset_of_a_slow_rise_is_not_late():
     stop = stop_on(SLOW_RISE)
     assert 200 < stop.onset <= 301
