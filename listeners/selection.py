@@ -292,6 +292,8 @@ def _looks_like(logged: str, wanted: str) -> bool:
     # train/loss, or just loss, nearly always comes before the first val/loss. That is a sparse evaluation.
     if logged_prefix in ("", *_TRAINING) and wanted_prefix not in ("", *_TRAINING):
         return False
+    if logged_prefix in _EVALUATION and wanted_prefix in _TRAINING:  # An evaluation before training, as nanoGPT's.
+        return False
     return logged_name == wanted_name or meant_by(wanted, [logged]) is not None
 
 

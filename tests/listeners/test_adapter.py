@@ -123,6 +123,13 @@ def test_a_plain_loss_is_no_look_alike(metric):
     listener.detach()
 
 
+def test_an_evaluation_before_training_is_no_look_alike_of_the_training_loss():
+    tracker, listener = listening(metric="train/loss")
+    tracker.log_metrics({"val/loss": 1}, 0)
+    assert not listener.is_best(0)
+    listener.detach()
+
+
 def test_a_run_that_ends_without_the_metric_lists_the_closest_keys_first():
     tracker, _ = listening(metric="val/loss")
     tracker.log_metrics({"lr": 1, "train/loss": 1, "val/los": 1})
