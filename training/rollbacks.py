@@ -68,7 +68,8 @@ class Rollbacks:
             raise ConfigError(f"{problem}; register the optimizer, or set `items: [{MODEL}]` if it has none", "recover")
         if config.lr_factor != 1 and config.attempts > 1 and not (optimizers and all(map(_has_rates, optimizers))):
             problem = "scales the `lr` of a registered torch optimizer, and there is none"
-            raise ConfigError(f"{problem}; register it, or set this to 1", "recover", "lr_factor")
+            remedy = "register it" if config.items is None else "name it in `items`"
+            raise ConfigError(f"{problem}; {remedy}, or set this to 1", "recover", "lr_factor")
         self.share_factor()
 
     def share_factor(self) -> None:

@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch.optim import lr_scheduler
 
+from resultbus import read_metrics
 from resultbus.policies import replay
 from resultbus.trackers import ConfigError
 from resultbus.training import start
@@ -227,6 +228,27 @@ def test_the_trainer_goes_back_and_resumes(settings):
     assert next(iter(made.optimizer.state.values()))["step"] == 16 - lost
     assert math.isfinite(run.checkpoints[-1].metrics["eval_loss"])
     assert math.isfinite([each["loss"] for each in made.state.log_history if "loss" in each][-1])
+
+
+def test_blowup_gets_each_loss_of_a_trainer_that_logs_seldom():
+    def train(name, logging_steps, **config):
+        torch.manual_seed(0)
+        with trainer.run_with(dir=name, **config) as run:
+            settings = {"max_steps": 4, "gradient_accumulation_steps": 2, "logging_steps": logging_steps}
+            trainer.trainer_for(run, trainer.Plain(), **settings).fit()
+        return read_metrics(name).query("key == 'loss'")["value"].tolist()
+
+    own = train("own", 1)
+    assert len(own) == 4
+    assert train("recover", 500, recover=recover_on("loss")) == pytest.approx(own, abs=1e-4)
+    assert train("alert", 3, alert=recover_on("loss")["when"]) == pytest.approx(own, abs=1e-4)
+    assert len(train("ranked", 2, monitor="loss", stop="blowup")) == 2  # One batch's luck must not choose the best.
+
+
+@pytest.mark.parametrize("key", ["train/loss", "train_loss"])
+def test_the_trainer_refuses_another_name_for_its_loss(key):
+    with pytest.raises(ConfigError, match="training loss as 'loss'"), trainer.run_with(**config_with(key)) as run:
+        trainer.trainer_for(run, trainer.Plain())
 
 
 def test_the_trainer_refuses_to_recover_without_its_optimizer():

@@ -10,9 +10,11 @@ from typing import Any
 
 from ...common.errors import ConfigError, FailureReporter, StepError
 from ...common.manifest import CheckpointError, Manifest
+from ...common.text import letters
 from ...listeners.loggers.patching import intercept
 from ...listeners.selection import log_numbers, warn_of_absence
 from ...policies.base import CatchesSignals, with_named_members
+from ...policies.stoppers.blowup import Blowup
 from ...trackers.events import RunEnded
 from ...trackers.values import STEP_LIMIT, to_params
 from ..checkpoints.items import FrameworkSaver
@@ -90,6 +92,14 @@ class LoopDriver:
     def stops_early(self) -> bool:
         """Internal. Whether a stopper of the config counts patience, so that the script expects the best model."""
         return any("patience_left" in dir(each) for each in with_named_members(self._policies.stoppers))
+
+    @property
+    def blowup_keys(self) -> set[str]:
+        """Internal. The keys that a `blowup` reads and that rank nothing, so that they can be logged at every step."""
+        policies = self._policies
+        stoppers = with_named_members([*policies.stoppers, *policies.alerts])
+        keys = {each.listener.selection.key for each in stoppers if isinstance(each, Blowup)}
+        return keys - {view.selection.key for view in policies.deciding_views}
 
     def register(
         self,
@@ -319,6 +329,15 @@ class LoopDriver:
                 if is_sure:
                     raise ConfigError(f"{problem}; {advice}, or give the monitor `expect_within`")
                 self.run.warn_once(("look-alike", key), f"{problem}; {advice}")
+
+    def require_name_of_loss(self, name: str) -> None:
+        """Internal. Raise if a `blowup` waits for ``train/loss`` or the like, which the framework calls `name`."""
+        for key in sorted(self.blowup_keys - self._policies.keys_with_deadline):
+            if letters(key) in ("trainloss", "trainingloss"):
+                raise ConfigError(
+                    f"`blowup` watches {key!r}, but {self._name} logs the training loss as {name!r}; monitor that key. "
+                    f"If you log {key!r} yourself, give the monitor `expect_within`"
+                )
 
     def decide(self, step: int, *, final: bool = False, inside_epoch: bool = False) -> bool:
         """Save `step` if it is due or `final`, and say whether training must end. It may be repeated as values come.

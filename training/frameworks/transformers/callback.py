@@ -62,7 +62,9 @@ class RunCallback(hooks.WrappingCallback):
         self._companions = Companions()
         self._is_registered = False
         self._saves = hooks.Saves(driver.run.dir, driver.run.is_main)
-        self._losses = _BatchLosses()
+        self._losses = _BatchLosses(hides_nan=False)
+        self._logs_each_loss = "loss" in driver.blowup_keys and not transformers.utils.is_torch_xla_available()
+        """Whether the run gets each step's `loss` in place of the Trainer's mean, which by default is of 500 steps."""
         self._weights: _WeightCheck | None = None
         self._offset = self._offset_of_checkpoint()
         """How many steps the run is ahead of the Trainer, which counts anew when it lowers the batch size."""
@@ -95,6 +97,7 @@ class RunCallback(hooks.WrappingCallback):
 
     def _check_arguments(self, args: Any) -> None:
         self._driver.require_same_ranks(args.world_size)
+        self._driver.require_name_of_loss("loss")
         if not self._driver.saves_checkpoints:
             return
         if args.load_best_model_at_end:
@@ -139,7 +142,7 @@ class RunCallback(hooks.WrappingCallback):
         last_step = state.max_steps + self._offset
         self._is_idle = not self._driver.begin(self._step(state), how, is_finished=is_finished, expected_step=last_step)
         control.should_training_stop = self._is_idle
-        self._losses = _BatchLosses()
+        self._losses = _BatchLosses(hides_nan=args.logging_nan_inf_filter)
         self._weights = _WeightCheck(model, args, self._driver.monitored_keys)
         self._awaited_logs = self._logs_to_await(args)
         self._follow(trainer)
@@ -150,9 +153,11 @@ class RunCallback(hooks.WrappingCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._driver.enter(self._step(state))
-        self._losses.end_step()
+        loss = self._losses.end_step()
         if not self._losses.is_latest_finite and args.world_size == 1:  # Other ranks know nothing of this loss.
             self._look_at_weights()
+        if self._logs_each_loss and loss is not None and self._weights is not None and self._driver.is_training:
+            self._driver.log({"loss": loss, **self._weights.marks(["loss"])}, self._step(state))
         self._is_undecided = True
         # The last step of an epoch waits for on_epoch_end, where an evaluation may follow.
         self._awaits_epoch_end = float(state.epoch).is_integer()
@@ -328,7 +333,7 @@ class RunCallback(hooks.WrappingCallback):
         undo.callback(wrap_method(trainer, "_evaluate", self._evaluate))
         if self._is_idle:
             undo.enter_context(hooks.without_batches(trainer))
-        elif trainer.args.logging_nan_inf_filter and not transformers.utils.is_torch_xla_available():
+        elif self._logs_each_loss or (self._losses.hides_nan and not transformers.utils.is_torch_xla_available()):
             undo.callback(wrap_method(trainer, "training_step", self._losses.intercept))
 
     def _evaluate(self, evaluate: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -365,6 +370,8 @@ class RunCallback(hooks.WrappingCallback):
 
     def _log(self, logs: Any, state: Any) -> None:
         if self._weights is not None and self._driver.is_training:
+            if self._logs_each_loss:
+                logs = {key: value for key, value in logs.items() if key != "loss"}
             logs = {**self._losses.corrected(logs), **self._weights.marks(logs)}
         restored_step = self._restored_step if self._trainer is None else None
         if restored_step is not None:  # The Trainer's counts are still those of its last step.
@@ -485,32 +492,40 @@ class _WeightCheck:
 
 
 class _BatchLosses:
-    """Stands between `Trainer.training_step` and the filter, and gives the latest finite loss in place of a NaN."""
+    """Follows `Trainer.training_step`. If it `hides_nan`, the filter gets the latest finite loss in place of a NaN."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, hides_nan: bool) -> None:
+        self.hides_nan = hides_nan
         self.forget()
 
     def forget(self) -> None:
         self.is_latest_finite = True
         self._latest_finite: Any = None
+        self._of_step: list[float] = []
         self._steps_without_loss = 0
         self._has_new_loss = False
         self._lacked_stand_in = False
 
     def intercept(self, training_step: Callable[..., Any], call: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         loss = training_step(*call, **kwargs)
-        self.is_latest_finite = math.isfinite(loss)  # The filter waits for the accelerator here anyway.
+        self._of_step.append(float(loss))  # The filter waits for the accelerator here anyway.
+        self.is_latest_finite = math.isfinite(self._of_step[-1])
         if self.is_latest_finite:
             self._latest_finite = loss
             self._has_new_loss = True
             self._steps_without_loss = 0
         elif self._latest_finite is None:
             self._lacked_stand_in = True
-        return loss if self._latest_finite is None else self._latest_finite
+        return self._latest_finite if self.hides_nan and self._latest_finite is not None else loss
 
-    def end_step(self) -> None:
+    def end_step(self) -> float | None:
+        """Returns this rank's loss in the step, unless that is a NaN to hide."""
         if not self.is_latest_finite:
             self._steps_without_loss += 1
+        shares, self._of_step = self._of_step, []  # The Trainer has divided each by the number of batches.
+        if self.hides_nan and not all(map(math.isfinite, shares)):
+            return math.nan if self._steps_without_loss >= _MOST_STEPS_WITHOUT_LOSS else None
+        return sum(shares) if shares else None
 
     def corrected(self, logs: Mapping[str, Any]) -> Mapping[str, Any]:
         """`logs` without a `loss` that the filter has made up, or with NaN for it if there has long been no other."""
