@@ -1,7 +1,6 @@
 """The examples in the README and the manual run, and the manual's tables match the code."""
 
 import dataclasses
-import inspect
 import itertools
 import re
 import shlex
@@ -16,7 +15,6 @@ import pytest
 import torch
 
 from resultbus import trackers
-from resultbus.policies import keeper_resolver, schedule_resolver, stopper_resolver
 from resultbus.training import restore, start
 from support import LOSS, ROOT, Model, api, python_command, train
 from support.cli import resultbus
@@ -25,7 +23,7 @@ from support.logs import write
 pytestmark = pytest.mark.heavy
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RUN_APART = ("README", "evaluators", "frameworks", "lightning", "tutorial", "recipes", "trainer")
+RUN_APART = ("README", "clusters", "frameworks", "tutorial")
 
 
 def blocks(language):
@@ -69,7 +67,7 @@ def test_the_config_of_the_manual_starts():
 
 
 def test_the_config_of_a_mirror_resumes_on_an_empty_disk(s3):
-    Path("run.yaml").write_text(blocks_of("mirror", "yaml")[0].replace("s3://my-bucket", s3.url))
+    Path("run.yaml").write_text(blocks_of("clusters", "yaml")[1].replace("s3://my-bucket", s3.url))
     code = blocks_of("README", "python")[0]
     run_example(code)
     shutil.rmtree("runs")
@@ -78,14 +76,14 @@ def test_the_config_of_a_mirror_resumes_on_an_empty_disk(s3):
 
 
 def test_the_trainer_and_the_evaluator_of_the_manual_work_together():
-    Path("run.yaml").write_text(blocks_of("evaluators", "yaml")[0].replace("pending: 3", "pending: 20"))
-    trainer, evaluator = blocks_of("evaluators", "python")
+    Path("run.yaml").write_text(blocks_of("clusters", "yaml")[2])
+    trainer, evaluator = blocks_of("clusters", "python")
     threading.Thread(target=run_example, args=[evaluator], daemon=True).start()
     assert run_example(trainer)["run"].best_checkpoint.step == 3
 
 
-@pytest.mark.parametrize("page", ["frameworks", "lightning"])
-def test_a_lightning_example_of_the_manual_keeps_the_best(page):
+@pytest.mark.parametrize("code", blocks_of("frameworks", "python")[:2], ids=["own_run", "one_line"])
+def test_a_lightning_example_of_the_manual_keeps_the_best(code):
     from lightning import LightningModule
 
     class Module(LightningModule):
@@ -98,7 +96,6 @@ def test_a_lightning_example_of_the_manual_keeps_the_best(page):
         def configure_optimizers(self):
             return torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
 
-    (code,) = blocks_of(page, "python")
     run_example(code, module=Module(), train_loader=[1], val_loader=[1])
     assert restore(*Path("runs").iterdir()).step == 2
 
@@ -165,7 +162,8 @@ def test_a_command_of_the_manual_runs(command, request, monkeypatch):
 
 
 def test_each_setting_for_those_who_come_from_elsewhere_is_valid():
-    settings = re.findall(r"`(\w+: .*?)`", (ROOT / "docs/coming-from.md").read_text())
+    table = (ROOT / "docs/frameworks.md").read_text().partition("## Moving your settings over")[2]
+    settings = re.findall(r"`(\w+: .*?)`", table)
     assert len(settings) > 10
     for setting in settings:
         write("setting.yaml", setting)
@@ -182,13 +180,11 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
-def test_every_name_and_setting_is_in_the_manual():
-    explained = [page for page in PAGES if page.name not in ("reference.md", "api.md")]
-    words = set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", "\n".join(page.read_text() for page in explained)))))
-    classes = [*trackers.tracker_resolver, *schedule_resolver, *keeper_resolver, *stopper_resolver]
-    settings = {name for cls in classes for name in inspect.signature(cls).parameters}
-    expected = {cls.__name__ for cls in classes} | settings
-    assert expected - words == set()
+def test_every_built_in_tracker_and_policy_is_in_a_written_page():
+    written = "".join(page.read_text() for page in PAGES if page.name not in ("reference.md", "api.md"))
+    names = re.findall(r"^### (`\w+`)$", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
+    assert len(names) > 20
+    assert [name for name in names if name not in written] == []
 
 
 def test_the_api_reference_is_made_from_the_docstrings():

@@ -22,7 +22,7 @@ from support.logs import write
 
 pytestmark = pytest.mark.heavy
 
-RECIPE = (ROOT / "docs/recipes.md").read_text().partition("## Hydra")[2]
+RECIPE = (ROOT / "docs/frameworks.md").read_text().partition("## Hydra")[2]
 CONFIG, SCRIPT, COMMANDS = re.findall(r"```\w+\n(.*?)```", RECIPE, re.DOTALL)[:3]
 SUBMIT, LIST, CLEAN = (shlex.split(line)[1:] for line in COMMANDS.splitlines())
 

@@ -1,4 +1,4 @@
-"""The tutorial and the recipes, run as a reader would run them."""
+"""The tutorial and the frameworks' recipes, run as a reader would run them."""
 
 import os
 import re
@@ -60,7 +60,7 @@ def test_the_tutorial_goes_as_it_says():
 
 
 def recipe(word):
-    return next(code for code in blocks("recipes.md", "python") if word in code)
+    return next(code for code in blocks("frameworks.md", "python") if word in code)
 
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
@@ -75,7 +75,35 @@ def test_the_recipe_for_lora():
     assert (read_runs("runs/lora")[0]["step"], Path("adapter/adapter_config.json").exists()) == (3, True)
 
 
-def test_the_recipe_for_pretraining():
+PRETRAINING = """
+import itertools
+
+from resultbus.training import PerRank, start
+
+config = {
+    "dir": "runs/pretrain",
+    "resume": True,
+    "stop": "preemption",
+    "checkpoints": {"save": {"type": "every", "frequency": 100_000}},
+}
+batches = (batch for _epoch in itertools.count() for batch in loader)
+with start(config) as run:
+    run.register(model=model, optimizer=optimizer, loader=PerRank(loader))
+    tokens = run.resumed_step
+    while tokens < 250_000:
+        for batch in itertools.islice(batches, 4):  # gradient accumulation
+            loss = model(batch)
+            (loss / 4).backward()
+            run.average({"train/loss": loss})
+            tokens += batch.numel()
+        optimizer.step()
+        optimizer.zero_grad()
+        if run.end_step(tokens):
+            break
+"""
+
+
+def test_a_loop_over_tokens_saves_at_the_first_update_past_each_multiple():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     class Model(torch.nn.Linear):
@@ -84,7 +112,7 @@ def test_the_recipe_for_pretraining():
 
     model, loader = Model(7500, 1), StatefulDataLoader(torch.zeros(3, 7500))
     names = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "loader": loader}
-    exec(recipe("end_step"), names)
+    exec(PRETRAINING, names)
     saved = [event.step for event in read_journal("runs/pretrain") if type(event) is CheckpointSaved]
     assert saved == [120_000, 210_000, 270_000]
 
@@ -108,12 +136,13 @@ train_loader = val_loader = torch.utils.data.DataLoader(torch.ones(2, 1))
 """
 
 
-def test_the_recipe_for_lightning():
-    script = LIGHTNING_PROJECT + recipe("LightningCallback")
+def test_the_recipe_for_lightning_on_two_devices():
+    code = recipe("LightningCallback").partition("trainer.validate")[0]
+    script = LIGHTNING_PROJECT + code.replace("max_epochs=3", "max_epochs=3, devices=2, strategy='ddp'")
     write("train.py", script)
     on_loopback = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run([warm_python_for(script), "train.py"], env=os.environ | AS_INSTALLED | on_loopback, check=True)
-    (row,) = read_runs("runs/ddp")
+    (row,) = read_runs("runs/net")
     assert (row["status"], row["best_step"], row["best_value"]) == ("finished", 2, 0.5)
 
 
@@ -150,11 +179,29 @@ def test_the_recipe_for_accelerate():
         assert said["scores"] == pytest.approx(said["best"])
 
 
-def test_the_recipe_for_a_plateau():
-    exec(recipe("ReduceLROnPlateau"), names := {"validate": lambda: 1.0})
+PLATEAU = """
+import torch
+
+import resultbus
+
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=2)
+config = {"monitor": {"metric": "val/loss", "mode": "min"}, "stop": {"type": "early_stopping", "patience": 8}}
+with resultbus.start(config) as run:
+    run.register(model=model, optimizer=optimizer, scheduler=scheduler)
+    for epoch in run.steps(100):
+        scheduler.step(loss := validate())
+        run.log_metrics({"val/loss": loss, "lr": scheduler.get_last_lr()})
+assert scheduler.get_last_lr() == [0.025]
+"""
+
+
+def test_a_rate_falls_twice_on_a_plateau_before_the_run_stops():
+    exec(PLATEAU, names := {"validate": lambda: 1.0})
     assert names["run"].stop.step == 9
 
 
-@pytest.mark.parametrize("config", blocks("recipes.md", "yaml")[-2:], ids=["spot", "slurm"])
-def test_a_recipes_config_is_valid(config, s3):
+@pytest.mark.parametrize("config", blocks("clusters.md", "yaml")[:2], ids=["slurm", "spot"])
+def test_a_config_for_a_cluster_is_valid(config, s3):
     assert resultbus("check", write("run.yaml", config.replace("s3://my-bucket", s3.url))).out

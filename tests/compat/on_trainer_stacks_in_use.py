@@ -1,4 +1,4 @@
-"""The recipes of docs/trainer.md, TRL's reference, and sharding over two ranks."""
+"""The Trainer's callback under TRL and sentence-transformers, TRL's reference, and sharding over two ranks."""
 
 import math
 import re
@@ -17,12 +17,57 @@ from conformance.subjects.stacks.sft import TEXTS, llama
 from resultbus.callbacks import TrainerCallback
 from resultbus.trackers import ConfigError
 from resultbus.training import CheckpointError, export_weights, restore
-from support import ROOT
 from support.frameworks import as_if_requeued
 from support.ranks import launch
 from support.trainer import Recorder, bert, run_with, trainer_for, weights
 
-START, SFT, DPO, SENTENCES, ZERO, FSDP = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/trainer.md").read_text())
+START = """
+from resultbus.callbacks import TrainerCallback
+
+config = {"resume": True, "monitor": {"metric": "eval_loss", "mode": "min"}}
+settings |= {"output_dir": "out", "eval_strategy": "epoch", "save_strategy": "no"}
+data = {"train_dataset": train_set, "eval_dataset": eval_set}
+"""
+SFT = """
+from trl import SFTConfig, SFTTrainer
+
+callback = TrainerCallback(config | {"dir": "runs/sft"})
+SFTTrainer(model, SFTConfig(**settings), processing_class=tokenizer, callbacks=[callback], **data).train()
+callback.run.restore("best")
+"""
+DPO = """
+from trl import DPOConfig, DPOTrainer
+
+import resultbus
+
+callback = TrainerCallback(config | {"dir": "runs/dpo", "from_checkpoint": resultbus.restore("runs/sft")})
+DPOTrainer(model, args=DPOConfig(**settings), processing_class=tokenizer, callbacks=[callback], **data).train()
+callback.run.restore("best")
+"""
+SENTENCES = """
+from sentence_transformers import SentenceTransformerTrainer, SentenceTransformerTrainingArguments
+from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+callback = TrainerCallback(config | {"dir": "runs/embeddings"})
+arguments, loss = SentenceTransformerTrainingArguments(**settings), MultipleNegativesRankingLoss(model)
+SentenceTransformerTrainer(model, arguments, loss=loss, callbacks=[callback], **data).train()
+callback.run.restore("best")
+"""
+ZERO = """
+from transformers import Trainer, TrainingArguments
+
+callback = TrainerCallback(config | {"dir": "runs/zero"})
+zero = {"zero_optimization": {"stage": 3}, "train_micro_batch_size_per_gpu": "auto"}
+Trainer(model, TrainingArguments(deepspeed=zero, **settings), callbacks=[callback], **data).train()
+callback.run.restore("best")  # On all ranks.
+"""
+FSDP = """
+from transformers import Trainer, TrainingArguments
+
+callback = TrainerCallback(config | {"dir": "runs/fsdp"})
+Trainer(model, TrainingArguments(fsdp=True, **settings), callbacks=[callback], **data).train()
+callback.run.restore("best")  # On all ranks.
+"""
 SETTINGS = {"use_cpu": True, "bf16": False, "learning_rate": 0.05, "logging_steps": 1, "disable_tqdm": True}
 
 

@@ -15,7 +15,7 @@ from support.logs import write
 
 pytestmark = pytest.mark.heavy
 
-RECIPE = (ROOT / "docs/recipes.md").read_text().partition("## Hydra with Lightning")[2]
+RECIPE = (ROOT / "docs/frameworks.md").read_text().partition("## Hydra with Lightning")[2]
 ENTRY, EVALUATE = re.findall(r"```\w+\n(.*?)```", RECIPE, re.DOTALL)[:2]
 
 CONFIG = """
