@@ -16,7 +16,6 @@ import resultbus
 
 CONFIG = {
     "dir": "runs/recovery_<autoindex>",
-    "trackers": [{"type": "console", "every": 100}],
     "monitor": {"metric": "val/loss", "mode": "min"},
     "recover": {"when": {"type": "blowup", "monitor": {"metric": "train/loss", "mode": "min"}}},
     "params": {"seed": 0, "steps": 1200, "lr": 0.03, "bad_batches": [0, 0]},
