@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import pickle
 import random
 import signal
@@ -14,6 +15,7 @@ import torch
 
 from resultbus import training
 from resultbus.trackers import DataLossError, ResultbusWarning
+from resultbus.trackers.journal.state import RunState
 from support.buckets import NOWHERE, aim_at
 
 from .disk import note_syncs_in
@@ -56,6 +58,23 @@ def is_for_large_models(scenario):
     return scenario % 4 in (1, 2)
 
 
+def recovers(scenario):
+    """Whether it has NaN batches and plateaus to go back from. Each kind of script and of saving has one that does."""
+    return (scenario % 12 in (1, 3, 5, 6, 8, 10)) == (scenario < 12)
+
+
+def nan_epochs(scenario):
+    """In every other scenario, the trouble is back right after its first rollback."""
+    rng = random.Random(scenario)
+    first = rng.randint(3, 7)
+    return (first, first + rng.choice([1, 3]), rng.randint(11, EPOCHS)) if recovers(scenario) else ()
+
+
+def recovery(rng):
+    on_nan = {"type": rng.choice(["divergence", "blowup"]), "monitor": {"metric": "train/loss", "mode": "min"}}
+    return {"when": [on_nan, {"type": "early_stopping", "patience": 2}], "attempts": rng.randint(3, 6)}
+
+
 def config(scenario, folder, uri, experiment):
     rng, is_large = random.Random(scenario), is_for_large_models(scenario)
     return {
@@ -72,6 +91,7 @@ def config(scenario, folder, uri, experiment):
             ],
             "background": is_large,
         },
+        "recover": recovery(rng) if recovers(scenario) else None,
         "params": {"seed": scenario},
     }
 
@@ -112,9 +132,11 @@ def job(settings, moment, helpers, acknowledged, was_signalled, outcome: Path, s
 
     def train(epoch):
         model.train()
-        for _ in range(BATCHES):
+        for batch in range(BATCHES):
             optimizer.zero_grad()
             loss = loss_of(sampler.integers(64, size=8)) * random.uniform(0.5, 1.5)
+            if batch == 1 and epoch in nan_epochs(seed):
+                loss = loss * math.nan
             loss.backward()
             optimizer.step()
             log({"loss": loss, "lr": scheduler.get_last_lr()[0]}, "train")
@@ -148,6 +170,7 @@ def job(settings, moment, helpers, acknowledged, was_signalled, outcome: Path, s
             return
 
     results = {"weights": _digest(model), "stop": run.stop, "best": run.best, "checkpoints": {}}
+    results["rollbacks"] = [(each.step, each.target, each.reason, each.lr_factor) for each in _rollbacks_of(run)]
     if "mirror" in settings:
         results["job"] = run.resumed_step, run.flush()
     # The others may have left the bucket since, if this job has been superseded.
@@ -158,6 +181,10 @@ def job(settings, moment, helpers, acknowledged, was_signalled, outcome: Path, s
             sorted(path.name for path in checkpoint.path.iterdir()),
         )
     outcome.write_bytes(pickle.dumps((results, trap.counts)))
+
+
+def _rollbacks_of(run):
+    return RunState.read(run.dir / "journal.jsonl").rollbacks
 
 
 def _digest(model):

@@ -27,7 +27,7 @@ from support.cli import resultbus
 
 from .helpers import Helpers
 from .job import config, job
-from .rounds import SCENARIOS, processes
+from .rounds import SCENARIOS, comparable, processes
 
 LOST_DURING = {"lost in an upload": "upload", "lost in a commit": "commit", "lost in a deletion": "delete"}
 OUTAGE, LOST_IN_OUTAGE, FROZEN = "outage", "lost in an outage", "frozen job"
@@ -52,9 +52,12 @@ class MirrorCrashTest:
         self._store_port = store_port
         self._requests = {}
 
+    def scenario_of(self, seed):
+        return seed // len(KINDS) % SCENARIOS
+
     def round(self, seed):
         """Returns how many faults of each kind hit. The seed's own kind comes first."""
-        rng, scenario = random.Random(seed), seed // len(KINDS) % SCENARIOS
+        rng, scenario = random.Random(seed), self.scenario_of(seed)
         requests = self._requests_of(scenario)
         with tempfile.TemporaryDirectory() as folder, S3Gateway(self._store_port) as s3:
             run = _MirroredRun(scenario, Path(folder), self._server_uri, s3)
@@ -275,8 +278,8 @@ class _MirroredRun:
         assert not machine.wait()
         results = machine.results()
         self._check_bucket(machine)
-        for name in ("weights", "stop", "best"):
-            assert results[name] == expected[name], (name, self.faults)
+        for name in ("rollbacks", "weights", "stop", "best"):
+            assert results[name] == expected[name], (name, results[name], expected[name], self.faults)
         # A kept checkpoint that was neither the newest nor the best may have been lost with its machine.
         weights = {step: digest for step, (digest, _) in results["checkpoints"].items()}
         assert {results["best"].step, max(expected["checkpoints"])} <= weights.keys() == set(self._s3.steps())
@@ -298,7 +301,7 @@ class _MirroredRun:
             "csv": readers.from_csv(machine.dir / "metrics.csv").series,
             "mlflow": readers.from_mlflow(self._uri, remote.info.run_id).series,
         }.items():
-            assert {key: set(points) for key, points in series.items()} == expected["points"][backend], backend
+            assert comparable(series, set) == expected["points"][backend], backend
         left_over = [key for key in self._s3.all_keys() - self._s3.named_keys() if not key.startswith("media/")]
         assert not left_over, (left_over, self._s3.head().job)
 

@@ -19,6 +19,7 @@ from resultbus import training
 from resultbus.trackers.delivery.feed import Feed
 from resultbus.training.checkpoints.manager import CheckpointManager
 from resultbus.training.checkpoints.store import CheckpointStore
+from resultbus.training.rollbacks import Rollbacks
 
 ACTIVITIES = {
     "starting": [(training, "start")],
@@ -30,6 +31,8 @@ ACTIVITIES = {
     "ending": [(training.Run, "_end_as")],
 }
 """The functions of each. Writing and most of pruning are in another thread, and delivering is in the helper."""
+GOING_BACK = "going back"
+"""Any activity of the job, from the start of a rollback until its checkpoint is complete."""
 _GATEWAYS = (io.FileIO, io.BufferedWriter, socket.socket, sqlite3.Connection, sqlite3.Cursor)
 _WRITING_FUNCTIONS = {io.open, os.fsync, os.mkdir, os.open, os.rename, os.replace, os.rmdir, os.truncate, os.unlink}
 
@@ -51,18 +54,38 @@ class Trap:
         self._moment = moment
         self._before_signal = before_signal
         self._on_moment = on_moment
+        self._is_going_back = False
         for activity in activities:
-            for owner, name in ACTIVITIES[activity] if moment and moment.activity in (activity, "") else ():
+            for owner, name in ACTIVITIES[activity] if moment and moment.activity in (activity, "", GOING_BACK) else ():
                 setattr(owner, name, self._watched(activity, getattr(owner, name)))
+        if moment and moment.activity in ("", GOING_BACK):
+            self._watch_rollbacks()
+
+    def _watch_rollbacks(self):
+        carry_out, commit = self._watched(GOING_BACK, Rollbacks.carry_out), CheckpointStore.commit
+
+        def begin(*args):
+            self._is_going_back = True
+            return carry_out(*args)
+
+        def end(*args):
+            was_going_back = self._is_going_back
+            place = commit(*args)
+            if was_going_back:
+                self._is_going_back = False
+            return place
+
+        Rollbacks.carry_out, CheckpointStore.commit = begin, end
 
     def _watched(self, activity, function):
         def on_event(frame, event, called):
             if event in ("c_call", "c_return") and (
                 called in _WRITING_FUNCTIONS or isinstance(called.__self__, _GATEWAYS)
             ):
-                self.counts[activity] += 1
+                under_way = {activity, GOING_BACK} if self._is_going_back else {activity}
+                self.counts.update(under_way)
                 self._on_moment()
-                if self._moment[:2] == (activity, self.counts[activity] - 1):
+                if any(self._moment[:2] == (each, self.counts[each] - 1) for each in under_way):
                     self._before_signal()
                     os.kill(os.getpid(), self._moment.signal)
 

@@ -11,6 +11,7 @@ It passes if:
 After a power cut, MLflow may have points that the journal has lost, or a second run, and may lack a text.
 """
 
+import math
 import multiprocessing
 import pickle
 import random
@@ -31,8 +32,8 @@ from support import contents, read_journal, readers, wait_for
 
 from .disk import change_a_byte_in, cut_power
 from .helpers import Helpers
-from .job import FIRST_LOOP, SCRIPTS, config, job, two_loops
-from .moments import ACTIVITIES, COUNT_ONLY, Moment
+from .job import FIRST_LOOP, SCRIPTS, config, job, recovers, two_loops
+from .moments import ACTIVITIES, COUNT_ONLY, GOING_BACK, Moment
 
 SCENARIOS = 24
 BY_TIMER, INTERRUPT, CHANGED_BYTES, POWER_CUT = "at any time", "caught interrupt", "changed bytes", "power cut"
@@ -42,6 +43,8 @@ KINDS = [*ACTIVITIES, BY_TIMER, INTERRUPT, CHANGED_BYTES, POWER_CUT, HELPER_ALON
 
 A kill in delivering takes both processes. After the others, the helper is killed too, or else meets the next job.
 """
+IN_ROLLBACK = "of them in a rollback"
+_MAY_HIT_A_ROLLBACK = ("logging", "saving", "writing", INTERRUPT, CHANGED_BYTES, POWER_CUT, ORPHAN)
 _REPORTED_AFTER = {
     HELPER_ALONE: "is started again",
     "delivering": "is started again",
@@ -69,17 +72,22 @@ class CrashTest:
         self._server_uri = server_uri
         self._unbroken = {}
 
+    def scenario_of(self, seed):
+        return seed % SCENARIOS
+
     def round(self, seed):
         """Returns how many faults of each kind hit. The seed's own kind comes first."""
-        rng = random.Random(seed)
+        rng, scenario = random.Random(seed), self.scenario_of(seed)
         with tempfile.TemporaryDirectory() as folder:
-            expected, moments, seconds = self.unbroken_run(seed % SCENARIOS)
-            run = self._new_run(seed % SCENARIOS, Path(folder))
+            expected, moments, seconds = self.unbroken_run(scenario)
+            run = self._new_run(scenario, Path(folder))
             for kind in [KINDS[seed % len(KINDS)], *rng.choices(KINDS, k=rng.randint(0, 2))]:
                 # A resumed job has less left to do.
                 share = rng.random() * (0.4 if run.faults and kind not in ("starting", "ending") else 1)
                 activity = kind if kind in ACTIVITIES else rng.choice(["logging", "saving", "writing", "pruning"])
                 activity = "delivering" if kind == HELPER_ALONE else activity
+                if moments[GOING_BACK] and kind in _MAY_HIT_A_ROLLBACK and rng.random() < 0.6:
+                    activity = GOING_BACK
                 moment = Moment(activity, int(share * moments[activity]))
                 if kind == BY_TIMER:
                     has_hit = run.job(kill_after=share * seconds)
@@ -95,14 +103,12 @@ class CrashTest:
                         helpers.switch_off()
                     has_hit = run.change_bytes(rng) if kind == CHANGED_BYTES else run.cut_power(rng)
                 run.faults[kind] += has_hit
+                run.faults[IN_ROLLBACK] += has_hit and activity == GOING_BACK
                 if rng.random() < 0.2:
                     run.move()
             assert not run.job()
             results = run.results()
-            assert results == expected, (
-                run.faults,
-                [(of, expected[key]) for key, of in results.items() if of != expected[key]],
-            )
+            assert results == expected, (run.faults, _differences(results, expected))
         return +run.faults
 
     def unbroken_run(self, scenario):
@@ -112,6 +118,7 @@ class CrashTest:
                 assert not run.job(COUNT_ONLY)
                 # Counting is slow, and takes about as long again as the job.
                 moments = run.outcome()[1] + Counter(delivering=run.helpers[-1].count_moments())
+                assert len(run.outcome()[0]["rollbacks"]) >= 3 * recovers(scenario)
                 self._unbroken[scenario] = run.results(), moments, run.seconds / 2
         return self._unbroken[scenario]
 
@@ -159,8 +166,8 @@ class _Run:
         if state.status != "running" or state.is_visited or self.faults[POWER_CUT]:
             return False
         remote = self._run_in_mlflow()
-        logged = {key: sorted(points) for key, points in readers.from_journal(self._dir).series.items()}
-        stored = remote.info.status, readers.from_mlflow(self._uri, remote.info.run_id).series
+        logged = comparable(readers.from_journal(self._dir).series)
+        stored = remote.info.status, comparable(readers.from_mlflow(self._uri, remote.info.run_id).series)
         assert stored == ("KILLED", logged), (stored, logged)
         return True
 
@@ -204,13 +211,13 @@ class _Run:
         remote = self._run_in_mlflow()
         series["mlflow"] = readers.from_mlflow(self._uri, remote.info.run_id).series
         if not self.faults[POWER_CUT]:  # MLflow may have got points that the journal then lost.
-            assert series["mlflow"] == {key: sorted(points) for key, points in series["journal"].items()}, "each once"
+            assert comparable(series["mlflow"]) == comparable(series["journal"]), "each once"
         tags = ("best_step", "best_value", "best_checkpoint", "checkpoints", "stop_step")
         on_disk = (path.name for path in (self._dir / "checkpoints").iterdir() if path.name not in self._damaged)
         return self.outcome()[0] | {
             "media": readers.media(self._dir),
             "on disk": sorted(map(_without_suffixes, on_disk)),
-            "points": {backend: {key: set(points) for key, points in of.items()} for backend, of in series.items()},
+            "points": {backend: comparable(of, set) for backend, of in series.items()},
             "in mlflow": [
                 remote.info.status,
                 *(_without_suffixes(remote.data.tags.get(f"resultbus.{tag}", "")) for tag in tags),
@@ -229,7 +236,7 @@ class _Run:
             if type(event) is RunStarted:
                 points.clear()
             elif type(event) is MetricsLogged:
-                points += [(key, event.step) for key in event.metrics]
+                points += [(key, event.step) for key in event.metrics if not key.startswith("recover/")]
         assert acknowledged <= len(points) <= acknowledged + 2, "the call that was under way has up to two values"
         # Without the purges, so that what a resume has taken off the charts still counts.
         events = readers.accumulator(self._dir / "tensorboard", purge_orphaned_data=False)
@@ -237,6 +244,20 @@ class _Run:
         table = readers.from_csv(self._dir / "metrics.csv").series
         in_table = Counter((key, step) for key, of_key in table.items() for step, _ in of_key)
         assert in_tensorboard >= Counter(points[:acknowledged]) <= in_table
+
+
+def comparable(series, collect=sorted):
+    """A NaN is equal to nothing, so an infinity stands in for it."""
+    return {
+        key: collect((step, math.inf if math.isnan(value) else value) for step, value in points)
+        for key, points in series.items()
+    }
+
+
+def _differences(found, expected):
+    if type(found) is dict is type(expected) and found.keys() == expected.keys():
+        return {key: _differences(of, expected[key]) for key, of in found.items() if of != expected[key]}
+    return (sorted(found - expected), sorted(expected - found)) if type(found) is set else (found, expected)
 
 
 def _without_suffixes(text):
