@@ -124,6 +124,8 @@ def _in_file(path: Path, run_name: str | None, request: Request, *, final: bool)
     if not path.exists():
         neighbours = (other.name for other in path.parent.glob("*"))
         raise LogUnavailableError(f"does not exist{did_you_mean(path.name, neighbours, cutoff=0.8)}")
+    if path.is_dir():  # Its writer has made it since the caller looked, so the next poll finds it.
+        raise LogUnavailableError("has only just been created")
     if not path.is_file():
         raise LogError("is no regular file; save it to one first")
     with path.open("rb") as file:

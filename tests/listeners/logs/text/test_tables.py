@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from resultbus.listeners import LogError, read_log
+from resultbus.listeners.logs import detect
 from resultbus.listeners.logs.base import MAX_LINE
 from resultbus.policies import replay
 from resultbus.trackers import CSVTracker
@@ -181,6 +182,21 @@ def test_a_table_that_is_written_anew_gives_only_what_differs():
     assert poll() == {"loss": [(3, 3)]}
     write("log.csv", "epoch,loss\n1,7\n2,2\n3,3\n4,4\n5,5\n6,6\n7,7\n")
     assert poll()["loss"][:2] == [(1, 7), (2, 2)]
+
+
+def test_a_folder_that_appears_during_a_poll_is_read_at_the_next(monkeypatch):
+    in_file = detect._in_file
+
+    def after_the_writer(*args, **kwargs):
+        monkeypatch.setattr(detect, "_in_file", in_file)
+        Path("scores").mkdir()
+        return in_file(*args, **kwargs)
+
+    monkeypatch.setattr(detect, "_in_file", after_the_writer)
+    poll = poller("scores")
+    assert poll() == {}
+    write("scores/metrics.csv", "epoch,loss\n1,7\n")
+    assert poll() == {"loss": [(1, 7)]}
 
 
 def test_a_pipe_is_refused_and_not_waited_for():
