@@ -146,7 +146,9 @@ class ResultTracker(ConfigTracker, ABC):
         """Record a NumPy array or a tensor (channels first or last), a PIL image or a matplotlib figure.
 
         A batch becomes a grid. Numbers from 0 to 1, or whole ones to 255, span black to white; any other range is
-        stretched to fit. `step` and `prefix` are as in :meth:`log_metrics`. Raises :class:`InvalidValueError`.
+        stretched to fit. If the channels could be at either end, a torch tensor has them first and anything else last.
+        A list becomes a grid too, and a figure stays open. `step` and `prefix` are as in :meth:`log_metrics`. Raises
+        :class:`InvalidValueError`.
         """
         self._log_media("image", join_key(prefix, key), value, step)
 
@@ -159,11 +161,17 @@ class ResultTracker(ConfigTracker, ABC):
         self._log_media("histogram", join_key(prefix, key), value, step)
 
     def log_table(self, key: str, value: Any, step: int | None = None, prefix: str | None = None) -> None:
-        """Record a list of dicts, one for each row, or a DataFrame."""
+        """Record a list of dicts, one for each row, or a DataFrame, whose index becomes a column if it has labels.
+
+        A cell holds a number, a text, or a list, array or dict of those.
+        """
         self._log_media("table", join_key(prefix, key), value, step)
 
     def log_file(self, path: str | os.PathLike[str], key: str | None = None) -> None:
-        """Record a copy of a file as it is now. `key` defaults to its name."""
+        """Record a copy of a file as it is now. `key` defaults to its name.
+
+        The copy is no more readable than the original.
+        """
         self._log_media("file", join_key(None, key or name_of_file(path)), path, self.loop_step or 0)
 
     def flush(self, timeout: float = 30) -> bool:

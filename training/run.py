@@ -206,6 +206,8 @@ class Run(ResultTracker, Generic[ParamsT]):
 
         `source` is anything that `read_log` takes, and need not exist yet. With `wait`, the loop does not end until its
         last checkpoint has a score, or the log has been silent for that long.
+
+        Without `wait`, a score that comes after the loop is only recorded, and the checkpoints that lack one stay.
         """
         self._require_open()
         with located("wait"):

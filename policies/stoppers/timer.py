@@ -176,6 +176,8 @@ class Timer(_Stopwatch, GatedStopper):
     and the stop is resumable. The duration ``slurm`` is what is left of the SLURM job, and no limit outside of one.
     With the `interval` ``epoch`` it never stops inside a framework's epoch. With `reserve` it looks ahead, and stops
     when one more step (or epoch) would leave less than `reserve`, or less than a save has taken.
+
+    The time in the queue does not count, but that of steps which were lost to a kill does.
     """
 
     @checked

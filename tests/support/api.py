@@ -9,9 +9,10 @@ PAGE = ROOT / "docs/api.md"
 _INTRODUCTION = """\
 # API reference
 
-Every public name. A name or member that is not on this page may change in any release. `start`, `restore` and `Run` can
-also be imported from `resultbus` itself. A class lists only what it adds to its base. `make reference` writes this page
-from [the list of public names](architecture.md#the-public-surface) and their docstrings.
+Every public name. A name or member that is not on this page may change in any release. `start`, `restore`, `Run`,
+`read_runs` and `read_metrics` can also be imported from `resultbus` itself. A class lists only what it adds to its
+base. `make reference` writes this page from
+[the list of public names](architecture.md#the-public-surface) and their docstrings.
 """
 
 

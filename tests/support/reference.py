@@ -10,7 +10,7 @@ _INTRODUCTION = """\
 # Config reference
 
 Every key of a [config](config.md). `make reference` writes this page from the models that validate it, and a test fails
-if the two differ. [Trackers](trackers.md), [policies](policies.md) and [cluster jobs](clusters.md) explain them.
+if the two differ. [Trackers](trackers.md), [policies](policies.md) and [clusters](clusters.md) explain them.
 """
 _WORDS = {"string": "text", "integer": "whole number", "boolean": "true or false", "object": "mapping"}
 _PHRASES = {
