@@ -20,8 +20,9 @@ from ..common.files import replace_file, require_writable
 from ..common.process import read_signal
 from ..listeners.logs.reading import Log
 from ..listeners.logs.text.printed import StreamReader
-from ..policies.base import Stop
+from ..policies.base import Stop, listeners_of, with_named_members
 from ..policies.offline.watch import Watcher
+from ..policies.stoppers.basic import EarlyStopping, Target
 from ..trackers.events import Event, MetricsLogged
 from . import options
 from .job_output import JobOutput, Relay, relay_standard_input
@@ -33,6 +34,7 @@ _SECONDS_TO_FIRST_VALUE = 60
 _MANY_REPEATS = 5
 _MOST_OBSTACLES_NAMED = 10
 _FAILED = 2
+_UNBUFFER = "A script may hold back what it prints into a pipe; start it after `watch ... --`, or with `python -u`"
 
 
 def _stop_option(text: str, *names: str, **settings: Any) -> Any:
@@ -169,6 +171,10 @@ class _Supervisor:
         self._explained: set[str] = set()
         self._earlier_keys = set(log.request.seen if stream is None else ())
         self._unheard = set(log.request.keys)
+        stoppers = with_named_members(watcher.policies.stoppers)
+        by_score = [stopper for stopper in stoppers if isinstance(stopper, EarlyStopping | Target)]
+        self._score_keys = {listener.selection.key for listener in listeners_of(by_score)}
+        """What is taken for an evaluation. A blow-up, in contrast, shows in training's values as well."""
         self._status = 0
 
     def run(self, action: _StopAction | None) -> int:
@@ -228,8 +234,11 @@ class _Supervisor:
             if log.problem and not is_announced:
                 complain(f"waiting for the log. {log.problem}")
             is_announced = True
-            if not self._job_needs_us or time.monotonic() - began > _SECONDS_TO_FIRST_VALUE:
+            is_overdue = time.monotonic() - began > _SECONDS_TO_FIRST_VALUE
+            if is_overdue or not self._job_needs_us:
                 _note_missing_keys(log)
+            if is_overdue and self._piped is not None and not log.request.seen:
+                log.request.report_once("buffered", _UNBUFFER)
             if stop is not None and (job is None or isinstance(job, Pipeline) or job.wait(0) is None):
                 return stop
             if self._moment is not None:
@@ -257,7 +266,17 @@ class _Supervisor:
         for alert in self._watcher.take_alerts():
             complain(alert.in_words())
         self._note_readings()
+        self._refuse_training_values()
         return stop
+
+    def _refuse_training_values(self) -> None:
+        """A stored log shows whether evaluations print the same name. A live one may be stopped before the first."""
+        for key in self._score_keys:
+            if plainer := self._log.request.of_training.get(key):
+                raise ConfigError(
+                    f"{key!r} has only come from training so far. Monitor the evaluation's, as in 'val {key}', "
+                    f"or {plainer!r} to stop by training's"
+                )
 
     def _noting_keys(self, events: Iterable[Event]) -> Iterator[Event]:
         for event in events:
@@ -306,6 +325,8 @@ class _Ending:
         job.hold_ctrl_c = self._hurry
         try:
             if not self._signal_safely(self._action.signal, lambda: job.wait(0) is not None):
+                advice = f". {_UNBUFFER}" if isinstance(job, Pipeline) and job.roots else ""
+                complain(f"the job has ended by itself before it could be stopped{advice}")
                 return False
         finally:
             job.hold_ctrl_c = lambda: False

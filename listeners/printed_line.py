@@ -17,6 +17,8 @@ from ..common.text import letters
 
 COUNTERS = ("step", "iteration", "epoch")
 """What a script may count, from the finest to the coarsest."""
+SPLITS = ("train", "training", "val", "valid", "validation", "eval", "evaluation", "dev", "test", "testing")
+"""The words that say which data a value was measured on."""
 FIRST_NUMBER = "first number"
 """What a number is called that begins its line."""
 
@@ -50,11 +52,11 @@ OF_LOGGER = re.compile(
 _TELLS_NOTHING = re.compile(rf"{OF_LOGGER.pattern}|_+|.*(?:[./]\w|\d{{3}}).*")
 _CLOCK = re.compile(r"eta|(?:.*[\W_])?(?:time|elapsed|remaining|secs?|seconds|minutes)|.*\.py", re.IGNORECASE)
 
-_SPLIT = r"train|training|val|valid|validation|eval|evaluation|dev|test|testing"
+_SPLIT = "|".join(SPLITS)
 _LABEL = re.compile(rf"(?<![\w/.=-])({_SPLIT})(?![\w/-]|\.\w)", re.IGNORECASE)
 # As in `"mode": "val"`, `split=val` and `(val)`, which may also follow the values.
 _LABEL_OF_LINE = re.compile(rf"""(?:: ?["']|=["']?|[(\[](?=\w+[)\]]\s*$))({_SPLIT})(?![^\W_]|[./])""", re.IGNORECASE)
-_HAS_SPLIT = re.compile(rf"(?:^|[\W_])(?:{_SPLIT})(?:$|[\W_])", re.IGNORECASE)
+_HAS_SPLIT = re.compile(rf"(?:^|[\W_])({_SPLIT})(?:$|[\W_])", re.IGNORECASE)
 _COUNTER = re.compile(
     r"(?:(?:global|train|trainer|training|current|cur|optimizer)[_/.-]?){0,2}"
     r"(?:(?P<step>step)|(?P<iteration>iteration|iter|itr|it)|(?P<epoch>epoch|ep))(?P<plural>s)?"
@@ -94,6 +96,7 @@ _RECAP = re.compile(
     r"\bbest(?::| (?:model|epoch|step|iteration|checkpoint|results?|weights|so far|at)\b)", re.IGNORECASE
 )
 _LEADING_COUNT = re.compile(r" {0,9}(?:\[ {0,9}\0(?:\](?:\t|  )|/ {0,9}\0\])|\0:\t)")  # `[3]`, `[3/100]` or `3:`
+_SHARE = re.compile(r"/\0 ?\( ?\0%\)")  # What follows the first number of `98/100 (98%)`.
 _BAR = re.compile(r"\0%\||\[\0[<,]|\0 ━")
 
 
@@ -122,6 +125,10 @@ class Value(NamedTuple):
     @property
     def labelled(self) -> str:
         return f"{self.label} {self.name}".lstrip()
+
+    def amount(self, number: str) -> float | None:
+        """What its `number` in one line says. None if that is no value."""
+        return None if self.has_unit and is_whole(number) else as_number(number)
 
 
 class Count(NamedTuple):
@@ -239,6 +246,12 @@ def as_number(text: str) -> float | None:
 def is_whole(text: str) -> bool:
     """Whether a number is written without a point."""
     return text.lstrip("+-").replace(",", "").isdigit()
+
+
+def split_in(name: str) -> str:
+    """The one of `SPLITS` that is a word of `name`, if any is."""
+    found = _HAS_SPLIT.search(name)
+    return found[1].lower() if found else ""
 
 
 def as_pattern(pattern: Any) -> re.Pattern[str]:
@@ -361,6 +374,8 @@ def _find_numbers(shape: Shape, texts: list[str], gaps: list[_Gap]) -> None:
             if subject.text and _ONLY_MARK.fullmatch(after) and at + 2 < len(texts) and not shape.is_bar:
                 values.append(Value(subject.text, at + 1, _label_for(subject.text, label), ":"))
             continue
+        if gap.mark and _SHARE.match("\0".join(texts[at + 1 : at + 4])):
+            is_fraction = False  # The count is the value, since its percentage is often rounded to ties.
         if len(values) < 4 and not _CLOCK.fullmatch(name.text) and (name.text or not (at or is_fraction)):
             others.append((name.text or FIRST_NUMBER, at))
         if is_fraction and not values and (name.text or "]" in "".join(texts[at + 2 : at + 3])):
@@ -432,7 +447,7 @@ def _last_label(text: str) -> str:
 
 
 def _label_for(name: str, label: str) -> str:
-    return label if label and not _HAS_SPLIT.search(name) else ""
+    return label if label and not split_in(name) else ""
 
 
 def _numbered(values: list[Value]) -> list[Value]:

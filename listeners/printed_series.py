@@ -6,9 +6,13 @@ from itertools import islice
 from typing import NamedTuple
 
 from ..common.text import letters
-from .printed_line import Shape, Value, as_number, spellings
+from .printed_line import Shape, Value, as_number, spellings, split_in
+
+EXAMPLE_LENGTH = 200
+"""Characters that a message shows of a line."""
 
 _KEY = re.compile(r"(?P<name>.*?)(?:#(?P<nth>[1-9]))?(?: with (?P<has>.+?))?(?: without (?P<lacks>.+))?", re.DOTALL)
+_OF_OPTIMIZER = re.compile(r".*loss.*|lr|learningrate")
 _MOST_SHOWN = 8
 
 
@@ -26,6 +30,17 @@ class Source(NamedTuple):
     def kind(self) -> object:
         """What one series has in all its lines, even if those hold free text."""
         return letters(self.value.labelled), self.value.nth, {count.counter for count in self.shape.counts}
+
+    @property
+    def is_of_training(self) -> bool:
+        """Whether its lines say ``train``, or count batches beside a loss or a learning rate and name no evaluation."""
+        shape = self.shape
+        if split := split_in(self.value.labelled):
+            return split.startswith("train")
+        if any(split and not split.startswith("train") for split in (split_in(each.labelled) for each in shape.values)):
+            return False
+        counts_batches = shape.position is not None or any(count.counter != "epoch" for count in shape.counts)
+        return counts_batches and any(map(_OF_OPTIMIZER.fullmatch, shape.measures))
 
     def is_like(self, other: "Source", *, is_loose: bool = False) -> bool:
         """Whether the two can be one series: they begin alike, and one line only adds values or remarks to the other.
@@ -83,6 +98,12 @@ class Wanted:
         self.nth = int(parts["nth"] or 0)
         self.has = [letters(word) for word in (parts["has"] or "").split()]
         self.lacks = [letters(word) for word in (parts["lacks"] or "").split()]
+
+    def said_of_training(self, source: Source) -> str | None:
+        """A key that picks `source` for sure, if that is training's and this one may mean an evaluation's as well."""
+        if self.key != self.name or split_in(self.key) or split_in(source.value.name) or not source.is_of_training:
+            return None
+        return source.value.labelled if source.value.label else f"{self.key} with {source.words[0]}"
 
     def fits(self, source: Source) -> bool:
         value = source.value

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from ...common.errors import InvalidValueError
 from ...trackers.values import to_step
-from ..printed_line import as_number, as_pattern, assignments, captured, is_whole, read_line, split_line
-from ..printed_series import Source, Wanted, best_fit, is_echo, several_series
+from ..printed_line import as_number, as_pattern, assignments, captured, read_line, split_line
+from ..printed_series import EXAMPLE_LENGTH, Source, Wanted, best_fit, is_echo, several_series
 from ..selection import MissingMetricError
 from .tracker import AttachedTracker, Logged, LoggerKind, add_kind
 
@@ -17,7 +17,6 @@ _ANY_FORM: Any = object()
 _ROUNDING_FORMAT = re.compile(r"%%|(%(?:\([^)]*\))?)[#0 +-]*\d*(?:\.\d+)?[efg]", re.IGNORECASE)
 _STEP_KEYS = ("step", "global_step", "iteration", "epoch")
 _RECORD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}
-_SHOWN = 200
 
 
 class _Kind(NamedTuple):
@@ -83,13 +82,13 @@ class _Messages:
         found: dict[str, float] = {}
         for value in shape.values:
             number, source = numbers[value.at], Source(value, shape)
-            if (amount := as_number(number)) is None or (value.has_unit and is_whole(number)):
+            if (amount := value.amount(number)) is None:
                 continue
             its_word = value.name.rpartition(" ")[2]
             fit = best_fit(wanted, source)
             if key := fit.key if fit else its_word if value.mark == "=" and its_word in monitored else None:
                 values.pop(key, None)
-                if self._counts(key, _Kind(source, message[:_SHOWN], number)):
+                if self._counts(key, _Kind(source, message[:EXAMPLE_LENGTH], number)):
                     found[key] = amount
             elif value.mark and not is_explicit:  # Without a mark, `took 3.5 s` would be a metric.
                 values.setdefault(value.labelled, amount)

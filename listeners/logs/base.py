@@ -34,12 +34,6 @@ class LogUnavailableError(LogError):
     """The log does not exist, is empty or cannot be reached, which may change."""
 
 
-def require_short_line(length: int, number: int) -> None:
-    """Refuse the line `number` if it has more than `MAX_LINE` characters so far."""
-    if length > MAX_LINE:
-        raise LogError(f"line {number} is longer than {MAX_LINE:,} characters")
-
-
 @dataclass(frozen=True, slots=True)
 class StartedOver(Event):
     """A resume has made some of the events so far void. Forget them all: the log follows again from its start."""
@@ -107,6 +101,8 @@ class Request:
     """For each key of a printed log."""
     near: dict[str, str] = field(default_factory=dict[str, str], init=False)
     """For each of `keys`, if the log is a printed one: the first line that has the key's words, if any has."""
+    of_training: dict[str, str | None] = field(default_factory=dict[str, str | None], init=False)
+    """For one of `keys` that has begun with training's values and does not say so: a key that would."""
     seen: set[str] = field(default_factory=set[str], init=False)
     """Every key that the log has shown, needed or not."""
     started_at: float | None = field(default=None, init=False)
@@ -128,7 +124,7 @@ class Request:
         closest = closest_keys(key, set(self.seen))  # A job's output is read on another thread.
         if key not in self.near:
             return closest
-        near = f"; it is no name with a number in the line {self.near[key]!r}" if self.near[key] else ""
+        near = f"; there is something like it in the line {self.near[key]!r}" if self.near[key] else ""
         return f"{closest}{near}; --pattern reads a line of any form"
 
     def note_start(self, time: float) -> None:

@@ -10,6 +10,7 @@ import termios
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from support import python_command, wait_for
@@ -77,6 +78,26 @@ def test_a_job_outlives_output_that_is_ambiguous_and_a_reader_that_has_gone(capf
     os.close(closed)
     assert watched(f"{script}\nsys.exit(3)", stdout=writable, stderr=writable).returncode == 3
     os.close(writable)
+
+
+@pytest.mark.parametrize(("flags", "status"), [((), 2), (("--monitor", "acc with step"), 0)])
+def test_training_s_accuracy_stops_a_job_only_if_the_key_says_so(flags, status, capfdbinary):
+    trains = "for step in range(5): print(f'step {step} loss 0.5 acc 0.{9 - step}')"
+    job = python_command(f"import time\n{trains}\ntime.sleep({0.3 if status else 300})\nprint('Done')")
+    said = resultbus(*WATCH[3:], "--monitor", "acc", "--mode", "max", *flags, "--", *job, status=status).err
+    assert (b"Done" in capfdbinary.readouterr().out, "'acc with step' to stop" in said) == (bool(status),) * 2
+
+
+def test_a_job_whose_output_came_only_at_its_end_is_not_said_to_be_stopped():
+    script = python_command(f"import sys\n{STALLS % 'None'}\nsys.stdin.read()")
+    with (
+        subprocess.Popen(script, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job,
+        subprocess.Popen([*WATCH, "--settle", "60"], stdin=job.stdout, stderr=subprocess.PIPE) as watch,
+    ):
+        wait_for(psutil.Process(watch.pid).children)
+        job.stdin.close()
+        assert b"has ended by itself before it could be stopped" in watch.stderr.read()
+    assert (job.returncode, watch.returncode) == (0, 0)
 
 
 def test_a_process_that_the_job_leaves_behind_does_not_keep_us_and_can_still_print():

@@ -28,7 +28,7 @@ def report(*steps):
     for step in steps:
         log.write(f"{step},{step}\\n")
         if "prints" in sys.argv:
-            print(f"step {step}: loss {step}.5", flush=True)
+            print(f"epoch {step}: loss {step}.5", flush=True)
 def save(name="ckpt", seconds=0.35):
     with open(name, "w", buffering=1) as file:
         file.write("begun, ")

@@ -11,19 +11,28 @@ from ....common.settings.capture import MAX_DEPTH
 from ....trackers.events import FrozenDict, MetricsLogged
 from ....trackers.values import STEP_LIMIT, join_key
 from ..base import MAX_LINE, LogError, Request
-from .parser import NO_VALUE, ROW, LineParser, Parser, as_date, as_step, step_column, time_column, unknown_step_column
+from .parser import (
+    NO_VALUE,
+    ROW,
+    AmbiguousLogError,
+    LineParser,
+    Parser,
+    Splits,
+    as_date,
+    as_step,
+    split_among,
+    step_column,
+    time_column,
+    unknown_step_column,
+)
 
 HISTORY_START = re.compile(r'"log_history"\s*:\s*\[')
-COMMENTS = re.compile(r"(?:\s*(?:#|//).*\n){0,100}\s*")
-"""What may stand above a document."""
+COMMENTS = re.compile(r"(?:\s*(?:#|//|```).*\n){0,100}\s*")
+"""What may stand above a document: comments, and the opening of a Markdown fence."""
 _LIST_START = re.compile(COMMENTS.pattern + r"\[")
 _STEPS_SUFFIX = "_T"
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
-
-
-class _TwoAxesError(LogError):
-    """The whole log can be read in two ways, which leaving out a line does not settle."""
 
 
 class JSONLinesParser(LineParser):
@@ -41,7 +50,7 @@ class JSONLinesParser(LineParser):
             elif line.strip():
                 what = "is no JSON object, and is left out like any other such line" if is_whole else "is cut short"
                 self._request.report_once(what, f"{self._path}: line {self.line_number} {what}")
-        except _TwoAxesError as error:
+        except AmbiguousLogError as error:
             raise LogError(f"line {self.line_number}: {error}") from None
         except (LogError, RecursionError) as error:
             self._refuse(f"line {self.line_number}: {error if isinstance(error, LogError) else _TOO_DEEP}")
@@ -125,7 +134,7 @@ class JSONColumnsParser(Parser):
         if not self._text.strip():
             return
         try:
-            document = json.loads(COMMENTS.sub("", self._text, count=1))
+            document = json.loads(unwrapped(self._text))
         except (ValueError, RecursionError) as error:
             if final:
                 raise LogError(
@@ -172,6 +181,7 @@ class Records:
         self.count = 0
         self._request = request
         self._step: int | None = None
+        self._splits = Splits(request)
         self._axes: dict[str, str] = {}
         self._layouts: dict[tuple[str, ...], tuple[str | None, str | None]] = {}
 
@@ -188,15 +198,17 @@ class Records:
             del fields[time_field or ""]
             self._request.note_start(time)
         metrics: dict[str, float] = {}
-        for key, written in fields.items():
+        split = split_among(field for field in fields.values() if type(field) is str)
+        for name, written in fields.items():
             value = _number(written)
+            key = name if value is None or not name else self._splits.key(name, split)
             if value is None:
                 if key in self._request.keys and str(written).strip().lower() not in NO_VALUE:
                     raise LogError(f"in {key!r}, {str(written)[:50]!r} is no number")
             elif key and self._request.needs(key):
                 metrics[key] = value
                 if step_field and key in self._request.keys and self._axes.setdefault(key, step_field) != step_field:
-                    raise _TwoAxesError(
+                    raise AmbiguousLogError(
                         f"{key!r} goes by {self._axes[key]!r} and by {step_field!r}; choose with --step-column"
                     )
         self.count += 1
@@ -214,6 +226,13 @@ class Records:
                 self._layouts.clear()
             self._layouts[names] = step_column(names, self._request.step_column), time_column(names)
         return self._layouts[names]
+
+
+def unwrapped(text: str) -> str:
+    """`text` without the `COMMENTS` above it, and without the end of a fence below it."""
+    text = COMMENTS.sub("", text, count=1)
+    bare = text.rstrip()
+    return bare.rstrip("`") if bare.endswith("`") else text
 
 
 def is_columns(document: object) -> TypeGuard[dict[str, Any]]:

@@ -15,6 +15,7 @@ from ....common.errors import unknown
 from ....common.text import letters
 from ....trackers.events import MetricsLogged
 from ....trackers.values import STEP_LIMIT
+from ...printed_line import SPLITS, split_in
 from ..base import FIRST_DATE, MAX_LINE, LogError, Request
 
 ROW = "row"
@@ -33,8 +34,11 @@ _STEP_NAMES = [
 _TIME_NAMES = ("walltime", "timestamp", "datetime", "time")
 _LAST_DATE = 1e11
 _LINES_AT_ONCE = 200
+_CASES = (str.lower, str.title, str.upper)
 
 NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "#na#", "<na>", "null", "none", "-", "--"})
+
+_SPLIT_CELLS = frozenset(f"{space}{case(word)}" for word in SPLITS for case in _CASES for space in ("", " "))
 
 _PLAIN = r"[-+]?(\d+{0}?\d*|{0}\d+)([eE][-+]?\d+)?"
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}({1}\d{{3}})+({0}\d*)?"
@@ -43,6 +47,10 @@ _WITH_MARK = {
 }
 _SPACED_GROUPS = re.compile(r"(?<=\d)[ '\u2019\xa0\u202f](?=\d{3}(\D|$))")
 _CELLS = SchemaValidator(core_schema.list_schema(core_schema.nullable_schema(core_schema.float_schema())))
+
+
+class AmbiguousLogError(LogError):
+    """The whole log can be read in two ways, which leaving out a line does not settle."""
 
 
 class Parser(ABC):
@@ -111,6 +119,34 @@ class LineParser(Parser):
         if not self._request.skips_bad_lines:
             raise LogError(problem) from None
         self._request.report_once("bad line", f"{self._path}: {problem}. It is skipped, like any other bad line")
+
+
+def split_among(texts: Iterable[str]) -> str:
+    """The split, such as ``val``, that one of a row's `texts` is, or else nothing."""
+    return min(_SPLIT_CELLS.intersection(texts), default="").strip().lower()
+
+
+class Splits:
+    """Keeps the values of one name apart if their rows are marked as different splits, as a printed log does."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._wanted = {letters(key): key for key in request.keys}
+        self._first: dict[str, str] = {}
+
+    def key(self, name: str, split: str) -> str:
+        """The first split has the plain `name`, and a later one such as ``val acc``. Raises if `name` is monitored."""
+        if split and letters(split + name) in self._wanted:
+            return self._wanted[letters(split + name)]
+        first = self._first.setdefault(name, split)
+        if split == first:
+            if split.startswith("train") and name in self._request.keys and not split_in(name):
+                self._request.of_training[name] = f"{split} {name}"
+            return name
+        if name in self._request.keys:
+            keys = " or ".join(repr(f"{each} {name}") for each in (first, split) if each)
+            raise AmbiguousLogError(f"{name!r} is in rows of several splits. Monitor {keys}, or give a --pattern")
+        return f"{split} {name}".lstrip()
 
 
 def step_column(names: Iterable[str], chosen: str | None = None) -> str | None:

@@ -31,7 +31,7 @@ from ...printed_line import (
     shape_of_names,
     split_line,
 )
-from ...printed_series import Source, Wanted, best_fit, is_echo, several_series
+from ...printed_series import EXAMPLE_LENGTH, Source, Wanted, best_fit, is_echo, several_series
 from ..base import LogError, Reader, Reading, Request
 from .parser import ROW, Parser, as_date, unknown_step_column
 from .printed_steps import HIGHEST_COUNT, Axis, Counters
@@ -53,7 +53,6 @@ _MOST_BEFORE_STEPS = 20
 _MOST_WAITING = 8
 _SHAPES_OF_FREE_TEXT = 8
 _MOST_IN_TURN = 4
-_SHOWN = 200
 
 
 class _Held(NamedTuple):
@@ -144,7 +143,7 @@ class _Metric:
             self.series = list(self.active)
         if len(self.series) >= _MOST_SERIES:
             return None
-        self.series.append(_Series(self, source, Reading(line[1], line[0][:_SHOWN].strip())))
+        self.series.append(_Series(self, source, Reading(line.number, line.text[:EXAMPLE_LENGTH].strip())))
         return self.series[-1]
 
     def is_repeated_by(self, number: str, counts: Mapping[str, float]) -> bool:
@@ -221,7 +220,7 @@ class _Stretch:
             metrics = FrozenDict([(key, float(numbers[at])) for key, at in self.places])
         except ValueError:
             return None
-        if not self.step < step < HIGHEST_COUNT or line[3]:
+        if not self.step < step < HIGHEST_COUNT or line.may_change:
             return None
         for count in self.shape.counts:
             if count.at != self.step_at and numbers[count.at] != self.numbers[count.at]:
@@ -271,11 +270,11 @@ class PrintedParser(Parser):
     def read(self, lines: Iterable[Line]) -> Iterator[MetricsLogged]:
         """The events that `lines` settle."""
         for line in lines:
-            if not line[0]:
+            if not line.text:
                 continue
-            text, numbers = split_line(line[0])
+            text, numbers = split_line(line.text)
             stretch = self._stretch
-            event = stretch.event(numbers, line, self._time_of(line[0])) if stretch and stretch.has(text) else None
+            event = stretch.event(numbers, line, self._time_of(line.text)) if stretch and stretch.has(text) else None
             if event is None:
                 self._end_stretch()
                 self._read_line(*read_line(text, numbers, self._step_name), line)
@@ -324,12 +323,12 @@ class PrintedParser(Parser):
     # From a line to its named numbers
 
     def _read_line(self, shape: Shape, numbers: list[str], line: Line) -> None:
-        text = line[0]
+        text = line.text
         previous, self._shape = self._shape, shape
         plan = self._plan(shape, text)
         is_recap, self._is_recap = self._is_recap, shape.announces_recap
         if shape.is_bar:
-            line = (text, line[1], line[2], True)
+            line = line._replace(may_change=True)
         if self._request.pattern:
             shape, numbers = self._captured(self._request.pattern, text, shape, numbers)
         elif is_recap:
@@ -347,7 +346,7 @@ class PrintedParser(Parser):
             if self._under_way and (shape.counts or shape.position is not None or not self._has_steps):
                 self._end_evaluation()
             found = self._read_numbers(shape, numbers, line)
-            if shape is self._shape and shape.counts == previous.counts and not (plan.may_be_row or line[3]):
+            if shape is self._shape and shape.counts == previous.counts and not (plan.may_be_row or line.may_change):
                 self._stretch = self._begin_stretch(previous, found, numbers, line)
 
     def _begin_stretch(self, previous: Shape, found: list[_Found], numbers: list[str], line: Line) -> _Stretch | None:
@@ -363,7 +362,7 @@ class PrintedParser(Parser):
             return None
         own = int(self._counters.own[count.counter])
         step = found[0][1].step if found else own
-        needed = [value for value in shape.values if self._plan(shape, line[0]).series.get(value.at, True)]
+        needed = [value for value in shape.values if self._plan(shape, line.text).series.get(value.at, True)]
         if len(needed) > len(found):
             return None
         for source, series, _, _ in found:
@@ -386,7 +385,7 @@ class PrintedParser(Parser):
                 series.number = series.metric.latest = stretch.numbers[source.value.at]
                 series.metric.latest_counts = self._counters.own
                 series.count += stretch.length
-                self._note(series, series.step, stretch.line[1], stretch.length)
+                self._note(series, series.step, stretch.line.number, stretch.length)
 
     def _plan(self, shape: Shape, text: str) -> _Plan:
         if plan := self._plans.get(shape):
@@ -397,7 +396,7 @@ class PrintedParser(Parser):
             self._planned = 0
         for key, near in self._request.near.items():
             if not near and key not in self._request.seen and _mentions(text, Wanted(key).name):
-                self._request.near[key] = text[:_SHOWN].strip()
+                self._request.near[key] = text[:EXAMPLE_LENGTH].strip()
         plan = self._plans[shape] = _Plan(may_be_row(text), is_rule(text))
         return plan
 
@@ -432,7 +431,7 @@ class PrintedParser(Parser):
     def _read_numbers(self, shape: Shape, numbers: list[str], line: Line) -> list[_Found]:
         counters = self._counters
         found = self._values_in(shape, numbers, line)
-        if line[3] and _BAR_AT_ZERO.search(line[0]):
+        if line.may_change and _BAR_AT_ZERO.search(line.text):
             found = self._without_last_steps(found, shape, line)
         before = dict(counters.latest) if self._drawn else None
         counters.next_line(shape, numbers)
@@ -441,25 +440,22 @@ class PrintedParser(Parser):
                 if before.get(series.axis.counter or "") != counters.latest.get(series.axis.counter or ""):
                     self._release_drawn(series)
         self._has_steps = self._has_steps or (bool(counters.latest or found) and counters.likeliest is not None)
-        if self._follows_unknown or not self._has_steps:
-            counters.note_unknown(shape, numbers)
+        counters.note_unknown(shape, numbers)
         if found:
             self._place(found, line)
         return found
 
     def _values_in(self, shape: Shape, numbers: list[str], line: Line) -> list[_Found]:
-        known = self._plan(shape, line[0]).series
+        known = self._plan(shape, line.text).series
         found: list[_Found] = []
         for value in shape.values:
             bound = known.get(value.at)
             if bound is None and value.at in known:
                 continue
             number = numbers[value.at]
-            amount = as_number(number)
+            amount = value.amount(number)
             if amount is None:
                 self._refuse_decimal_comma(Source(value, shape), number, line)
-            elif value.has_unit and is_whole(number):
-                continue
             elif bound := bound or self._bind(value, shape, number, line, known):
                 found.append((*bound, number, amount))
         return found
@@ -484,7 +480,7 @@ class PrintedParser(Parser):
             request.report_once("names", f"a printed log has more than {_MOST_NAMES:,} names; the rest are left out")
         elif (wanted or key not in request.keys) and request.needs(key):
             metric = metric or self._metrics.setdefault(key, _Metric(key, wanted))
-            if series := metric.series_of(source, line, is_loose=line[3] or request.pattern is not None):
+            if series := metric.series_of(source, line, is_loose=line.may_change or request.pattern is not None):
                 known[value.at] = (source, series)
             else:
                 request.report_once("series", f"{key!r} is in too many kinds of line; the later ones are left out")
@@ -492,9 +488,10 @@ class PrintedParser(Parser):
 
     def _refuse_decimal_comma(self, source: Source, number: str, line: Line) -> None:
         """Unless the key has had decimal points, in which case the line is only garbled."""
-        wanted = best_fit(self._wanted, source) if _DECIMAL_COMMA.fullmatch(number) else None
+        has_comma = _DECIMAL_COMMA.fullmatch(number) and as_number(number) is None
+        wanted = best_fit(self._wanted, source) if has_comma else None
         if wanted and not (wanted.key in self._metrics and "." in self._metrics[wanted.key].latest):
-            raise LogError(f"line {line[1]}: {wanted.key!r} is {number}; print it with a decimal point")
+            raise LogError(f"line {line.number}: {wanted.key!r} is {number}; print it with a decimal point")
 
     def _without_last_steps(self, found: list[_Found], shape: Shape, line: Line) -> list[_Found]:
         """A bar at zero shows the values of the step before. Rich's may show them only now."""
@@ -509,12 +506,12 @@ class PrintedParser(Parser):
 
     def _place(self, found: list[_Found], line: Line) -> None:
         """Pass on those values that count now, with one event for each step."""
-        time = self._time_of(line[0])
+        time = self._time_of(line.text)
         by_step: dict[int, dict[str, float]] = {}
         for source, series, number, value in found:
-            if settled := self._take(series, source, number, _Held(0, value, time, line[1], {}), line):
+            if settled := self._take(series, source, number, _Held(0, value, time, line.number, {}), line):
                 by_step.setdefault(settled.step, {})[settled.key] = value
-                self._note(settled, settled.step, line[1])
+                self._note(settled, settled.step, line.number)
         self._events += [MetricsLogged(FrozenDict(metrics), step, time=time) for step, metrics in by_step.items()]
 
     def _take(self, series: _Series, source: Source, number: str, held: _Held, line: Line) -> _Series | None:
@@ -523,11 +520,11 @@ class PrintedParser(Parser):
         if not series.count and metric.is_repeated_by(number, counters.own):
             return None
         has_step = series.axis.counter is not None or self._find_counter(series)
-        if line[2] and not has_step:
+        if line.is_overwritten and not has_step:
             return None
         is_opening = series.opening is not None
         step = 0 if is_opening else series.axis.next_step(counters, counters.unknown)
-        is_drawn = has_step and line[3]
+        is_drawn = has_step and line.may_change
         if series.drawn and series.drawn.step != step:
             self._release_drawn(series)
         if not is_drawn and not is_opening:
@@ -671,7 +668,9 @@ class PrintedParser(Parser):
                 self._events.append(MetricsLogged(FrozenDict({series.key: value}), step, time=time))
 
     def _note(self, series: _Series, step: int, line: int, count: int = 1) -> None:
-        reading = series.reading
+        reading, wanted = series.reading, series.metric.wanted
+        if wanted and not reading.values and not self._request.pattern:
+            self._request.of_training[wanted.key] = wanted.said_of_training(series.source)
         reading.repeats += reading.values > 0 and step == reading.last_step
         reading.values += count
         reading.last_line = line
@@ -709,7 +708,7 @@ def _shows_its_steps(opening: list[_Held]) -> bool:
 
 def _mentions(text: str, name: str) -> bool:
     words = [word for word in re.split(r"[\W_]+", name.casefold()) if word]
-    return bool(words) and len(text) < 10 * _SHOWN and all(word in text.casefold() for word in words)
+    return bool(words) and len(text) < 10 * EXAMPLE_LENGTH and all(word in text.casefold() for word in words)
 
 
 class StreamReader(Reader):

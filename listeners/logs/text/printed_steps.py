@@ -27,7 +27,7 @@ class Counters:
         self._order = tuple(order)
         self.own: dict[str, float] = {}
         self.latest: dict[str, float] = {}
-        self.highest: dict[str, float] = {}
+        self._highest: dict[str, float] = {}
         self.names: dict[str, str] = {}
         self.unknown: dict[str, int] = {}
         """The whole numbers with which lines have begun, under other names. The latest line's come first."""
@@ -46,8 +46,8 @@ class Counters:
                 continue
             own[counter] = value
             self.names[counter] = name
-            if value > self.highest.get(counter, -1):
-                self.highest[counter] = value
+            if value > self._highest.get(counter, -1):
+                self._highest[counter] = value
             if holds_on and not self.latest:
                 self.names_steps_afterwards = not _ENDINGS.isdisjoint(shape.words)
             if holds_on:
@@ -74,6 +74,11 @@ class Counters:
         named = named or [counter for counter in self._order if counter in self._last_named and counter in self.latest]
         values = self.latest | self.own
         return next((counter for counter in named if values[counter].is_integer()), named[0] if named else None)
+
+    def per_epoch(self, counter: str, *, is_from_zero: bool) -> int:
+        """The steps of an epoch, if `counter` starts again in each: its total, as in ``40/47``, or its highest."""
+        total = as_number(self._totals.get(counter, "")) or 0
+        return int(max(total if total < HIGHEST_COUNT else 0, self._highest[counter] + is_from_zero))
 
     def _counts_batches(self, shape: Shape, counter: str, total: str) -> bool:
         """Whether an evaluation's ``iter 7/7`` counts its own batches, since training's has another total."""
@@ -146,12 +151,12 @@ class Axis:
             return self._next_number(count, counters.names[self.counter])
         epoch = counters.own.get("epoch", counters.latest.get("epoch", 0.0))
         if epoch != self._epoch:
-            self._change_epoch(epoch, count, counters.highest[self.counter])
+            self._change_epoch(epoch, count, counters.per_epoch(self.counter, is_from_zero=count == 0))
         self._count = count
         self._last = self._offset + int(count)
         return self._last
 
-    def _change_epoch(self, epoch: float, count: float, highest: float) -> None:
+    def _change_epoch(self, epoch: float, count: float, per_epoch: int) -> None:
         if epoch < self._epoch:
             kept = bisect_right(self._epochs, epoch)
             del self._epochs[kept:], self._offsets[kept:]
@@ -159,8 +164,7 @@ class Axis:
         elif math.floor(epoch) > math.floor(self._epoch) and count <= self._count:
             if "added up" not in self.description:
                 self.description += ", added up over the epochs"
-            # If it counts from 0, the epoch had one step more than its highest number.
-            self._offset = min(self._offset + int(highest) + (1 if count == 0 else 0), STEP_LIMIT // 2)
+            self._offset = min(self._offset + per_epoch, STEP_LIMIT // 2)
             self._epochs.append(epoch)
             self._offsets.append(self._offset)
         self._epoch = epoch

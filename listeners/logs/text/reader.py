@@ -13,10 +13,10 @@ from pathlib import Path
 from ....common.text import NUL_PROBLEM, decoder_for, letters
 from ....trackers.backends.csv import HEADER
 from ....trackers.events import Event, MetricsLogged
-from ...printed_line import as_number, is_whole, read_line, split_line
+from ...printed_line import is_whole, read_line, split_line
 from ...printed_series import Wanted
 from ..base import CHUNK_BYTES, GrowingFile, LogError, Reader, Request
-from .json import COMMENTS, HISTORY_START, JSONColumnsParser, JSONLinesParser, JSONListParser, is_columns
+from .json import HISTORY_START, JSONColumnsParser, JSONLinesParser, JSONListParser, is_columns, unwrapped
 from .parser import ROW, Parser, is_number, step_column
 from .printed import PrintedParser
 from .screen import Screen, Tables, is_rule, may_be_row
@@ -139,7 +139,7 @@ def _parser_for(path: Path, request: Request, head: bytes, *, must_choose: bool)
     if head.startswith(HEADER):
         return OwnTableParser(path, request)
     whole = decoder_for(head, "replace").decode(head).lstrip()
-    text = COMMENTS.sub("", whole, count=1)
+    text = unwrapped(whole)
     first, has_line, _ = text.partition("\n")
     if _LIST_OF_RECORDS.match(first) or (first.startswith("{") and HISTORY_START.search(first)):
         return JSONListParser(path, request) if has_line or len(first) > 1 else None
@@ -179,9 +179,8 @@ class _Printed:
         looks_for_columns = wanted and "\0" not in "".join(lines[:1])
         for text, *_ in Screen(request).feed("".join(f"{line[:2000]}\n" for line in lines)):
             shape, numbers = read_line(*split_line(text))
-            values = [value for value in shape.values if as_number(numbers[value.at]) is not None]
-            may_be_code = [value for value in values if shape.is_assignment or value.has_unit]
-            names = {value.name for value in values if value not in may_be_code or not is_whole(numbers[value.at])}
+            values = [value for value in shape.values if value.amount(numbers[value.at]) is not None]
+            names = {value.name for value in values if not (shape.is_assignment and is_whole(numbers[value.at]))}
             has_step = any(count.holds_on for count in shape.counts)
             self.has_key |= any(letters(name).endswith(key) for name in names for key in wanted)
             row = tables.read(text, above) if looks_for_columns and may_be_row(text) else None

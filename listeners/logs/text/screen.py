@@ -25,8 +25,14 @@ _GLUED_PREFIX = re.compile(r"^\S*:")  # As in `INFO:root:epoch`.
 _WIDEST_ROW = 2000
 _MOST_TABLES = 8
 
-Line = tuple[str, int, bool, bool]
-"""A line's text without colours, its number, whether it is overwritten, and whether it may be drawn again."""
+
+class Line(NamedTuple):
+    """Its `text` has no colours. It `may_change` if it can be drawn again, as a progress bar is."""
+
+    text: str
+    number: int
+    is_overwritten: bool
+    may_change: bool
 
 
 class Screen:
@@ -48,7 +54,7 @@ class Screen:
         text = self._returns + text
         self._returns = "\r" * min(len(text) - len(text.rstrip("\r")), 2)
         text = text[: len(text) - len(self._returns)]
-        if "\r" in text or "\b" in text or "\x1b" in text or ("\0" in text and "\n" in text) or len(text) > MAX_LINE:
+        if not _is_plain(text):
             parts = iter(_LINE_END.split(text))
             for part in parts:
                 self._add(part)
@@ -61,7 +67,7 @@ class Screen:
             yield from self._line("\n")
             self._add(rest.pop())
             for number, line in enumerate(rest, self._number):
-                yield line.rstrip(), number, False, self._is_cursor_hidden
+                yield Line(line.rstrip(), number, False, self._is_cursor_hidden)
             self._number += len(rest)
 
     def finish(self) -> Iterator[Line]:
@@ -95,9 +101,15 @@ class Screen:
             self._is_cursor_hidden = False
         text = _CONTROL.sub("", text).rstrip()
         if bar := _END_OF_BAR.search(text, 0, _WIDEST_ROW):  # The script has printed a line right behind it.
-            yield text[: bar.end()], number, True, True
+            yield Line(text[: bar.end()], number, is_overwritten=True, may_change=True)
             text = text[bar.end() :]
-        yield text, number, is_overwritten, may_change
+        yield Line(text, number, is_overwritten, may_change)
+
+
+def _is_plain(text: str) -> bool:
+    """Whether `text` needs only to be cut at its newlines, which is much quicker."""
+    has_controls = "\r" in text or "\b" in text or "\x1b" in text or ("\0" in text and "\n" in text)
+    return not has_controls and len(text) <= MAX_LINE and not _END_OF_BAR.search(text)
 
 
 class Row(NamedTuple):

@@ -19,13 +19,16 @@ from ..base import FIRST_DATE, MAX_KEYS, MAX_LINE, LogError, LogUnavailableError
 from .parser import (
     NO_VALUE,
     ROW,
+    AmbiguousLogError,
     LineParser,
     Numbers,
     Parser,
+    Splits,
     as_date,
     as_step,
     as_steps,
     is_number,
+    split_among,
     step_column,
     time_column,
     unknown_step_column,
@@ -145,6 +148,8 @@ class TableParser(LineParser):
                 self._request.report_once("torn", f"{self._path}: the last line is cut short, and is left out")
                 return None
             return rows.read(cells, number) if cells else None
+        except AmbiguousLogError as error:
+            raise LogError(f"line {number}: {error}") from None
         except LogError as error:
             self._open_row = ""
             self._refuse(f"line {number}: {error}")
@@ -208,6 +213,7 @@ class _Rows:
         self._path = path
         self._request = request
         self._numbers = numbers
+        self._splits = Splits(request)
         self._count = 0
         self._numeric: set[int] = set()
         """The columns that have held a number."""
@@ -338,6 +344,8 @@ class _Rows:
             cell = cells[self._long["loopstep"]] if "loopstep" in self._long else ""
             if cell.strip():
                 loop_step = as_step(self._numbers.read(cell), "loop_step", cell)
+        if split := split_among(cells):
+            keys = {at: self._splits.key(key, split) if is_number(cells[at]) else key for at, key in keys.items()}
         metrics: dict[str, float] = {}
         for column, key in keys.items():
             if cells[column] and (column != self._time or time < FIRST_DATE):

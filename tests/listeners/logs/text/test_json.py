@@ -36,8 +36,9 @@ def test_each_metric_of_sacred_has_its_own_steps(document, indent):
 
 @pytest.mark.parametrize("indent", [None, 1])
 @pytest.mark.parametrize("document", [{"loss": [3, 2]}, [{"loss": 3}, {"loss": 2}]])
-def test_comments_may_stand_above_a_document(document, indent):
-    text = "# run 7, loss 9.5\n\n" + json.dumps(document, indent=indent)
+@pytest.mark.parametrize("around", ["# run 7, loss 9.5\n\n{}", "# Run 7\n```json\n{}\n```\n"])
+def test_a_document_may_stand_below_comments_or_in_a_fence(document, indent, around):
+    text = around.format(json.dumps(document, indent=indent))
     assert series(write("a.json", text)) == {"loss": [(1, 3), (2, 2)]}
 
 

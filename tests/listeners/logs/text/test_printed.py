@@ -66,6 +66,7 @@ FORMS = [
         "Epoch  a\n\r 0%| | 0/9\r {}/9  9.5: 100%|#| 9/9\n Class  P  mAP): 100%|#| 2/2\n all  0.1  {}\nDone",
         "mAP",
     ),
+    ("100% 3/3 [00:08<00:00,  3.86it/s]epoch {} mrr {}", "mrr"),
     ("warmup steps 7, every 3 epochs, loss {1}", "loss"),
 ]
 
@@ -122,6 +123,8 @@ def test_what_only_begins_like_json_or_a_table(config):
         ("epoch 1 step 10 loss 1.5\nepoch 2 step 20 loss 1.5", [10, 20]),
         ("epoch 1 step 5 loss 1.5\nepoch 1 step 10 loss 1.5\nepoch 2 step 5 loss 1.5", [5, 10, 15]),
         ("epoch 1 step 10 loss 1.5\nepoch 2 step 10 loss 1.5", [10, 20]),
+        ("epoch 1 iter 40/47 loss 1.5\nepoch 2 iter 10/47 loss 1.5", [40, 57]),
+        ("epoch 0 iter 0/18 loss 1.5\nepoch 1 iter 0/18 loss 1.5", [0, 18]),
         ("iter 10 lr 0.1\nloss 1.5\niter 30 lr 0.1\nsaved epoch 1\nloss 1.5", [10, 30]),
         ("iter 10 a 0.1\niter 20 a 0.2\niter 30 a 0.1\nloss 1.5\niter 40 a 0.1\niter 50 a 0.1\nloss 1.5", [30, 50]),
         ("epochs: 10\nloss 1.5\nloss 1.5", [1, 2]),
@@ -130,6 +133,8 @@ def test_what_only_begins_like_json_or_a_table(config):
         ("round 5 loss 1.5\nround 10 loss 1.5\nround 20 loss 1.5", [5, 10, 20]),
         ("seed: 7\nt: 30\nloss 1.5\nt: 70\nloss 1.5\nt: 90\nloss 1.5", [30, 70, 90]),
         ("correct 7 loss 1.5\ncorrect 9 loss 1.5\ncorrect 8 loss 1.5", [1, 2, 3]),
+        ("It reaches a loss of 0.1\nloss 1.5\nloss 2.5", [1, 2]),
+        ("round 5 loss 1.5\nround 7 loss 2.5\nround 9 loss 3.5\nsaved epoch 1\nround 12 loss 4.5", [5, 7, 9, 12]),
         ("E  #  loss\n0  0  1.5\n1  200  1.5\nsaved\n3  400  1.5", [0, 200, 400]),
         (
             "".join(f"epoch {e} step {s} loss 1.5\n" for e in (1, 2, 3, 2) for s in (5, 9)),
@@ -256,6 +261,45 @@ def test_in_a_live_job_no_value_counts_once_a_second_series_has_turned_up():
     with pytest.raises(LogError, match="'acc with ema' for line 3"):
         heard += stream.poll(final=False)
     assert readers.from_events(heard).series == {"acc": [(1, 0.5), (2, 0.6)]}
+
+
+@pytest.mark.parametrize(
+    ("line", "key", "plainer"),
+    [
+        ("step {} loss 9.5 acc {}", "acc", "acc with step"),
+        ("Epoch: [1][{}/500] acc {} lr 0.1", "acc", "acc with epoch"),
+        ("Train Epoch: {} Loss: {}", "loss", "train Loss"),
+        ("step {} loss 9.5 acc {}", "acc with step", None),
+        ("Train Epoch: {} Loss: {}", "train loss", None),
+        ("epoch {} loss 9.5 acc {}", "acc", None),
+        ("step {} mAP {}", "mAP", None),
+        ("step {} val_loss 9.5 acc {}", "acc", None),
+        ("[val] step {} loss {}", "loss", None),
+    ],
+)
+def test_a_bare_name_in_training_s_lines_is_noted_with_a_key_that_reads_the_same(line, key, plainer):
+    request = Request([key])
+    found = readers.from_events(Log(write("out.txt", two(line)), request).read()).series[key]
+    assert (request.of_training[key], points(two(line), plainer or key)) == (plainer, found)
+
+
+def test_of_a_fraction_with_its_percentage_the_count_is_the_value():
+    line = "Train Epoch: {0} [640/60000 (1%)] Loss: 2.5\nTest set: Average loss: {1}, Accuracy: 989{0}/10000 (99%)"
+    assert points(two(line), "accuracy") == [(1, 9891), (2, 9892)]
+
+
+@pytest.mark.parametrize("form", ["epoch,phase,acc\n{},{},{}", '{{"epoch": {}, "phase": "{}", "acc": {}}}'])
+def test_rows_and_records_of_two_splits_are_two_series_as_printed_lines_are(form):
+    header, _, row = form.rpartition("\n")
+    rows = [row.format(epoch, *pair) for epoch in (1, 2) for pair in (("train", 9.5), ("val", epoch / 4))]
+    text = "\n".join([header, *rows, ""]).lstrip()
+    with pytest.raises(LogError, match="Monitor 'train acc' or 'val acc'"):
+        points(text, "acc", skips_bad_lines=True)
+    assert points(text, "val/acc") == [(1, 0.25), (2, 0.5)]
+    assert series("out.txt") == {"acc": [(1, 9.5), (2, 9.5)], "val acc": [(1, 0.25), (2, 0.5)]}
+    request = Request(["acc"])
+    list(Log(write("begun.txt", text.partition("val")[0].rpartition("\n")[0]), request).read())
+    assert request.of_training == {"acc": "train acc"}
 
 
 def test_the_lines_of_an_earlier_job_are_no_series_beside_those_of_the_next():
