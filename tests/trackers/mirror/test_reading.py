@@ -251,8 +251,8 @@ def test_sync_delivers_an_offline_run_from_its_mirror(s3, server_uri, experiment
     assert "logged offline" in reports()[0]
 
 
-@pytest.mark.parametrize("fixture", ["mirror-1"])
-def test_a_mirror_of_each_format_version_opens_whole(s3, fixture):
+@pytest.mark.parametrize("fixture", ["mirror-1", "mirror-1-live"])
+def test_a_mirror_of_each_format_version_opens_whole(s3, fixture, reports):
     """The fixture, and what is expected of it, never change."""
     stored = ROOT / "tests/fixtures" / fixture
     for path in (path for path in (stored / "bucket").rglob("*") if path.is_file()):
@@ -264,9 +264,10 @@ def test_a_mirror_of_each_format_version_opens_whole(s3, fixture):
         if folder != "empty":  # Its stub names the URL at which the fixture was written.
             Path(folder, "checkpoints/step-00000002/.in-bucket/url").write_text(s3.url)
         notes, state = [], {}
-        with start(stored / "run/config.yaml", {"dir": folder, "mirror": s3.url}) as run:
+        with start(stored / "run/config.yaml", {"dir": folder, "mirror": {"url": s3.url, "lease": 2}}) as run:
             saver = Saver(id, lambda files, notes=notes: notes.append((files / "größer 100%.txt").read_text()))
             run.register(model=state, notes=saver)
             assert (run.resumed_step, run.best, kept(run), state, notes) == (4, (2, 1), [2, 4], {"step": 4}, ["4"])
             restore(folder, model=state)
             assert state == {"step": 2}
+    assert ["has not said that it ended" in report for report in reports()] == ([True] if "live" in fixture else [])
