@@ -170,7 +170,7 @@ def test_each_setting_for_those_who_come_from_elsewhere_is_valid():
         resultbus("check", write("base.yaml", "dir: run\nmonitor: {metric: loss, mode: min}"), "setting.yaml")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(r"(?:\]\(|src=\")(?!https:)([^#)\"]*)#?([^)\"]*)", page.read_text()):
         path = page.parent / target if target else page
