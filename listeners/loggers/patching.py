@@ -29,12 +29,6 @@ def intercept(owner: object, name: str, interceptor: Interceptor, *, only: objec
         return patch.add(None if only is None else id(only), interceptor)
 
 
-def intercept_method(instance: object, name: str, interceptor: Interceptor) -> Callable[[], None]:
-    """Like :func:`intercept`, for one object's method, wherever that is defined."""
-    owner = owner_of(instance, name)
-    return intercept(owner, name, interceptor, only=None if owner is instance else instance)
-
-
 def answering(result: object) -> Interceptor:
     """An interceptor that skips the call, and gives `result` in its place."""
     return lambda _function, _args, _kwargs: result

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import ConfigError
-from ...listeners.loggers.patching import intercept_method
 from ..checkpoints.metrics import StepMetrics
 from ..loop import Loop, Phase
 from ..run import Run
+from .internals import wrap_method
 
 
 class RayTask:
@@ -58,12 +58,12 @@ class RayReporter:
         self._loop = loop
         self._monitor = loop.policies.monitor_view
         self._checkpoints = loop.checkpoints
-        self._metrics = StepMetrics(run, lambda step, values: None)
+        self._metrics = StepMetrics(run, lambda step, values: None, loop.policies.alert_keys)
         self._ranks = loop.ranks
         self._last_report: Callable[[], object] | None = None
         self._hooks = ExitStack()
         if task.session is not None:
-            self._hooks.callback(intercept_method(task.session, "report", self._around_report))
+            self._hooks.callback(wrap_method(task.session, "report", self._around_report))
         if reports:
             loop.after_step = self._report_step
         run.after_finish = self._finish
