@@ -47,13 +47,13 @@ class Pruner:
         self._ranked_by_earlier_job: set[int] = set()
         self._earlier_bests: set[int] = set()
         self._slimmed_for: dict[int, frozenset[str]] = {}
-        self._announced_items: dict[str, tuple[str, ...]] = {}
+        self._announced_items: dict[int, tuple[str, ...]] = {}
 
     def take_over(self, lineage: Lineage, own_monitor: Mapping[str, Any] | None) -> None:
         """Take in what the earlier jobs have slimmed and ranked. `own_monitor` has the settings of this job's."""
         checkpoints, earlier = lineage.checkpoints, lineage.state
-        paths = set(map(self._store.relative_path, checkpoints))
-        self._announced_items = {path: items for path, items in earlier.slim_checkpoints.items() if path in paths}
+        slim = earlier.slim_checkpoints
+        self._announced_items = {step: slim[path] for step, path in lineage.resumed.checkpoints if path in slim}
         self._earlier_bests = {step for _, step in earlier.bests_besides(own_monitor)} & self._inventory.kept.keys()
         standing = earlier.standing
         if standing is not None and standing.best_step is not None:
@@ -63,9 +63,11 @@ class Pruner:
                     self._ranked_by_earlier_job.add(checkpoint.step)
 
     def forget_from(self, step: int) -> None:
-        """What is saved from `step` on is no longer what an earlier job has ranked."""
+        """What is saved from `step` on is no longer what an earlier job has ranked, nor what has been slimmed."""
         self._ranked_by_earlier_job = {at for at in self._ranked_by_earlier_job if at < step}
         self._earlier_bests = {at for at in self._earlier_bests if at < step}
+        self._slimmed_for = {at: names for at, names in self._slimmed_for.items() if at < step}
+        self._announced_items = {at: items for at, items in self._announced_items.items() if at < step}
 
     def lasting_among(self, new: Sequence[int]) -> set[int]:
         """Those of the `new` steps that have yet to be saved, and that would not be pruned once all of them are."""
@@ -165,8 +167,8 @@ class Pruner:
             items_left = slimming.result()
             if items_left is not None:
                 self._slimmed_for[checkpoint.step] = names
-            if items_left and items_left != self._announced_items.get(path):
-                self._announced_items[path] = items_left
+            if items_left and items_left != self._announced_items.get(checkpoint.step):
+                self._announced_items[checkpoint.step] = items_left
                 self._tracker.emit(CheckpointSlimmed(checkpoint.step, path, items_left))
 
         self._worker.submit(slim, announce)

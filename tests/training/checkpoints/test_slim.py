@@ -244,3 +244,17 @@ def test_a_kill_at_any_call_of_slimming_leaves_the_weights_and_the_next_job_fini
         }
         assert [event.step for event in read_journal("run") if type(event) is CheckpointSlimmed] == [1]
     assert number > 8
+
+
+def test_a_step_that_is_trained_again_is_slimmed_again():
+    checkpoints = {"save": {"type": "every", "frequency": 1}, "keep": [{"type": "last", "keep": 9, "items": "model"}]}
+    checkpoints["keep"].append({"type": "explicit", "keep": 1})
+    with start({"dir": "run", "trackers": [], "checkpoints": checkpoints}) as run:
+        run.register(**{name: Model() for name in ALL})
+        for step in (1, 2, 3):
+            run.end_step(step)
+        run.restore(1)
+        for step in (2, 3):
+            run.end_step(step)
+    assert held() == {1: ALL, 2: ["model"], 3: ALL}
+    assert [event.step for event in read_journal("run") if type(event) is CheckpointSlimmed] == [2, 2]
