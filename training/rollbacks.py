@@ -1,13 +1,12 @@
 """Carrying out a rollback: the weights and the optimizers go back, and all else goes on.
 
-`policies/recovery.py` says when, and to which checkpoint.
+`policies/recovery.py` says when, and to which checkpoint. `rates.py` sees to the learning rate.
 """
 
-import importlib
 import re
 import sys
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,9 +27,8 @@ from .checkpoints.loader import Loader
 from .checkpoints.manager import CheckpointManager
 from .checkpoints.settings import optimizers_in
 from .checkpoints.sharding import ShardedSaver
+from .rates import ScaledRates, has_rates, keeping_schedules
 
-# What a schedule or the script sets in a parameter group. Some optimizers also keep state there, which has to go back.
-_SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas", "weight_decay")
 _NAME_OF_PROGRESS = re.compile("sched|loader|sampler|data|buffer|replay", re.IGNORECASE)
 _NAME_OF_WEIGHTS = re.compile(f"{MODEL}|optim|scaler", re.IGNORECASE)
 
@@ -66,7 +64,7 @@ class Rollbacks:
         if not optimizers and config.items is None and any(map(_is_module, parts)):
             problem = "a blow-up would stay in the optimizer's state"
             raise ConfigError(f"{problem}; register the optimizer, or set `items: [{MODEL}]` if it has none", "recover")
-        if config.lr_factor != 1 and config.attempts > 1 and not (optimizers and all(map(_has_rates, optimizers))):
+        if config.lr_factor != 1 and config.attempts > 1 and not (optimizers and all(map(has_rates, optimizers))):
             problem = "scales the `lr` of a registered torch optimizer, and there is none"
             remedy = "register it" if config.items is None else "name it in `items`"
             raise ConfigError(f"{problem}; {remedy}, or set this to 1", "recover", "lr_factor")
@@ -122,7 +120,7 @@ class Rollbacks:
             loaders[0].verify(items, self._ranks)
 
         def load() -> None:
-            with _keeping_schedules(optimizers_in(parts)):
+            with keeping_schedules(optimizers_in(parts)):
                 loaders[0].load(items, self._ranks)
             if any(map(_has_nan, parts)):
                 raise CheckpointError("it holds a NaN")
@@ -172,62 +170,7 @@ class Rollbacks:
         self._registry.lr_factors = None if factor == inherited == 1 else (inherited, factor)
         with suppress(ConfigError):  # More may be registered, and `begin` says what is wrong by then.
             if factor != 1 and (optimizers := optimizers_in(self._parts())):
-                self._scaling = _ScaledRates(optimizers, factor).hooks
-
-
-class _ScaledRates:
-    """Multiplies the rates of `optimizers` by `factor`, only for the duration of each of their steps.
-
-    A lasting change would be lost to a script or a scheduler that sets the rate, and compounded by one that goes on
-    from it. The hooks are global, since a wrapper such as SAM's steps an inner optimizer.
-    """
-
-    def __init__(self, optimizers: Sequence[Any], factor: float) -> None:
-        self._optimizers = optimizers
-        self._factor = factor
-        self._stepping: Any = None
-        self._rates: list[tuple[dict[str, Any], Any]] = []
-        torch_optimizers: Any = importlib.import_module("torch.optim.optimizer")
-        self.hooks = ExitStack()
-        self.hooks.callback(torch_optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
-        self.hooks.callback(torch_optimizers.register_optimizer_step_post_hook(self._after_step).remove)
-        self.hooks.callback(self._unscale)
-
-    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._stepping not in (None, optimizer) or not self._is_ours(optimizer):
-            return None
-
-        def unscaled(closure: Callable[[], Any]) -> Any:  # Lightning's holds the whole training step.
-            self._unscale()
-            loss = closure()
-            self._scale(optimizer)
-            return loss
-
-        self._scale(optimizer)
-        if callable(kwargs.get("closure")):
-            return args, kwargs | {"closure": partial(unscaled, kwargs["closure"])}
-        return (*args[:1], *(partial(unscaled, each) if callable(each) else each for each in args[1:])), kwargs
-
-    def _after_step(self, optimizer: Any, *_: object) -> None:
-        if optimizer is self._stepping:
-            self._unscale()
-
-    def _is_ours(self, optimizer: Any) -> bool:
-        if optimizer in self._optimizers:
-            return True
-        first = next(iter(_parameters_of([optimizer])), None)
-        return any(each is first for each in _parameters_of(self._optimizers))
-
-    def _scale(self, optimizer: Any) -> None:
-        self._unscale()  # A step that has raised has had no `_after_step`.
-        self._stepping, self._rates = optimizer, [(group, group["lr"]) for group in optimizer.param_groups]
-        for group, rate in self._rates:
-            group["lr"] = rate * self._factor
-
-    def _unscale(self) -> None:
-        for group, rate in self._rates:
-            group["lr"] = rate
-        self._stepping, self._rates = None, []
+                self._scaling = ScaledRates(optimizers, factor).hooks
 
 
 def holds_weights(state: object) -> bool:
@@ -261,23 +204,6 @@ def _goes_back(name: str, item: Item) -> bool:
     return holds_weights(inner.state_dict())
 
 
-@contextmanager
-def _keeping_schedules(optimizers: Collection[Any]) -> Generator[None]:
-    """Optimizers that are loaded inside keep their place in the schedule, and lose their gradients."""
-    before = [
-        [{key: group[key] for key in _SCHEDULED if key in group} for group in each.param_groups] for each in optimizers
-    ]
-    try:
-        yield
-    finally:
-        for optimizer, settings in zip(optimizers, before, strict=True):
-            for group, own in zip(optimizer.param_groups, settings, strict=False):
-                group.update(own)
-        for parameter in _parameters_of(optimizers):
-            if getattr(parameter, "grad", None) is not None:
-                parameter.grad.detach().zero_()
-
-
 def _problem_of(task: Callable[[], object]) -> str | None:
     try:
         task()
@@ -306,13 +232,3 @@ def _is_real_array(value: Any) -> bool:
 def _is_module(candidate: object) -> bool:
     torch: Any = sys.modules.get("torch")
     return torch is not None and isinstance(candidate, torch.nn.Module)
-
-
-def _has_rates(optimizer: Any) -> bool:
-    torch: Any = sys.modules.get("torch")
-    is_torchs = torch is not None and isinstance(optimizer, torch.optim.Optimizer)
-    return is_torchs and all(group.get("lr") is not None for group in optimizer.param_groups)
-
-
-def _parameters_of(optimizers: Iterable[Any]) -> Iterable[Any]:
-    return (each for optimizer in optimizers for group in optimizer.param_groups for each in group.get("params", ()))
