@@ -21,10 +21,8 @@ from ..listeners.logs.runs import Lister, RunRow, row_of
 from ..trackers.backends.csv import as_cell
 from . import options
 from .cells import alerts_cell, cut
-from .cells import best_cell as best_cell
-from .cells import status_cell as status_cell
 from .listing import Listing, flat_records, group_record, of_groups, of_runs, size_of
-from .output import complain, figure, say, say_json
+from .output import complain, say, say_json
 from .results import STATUSES, Field, Fields, Group, grouped, in_order, meeting
 from .terminal import fitted, keep_live, plain_lines, put, remark_lines, without_common_folder
 
@@ -288,9 +286,3 @@ def _with_status(rows: list[RunRow], given: Iterable[str]) -> list[RunRow]:
     if unknown_words := wanted.difference(STATUSES):
         raise ConfigError(unknown("status", min(unknown_words), STATUSES), "--status")
     return [row for row in rows if row["status"] in wanted or not wanted]
-
-
-def param_cell(params: dict[str, Any], key: str) -> str:
-    """Empty if the run lacks it."""
-    value = params.get(key, "")
-    return figure(value) if isinstance(value, float) else cut(param_text(value))

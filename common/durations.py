@@ -16,6 +16,9 @@ _UNIT_SECONDS = (86400, 3600, 60, 1)
 
 TimeoutT = TypeVar("TimeoutT", bound=float | None)
 
+SLOW_DISK_SECONDS = 0.0005
+"""For a `Pacer` that looks for a file. A local disk answers in microseconds."""
+
 
 def countdown(timeout: TimeoutT) -> Callable[[], TimeoutT]:
     """A function that gives what is left of `timeout`, so that several waits can share it. None stays None."""

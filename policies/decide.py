@@ -163,6 +163,11 @@ class PolicySet:
         return self.monitor_view.selection if self.monitor_view else None
 
     @property
+    def followed_keys(self) -> frozenset[str]:
+        """The keys that a decision or an alert depends on."""
+        return self.monitored_keys | self.alert_keys
+
+    @property
     def recovery(self) -> Recovery | None:
         """The config's `recover`. It is also the last of the `stoppers`."""
         return self.checkpoints.recovery if self.checkpoints else None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from ..common.anchor import anchor_of
-from ..common.durations import Pacer
+from ..common.durations import SLOW_DISK_SECONDS, Pacer
 from ..common.errors import ResultbusError
 from ..common.interrupts import uninterrupted
 from ..common.plain import to_text
@@ -23,8 +23,6 @@ from .means import Means, Share
 
 STOP_NAME = "STOP"
 _FOLDER_LOST = "folder_lost"
-# A local disk answers in microseconds.
-_SLOW_DISK_SECONDS = 0.0005
 
 
 class Verdict(NamedTuple):
@@ -186,7 +184,7 @@ class _AskedByFolder(Stopper):
 
     def __init__(self, run_dir: Path) -> None:
         self._anchor = anchor_of(run_dir)
-        self._pacer = Pacer(_SLOW_DISK_SECONDS)
+        self._pacer = Pacer(SLOW_DISK_SECONDS)
 
     def __call__(self, step: int | None = None) -> Stop | None:
         if (eviction := self._anchor.eviction) is not None:

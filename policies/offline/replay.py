@@ -113,7 +113,7 @@ class Replayer:
         self._last_step = 0
         self.tracker, self.policies = policies_outside_a_run(config, lambda: self._now)
         refuse_stall(self.policies.stoppers)
-        self.keys = self.policies.monitored_keys | self.policies.alert_keys
+        self.keys = self.policies.followed_keys
         self._episodes = Episodes(self.policies.alerts)
         self._alerts: list[AlertRaised] = []
         self.tracks = Tracks(self.keys)

@@ -43,7 +43,7 @@ class Watcher:
         # Timers and the like, which hold whatever the values turn out to mean.
         blind = tuple(stopper for stopper in self.policies.stoppers if not listeners_of([stopper]))
         self._without_listeners = replace(self.policies, stoppers=blind)
-        self._keys = self.policies.monitored_keys | self.policies.alert_keys
+        self._keys = self.policies.followed_keys
         self._feed: CountedValues[MetricsLogged] = CountedValues(self._keys)
         self._episodes = Episodes(self.policies.alerts)
         self._alerts: list[AlertRaised] = []

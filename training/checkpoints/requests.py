@@ -3,12 +3,10 @@
 from pathlib import Path
 
 from ...common.anchor import anchor_of
-from ...common.durations import Pacer
+from ...common.durations import SLOW_DISK_SECONDS, Pacer
 from ...common.errors import report
 
 SAVE_NAME = "SAVE"
-# A local disk answers in microseconds.
-_SLOW_DISK_SECONDS = 0.0005
 _SECONDS_BETWEEN_LOOKS = 0.01
 
 
@@ -19,7 +17,7 @@ class SaveRequest:
         self.step: int | None = None
         """The step whose save is to answer it."""
         self._anchor = anchor_of(run_dir)
-        self._pacer = Pacer(_SLOW_DISK_SECONDS, _SECONDS_BETWEEN_LOOKS)
+        self._pacer = Pacer(SLOW_DISK_SECONDS, _SECONDS_BETWEEN_LOOKS)
         self._is_there = False
         self._is_answered = False
 

@@ -155,8 +155,7 @@ class LateScores:
             if rules is not None and not self._followers and rules.schedules_by_value == rules.schedule.alternatives():
                 warn("a score that comes later cannot make a `best` schedule save; add a schedule such as `every`")
             start = join_key(prefix, "") if prefix else ""
-            followed = self._policies.monitored_keys | self._policies.alert_keys
-            keys = {key.removeprefix(start) for key in followed if key.startswith(start)}
+            keys = {key.removeprefix(start) for key in self._policies.followed_keys if key.startswith(start)}
             self._followers.append(Follower(Log(source, Request(keys)), prefix, past))
 
     def catch_up(self, *, now: bool = False) -> bool:

@@ -42,7 +42,7 @@ class LoopDriver:
         """The run, for all that is not about the loop: `log_params`, `attach`, `stage`, `stop` and so on."""
         self.monitored_keys = policies.monitored_keys
         """The keys that decisions depend on. These have to be logged at every step at which they have a value."""
-        self.followed_keys = policies.monitored_keys | policies.alert_keys
+        self.followed_keys = policies.followed_keys
         """Internal. Those, and the keys that alerts read."""
         self.has_stoppers = bool(policies.stoppers)
         """Whether the config has anything under `stop`."""
