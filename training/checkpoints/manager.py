@@ -187,12 +187,12 @@ class CheckpointManager:
     def is_requested(self, step: int) -> bool:
         """Whether `step` is to be saved for the file SAVE. That waits for a step whose losses are finite."""
         request = self._request
-        if not (self._ranks.is_main and request.is_open()):
+        if self._rules is None or not (self._ranks.is_main and request.is_open()):
             return False
         with self._tracker.bus.lock:  # A background save may be about to answer it.
             save = self._inventory.in_flight()
             is_in_flight = save is not None and save.step == request.step
-            if is_in_flight or not (request.is_open() and self.registry.items and self.is_enabled):
+            if is_in_flight or not (request.is_open() and self.registry.items):
                 return False
             request.step = step if self.can_save(step) and self._inventory.step_metrics.are_sound() else None
             return request.step is not None
