@@ -1,13 +1,12 @@
 """The course of a training loop, whether `run.steps`, a framework or the user's own code drives it.
 
 `Loop.end_step` is the heart of a run. With several ranks all of them make each call here; a run of one process is a run
-of one rank.
+of one rank. `deciding.py` has the questions that it puts to the policies.
 """
 
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property, partial
@@ -15,25 +14,19 @@ from typing import cast
 
 from ..common.errors import StepError
 from ..common.interrupts import uninterrupted
-from ..listeners.selection import MissingMetricError
 from ..listeners.series import Point
 from ..policies.base import (
     Policy,
     Stop,
     call,
-    highest_priority_stop,
-    listeners_of,
     with_named_members,
 )
 from ..policies.decide import (
     Jumps,
     PolicySet,
-    decide,
     divergence_at,
-    find_stop,
     has_baseline,
     inherited_stop,
-    is_save_due,
 )
 from ..policies.recovery import Rollback
 from ..trackers.base import ResultTracker
@@ -50,6 +43,7 @@ from ..trackers.journal.folder import RunFolder
 from ..trackers.journal.state import RunState
 from .checkpoints.manager import CheckpointManager
 from .checkpoints.store import Checkpoint
+from .deciding import Decider
 from .evaluator.scores import LateScores
 from .experiment import Experiment
 from .means import Means
@@ -104,7 +98,8 @@ class Loop:
         self.registry.settings.find_changed_params = lambda: experiment.changed_params
         self.ranks = ranks = checkpoints.registry.ranks
         self.values = values = StepValues(tracker, policies, checkpoints.has, self.registry.items)
-        self.means = Means(tracker, ranks, values, [view.selection.key for view in policies.deciding_views])
+        deciding_keys = [view.selection.key for view in policies.deciding_views]
+        self.means = Means(tracker, ranks, values, deciding_keys)
         self.late_scores = LateScores(tracker, checkpoints, policies, values, lambda: self.phase.counts_values)
         self.verdicts = Verdicts(tracker, folder.path, policies, stoppers, checkpoints, self.means)
         self.rollbacks = policies.recovery and Rollbacks(tracker, policies.recovery, checkpoints)
@@ -142,17 +137,11 @@ class Loop:
         self._resumes_own_loop = False
         self._earlier_stop: RunStopped | None = None
         self._deciding = self.verdicts.policies
-        self._jumps = Jumps(self.step)
+        self._decider = Decider(self.verdicts, checkpoints, self.late_scores, deciding_keys)
         self._open_step: int | None = None
         self.decided_step = self.step
         """The latest step that has ended, with any save that was due."""
         self._taken_back: ValuesRecounted | None = None
-        # A mean over the step is not known before the step's end, and a part of it must stop nothing.
-        sure = [stopper for stopper in self._deciding.stoppers if not _reads_several_values(stopper)]
-        self._deciding_in_mid_step = replace(self._deciding, stoppers=sure)
-        keys = {view.selection.key for view in policies.deciding_views}
-        others = [each for each in sure if not any(one.selection.key in keys for one in listeners_of([each]))]
-        self._deciding_without_values = replace(self._deciding, stoppers=others)
 
     @property
     def stop(self) -> Stop | None:
@@ -210,15 +199,15 @@ class Loop:
             self._gather(step, assign)
             self.values.require_one_each(step, was_trained_on=was_trained_on)
             self.checkpoints.holds_pruning = may_go_on and self._may_change(step)
-            if rollback := self._rollback_at(step):
+            if rollback := self._decider.rollback_at(step):
                 return Verdict(rollback=rollback)
-            if self._is_save_due(step, force=force) and self._prepare_to_save(step, force=force):
+            if self._decider.saves_now(step, force=force):
                 return Verdict(save=True, is_scheduled=True)
             return ask_stoppers()
 
         def ask_stoppers() -> Verdict:
             if asks_stoppers or self.stop is not None:
-                return self._decide(step, final=final, by_schedule=False)
+                return self._decider.decide(step, final=final, by_schedule=False)
             self.verdicts.announce_standing()
             return NOTHING
 
@@ -231,13 +220,13 @@ class Loop:
         self.checkpoints.holds_pruning = may_go_on and self._may_change(step)
 
         # Save.
-        may_wait = decision.is_scheduled and not (final or force or self._jumps.skipped_before(step))
+        may_wait = decision.is_scheduled and not (final or force or self._decider.jumps.skipped_before(step))
         if not (may_wait and self.checkpoints.hold(step)):
             self._carry_out(step, decision)
         self.decided_step = step
         if decision.is_scheduled:
             self._catch_up()
-            ask = partial(self._or_refusal, step, ask_stoppers)
+            ask = partial(self._decider.or_refusal, step, ask_stoppers)
             self._carry_out(step, self.verdicts.agree(f"going on after step {step}", ask, is_after_save=True))
         if final or self.stop is not None:
             self._settle(step)
@@ -254,10 +243,10 @@ class Loop:
         def ask() -> Verdict:
             self._gather(step, None)
             self.values.require_one_each(step, was_trained_on=False)
-            if rollback := self._rollback_at(step):
+            if rollback := self._decider.rollback_at(step):
                 return Verdict(rollback=rollback)
-            decision = self._decide(step, final=final, by_schedule=True)
-            return decision._replace(save=self._must_save(step) or decision.save)
+            decision = self._decider.decide(step, final=final, by_schedule=True)
+            return decision._replace(save=self._decider.must_save(step) or decision.save)
 
         self.means.close(step)
         decision = self._agree_on_step(step, ask, final=final)
@@ -282,12 +271,12 @@ class Loop:
                 self._taken_back = self.unsaved_best = None
             if step >= self.step:
                 self._gather(step, assign)
-            return Verdict(self._is_save_due(step, force=force) and self._prepare_to_save(step, force=force))
+            return Verdict(self._decider.saves_now(step, force=force))
 
         self.checkpoints.write_held()
         refusal, self.postponed = self.postponed, None  # That of `plan` waits for this save.
         self.raise_postponed()
-        decision = self.verdicts.agree(f"asking to save step {step}", partial(self._or_refusal, step, ask))
+        decision = self.verdicts.agree(f"asking to save step {step}", partial(self._decider.or_refusal, step, ask))
         if is_in_mid_step:  # The step may yet get another score, or turn out to have diverged.
             self.checkpoints.holds_pruning = True
         self._carry_out(step, decision, is_in_mid_step=is_in_mid_step)
@@ -307,7 +296,7 @@ class Loop:
             self.values.require_one_each(step, was_trained_on=False)
             return NOTHING
 
-        verdict = self._or_refusal(step, ask)
+        verdict = self._decider.or_refusal(step, ask)
         if verdict.refusal is not None:
             self._carry_out(step, verdict)
         rules = self._deciding.checkpoints
@@ -340,7 +329,7 @@ class Loop:
         """Save `step` on all ranks."""
         is_counted = self.is_under_run_steps and self.last_step is not None
         steps_left = cast("int", self.last_step) - step if is_counted else None
-        skipped = self._jumps.skipped_before(step)
+        skipped = self._decider.jumps.skipped_before(step)
         self.checkpoints.save(
             step, skipped, steps_left, has_final_weights=self.driver is not None, is_in_mid_step=is_in_mid_step
         )
@@ -360,16 +349,7 @@ class Loop:
 
     def recall_stop(self) -> Stop | None:
         """The stop that earlier jobs or their values have led to. Ask before any value of this job counts."""
-
-        def ask() -> Verdict:
-            stoppers = [stopper for stopper, has_metric in self._deciding.stoppers_with_metric if has_metric]
-            stop = self.verdicts.inherited_stop or highest_priority_stop(stopper(self.step) for stopper in stoppers)
-            if stop is None and self._earlier_stop is not None:  # Any other must be news, and wait for the step's end.
-                again = self.verdicts.known_stop(self.step) or find_stop(self._deciding, self.step, self.step)
-                stop = again if again is not None and again.reason == self._earlier_stop.reason else None
-            is_open = stop is None or stop.resumable or self._is_left_to_rollback(stop, self.step)
-            return NOTHING if is_open else Verdict(False, stop)
-
+        ask = partial(self._decider.recall_stop, self.step, self._earlier_stop)
         self.verdicts.agree("asking whether the run has stopped", ask)
         return self.stop
 
@@ -397,23 +377,6 @@ class Loop:
         """Whether more values would change those by which `step` ranks."""
         return self.means.has_logged(step) or any(view.selection.reduce for view in self._deciding.deciding_views)
 
-    def _is_save_due(self, step: int, *, force: bool) -> bool:
-        is_due = is_save_due(self._deciding, step, self._jumps.skipped_before(step))
-        return self._must_save(step) or is_due or force
-
-    def _must_save(self, step: int) -> bool:
-        """Whether `step` is saved whatever the schedules say."""
-        checkpoints = self.checkpoints
-        is_wanted = checkpoints.is_requested(step) or (checkpoints.owes_save and checkpoints.can_save(step))
-        return (is_wanted and divergence_at(self._deciding, step) is None) or checkpoints.must_save_again(step)
-
-    def _rollback_at(self, step: int) -> Rollback | None:
-        """Only rank 0 can say. A run that has stopped stays so."""
-        recovery = self._deciding.recovery
-        if recovery is None or self.stop is not None or self.verdicts.inherited_stop is not None:
-            return None
-        return recovery.plan(step, ungated=True)
-
     def _roll_back(self, rollbacks: Rollbacks, choices: Rollback) -> Stop | None:
         """Returns the stop if that has failed."""
 
@@ -426,53 +389,26 @@ class Loop:
             self.verdicts.accept(failure)
         return failure
 
-    def _or_refusal(self, step: int, ask: Callable[[], Verdict]) -> Verdict:
-        """The answer of `ask`. If that refuses to go on, the step is saved first, so that its training is not lost."""
-        try:
-            return ask()
-        except (StepError, MissingMetricError) as refusal:
-            may_save = bool(self.registry.items) and self.checkpoints.can_save(step)
-            with suppress(MissingMetricError):
-                may_save = may_save and divergence_at(self._deciding, step) is None
-            self.verdicts.announce_standing()
-            return Verdict(save=may_save, refusal=refusal)
-
     def _catch_up(self) -> None:
         """Take in what has happened beside the loop: an evaluator's scores, and the end of a background save."""
         self.late_scores.catch_up()
         self.checkpoints.catch_up()
-
-    def _decide(self, step: int, *, final: bool, by_schedule: bool) -> Verdict:
-        self.verdicts.announce_standing()
-        skipped, known_stop = self._jumps.skipped_before(step), self.verdicts.known_stop(step)
-        decision = decide(
-            self._deciding, step, final=final, known_stop=known_stop, skipped=skipped, by_schedule=by_schedule
-        )
-        if decision.save or decision.stop is not None:
-            return Verdict(decision.save and self._prepare_to_save(step), decision.stop)
-        return NOTHING
 
     def _find_stop(self, step: int | None, *, leaves_values_to_end: bool) -> Verdict:
         self._catch_up()
         self.verdicts.announce_standing()
         latest_step = self.latest_logged_step if step is None else step
         is_in_mid_step = self.phase is Phase.RUNNING and (step is None or step > self.decided_step)
-        policies = self._deciding_in_mid_step if is_in_mid_step else self._deciding
-        if leaves_values_to_end:
-            policies = self._deciding_without_values
-        stop = self.verdicts.known_stop(latest_step) or find_stop(policies, step, latest_step)
-        return NOTHING if stop is None or self._is_left_to_rollback(stop, latest_step) else Verdict(False, stop)
-
-    def _is_left_to_rollback(self, stop: Stop, step: int) -> bool:
-        """Whether the next end of a step sees to the trouble that `stop` names."""
-        return stop.onset is not None and self._rollback_at(step) is not None
+        return self._decider.find_stop(
+            step, latest_step, is_in_mid_step=is_in_mid_step, leaves_values_to_end=leaves_values_to_end
+        )
 
     def _agree_on_step(self, step: int, ask: Callable[[], Verdict], *, final: bool) -> Verdict:
         """Like `Verdicts.agree`. But at a step at which no policy is due, several ranks do not talk."""
         self.raise_postponed()
-        ask = partial(self._or_refusal, step, ask)
+        ask = partial(self._decider.or_refusal, step, ask)
         may_skip_talking = self.ranks.size > 1 and not final and self.stop is None and not self.is_own
-        if may_skip_talking and self.policies.is_quiet(step, self._jumps.skipped_before(step)):
+        if may_skip_talking and self.policies.is_quiet(step, self._decider.jumps.skipped_before(step)):
             self.verdicts.announce_standing()
             decision = NOTHING
         else:
@@ -487,13 +423,6 @@ class Loop:
                 )  # Another rank's stop makes this the last step.
         self.values.was_trained_on()  # The means have only just been logged.
         return decision
-
-    def _prepare_to_save(self, step: int, *, force: bool = False) -> bool:
-        """Whether `step` can still be saved. Only rank 0 can say."""
-        if not (self.ranks.is_main and self.checkpoints.can_save(step) and self.checkpoints.has_items(force=force)):
-            return False
-        self.late_scores.catch_up(now=True)  # The save prunes, and a score that has come may make one the best.
-        return True
 
     def _carry_out(self, step: int, decision: Verdict, *, is_in_mid_step: bool = False) -> None:
         if decision.refusal is not None:
@@ -612,7 +541,7 @@ class Loop:
         with self._tracker.bus.lock, uninterrupted:
             self.checkpoints.replace_from(step)
             self.step = self.restored_step or 0
-            self._jumps = Jumps(self.step)
+            self._decider.jumps = Jumps(self.step)
             for policy in with_named_members([*self.policies.stoppers, *self.policies.schedules]):
                 call(Policy.forget_from, policy, step)
             self._tracker.emit(SteppedBack(step))
@@ -710,7 +639,3 @@ class Loop:
         self._taken_back = self.values.abandon(self.step if is_refused_but_saved else self.decided_step)
         if self.best != best and self.registry.items:
             self.unsaved_best = best
-
-
-def _reads_several_values(stopper: object) -> bool:
-    return any(listener.selection.reduce for listener in listeners_of([stopper]))
