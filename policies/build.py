@@ -1,9 +1,10 @@
 """Building the policies of a config: for a run, or for a log that somebody else writes or wrote."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 from ..common.errors import ConfigError, located
@@ -33,6 +34,7 @@ from .decide import CheckpointRules, PolicySet
 from .keepers import UnionCheckpointKeeper, keeper_resolver, limit_to_items
 from .recovery import Recovery, growing_steps
 from .schedules import UnionCheckpointSchedule, schedule_resolver
+from .stoppers.basic import EarlyStopping
 from .stoppers.combined import stopper_resolver
 from .stoppers.gate import Clock, Gated, GatedStopper
 from .stoppers.stall import NoticesSilence
@@ -57,7 +59,7 @@ def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = 
     triggers, recovered_by = builder.build(stopper_resolver, config.recover and config.recover.when, "recover", "when")
     monitor = config.monitor or next(iter(kept_by + saved_by + stopped_by + recovered_by), None)
     if config.recover is not None:
-        _check_recovery(config, triggers)
+        _check_recovery(config, triggers, stoppers)
 
     rules = None
     if config.checkpoints is not False:
@@ -126,13 +128,25 @@ def _is_slow_to_tell(stopper: object) -> bool:
     )
 
 
-def _check_recovery(config: PolicyConfig, triggers: Iterable[Stopper]) -> None:
+def _check_recovery(config: PolicyConfig, triggers: Sequence[Stopper], stoppers: Sequence[Stopper]) -> None:
     if config.checkpoints is False:
         raise ConfigError("needs checkpoints to go back to; remove `checkpoints: false`", "recover")
     for trigger in with_named_members(triggers):
         if isinstance(trigger, CatchesSignals | KeepsTime | NoticesSilence):
             problem = f"going back cannot undo what {type(trigger).__name__} reacts to"
             raise ConfigError(f"{problem}; put it under `stop`", "recover", "when")
+    if any(_always_comes_before(stopper, trigger) for stopper in stoppers for trigger in triggers):
+        problem = "the early_stopping under `stop` has less patience, and would end the run before it ever goes back"
+        raise ConfigError(f"{problem}; remove that one, since the run stops when no attempt is left", "recover", "when")
+
+
+def _always_comes_before(stopper: object, trigger: object) -> bool:
+    """Whether both are the same early stopping, but `stopper` has less patience."""
+    if not (isinstance(stopper, EarlyStopping) and isinstance(trigger, EarlyStopping)):
+        return False
+    rule_of = attrgetter("listener.selection", "min_delta", "min_relative_delta", "min_steps", "check_every")
+    limits = [(stopper.patience, trigger.patience), (stopper.patience_steps, trigger.patience_steps)]
+    return rule_of(stopper) == rule_of(trigger) and any(own and other and own < other for own, other in limits)
 
 
 def _saves_to_go_back_to(schedules: Iterable[object], selections: Iterable[MetricSelection]) -> list[object]:

@@ -497,6 +497,13 @@ class Loop:
         self.means.close(0)
         return self.verdicts.agree("looking for a baseline", lambda: Verdict(has_baseline(self._deciding), None)).save
 
+    def needs_start_saved(self) -> bool:
+        """Whether `recover` has nothing to go back to. A step may be an epoch, and the first may well blow up."""
+        if self.step or not self.rollbacks:
+            return False
+        self.rollbacks.begin()  # A script that is refused must leave no checkpoint, which would not fit the mended one.
+        return self.ranks.from_main("looking for a checkpoint", lambda: self.checkpoints.owes_save)
+
     def begin(
         self,
         first: int,

@@ -150,7 +150,7 @@ class CountedLoop:
             loop.registry.skip_loop()
         else:
             loop.registry.reach_checkpoint(trains_on=trains_on)
-        if saves_baseline:
+        if saves_baseline or (trains_on and loop.needs_start_saved()):
             loop.save(0)
         loop.raise_postponed()
         return trains_on

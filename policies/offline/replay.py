@@ -162,6 +162,9 @@ class Replayer:
         self._check(log)
         self.readings = log.request.readings
         self._unheard_rollbacks = deque(tracks.rollbacks)
+        loop = tracks.first_loop
+        if self._owes_save and loop and loop.first_step == 1 and loop.last_step is not None:
+            self._saved[0], self._owes_save = Circumstances(NO_STEPS, True), False  # `run.steps` saves its start.
         self._began = min(filter(None, [tracks.first_time, log.request.started_at]), default=0.0)
         return tracks
 

@@ -421,10 +421,11 @@ def test_a_plateau_leads_back_to_a_best_in_whose_step_a_loss_has_overflowed():
 
 def test_a_checkpoint_after_the_last_good_loss_is_tried_before_giving_up():
     with training(recover=ON_NAN) as run:
-        for step in run.steps(3):
+        for step in range(1, 4):
             if step != 2:
-                run.log_metrics({"error": math.nan if step == 3 else 1.0})
+                run.log_metrics({"error": math.nan if step == 3 else 1.0}, step)
             train(run, step, 1 if step == 2 else math.nan)
+            run.end_step(step)
     assert (rollbacks(run), run.stop) == ([(3, 2, 1)], None)
 
 

@@ -163,8 +163,16 @@ def test_with_no_attempt_left_it_stops_and_stays_stopped():
     assert (again.stop.step, max(model.steps)) == (18, 15)
 
 
+def test_a_first_epoch_that_blows_up_goes_back_to_the_start():
+    with pytest.raises(Killed):
+        train(config_with(), 5, killed_at=1)
+    run, model = train(config_with(), 5, {1: math.nan})
+    assert (run.stop, model.steps) == (None, [2, 3, 4, 5])
+    assert_replay_agrees(run, config_with())
+
+
 def test_without_a_checkpoint_from_before_it_stops():
-    run, _ = train(config_with(), 5, {1: math.nan})
+    run, _ = train(config_with(), 5, {1: math.nan}, is_own=True)
     assert run.stop.message.endswith("There is no checkpoint from before step 1 to go back to.")
 
 
@@ -274,6 +282,12 @@ def test_replay_without_recover_stops_where_the_run_went_back():
         ({"checkpoints": False}, {}, "recover: needs checkpoints"),
         ({"recover": {"when": {"type": "timer", "duration": 5}}}, {}, "recover.when: going back cannot undo"),
         ({"recover": {"when": []}}, {}, "recover.when"),
+        (
+            {"monitor": VAL, "stop": {"type": "early_stopping", "patience": 2}}
+            | {"recover": {"when": {"type": "early_stopping", "patience": 3}}},
+            {},
+            "recover.when: the early_stopping under `stop` has less patience",
+        ),
         ({"recover": {"when": "blowup"}}, {}, "recover.when.0.monitor: missing"),
         ({"recover": {"when": NAN, "lr_factor": 2}}, {}, "recover.lr_factor"),
         ({"recover": {"when": NAN}}, {"model": Model()}, "recover.lr_factor: scales the `lr` of a registered torch"),

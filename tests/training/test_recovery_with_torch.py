@@ -117,7 +117,7 @@ def test_if_no_checkpoint_is_sound_it_stops_and_saves_nothing(reports):
         for step in run.steps(7):
             run.log_metrics({"loss": math.nan if step == 3 else 1.0})
     assert run.stop.message.endswith("No checkpoint from before that is sound.")
-    assert ([each.step for each in run.checkpoints], len(reports())) == ([1, 2], 2)
+    assert ([each.step for each in run.checkpoints], len(reports())) == ([0, 1, 2], 3)
 
 
 def test_a_model_without_its_optimizer_is_refused():
