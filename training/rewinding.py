@@ -27,7 +27,7 @@ from ..trackers.mirror import current_folder, is_bucket_url, items_here, naming_
 from ..trackers.mirror.job import JobMirror
 from ..trackers.mirror.writer import MirrorRecord
 from .checkpoints.lineage import Lineage
-from .checkpoints.store import Checkpoint
+from .checkpoints.store import Checkpoint, folder_name
 from .config.models import MirrorConfig
 from .verdicts import STOP_NAME
 
@@ -132,7 +132,7 @@ def _lineage_up_to(step: int, whole_run: Lineage) -> Lineage:
         lineage = Lineage.find(journal.parent, replace(state, rewinds=[*state.rewinds, rewind]), None, to_resume=True)
         if lineage.resumed.step == step:
             return lineage
-        problem = next((str(each) for each in lineage.damage if f"step-{step:08}" in str(each)), "it is damaged")
+        problem = next((str(each) for each in lineage.damage if folder_name(step) in str(each)), "it is damaged")
     others = [str(each) for each in sorted(problems) if each != step and problems[each] is None]
     choices = f"These steps have a whole checkpoint: {', '.join(others)}" if others else "No other step has a whole one"
     raise CheckpointError(f"cannot rewind to step {step}: {problem}. {choices}")

@@ -6,7 +6,6 @@ So a fork needs its source only for a moment, though that may be training and pr
 import os
 import shutil
 import time
-import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -29,6 +28,7 @@ from ...trackers.mirror import fetch_items
 from . import unpickling
 from .items import require_data
 from .loader import Loader
+from .store import folder_name, temporary_name
 
 # The others load their optimizer, or build on their model, in a way that would overrule a new learning rate.
 _FRAMEWORKS = ("lightning", "transformers")
@@ -40,8 +40,8 @@ def fork(source: Loader, run_dir: Path, run_id: str, *, trust: bool) -> None:
     """Give the run in `run_dir` the checkpoint of `source` as its own. Raises `ConfigError`, or `MirrorError`."""
     require_forkable(source)
     original, manifest = source.checkpoint.location, source.manifest
-    place = run_dir / CHECKPOINT_FOLDER / f"step-{manifest.step:08}"
-    draft = place.with_name(f".partial-{manifest.step:08}-{uuid.uuid4().hex[:8]}")
+    place = run_dir / CHECKPOINT_FOLDER / folder_name(manifest.step)
+    draft = place.with_name(temporary_name("partial", manifest.step))
     try:
         if place.exists():
             raise CheckpointError(f"{place} is in the way; give the fork a `dir` of its own")
@@ -66,10 +66,12 @@ def fork(source: Loader, run_dir: Path, run_id: str, *, trust: bool) -> None:
 
 def forget_unstarted_fork(run_dir: Path) -> None:
     """In a folder whose journal has no run, remove the copy that a job has made just before it was killed."""
-    found = [path for _, path in named_checkpoints(run_dir / CHECKPOINT_FOLDER)]
-    with suppress(CheckpointError):
-        if len(found) == 1 and Manifest.read(found[0]).is_fork:
-            shutil.rmtree(rename(found[0], found[0].with_name(f".deleting-{uuid.uuid4().hex[:8]}")))
+    found = list(named_checkpoints(run_dir / CHECKPOINT_FOLDER))
+    if len(found) == 1:
+        [(step, path)] = found
+        with suppress(CheckpointError):
+            if Manifest.read(path).is_fork:
+                shutil.rmtree(rename(path, path.with_name(temporary_name("deleting", step))))
 
 
 def require_forkable(source: Loader) -> None:

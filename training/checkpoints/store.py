@@ -174,7 +174,7 @@ class CheckpointStore:
         All ranks call it. A failure on any of them removes the folder, and is raised on all.
         """
         ranks = self._ranks
-        label = f".partial-{step:08}-{uuid.uuid4().hex[:8]}"
+        label = temporary_name("partial", step)
         together = [name for name, item in items.items() if isinstance(item, Saver) and item.all_ranks]
         per_rank = [name for name, item in items.items() if isinstance(item, PerRank)]
         alone = [name for name in items if name not in together and (ranks.is_main or name in per_rank)]
@@ -310,7 +310,7 @@ class CheckpointStore:
         """Remove a checkpoint. Raises `OSError`, or `CheckpointError` if its folder may now be the user's."""
         self._anchor.repeat_if_moved(lambda: self._own_manifest(checkpoint))
         # Renamed first, so that a crash cannot leave half a checkpoint under a checkpoint's name.
-        doomed = self._place_of(f".deleting-{checkpoint.step:08}-{uuid.uuid4().hex[:8]}")
+        doomed = self._place_of(temporary_name("deleting", checkpoint.step))
         self._rename(checkpoint.place, doomed)
         self._anchor.repeat_if_moved(lambda: doomed.path.exists() and shutil.rmtree(doomed.path))
 
@@ -410,7 +410,7 @@ class CheckpointStore:
     def _free_path(self, step: int) -> Path:
         """The step's own name, unless the user has something there."""
         suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-        paths = (self._folder / f"step-{step:08}{suffix}" for suffix in suffixes)
+        paths = (self._folder / f"{folder_name(step)}{suffix}" for suffix in suffixes)
         return next(path for path in paths if not (path.exists() or path.is_symlink()))
 
 
@@ -428,6 +428,16 @@ def _checksums_of_the_rest(draft: Place, known: Collection[str], ranks: Ranks) -
     names = ranks.from_main(topic, lambda: repeat(unknown))
     shares = ranks.exchange(topic, lambda: repeat(own_share)) if names else []
     return {name: checksum for share in shares for name, checksum in share.items()}
+
+
+def folder_name(step: int) -> str:
+    """That of the checkpoint of `step`. If it is taken, a save adds a suffix."""
+    return f"step-{step:08}"
+
+
+def temporary_name(purpose: Literal["partial", "deleting"], step: int) -> str:
+    """A new name for a folder that is no checkpoint yet, or no longer. The next job clears such folders away."""
+    return f".{purpose}-{step:08}-{uuid.uuid4().hex[:8]}"
 
 
 def list_checkpoints(run_dir: Path, run_id: str) -> tuple[list[tuple[Checkpoint, Manifest]], list[CheckpointError]]:
