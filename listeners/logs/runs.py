@@ -192,6 +192,7 @@ def differing_params(runs: list[tuple[dict[str, Any], bool]]) -> list[str]:
 
     A missing key is no difference in a run that has no params, or that has not yet come far enough to log them all.
     A key such as ``model/lr`` is left out if it only repeats ``lr``, as when a config and a framework both log it.
+    So is the text of an object, such as ``Net(8)`` under ``net``, if keys such as ``net/width`` say how it differs.
     """
     first_values: dict[str, Any] = {}
     differing: set[str] = set()
@@ -215,7 +216,13 @@ def differing_params(runs: list[tuple[dict[str, Any], bool]]) -> list[str]:
         having = [params for params, _ in runs if key in params] if endings else []
         return any(all(end in each and repr(each[end]) == repr(each[key]) for each in having) for end in endings)
 
-    return [key for key in first_values if key in differing and not repeats_another(key)]
+    def is_spelled_out(key: str) -> bool:
+        is_object = isinstance(first_values[key], str) and first_values[key].endswith(")")
+        parts = [other for other in differing if f"/{key}/" in f"/{other}"] if is_object else []
+        seen = {(repr([*map(params.get, parts)]), repr(params[key])) for params, _ in runs if parts and key in params}
+        return bool(seen) and len(seen) == len(dict(seen))
+
+    return [key for key in first_values if key in differing and not (repeats_another(key) or is_spelled_out(key))]
 
 
 def _has_moved(entrant: Entrant) -> bool:

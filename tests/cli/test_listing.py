@@ -146,3 +146,17 @@ def test_a_visit_changes_nothing_in_a_report():
     kill_in(0, params={"lr": 3}, may_change=["lr"], monitor={"metric": "loss", "mode": "max"})
     resultbus("report", "run", "other", "-o", "after.html")
     assert opened("after.html")["tables"][0] == opened("before.html")["tables"][0]
+
+
+@pytest.mark.parametrize(
+    ("texts", "widths", "is_shown"),
+    [
+        (["Net(8)", "Net(16)", "Net(16)"], [8, 16, 16], False),
+        (["Net(8)", "Net(16)", "Other(16)"], [8, 16, 16], True),
+        (["Net(1)", "Net(2)", "Net(3)"], [8, 8, 8], True),
+        (["small", "large", "large"], [8, 16, 16], True),
+    ],
+)
+def test_the_text_of_an_object_is_left_out_if_its_settings_say_how_it_differs(texts, widths, is_shown):
+    runs = [({"net": text, "model/net/width": width}, True) for text, width in zip(texts, widths, strict=True)]
+    assert ("net" in differing_params(runs)) == is_shown
