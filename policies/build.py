@@ -90,6 +90,9 @@ def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = 
     deciding = {each.selection: each for each in views if each and each.series.keeps == "one"}
     if rules is not None and config.recover is not None:
         recovery = Recovery(tracker, config.recover, triggers, [*deciding.values()])
+        for stopper in with_named_members(stoppers):
+            if isinstance(stopper, EarlyStopping):
+                stopper.wait_while(recovery.may_go_back)
         stoppers, rules = [*stoppers, recovery], replace(rules, recovery=recovery)
     policies = PolicySet(
         view, stoppers, rules, divergence_checks_of(stoppers), keys, with_deadline, [*deciding.values()]

@@ -17,6 +17,7 @@ from ..trackers.values import STEP_LIMIT
 from .base import Stop, Stopper, Until, all_idle_until, call, divergence_checks_of, listeners_of
 from .config import RecoverConfig
 from .keepers import Saved
+from .stoppers.blowup import Blowup
 
 # The second serves if the first is damaged, or if the trouble was in its weights already.
 _TARGETS_KEPT = 2
@@ -54,6 +55,11 @@ class Recovery(Stopper):
         """The rollback that is due at `step`. If `ungated`, diverged weights do not wait for a `check_every`."""
         answer = self._answer(step, ungated=ungated)
         return answer if isinstance(answer, list) else None
+
+    def may_go_back(self, step: int) -> bool:
+        """Whether trouble that was there at `step` may yet lead to a rollback. A `blowup` takes time to be sure."""
+        has_attempt = len(self.rollbacks) < self.config.attempts
+        return has_attempt and any(isinstance(each, Blowup) and each.suspects_since(step) for each in self.when)
 
     def steps_to_keep(self, saved: Saved) -> set[int]:
         """Those that a later rollback may need."""

@@ -26,10 +26,16 @@ class _Streak(NamedTuple):
     closest: float | None
     """The best finite value since then."""
     patience_left: int
+    ran_out_at: int | None
+    """The step at which the patience ran out, once it has."""
 
 
 # Half the cost of the constructor, which is written in Python.
 _as_streak: Callable[[tuple[object, ...]], _Streak] = partial(tuple.__new__, _Streak)  # pyright: ignore[reportUnknownMemberType, reportUnknownArgumentType]
+
+
+def _never(_: int) -> bool:
+    return False
 
 
 class EarlyStopping(GatedStopper):
@@ -38,7 +44,7 @@ class EarlyStopping(GatedStopper):
     A value is an improvement when it beats the last improvement by more than `min_delta`, and by more than
     `min_relative_delta` times that one's magnitude. So small gains add up. The first finite value is an improvement;
     a tie or a NaN is not. Before step `min_steps` it never stops, and a stall that has ended by then is forgotten.
-    After a rollback, it has all its patience again.
+    Under `recover`, it waits while a `blowup` is not yet sure, and has all its patience again after a rollback.
     """
 
     @checked
@@ -65,6 +71,7 @@ class EarlyStopping(GatedStopper):
         self.min_relative_delta = min_relative_delta
         self.listener = ResultListenerAdapter(result_tracker, metric_selection, mode=mode)
         self._limit = limit
+        self._may_go_back: Callable[[int], bool] = _never
         self._sign = self.listener.selection.gain(1.0, 0.0)
         self._streak = self.listener.view.fold(None, self._advance)
 
@@ -74,13 +81,17 @@ class EarlyStopping(GatedStopper):
         streak = self._streak()
         return self._limit if streak is None or self._is_just_back() else streak.patience_left
 
+    def wait_while(self, may_go_back: Callable[[int], bool]) -> None:
+        """Internal. Do not stop while `may_go_back` says so for the step at which the patience ran out."""
+        self._may_go_back = may_go_back
+
     def idle_until(self, step: int) -> Until:
         return self._gate_idle_until(step)
 
     def verdict(self, step: int) -> Stop | None:
         self.listener.view.expect_metric(step)
         streak = self._streak()
-        if streak is None or streak.patience_left or self._is_just_back():
+        if streak is None or streak.ran_out_at is None or self._is_just_back() or self._may_go_back(streak.ran_out_at):
             return None
         return Stop(step, "early_stopping", self._explain(streak), onset=self.possible_onsets(step).start)
 
@@ -96,18 +107,20 @@ class EarlyStopping(GatedStopper):
 
     def _advance(self, streak: _Streak | None, point: Point) -> _Streak | None:
         step, value = point
-        last_improvement, since_step, waited, closest, _ = streak or (None, step, 0, None, 0)
+        last_improvement, since_step, waited, closest, _, ran_out_at = streak or (None, step, 0, None, 0, None)
         for rollback, _ in self.listener.view.rollbacks:
             if since_step < rollback.step < step:
-                since_step, waited, closest = rollback.step, 0, None
+                since_step, waited, closest, ran_out_at = rollback.step, 0, None, None
         if math.isfinite(value):
             if last_improvement is None or self._improves_on(last_improvement, value):
-                return _as_streak((point, step, 0, None, self._limit))
+                return _as_streak((point, step, 0, None, self._limit, None))
             if closest is None or self._sign * (value - closest) > 0:
                 closest = value
         waited = waited + 1 if self.patience else step - since_step
         left = self._limit - waited if waited < self._limit else 0
-        return _as_streak((last_improvement, since_step, waited, closest, left))
+        if not left and ran_out_at is None:
+            ran_out_at = step
+        return _as_streak((last_improvement, since_step, waited, closest, left, ran_out_at))
 
     def _improves_on(self, last_improvement: Point, value: float) -> bool:
         gain = self._sign * (value - last_improvement.value)

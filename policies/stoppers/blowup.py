@@ -141,6 +141,11 @@ class Blowup(GatedStopper):
     def divergence_checks(self) -> list[Callable[[int], Stop | None]]:
         return [self.verdict]
 
+    def suspects_since(self, step: int) -> bool:
+        """Internal. Whether the curve has been bad since `step` or earlier, and has not come back yet."""
+        episode = self._state().episode
+        return episode is not None and episode.first_bad_step <= step
+
     def possible_onsets(self, step: int) -> range:
         history, block, episode, _, probation = self._state()
         onset = (step if probation is None else probation.step) + 1

@@ -304,3 +304,37 @@ def test_what_could_not_recover_is_refused_before_the_first_step(changes, items,
 
     with pytest.raises(ConfigError, match=message):
         begin()
+
+
+def harmed_score(step, model):
+    return 1 / len(model.steps) + model.harm if step % 10 == 0 else None
+
+
+@pytest.mark.parametrize("killed_at", [None, 195])
+@pytest.mark.parametrize("patience", [{"patience": 1}, {"patience": 3}, {"patience_steps": 20}])
+def test_early_stopping_waits_until_blowup_is_sure(patience, killed_at):
+    config = config_with(BLOWUP, monitor=VAL, stop={"type": "early_stopping", **patience})
+    if killed_at:
+        with pytest.raises(Killed):
+            train(config, 300, {155: 1.0}, harmed_score, killed_at=killed_at)
+    run, model = train(config, 300, {155: 1.0}, harmed_score)
+    assert (rollbacks(config), run.stop, model.harm, run.best.step) == ([(215, 150)], None, 0, 300)
+    assert_replay_agrees(run, config)
+
+
+def test_early_stopping_does_not_wait_for_a_rollback_that_has_no_attempt_left():
+    config = config_with(BLOWUP, recover={"attempts": 1}, monitor=VAL, stop={"type": "early_stopping", "patience": 3})
+    run, _ = train(config, 400, {55: math.nan, 255: 1.0}, harmed_score)
+    assert (run.stop.reason, run.stop.step) == ("early_stopping", 280)
+
+
+def test_a_hard_batch_at_the_end_of_each_epoch_puts_early_stopping_off_only_once():
+    config = config_with(BLOWUP, monitor=VAL, stop={"type": "early_stopping", "patience": 3})
+    with start(config) as run:
+        run.register(model=Model())
+        for _ in run.steps(30):
+            for loss in [2.0] * 30 + [5.0]:
+                run.log_metrics({"train/loss": loss})
+            run.log_metrics({"val/loss": 1.0})
+    assert (run.stop.reason, run.stop.step) == ("early_stopping", 5)
+    assert_replay_agrees(run, config)
