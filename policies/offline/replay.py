@@ -1,7 +1,7 @@
 """Running policies on a stored log, or on several as one sweep in which each sees its siblings as of then."""
 
 import heapq
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -273,8 +273,20 @@ class Replayer:
         if recovery and not (self._next_rollback or self.has_stopped) and (choices := recovery.plan(step)):
             if step in self.tracks.resumed_steps and self.tracks.state.recovers:
                 return True  # Its job was killed after saving it in mid-step, and the next goes back a step later.
+            if self._is_next_in_log(choices[0]):
+                return True
             self._next_rollback = replace(choices[0], time=self._began + self._now)
         return self._next_rollback is not None
+
+    def _is_next_in_log(self, planned: RolledBack) -> bool:
+        """Whether the log's own loop went back for the same finding at its next end of a step.
+
+        It does so if it logs a step's loss after that step's end, as one that evaluates at its top does.
+        """
+        if not (self._unheard_rollbacks and self.tracks.first_loop and self.tracks.first_loop.is_own):
+            return False
+        logged, ends = self._unheard_rollbacks[0], self.tracks.steps.steps
+        return logged.message == planned.message and bisect_left(ends, logged.step) == bisect_right(ends, planned.step)
 
     def _decide(self, entry: TimelineStep) -> None:
         step = entry.step

@@ -338,3 +338,16 @@ def test_a_hard_batch_at_the_end_of_each_epoch_puts_early_stopping_off_only_once
             run.log_metrics({"val/loss": 1.0})
     assert (run.stop.reason, run.stop.step) == ("early_stopping", 5)
     assert_replay_agrees(run, config)
+
+
+@pytest.mark.parametrize("harm", [1.0, math.nan])
+def test_replay_follows_a_loop_that_logs_its_loss_after_the_end_of_the_step(harm):
+    config, model = config_with(BLOWUP, stop=NAN), Model()
+    with start(config) as run:
+        run.register(model=model)
+        for step in range(301):
+            assert not run.end_step(step)
+            model.harm += harm if step == 152 else 0
+            run.log_metrics({"train/loss": 2 + random.Random(step).gauss(0, 0.02) + model.harm}, step)
+    assert (len(rollbacks(config)), model.harm) == (1, 0)
+    assert_replay_agrees(run, config)
