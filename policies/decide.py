@@ -173,6 +173,12 @@ class PolicySet:
         return self.checkpoints.recovery if self.checkpoints else None
 
     @cached_property
+    def keys_judged_singly(self) -> set[str]:
+        """Those of which a stopper or an alert hears every value, also several in one step, as `blowup` does."""
+        listeners = listeners_of([*self.stoppers, *self.alerts])
+        return {each.selection.key for each in listeners if each.view.series.keeps == "all"}
+
+    @cached_property
     def schedules(self) -> list[Any]:
         """The schedules of which any one saves a step."""
         return self.checkpoints.schedule.alternatives() if self.checkpoints else []

@@ -50,9 +50,8 @@ class StepValues:
         self._items = items
         self._deciding = {view.selection.key: view for view in policies.deciding_views}
         self._single_keys = {view.selection.key for view in policies.deciding_views if view.selection.reduce is None}
-        dating = [each for each in listeners_of(policies.stoppers) if each.view.series.keeps == "all"]
-        dating += listeners_of(policies.recovery.when if policies.recovery else [])
-        self._dated_keys = {each.selection.key for each in dating}
+        triggers = listeners_of(policies.recovery.when if policies.recovery else [])
+        self._dated_keys = policies.keys_judged_singly | {each.selection.key for each in triggers}
         """Those from which a stopper tells where trouble began. It has to name a step of the loop, and not a batch."""
         by_value = listeners_of(self._rules.schedules_by_value if self._rules else [])
         self._saving_keys = {listener.selection.key for listener in by_value}

@@ -237,3 +237,14 @@ def test_several_ranks_tell_once():
         """
     )
     assert episodes() == [4, -7, 10]
+
+
+def test_a_blowup_that_is_charted_by_batch_is_dated_by_the_loops_step():
+    run, _ = quiet_run(dir="run", alert={"type": "blowup", "monitor": {"metric": "batch loss", "mode": "min"}})
+    with run:
+        for epoch in (1, 2, 3):
+            for batch in range(10 * epoch, 10 * epoch + 10):
+                run.log_metrics({"batch loss": math.nan if batch == 25 else 1}, batch)
+            run.log_metrics({"loss": 1}, epoch)
+            run.end_step(epoch)
+    assert [event.onset for event in read_journal("run") if type(event) is AlertRaised] == [2]

@@ -14,7 +14,6 @@ from ...common.text import letters
 from ...listeners.loggers.patching import intercept
 from ...listeners.selection import log_numbers, warn_of_absence
 from ...policies.base import CatchesSignals, with_named_members
-from ...policies.stoppers.blowup import Blowup
 from ...trackers.events import RunEnded
 from ...trackers.values import STEP_LIMIT, to_params
 from ..checkpoints.items import FrameworkSaver
@@ -95,11 +94,9 @@ class LoopDriver:
 
     @property
     def blowup_keys(self) -> set[str]:
-        """Internal. The keys that a `blowup` reads and that rank nothing, so that they can be logged at every step."""
+        """Internal. The keys that rank nothing and of which each value is judged, so that each step can log one."""
         policies = self._policies
-        stoppers = with_named_members([*policies.stoppers, *policies.alerts])
-        keys = {each.listener.selection.key for each in stoppers if isinstance(each, Blowup)}
-        return keys - {view.selection.key for view in policies.deciding_views}
+        return policies.keys_judged_singly - {view.selection.key for view in policies.deciding_views}
 
     def register(
         self,
