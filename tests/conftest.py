@@ -111,7 +111,9 @@ def has_room_in_memory():
 def pytest_ignore_collect(collection_path, config):
     """A file that is heavy as a whole is not even imported."""
     if config.getoption("--core") and collection_path.match("test_*.py"):
-        return bool(re.search(r"(?m)^pytestmark = .*mark\.heavy", collection_path.read_text("utf-8"))) or None
+        return (
+            bool(re.search(r"(?m)^pytestmark = (.*|\[[^\]]*)mark\.heavy", collection_path.read_text("utf-8"))) or None
+        )
     return None
 
 

@@ -6,6 +6,7 @@ TESTS = Path(__file__).parents[1]
 
 FRAMEWORKS = [
     "conformance/test_*.py",
+    "training/test_recovery_with_torch.py",
     "training/frameworks/test_frameworks.py",
     "training/frameworks/lightning/test_*.py",
     "training/frameworks/transformers/test_trainer.py",
