@@ -88,9 +88,10 @@ class StepValues:
         self.forget()
 
     def note_rollback(self) -> None:
-        """Like :meth:`note_restore`, but no earlier value may be counted again, since it may be void."""
+        """Like :meth:`note_restore`, once the void values are gone. The latest are then those that are left."""
         self.note_restore()
-        self._latest = {}
+        points = {key: view.series.raw_points() for key, view in self._deciding.items()}
+        self._latest = {key: (steps[-1], values[-1:]) for key, (steps, values) in points.items() if steps}
 
     def close(self) -> None:
         self.is_listening = False

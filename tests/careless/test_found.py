@@ -507,3 +507,12 @@ def test_a_cleaning_leaves_an_unfinished_run_what_it_may_have_to_go_back_to():
         for _ in run.steps(4):
             run.log_metrics({"error": math.nan})
     assert rollbacks(run) == [(4, 2, 1)]
+
+
+def test_a_step_that_is_refused_after_a_rollback_leaves_the_target_its_score():
+    with training(recover=ON_PLATEAU) as run:
+        own_loop(run, [1, 2])
+        run.log_metrics({"loss": 0.5}, step=1)
+        with pytest.raises(StepError, match="has reached step 2"):
+            run.end_step(1)
+    assert run.best == (1, 1)

@@ -128,7 +128,11 @@ def plain_data():
     return {
         "containers": [OrderedDict(a=1), defaultdict(list, a=[1]), Counter("aab"), deque([1], 3), {1}, frozenset([2])],
         "scalars": [1j, b"", b"\xff" * 100_000, bytearray(b"a"), range(3), slice(2), decimal.Decimal("0.1"), Path("a")],
-        "times": [datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC), datetime.timedelta(1), datetime.date(2020, 1, 2)],
+        "times": [
+            datetime.datetime(2020, 1, 2, tzinfo=datetime.timezone.utc),
+            datetime.timedelta(1),
+            datetime.date(2020, 1, 2),
+        ],
         "records": [argparse.Namespace(a=1), Pair(1, 2), Stop(1, "reason", "message")],
         "numbers": [np.float32(1), np.str_("a"), np.dtype("i2"), np.datetime64(1, "s")],
         "arrays": [np.arange(50_000), np.eye(4)[::2], np.array(["a", None]), np.zeros(2, "i4,(2,)f4"), np.array(["a"])],
