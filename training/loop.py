@@ -380,8 +380,8 @@ class Loop:
     def _roll_back(self, rollbacks: Rollbacks, choices: Rollback) -> Stop | None:
         """Returns the stop if that has failed."""
 
-        def forget_values() -> None:
-            self.values.note_rollback()
+        def forget_values(void_from: int) -> None:
+            self.values.note_rollback(void_from)
             self.means.forget_latest()
 
         self.verdicts.announce_standing()

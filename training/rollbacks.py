@@ -83,7 +83,7 @@ class Rollbacks:
         """Stop scaling the learning rate."""
         self._scaling.close()
 
-    def carry_out(self, choices: Rollback, forget_values: Callable[[], object]) -> Stop | None:
+    def carry_out(self, choices: Rollback, forget_values: Callable[[int], object]) -> Stop | None:
         """Go back to the first of the `choices` that proves sound, and announce that. Returns a stop if none does.
 
         `forget_values` is called with the announcement, so that no Ctrl-C comes between the two.
@@ -100,12 +100,12 @@ class Rollbacks:
         # The model may hold a part of what was tried, so it must not be saved.
         return Stop(choices[0].step, DIVERGENCE, f"{choices[0].message} No checkpoint from before that is sound.")
 
-    def _announce(self, event: RolledBack, forget_values: Callable[[], object]) -> None:
+    def _announce(self, event: RolledBack, forget_values: Callable[[int], object]) -> None:
         with self._tracker.bus.lock:
             self._checkpoints.replace_from(event.void_from)
             self._checkpoints.owes_save = True  # Until then, a job that resumes has to find the trouble again.
             self._scale_by(event.lr_factor)
-            forget_values()
+            forget_values(event.void_from)
             self._tracker.emit(event)
         self._tracker.log_metrics({"recover/attempt": event.attempt, "recover/lr_factor": self.lr_factor}, event.step)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..common.errors import StepError
 from ..listeners.selection import is_evaluation
+from ..listeners.series import points_kept
 from ..listeners.view import MetricView
 from ..policies.base import listeners_of
 from ..policies.decide import PolicySet
@@ -87,11 +88,14 @@ class StepValues:
         self._leave_step()
         self.forget()
 
-    def note_rollback(self) -> None:
-        """Like :meth:`note_restore`, once the void values are gone. The latest are then those that are left."""
+    def note_rollback(self, void_from: int) -> None:
+        """Like :meth:`note_restore`. The values from step `void_from` on must never be counted again."""
         self.note_restore()
-        points = {key: view.series.raw_points() for key, view in self._deciding.items()}
-        self._latest = {key: (steps[-1], values[-1:]) for key, (steps, values) in points.items() if steps}
+        self._latest = {}
+        for key, view in self._deciding.items():
+            steps, values = view.series.raw_points()
+            if count := points_kept(steps, void_from):
+                self._latest[key] = (steps[count - 1], [values[count - 1]])
 
     def close(self) -> None:
         self.is_listening = False
