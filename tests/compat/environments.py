@@ -36,7 +36,7 @@ def old_frameworks():
     frameworks = [_oldest(name) for name in SUPPORTED if name != "mlflow"]
     # These have no range of their own. They are the releases of the time of the oldest transformers.
     companions = ["accelerate==1.1.*", "peft==0.13.*", "scikit-learn==1.5.*"]
-    return _with_project("frameworks", "tensorboard", [TORCH, *frameworks, *companions, "torchdata"])
+    return _with_project("frameworks", "tensorboard", [TORCH, *frameworks, *companions, "torchdata", "hydra-core"])
 
 
 def old_client():

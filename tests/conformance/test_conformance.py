@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import shutil
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -186,7 +187,11 @@ def test_training_again_after_the_stop_is_refused_and_leaves_the_weights_alone(t
 
 
 def each_with(feature):
-    return pytest.mark.parametrize("framework", MEETS[feature])
+    # The oldest transformers' stopper insists on `load_best_model_at_end`, which a run refuses.
+    lacks_it = feature in ("own_stopper", "own_best") and metadata.version("transformers").startswith("4.46")
+    return pytest.mark.parametrize(
+        "framework", [name for name in MEETS[feature] if not (lacks_it and name == "transformers")]
+    )
 
 
 @each_with("averaging")

@@ -171,12 +171,12 @@ class Poisoned(lightning.Net):
         return [optimizer], [{"scheduler": lr_scheduler.ExponentialLR(optimizer, 0.9), "interval": "step"}]
 
 
-@pytest.mark.parametrize("averages", [False, True])
+@pytest.mark.parametrize("averages", [False, True] if hasattr(pl.callbacks, "WeightAveraging") else [False])
 def test_lightning_goes_back_and_resumes(averages):
     def fit(epochs):
-        module, averaging = Poisoned([6, 12]), pl.callbacks.WeightAveraging()
+        module, averaging = Poisoned([6, 12]), [pl.callbacks.WeightAveraging()] if averages else []
         with lightning.new_run(**config_with()) as run:
-            fitted = lightning.fit(run, module, before=[averaging] if averages else [], max_epochs=epochs)
+            fitted = lightning.fit(run, module, before=averaging, max_epochs=epochs)
         return run, module, fitted
 
     _, module, _ = fit(2)

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 
 from ....common.errors import ConfigError
 from ....common.manifest import CheckpointError
+from ....listeners.loggers.patching import intercept
 from ...checkpoints import unpickling
 from ...checkpoints.wrappers import find_wrapped, with_keys_of
 from ...rollbacks import holds_weights
@@ -68,9 +70,19 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def read_with(load_checkpoint: Callable[..., Any], path: Any) -> Any:
     """Call a strategy's method. A trusted file may hold any object, such as a `Path` among the hparams."""
-    can_be_told = "weights_only" in inspect.signature(load_checkpoint).parameters  # From Lightning 2.6 on.
-    is_trusted = unpickling.allowed() == "anything"
-    return load_checkpoint(path, weights_only=False) if can_be_told and is_trusted else load_checkpoint(path)
+    if unpickling.allowed() != "anything":
+        return load_checkpoint(path)
+    if "weights_only" in inspect.signature(load_checkpoint).parameters:  # From Lightning 2.6 on.
+        return load_checkpoint(path, weights_only=False)
+    with ExitStack() as undo:  # The oldest releases leave it to torch's default, which has changed since.
+        undo.callback(intercept(torch, "load", partial(_load_any_object, threading.get_ident())))
+        return load_checkpoint(path)
+
+
+def _load_any_object(thread: int, load: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The patch is seen by all threads, and only the one that loads is to trust its file."""
+    defaults = {"weights_only": False} if threading.get_ident() == thread else {}
+    return load(*args, **defaults | kwargs)
 
 
 def _read_by(strategy: Any, path: Path) -> Any:

@@ -42,10 +42,11 @@ class EpochState:
         if file.is_file():
             self._saved = torch.load(file, map_location="cpu", weights_only=False)
         self._load_generators_of_old_release(folder)
-        epochs = loop.epoch_progress.current
-        if epochs.processed < epochs.started:
+        epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
+        # Lightning 2.2 has reset the epochs' counts by now.
+        if epochs.processed < epochs.started or (batches.current.ready and not batches.is_last_batch):
             self.has_lost_sums = self._saved.get("has_lost_sums", True)
-        elif loop.epoch_loop.batch_progress.is_last_batch:
+        elif batches.is_last_batch:
             self._saved.pop("shuffled_by", None)
             self._begin_anew()
 

@@ -277,7 +277,7 @@ def test_a_fit_and_a_test_patch_no_class_and_no_module():
     trainer = trainer_with(LightningCallback(CONFIG | {"checkpoints": {"background": True}}), looking, max_epochs=1)
     trainer.fit(module := Net(), loader(), loader())
     trainer.test(module, loader(), "best", verbose=False)
-    assert seen == [before, before]
+    assert seen in ([before], [before, before])  # The oldest Lightning calls the second hook only in a fit.
 
 
 def test_a_release_that_lacks_what_is_wrapped_is_refused_when_the_callback_is_built(monkeypatch):

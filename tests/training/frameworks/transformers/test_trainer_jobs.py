@@ -140,6 +140,7 @@ def test_another_idea_of_the_best_is_refused(settings):
             trainer.fit()
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("4.46"), reason="its stopper needs load_best_model_at_end")
 def test_an_evaluation_at_the_start_costs_a_resumed_job_no_patience():
     def job(folder, crashes_in=None):
         as_if_requeued()
