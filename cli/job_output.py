@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from ..listeners.logs.text.printed import StreamReader
+from ..listeners.logs.text.reader import StreamReader
 
 _CHUNK_BYTES = 1 << 16
 # A process that the job has left behind may hold its output open for ever.

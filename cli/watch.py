@@ -19,7 +19,7 @@ from ..common.errors import ConfigError, ResultbusError, located
 from ..common.files import replace_file, require_writable
 from ..common.process import read_signal
 from ..listeners.logs.reading import Log
-from ..listeners.logs.text.printed import StreamReader
+from ..listeners.logs.text.reader import StreamReader
 from ..policies.base import Stop, listeners_of, with_named_members
 from ..policies.offline.watch import Watcher
 from ..policies.stoppers.basic import EarlyStopping, Target

@@ -1,4 +1,4 @@
-"""Reading what a script has printed, from a file or as it runs. docs/logs.md has the main rules.
+"""Reading what a script has printed. docs/logs.md has the main rules.
 
 Values of one shape at the same step are one series, and the last counts, unless every step has the same two to four. A
 line that adds a remark or more values belongs to the same series, and one that repeats the latest value is passed over.
@@ -6,18 +6,15 @@ A single value of another shape after the curve's end is left out, with a note. 
 the plain name, and each later one has the key that picks it.
 """
 
-import codecs
 import functools
 import math
 import re
-import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from ....trackers.events import Event, FrozenDict, MetricsLogged
+from ....trackers.events import FrozenDict, MetricsLogged
 from ...printed_line import (
     COUNTERS,
     FreeText,
@@ -32,7 +29,7 @@ from ...printed_line import (
     split_line,
 )
 from ...printed_series import EXAMPLE_LENGTH, Source, Wanted, best_fit, is_echo, several_series
-from ..base import LogError, Reader, Reading, Request
+from ..base import LogError, Reading, Request
 from .parser import ROW, Parser, as_date, unknown_step_column
 from .printed_steps import HIGHEST_COUNT, Axis, Counters
 from .screen import Line, Screen, Tables, is_rule, may_be_row
@@ -709,49 +706,3 @@ def _shows_its_steps(opening: list[_Held]) -> bool:
 def _mentions(text: str, name: str) -> bool:
     words = [word for word in re.split(r"[\W_]+", name.casefold()) if word]
     return bool(words) and len(text) < 10 * EXAMPLE_LENGTH and all(word in text.casefold() for word in words)
-
-
-class StreamReader(Reader):
-    """Other threads hand it bytes. It keeps only the events, and only until the next poll."""
-
-    def __init__(self, request: Request) -> None:
-        self._request = request
-        self._parser = PrintedParser(request)
-        self._lock = threading.Lock()
-        self._events: deque[Event] = deque()
-        self._error: Exception | None = None
-        self._is_closed = False
-        self._open_streams = 0
-
-    def add_stream(self) -> Callable[[bytes], None]:
-        """A function that takes the bytes of one stream, and no bytes at its end. It never raises."""
-        decoder = codecs.getincrementaldecoder("utf-8-sig")("replace")
-        screen = Screen(self._request)
-        self._open_streams += 1
-
-        def take(data: bytes) -> None:
-            with self._lock:
-                self._keep(self._parser.read(screen.feed(decoder.decode(data)) if data else screen.finish()))
-                if not data:
-                    self._open_streams -= 1
-
-        return take
-
-    def poll(self, *, final: bool) -> Iterator[Event]:
-        with self._lock:
-            self._keep(self._parser.release(final=final or not self._open_streams))
-            events, self._events = self._events, deque()
-        yield from events
-        if self._error is not None:
-            raise self._error
-
-    def close(self) -> None:
-        """Pass over all further bytes, since nobody will poll."""
-        self._is_closed = True
-
-    def _keep(self, events: Iterable[Event]) -> None:
-        try:
-            self._events.extend(() if self._is_closed else events)
-        except Exception as error:  # The job's output has to flow on.
-            self._error = error
-            self._is_closed = True

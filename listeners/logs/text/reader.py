@@ -1,8 +1,13 @@
-"""Reading a log that is text, and telling from its beginning whether it is a table, JSON, or what a script printed."""
+"""Reading a log that is text, from a file or from a job's output.
 
+A file's beginning tells whether it is a table, JSON, or what a script printed.
+"""
+
+import codecs
 import io
 import json
 import re
+import threading
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -130,6 +135,52 @@ class TextReader(Reader):
         if final and self._decoder.getstate()[1] % 2:  # It holds a last carriage return back.
             text += "\r" if self._parser.keeps_line_ends else "\n"
         return self._parser.feed(text)
+
+
+class StreamReader(Reader):
+    """Reads a job's output, which other threads hand it as bytes. It keeps only the events, until the next poll."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._parser = PrintedParser(request)
+        self._lock = threading.Lock()
+        self._events: deque[Event] = deque()
+        self._error: Exception | None = None
+        self._is_closed = False
+        self._open_streams = 0
+
+    def add_stream(self) -> Callable[[bytes], None]:
+        """A function that takes the bytes of one stream, and no bytes at its end. It never raises."""
+        decoder = codecs.getincrementaldecoder("utf-8-sig")("replace")
+        screen = Screen(self._request)
+        self._open_streams += 1
+
+        def take(data: bytes) -> None:
+            with self._lock:
+                self._keep(self._parser.read(screen.feed(decoder.decode(data)) if data else screen.finish()))
+                if not data:
+                    self._open_streams -= 1
+
+        return take
+
+    def poll(self, *, final: bool) -> Iterator[Event]:
+        with self._lock:
+            self._keep(self._parser.release(final=final or not self._open_streams))
+            events, self._events = self._events, deque()
+        yield from events
+        if self._error is not None:
+            raise self._error
+
+    def close(self) -> None:
+        """Pass over all further bytes, since nobody will poll."""
+        self._is_closed = True
+
+    def _keep(self, events: Iterable[Event]) -> None:
+        try:
+            self._events.extend(() if self._is_closed else events)
+        except Exception as error:  # The job's output has to flow on.
+            self._error = error
+            self._is_closed = True
 
 
 def _parser_for(path: Path, request: Request, head: bytes, *, must_choose: bool) -> Parser | None:

@@ -13,7 +13,7 @@ from resultbus.listeners import LogError, read_log
 from resultbus.listeners.logs.base import MAX_LINE, Request
 from resultbus.listeners.logs.reading import Log
 from resultbus.listeners.logs.text import printed
-from resultbus.listeners.logs.text.printed import StreamReader
+from resultbus.listeners.logs.text.reader import StreamReader
 from resultbus.policies import replay
 from support import readers
 from support.cli import resultbus

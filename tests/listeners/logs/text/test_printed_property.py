@@ -9,7 +9,7 @@ from pathlib import Path
 from resultbus.listeners import LogError
 from resultbus.listeners.logs.base import Request
 from resultbus.listeners.logs.reading import Log
-from resultbus.listeners.logs.text.printed import StreamReader
+from resultbus.listeners.logs.text.reader import StreamReader
 
 PREFIXES = [
     "",
