@@ -189,9 +189,9 @@ class Stopper(Policy):
         return divergence_checks_of(_named_members(self))
 
     def possible_onsets(self, step: int) -> range:
-        """The steps up to the one after `step` that a later stop may name as its `onset`.
+        """The range in which the `onset` of a later stop may lie, as far as the values up to `step` tell.
 
-        Under `recover`, the run keeps checkpoints from before them. A stopper that combines others has theirs.
+        Under `recover`, the run keeps checkpoints from before it. A stopper that combines others has theirs.
         """
         spans = [call(Stopper.possible_onsets, member, step) for member in _named_members(self)]
         spans = spans or [range(step, step + 1)]
@@ -210,6 +210,23 @@ class CountsPatience(Protocol):
     def patience_left(self) -> int:
         """How many more evaluations may pass without an improvement."""
         ...
+
+
+@runtime_checkable
+class SuspectsTrouble(Protocol):
+    """A trigger of `recover` that needs several values to be sure, as `Blowup` does."""
+
+    def suspects_since(self, step: int) -> bool:
+        """Whether trouble that began at `step` or earlier is still going on."""
+        ...
+
+
+@runtime_checkable
+class WaitsForRollback(Protocol):
+    """A stopper that holds its stop back while a rollback may yet cure the trouble, as `EarlyStopping` does."""
+
+    def wait_while(self, may_go_back: Callable[[int], bool]) -> None:
+        """Do not stop while `may_go_back` says so for the step at which the stop became due."""
 
 
 @runtime_checkable

@@ -22,6 +22,7 @@ from .base import (
     KeepsTime,
     Policy,
     Stopper,
+    WaitsForRollback,
     alternatives_of,
     call,
     divergence_checks_of,
@@ -91,7 +92,7 @@ def build_policies(config: PolicyConfig, tracker: ResultTracker, clock: Clock = 
     if rules is not None and config.recover is not None:
         recovery = Recovery(tracker, config.recover, triggers, [*deciding.values()])
         for stopper in with_named_members(stoppers):
-            if isinstance(stopper, EarlyStopping):
+            if isinstance(stopper, WaitsForRollback):
                 stopper.wait_while(recovery.may_go_back)
         stoppers, rules = [*stoppers, recovery], replace(rules, recovery=recovery)
     policies = PolicySet(
@@ -126,9 +127,8 @@ def policies_outside_a_run(
 
 def _is_slow_to_tell(stopper: object) -> bool:
     """Whether it tells of diverged weights, with an onset that may lie before the step at which it does."""
-    return getattr(type(stopper), "possible_onsets", None) is not Stopper.possible_onsets and bool(
-        divergence_checks_of([stopper])
-    )
+    dates_back = getattr(type(stopper), "possible_onsets", None) is not Stopper.possible_onsets
+    return dates_back and bool(divergence_checks_of([stopper]))
 
 
 def _check_recovery(config: PolicyConfig, triggers: Sequence[Stopper], stoppers: Sequence[Stopper]) -> None:

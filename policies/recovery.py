@@ -14,10 +14,9 @@ from ..listeners.view import MetricView
 from ..trackers.base import ResultTracker
 from ..trackers.events import RolledBack, SteppedBack
 from ..trackers.values import STEP_LIMIT
-from .base import Stop, Stopper, Until, all_idle_until, call, divergence_checks_of, listeners_of
+from .base import Stop, Stopper, SuspectsTrouble, Until, all_idle_until, call, divergence_checks_of, listeners_of
 from .config import RecoverConfig
 from .keepers import Saved
-from .stoppers.blowup import Blowup
 
 # The second serves if the first is damaged, or if the trouble was in its weights already.
 _TARGETS_KEPT = 2
@@ -44,6 +43,7 @@ class Recovery(Stopper):
         self.find_saved: Callable[[], Saved] = dict
         """Whoever saves the checkpoints sets this."""
         self._rankings = rankings
+        self._suspecting = [each for each in self.when if isinstance(each, SuspectsTrouble)]
         tracker.bus.subscribe(self._hear_rollback, RolledBack)
         tracker.bus.subscribe(self._hear_step_back, SteppedBack)
 
@@ -59,7 +59,7 @@ class Recovery(Stopper):
     def may_go_back(self, step: int) -> bool:
         """Whether trouble that was there at `step` may yet lead to a rollback. A `blowup` takes time to be sure."""
         has_attempt = len(self.rollbacks) < self.config.attempts
-        return has_attempt and any(isinstance(each, Blowup) and each.suspects_since(step) for each in self.when)
+        return has_attempt and any(each.suspects_since(step) for each in self._suspecting)
 
     def steps_to_keep(self, saved: Saved) -> set[int]:
         """Those that a later rollback may need."""

@@ -181,19 +181,11 @@ def holds_weights(state: object) -> bool:
 def _goes_back(name: str, item: Item) -> bool:
     """Whether `item` is part of what is trained, and not of how far training has got. Raises if it cannot tell."""
     inner = of_this_rank(item)
-    if (
-        _is_module(inner)
-        or isinstance(inner, ShardedSaver)
-        or hasattr(inner, "param_groups")
-        or hasattr(inner, "get_scale")
-    ):
+    is_optimizer_or_scaler = hasattr(inner, "param_groups") or hasattr(inner, "get_scale")
+    if _is_module(inner) or isinstance(inner, ShardedSaver) or is_optimizer_or_scaler:
         return True
-    if (
-        is_generator(item)
-        or hasattr(inner, "__iter__")
-        or hasattr(inner, "optimizer")
-        or _NAME_OF_PROGRESS.search(name)
-    ):
+    is_loader_or_scheduler = hasattr(inner, "__iter__") or hasattr(inner, "optimizer")
+    if is_generator(item) or is_loader_or_scheduler or _NAME_OF_PROGRESS.search(name):
         return False
     if _NAME_OF_WEIGHTS.search(name) or average_among([name]):
         return True

@@ -94,7 +94,7 @@ class LoopDriver:
 
     @property
     def blowup_keys(self) -> set[str]:
-        """Internal. The keys that rank nothing and of which each value is judged, so that each step can log one."""
+        """Internal. The keys that a `blowup` watches, but not those that decide the best. Log them at every step."""
         policies = self._policies
         return policies.keys_judged_singly - {view.selection.key for view in policies.deciding_views}
 
