@@ -19,8 +19,8 @@ _CALLBACK_MODULES = {
     "xgboost": "xgboost",
 }
 FRAMEWORKS = tuple(_CALLBACK_MODULES)
-_OTHER_NAMES = {"sb3": "stable_baselines3", "stable-baselines3": "stable_baselines3"}
-_LOGGER_MODULES = {"accelerate": "accelerate", "fabric": "lightning.logger", "lightning": "lightning.logger"}
+_OTHER_NAMES = {"sb3": "stable_baselines3"}
+_LOGGER_MODULES = {"accelerate": "accelerate", "lightning": "lightning.logger"}
 _ENTRY_POINT_GROUP = "resultbus.frameworks"
 
 

@@ -84,7 +84,7 @@ def test_an_off_policy_algorithm_resumes_with_its_replay_buffer_and_ships_withou
     config = {"dir": "run", "resume": True, "trackers": [], "checkpoints": checkpoints}
     for total in (200, 400):
         with start(config) as run:
-            callback, environment = run.callback("stable-baselines3"), make_vec_env("CartPole-v1", seed=0)
+            callback, environment = run.callback("sb3"), make_vec_env("CartPole-v1", seed=0)
             settings = {"buffer_size": 1000, "learning_starts": 50}
             path = callback.resume_path
             model = DQN.load(path, environment) if path else DQN("MlpPolicy", environment, **settings)

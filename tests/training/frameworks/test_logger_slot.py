@@ -64,7 +64,7 @@ def test_alone_it_records_all_and_lightnings_own_files_stay_out_of_the_runs():
 
 def test_fabric_logs_through_it_and_the_run_decides():
     with new_run(checkpoints=False) as run:
-        fabric = lightning.Fabric(accelerator="cpu", loggers=run.logger("fabric"))
+        fabric = lightning.Fabric(accelerator="cpu", loggers=run.logger("lightning"))
         for step in run.steps(3):
             fabric.log("val_loss", torch.tensor(abs(step - 2.0)))
     assert run.best == (2, 0)
