@@ -212,8 +212,11 @@ class Records:
                         f"{key!r} goes by {self._axes[key]!r} and by {step_field!r}; choose with --step-column"
                     )
         self.count += 1
+        step = self.count if self._step is None else self._step
+        if split:
+            self._splits.note_row(split, step, metrics)
         if metrics:
-            yield MetricsLogged(FrozenDict(metrics), self.count if self._step is None else self._step, time=time or 0.0)
+            yield MetricsLogged(FrozenDict(metrics), step, time=time or 0.0)
 
     def require_step_column(self) -> None:
         chosen = self._request.step_column

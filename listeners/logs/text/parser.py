@@ -133,6 +133,24 @@ class Splits:
         self._request = request
         self._wanted = {letters(key): key for key in request.keys}
         self._first: dict[str, str] = {}
+        self._has_trained = False
+        self._evaluations = self._repeats = 0
+        self._evaluated_step: int | None = None
+
+    def note_row(self, split: str, step: int, keys: Iterable[str]) -> None:
+        """Raises if the monitored evaluations keep sharing a step, though training has gone on between them."""
+        if split.startswith("train"):
+            self._has_trained = True
+        elif self._has_trained and (key := next((key for key in keys if key in self._request.keys), None)):
+            self._evaluations += 1
+            self._repeats += step == self._evaluated_step
+            self._has_trained, self._evaluated_step = False, step
+            # A job that is resumed may repeat one now and then.
+            if self._repeats > 1 and 3 * self._repeats > self._evaluations and self._request.step_column is None:
+                raise AmbiguousLogError(
+                    f"{key!r} is evaluated more than once at step {step}, with training in between. To count each "
+                    f"evaluation, say --step-column {ROW}; to count the last at each step, name the step's column"
+                )
 
     def key(self, name: str, split: str) -> str:
         """The first split has the plain `name`, and a later one such as ``val acc``. Raises if `name` is monitored."""

@@ -356,6 +356,8 @@ class _Rows:
             self._omits_steps = step == 0
         elif self._omits_steps:
             step = self._count
+        if split:
+            self._splits.note_row(split, step, metrics)
         return MetricsLogged(FrozenDict(metrics), step, loop_step, time=time) if metrics else None
 
     def _value_in(self, cells: list[str], column: int, key: str, *, is_needed: bool) -> float | None:

@@ -302,6 +302,21 @@ def test_rows_and_records_of_two_splits_are_two_series_as_printed_lines_are(form
     assert request.of_training == {"acc": "train acc"}
 
 
+@pytest.mark.parametrize("form", ["epoch,phase,acc\n{},{},{}", '{{"epoch": {}, "phase": "{}", "acc": {}}}'])
+def test_evaluations_that_keep_sharing_a_step_are_refused_but_not_one_that_a_resume_repeats(form):
+    header, _, row = form.rpartition("\n")
+
+    def log(*epochs):
+        pairs = [((epoch, "train", 9.5), (epoch, "val", number / 8)) for number, epoch in enumerate(epochs, 1)]
+        return "\n".join([header, *(row.format(*cells) for pair in pairs for cells in pair), ""]).lstrip()
+
+    with pytest.raises(LogError, match="evaluated more than once at step 2, with training in between"):
+        points(log(1, 1, 2, 2), "val acc", skips_bad_lines=True)
+    assert points(log(1, 1, 2, 2), "val acc", step_column="row") == [(2, 0.125), (4, 0.25), (6, 0.375), (8, 0.5)]
+    assert points(log(1, 1, 2, 2), "val acc", step_column="epoch")[-1] == (2, 0.5)
+    assert points(log(1, 1, 2, 3, 4, 4), "val acc")[-1] == (4, 0.75)
+
+
 def test_the_lines_of_an_earlier_job_are_no_series_beside_those_of_the_next():
     log = Log(write("out.txt", two("old: step {} acc {}") + "Reloaded: acc 0.9\n"), Request(["acc"]))
     log.skip_existing()
