@@ -163,8 +163,10 @@ class Replayer:
         self.readings = log.request.readings
         self._unheard_rollbacks = deque(tracks.rollbacks)
         loop = tracks.first_loop
-        if self._owes_save and loop and loop.first_step == 1 and loop.last_step is not None:
-            self._saved[0], self._owes_save = Circumstances(NO_STEPS, True), False  # `run.steps` saves its start.
+        # `run.steps` saves its start. If a kill has made that loop void, only a rollback to its start shows it.
+        began_with_steps = loop is not None and loop.first_step == 1 and loop.last_step is not None
+        if self._owes_save and (began_with_steps or any(each.target == 0 for each in tracks.rollbacks)):
+            self._saved[0], self._owes_save = Circumstances(NO_STEPS, True), False
         self._began = min(filter(None, [tracks.first_time, log.request.started_at]), default=0.0)
         return tracks
 

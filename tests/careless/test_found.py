@@ -516,3 +516,13 @@ def test_a_step_that_is_refused_after_a_rollback_leaves_the_target_its_score():
         with pytest.raises(StepError, match="has reached step 2"):
             run.end_step(1)
     assert run.best == (1, 1)
+
+
+def test_replay_knows_the_start_that_a_killed_job_has_saved():
+    with killed_at_copy() as kill, training(recover=ON_PLATEAU, resume=True) as run:
+        train(run, 0, 1.0)
+        for _ in run.steps(1):
+            kill()
+    with training(recover=ON_PLATEAU, resume=True) as run:
+        own_loop(run, [2.0])
+    assert rollbacks(run) == [(1, 0, 1)]
