@@ -47,7 +47,7 @@ from .deciding import Decider
 from .evaluator.scores import LateScores
 from .experiment import Experiment
 from .means import Means
-from .rollbacks import Rollbacks
+from .rollbacks import Rollbacks, end_scaling
 from .step_values import StepValues
 from .timekeeping import Timekeeper
 from .verdicts import NOTHING, Verdict, Verdicts
@@ -519,6 +519,8 @@ class Loop:
         self.experiment.require_same()
         if self.rollbacks:
             self.rollbacks.begin()
+        else:
+            end_scaling(self.registry)
         for params in self.registry.settings.begin_training():
             self._tracker.log_params(params)
         with self._tracker.bus.lock, uninterrupted:

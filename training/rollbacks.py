@@ -25,6 +25,7 @@ from .checkpoints.averages import average_among
 from .checkpoints.items import FrameworkSaver, Item, Saver, is_generator, leaves_of, of_this_rank
 from .checkpoints.loader import Loader
 from .checkpoints.manager import CheckpointManager
+from .checkpoints.registry import Registry
 from .checkpoints.settings import optimizers_in
 from .checkpoints.sharding import ShardedSaver
 from .rates import ScaledRates, has_rates, keeping_schedules
@@ -171,6 +172,16 @@ class Rollbacks:
         with suppress(ConfigError):  # More may be registered, and `begin` says what is wrong by then.
             if factor != 1 and (optimizers := optimizers_in(self._parts())):
                 self._scaling = ScaledRates(optimizers, factor).hooks
+
+
+def end_scaling(registry: Registry) -> None:
+    """Call this when a loop without `recover` begins. It trains at the optimizer's own rate, whatever came before."""
+    factors, registry.lr_factors = registry.lr_factors, None
+    if factors and registry.ranks.is_main:
+        report(
+            f"rollbacks had scaled the learning rate by {factors[1]:g}. This job has no `recover`, so it trains at "
+            "the unscaled rate"
+        )
 
 
 def holds_weights(state: object) -> bool:

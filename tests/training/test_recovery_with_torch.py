@@ -69,6 +69,13 @@ def test_a_resumed_loop_of_ones_own_has_the_scaled_rate_in_its_first_step():
     assert rates_used("none", config_with(), 10, is_own=True) == pytest.approx({9: 0.5, 10: 0.5})
 
 
+def test_a_job_without_recover_says_once_that_its_rate_is_unscaled(reports):
+    rates_used("none", config_with(), 8, [3, 7])
+    for last in (9, 10):
+        assert rates_used("none", config_with() | {"recover": None}, last) == pytest.approx({last: 1})
+    assert sum("had scaled the learning rate by 0.5" in report for report in reports()) == 1
+
+
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_the_schedule_goes_on_and_is_scaled_from_the_second_attempt_also_after_a_resume(schedule):
     healthy = rates_used(schedule, {"trackers": []}, 16)
