@@ -1,6 +1,6 @@
 """Reading what a script has printed. docs/logs.md has the main rules.
 
-This finds the series of each named number. `printed_sifting.py` says whether and when it counts.
+This finds the series of each named number. `printed_settling.py` says whether and when it counts.
 """
 
 import functools
@@ -26,7 +26,7 @@ from ...printed_line import (
 from ...printed_series import EXAMPLE_LENGTH, Source, Wanted, best_fit
 from ..base import LogError, Request
 from .parser import ROW, Parser, unknown_step_column
-from .printed_sifting import Found, Metric, Series, Sifter
+from .printed_settling import Found, Metric, Series, Settler
 from .printed_steps import HIGHEST_COUNT, Counters
 from .screen import Line, Screen, Tables, is_rule, may_be_row
 
@@ -107,7 +107,7 @@ class PrintedParser(Parser):
         self._tables = Tables()
         self._plans: dict[Shape, _Plan] = {}
         self._planned = 0
-        self._sifter = Sifter(request, self._counters, on_regrouping=self._plans.clear)
+        self._settler = Settler(request, self._counters, on_regrouping=self._plans.clear)
         self._above = ""
         """The latest line that may be a header."""
         self._under_way: tuple[Shape, list[str], Line] | None = None
@@ -124,7 +124,7 @@ class PrintedParser(Parser):
 
     def read(self, lines: Iterable[Line]) -> Iterator[MetricsLogged]:
         """The events that `lines` settle."""
-        time_of = self._sifter.time_of
+        time_of = self._settler.time_of
         for line in lines:
             if not line.text:
                 continue
@@ -134,7 +134,7 @@ class PrintedParser(Parser):
             if event is None:
                 self._end_stretch()
                 self._read_line(*read_line(text, numbers, self._step_name), line)
-                yield from self._sifter.take_events()
+                yield from self._settler.take_events()
             elif event.metrics:
                 yield event
         self._end_stretch()
@@ -147,20 +147,20 @@ class PrintedParser(Parser):
             raise LogError(
                 "has no line that the pattern finds a number in" if self._request.pattern else _NOTHING_FOUND
             )
-        if final and self._step_name is not None and not self._sifter.has_steps:
+        if final and self._step_name is not None and not self._settler.has_steps:
             raise unknown_step_column(self._step_name, self._request.seen)
 
     def release(self, *, final: bool) -> Iterator[MetricsLogged]:
         """The events that cannot wait any longer."""
         if final:
             self._end_evaluation()
-        self._sifter.release(final=final)
-        yield from self._sifter.take_events()
+        self._settler.release(final=final)
+        yield from self._settler.take_events()
 
     def drop_unfinished_line(self) -> None:
         self._screen.drop_unfinished_line()
         self._under_way = None
-        for metric in self._sifter.metrics.values():
+        for metric in self._settler.metrics.values():
             metric.begin_job()
 
     # From a line to its named numbers
@@ -186,7 +186,7 @@ class PrintedParser(Parser):
         if shape.has_means:
             self._follow_evaluation(shape, numbers, line)
         elif shape.values or shape.counts or shape.others:
-            if self._under_way and (shape.counts or shape.position is not None or not self._sifter.has_steps):
+            if self._under_way and (shape.counts or shape.position is not None or not self._settler.has_steps):
                 self._end_evaluation()
             found = self._read_numbers(shape, numbers, line)
             if shape is self._shape and shape.counts == previous.counts and not (plan.may_be_row or line.may_change):
@@ -201,7 +201,7 @@ class PrintedParser(Parser):
             return None
         counter = self._counters.likeliest
         count = next((count for count in shape.counts if count.counter == counter), None)
-        if count is None or counter not in self._counters.own or self._sifter.needs_each_line:
+        if count is None or counter not in self._counters.own or self._settler.needs_each_line:
             return None
         own = int(self._counters.own[count.counter])
         step = found[0][1].step if found else own
@@ -228,7 +228,7 @@ class PrintedParser(Parser):
                 series.number = series.metric.latest = stretch.numbers[source.value.at]
                 series.metric.latest_counts = self._counters.own
                 series.count += stretch.length
-                self._sifter.note(series, series.step, stretch.line.number, stretch.length)
+                self._settler.note(series, series.step, stretch.line.number, stretch.length)
 
     def _plan(self, shape: Shape, text: str) -> _Plan:
         if plan := self._plans.get(shape):
@@ -275,9 +275,9 @@ class PrintedParser(Parser):
         found = self._values_in(shape, numbers, line)
         if line.may_change and _BAR_AT_ZERO.search(line.text):
             found = self._without_last_steps(found, shape, line)
-        self._sifter.count_line(shape, numbers, has_values=bool(found))
+        self._settler.count_line(shape, numbers, has_values=bool(found))
         if found:
-            self._sifter.place(found, line)
+            self._settler.place(found, line)
         return found
 
     def _values_in(self, shape: Shape, numbers: list[str], line: Line) -> list[Found]:
@@ -302,7 +302,7 @@ class PrintedParser(Parser):
         source, request = Source(value, shape), self._request
         wanted = best_fit(self._wanted, source) if self._wanted else None
         key = wanted.key if wanted else value.labelled
-        metric = self._sifter.metrics.get(key)
+        metric = self._settler.metrics.get(key)
         amount = as_number(number) or 0.0
         # `val_loss = 0.0` is source code, unless real values came in that form before it.
         is_placeholder = shape.is_assignment and (math.isinf(amount) or amount.is_integer())
@@ -314,7 +314,7 @@ class PrintedParser(Parser):
         if wanted is None and key not in request.seen and len(request.seen) >= _MOST_NAMES:
             request.report_once("names", f"a printed log has more than {_MOST_NAMES:,} names; the rest are left out")
         elif (wanted or key not in request.keys) and request.needs(key):
-            metric = metric or self._sifter.metrics.setdefault(key, Metric(key, wanted))
+            metric = metric or self._settler.metrics.setdefault(key, Metric(key, wanted))
             if series := metric.series_of(source, line, is_loose=line.may_change or request.pattern is not None):
                 known[value.at] = (source, series)
             else:
@@ -325,14 +325,14 @@ class PrintedParser(Parser):
         """Unless the key has had decimal points, in which case the line is only garbled."""
         has_comma = _DECIMAL_COMMA.fullmatch(number) and as_number(number) is None
         wanted = best_fit(self._wanted, source) if has_comma else None
-        metrics = self._sifter.metrics
+        metrics = self._settler.metrics
         if wanted and not (wanted.key in metrics and "." in metrics[wanted.key].latest):
             raise LogError(f"line {line.number}: {wanted.key!r} is {number}; print it with a decimal point")
 
     def _without_last_steps(self, found: list[Found], shape: Shape, line: Line) -> list[Found]:
         """A bar at zero shows the values of the step before. Rich's may show them only now."""
         if any(count.counter == self._counters.likeliest for count in shape.counts):
-            self._sifter.place([each for each in found if each[1].axis.counter is None], line)
+            self._settler.place([each for each in found if each[1].axis.counter is None], line)
         for _, series, _, value in found:
             if series.drawn:
                 series.drawn = series.drawn._replace(value=value)

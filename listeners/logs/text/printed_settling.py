@@ -157,7 +157,7 @@ class Metric:
             raise LogError(self.problem)
 
 
-class Sifter:
+class Settler:
     """Turns the values of series into events. It calls `on_regrouping` when lines may now belong to other series."""
 
     def __init__(self, request: Request, counters: Counters, on_regrouping: Callable[[], object]) -> None:
