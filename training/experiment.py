@@ -18,10 +18,11 @@ from ..common.text import matches
 from ..listeners.selection import MetricSelection
 from ..trackers.base import ResultTracker
 from ..trackers.events import OWN_PREFIX, ExperimentDescribed, MetricsLogged, ParamsLogged, frozen
-from ..trackers.journal.format import mentions
+from ..trackers.journal.format import read_from
 from ..trackers.journal.state import RunState
 from ..trackers.values import to_params
 from .config.models import RunConfig
+from .timekeeping import is_of_script
 
 _MOST_LISTED = 10
 _NOT_SET = "not set"
@@ -67,7 +68,8 @@ class Precedent:
             return None
         # A fork has a checkpoint before it has trained.
         has_trained = state.last_loop is not None if state.config.get("keep_step") else state.has_trained
-        if not has_trained and not mentions(journal, MetricsLogged, 0, journal.stat().st_size):
+        keys = (key for event, _ in read_from(journal, 0) if type(event) is MetricsLogged for key in event.metrics)
+        if not has_trained and not any(map(is_of_script, keys)):
             return None
         logged = {key: {_text(value)} for key, value in state.params.items()}
         for _, replaced in state.replaced_params:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from time import time
 
@@ -16,6 +17,7 @@ from ..trackers.events import (
     FrozenDict,
     LoopEnded,
     LoopStarted,
+    MediaLogged,
     MetricsLogged,
     RunEnded,
     RunResumed,
@@ -27,6 +29,7 @@ from ..trackers.journal.state import RunState
 from ..trackers.journal.void import valid_events
 from .host import own_command
 from .loop import Loop
+from .timekeeping import is_of_script
 
 
 class Visit:
@@ -60,7 +63,7 @@ class Visit:
         steps: dict[str, tuple[int, int]] = {}
         for event in valid_events(read_from(journal, 0), self._earlier.voids_in(journal)):
             if type(event) is MetricsLogged:
-                for key in event.metrics:
+                for key in filter(is_of_script, event.metrics):
                     steps[key] = steps.get(key, (event.step,))[0], event.step
         tracker, hold_back = self._tracker, self._tracker.hold_back
 
@@ -70,12 +73,20 @@ class Visit:
             if starts_over or any(first < (step or 0) for first, _ in known):
                 self._loop.experiment.require_same()
                 position, since = (0, 0.0) if starts_over else (journal.stat().st_size, time())
+                own = list(self._results_of_this_job()) if starts_over else []
                 tracker.emit(RunResumed(None, position, since))
                 self._note_training()
+                for event in own:  # The resume has made them void too.
+                    tracker.emit(replace(event, time=time()))
             return values if hold_back is None else hold_back(values, step)
 
         tracker.hold_back = confirm_first
         tracker.bus.subscribe(lambda _: steps.clear(), RunEnded)
+
+    def _results_of_this_job(self) -> Iterator[MetricsLogged | MediaLogged]:
+        for event, _ in read_from(self._journal, self._end_of_earlier):
+            if type(event) is MediaLogged or (type(event) is MetricsLogged and any(map(is_of_script, event.metrics))):
+                yield event
 
     def kept_status(self, status: Status) -> Status | None:
         """The run's status after this job has ended as `status`, or None if the job's end is the run's."""

@@ -18,6 +18,7 @@ from resultbus.trackers import (
     ConfigError,
     ExperimentDescribed,
     LoopStarted,
+    MediaLogged,
     MetricsLogged,
     ResultbusError,
     RunEnded,
@@ -34,6 +35,7 @@ from support.ranks import launch
 
 RUN = {"dir": "runs/a", "resume": True}
 PARAMS = {"lr": 0.1, "model": {"layers": [4, 2], "clip": NAN}}
+TIMER = {"type": "timer", "duration": "1h"}
 EVERY_2 = {"save": {"type": "every", "frequency": 2}}
 
 
@@ -477,6 +479,40 @@ def test_a_score_that_is_logged_again_takes_no_curve_from_a_run_that_only_logs()
                 run.log_metrics({"loss": loss})
             run.log_metrics({"test/accuracy": 1})
     assert values_of("loss") == [3, 2]
+
+
+def test_a_timers_totals_are_no_curve_that_a_later_job_begins_again():
+    for values in ({1: "loss", 2: "loss"}, {3: "loss", 4: "loss"}, {0: "test/accuracy"}):
+        with start(RUN | {"trackers": [], "stop": TIMER}) as run:
+            for step, key in values.items():
+                run.log_metrics({key: step}, step)
+                run.should_stop()
+    assert (values_of("loss"), values_of("test/accuracy")) == ([1, 2, 3, 4], [0])
+
+
+def test_a_job_that_starts_a_curve_over_keeps_what_it_has_logged_before():
+    for number in (1, 2):
+        with start(RUN | {"trackers": ["csv", "tensorboard"]}) as run:
+            run.log_metrics({"baseline": number}, 2)
+            run.log_text("notes", f"job {number}")
+            for step in (1, 2):
+                run.log_metrics({"loss": number}, step)
+    assert (values_of("baseline"), values_of("loss")) == ([2], [2, 2])
+    [notes] = [event for event in read_log("runs/a") if type(event) is MediaLogged]
+    assert Path("runs/a", notes.path).read_text() == "job 2"
+    assert readers.from_csv("runs/a/metrics.csv").series["baseline"] == [(2, 2)]
+    assert readers.from_tensorboard("runs/a/tensorboard").series["baseline"] == [(2, 2)]
+
+
+@pytest.mark.parametrize(("config", "params"), [({"stop": TIMER}, {}), ({}, {"metrics": ["accuracy"]})])
+def test_a_job_that_fails_before_any_result_binds_the_run_to_nothing(config, params):
+    with pytest.raises(FileNotFoundError), start(RUN | config | {"params": params | {"data": "tpyo"}}):
+        raise FileNotFoundError
+    with start(RUN | config | {"params": params | {"data": "typo"}}) as run:
+        run.register(model=Model())
+        for _ in run.steps(1):
+            run.log_metrics({"loss": 1})
+    assert row()["params"]["data"] == "typo"
 
 
 # Runs that were cleaned
