@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common import process
+from ..common.anchor import Place
 from ..common.errors import FailureReporter, report
 from ..common.plain import to_text
 from ..common.secrets import redact_command
@@ -73,7 +74,7 @@ def own_command() -> str:
 
 
 def _versions() -> FrozenDict[str]:
-    imported = ["resultbus", *(name for name in _FRAMEWORKS if name in sys.modules)]
+    imported = ["resultbus", *(name for name in _FRAMEWORKS if sys.modules.get(name))]
     found = {name: version for name in imported if (version := _version_of(name))}
     return FrozenDict({"python": platform.python_version()} | found)
 
@@ -135,7 +136,7 @@ class SystemSampler:
 
     def __init__(self, run: ResultTracker, folder: Path, seconds: float, step_of_run: Callable[[], int]) -> None:
         self._run = run
-        self._folder = folder
+        self._folder = Place(folder)
         self._seconds = seconds
         self._step_of_run = step_of_run
         self._owner_pid = process.pid
@@ -163,7 +164,7 @@ class SystemSampler:
                     report(f"system_metrics has no GPU figures, and keeps trying: {error}")
                 has_missed_gpus = True
             try:
-                self._log(_of_the_machine(self._folder) | gpus)
+                self._log(_of_the_machine(self._folder.path) | gpus)
             except Exception as error:
                 report_failure(error)
 

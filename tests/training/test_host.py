@@ -71,6 +71,13 @@ def test_mlflow_gets_its_own_tags(commit, sqlite_uri, monkeypatch):
     assert tags["resultbus.host"] == socket.gethostname()
 
 
+def test_a_framework_whose_import_is_blocked_has_no_version(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    run, _ = train([1])
+    [job] = [event for event in read_journal(run.dir) if type(event) is JobDescribed]
+    assert "tensorflow" not in job.versions
+
+
 def test_without_git_the_rest_is_recorded(commit, monkeypatch):
     monkeypatch.chdir("code")
     monkeypatch.setenv("PATH", "")

@@ -50,6 +50,13 @@ def test_missing_gpu_figures_are_reported_once_and_the_others_go_on(monkeypatch,
     assert [cause in message for message in reports()] == [True]
 
 
+def test_the_samples_go_on_in_a_folder_that_is_moved():
+    with start({"dir": "run", "system_metrics": 0.01, "trackers": ["memory"]}) as run:
+        Path("run").rename("moved")
+        await_samples(run, 3)
+    assert len(samples_in("moved")) >= 3
+
+
 @pytest.mark.heavy
 def test_tensorboard_keeps_each_sample_of_each_job():
     config = {"dir": "run", "resume": True, "trackers": ["memory", "tensorboard"], "system_metrics": 0.02}
