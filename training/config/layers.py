@@ -15,7 +15,7 @@ from ...common.settings.masked import note_secrets, texts_in
 from ...common.spelling import meant_by
 from ...policies.config import read_as
 from .files import MAX_DEPTH, check_finite, parse_yaml, read_config
-from .models import RunConfig, as_settings
+from .models import RunConfig, as_settings, tags_by_name
 
 Layer = str | os.PathLike[str] | Mapping[str, Any] | RunConfig
 Place = Sequence[str | int]
@@ -25,7 +25,7 @@ Overrides = Mapping[str, Any] | Iterable[str]
 _ENVIRONMENT_PREFIX = "RESULTBUS_"
 # Kubernetes sets these for each service, and one may well be called resultbus.
 _OF_A_SERVICE = re.compile(r".*_(SERVICE_(HOST|PORT.*)|PORT_\d+_(TCP|UDP|SCTP).*)=.*|.*_PORT=(tcp|udp|sctp)://.*")
-_LISTS = ("trackers", "stop", "alert", "checkpoints.save", "checkpoints.keep", "resume_items", "may_change")
+_LISTS = re.compile(r"trackers|stop|alert|resume_items|may_change|checkpoints\.(save|keep)|recover\.(when|items)")
 _LONGEST_PATH = 1000
 _DEEPEST_SETTING = 4  # As in checkpoints.keep.0.keep.
 _TEXTS = re.compile(r"dir|name|from_checkpoint|tags\..+")
@@ -259,7 +259,10 @@ def _split(path: str, separator: str) -> tuple[str, ...]:
 
 
 def _value_of(text: str, path: tuple[str, ...]) -> object:
-    """Lists, mappings, quoted text, numbers, true, false and null are read as YAML. The rest is the text as it is."""
+    """Lists, mappings, quoted text, numbers, true, false and null are read as YAML.
+
+    The rest is the text as it is, or for a setting that is a list, the names between its commas.
+    """
     key = ".".join(path)
     trimmed = text.strip()
     with located(*path):
@@ -269,7 +272,7 @@ def _value_of(text: str, path: tuple[str, ...]) -> object:
             return text
         if trimmed.startswith(("[", '"', "'")) or re.match(r"\{(\}|.*:)", trimmed):
             return parse_yaml(trimmed)
-        if key in _LISTS or (path[0] != "params" and path[-1] in ("metrics", "signals")):
+        if _LISTS.fullmatch(key) or (path[0] != "params" and path[-1] in ("metrics", "signals")):
             return [name.strip() for name in trimmed.split(",") if name.strip()]
         return parse_yaml(trimmed.lower()) if _SCALAR.fullmatch(trimmed) else text
 
@@ -294,6 +297,8 @@ class _Merger(Walker):
         before, after = as_settings(old), as_settings(value)
         if after is None and path in (("params",), ("tags",)):  # In YAML, a heading with nothing under it.
             return old
+        if path == ("tags",) and isinstance(after, Mapping):
+            before = tags_by_name(before)
         if not isinstance(before, Mapping) or not isinstance(after, Mapping):
             return value
         before, after = cast("Mapping[Any, Any]", before), cast("Mapping[Any, Any]", after)
@@ -312,8 +317,10 @@ def _with_value(node: object, path: Sequence[str], value: object, above: Keys = 
         return _Merger(node, above).convert(value)
     name, *rest = path
     node = as_settings(node)
+    if above == ("tags",) and not name.isdecimal():
+        node = tags_by_name(node)
     with located(name):
-        if isinstance(node, list | tuple) or (name.isdecimal() and ".".join(above) in _LISTS):
+        if isinstance(node, list | tuple) or (name.isdecimal() and _LISTS.fullmatch(".".join(above))):
             items = as_list(cast("object", node))
             if not name.isdecimal() or int(name) > len(items):
                 raise ConfigError(f"cannot be overridden: expected a list index from 0 to {len(items)}")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
@@ -20,10 +20,14 @@ from .params import validated
 _FOLDER_NAME = "<name>"
 # In YAML, a heading with nothing under it is null.
 _OR_EMPTY = BeforeValidator(lambda value: {} if value is None else as_settings(value))
-_OR_NAMES = BeforeValidator(
-    lambda value: dict.fromkeys(value, "true") if isinstance(value, list) else value,  # pyright: ignore
-    json_schema_input_type=dict[str, Any] | list[str] | None,
-)
+
+
+def tags_by_name(tags: object) -> object:
+    """A list of names as the mapping that it stands for. Anything else stays as it is."""
+    return dict.fromkeys(cast("list[object]", tags), "true") if isinstance(tags, list) else tags
+
+
+_OR_NAMES = BeforeValidator(tags_by_name, json_schema_input_type=dict[str, Any] | list[str] | None)
 
 
 def _read_mirror_url(value: object) -> str:

@@ -135,6 +135,18 @@ def test_words_reach_lists_and_leave_names_as_text():
     assert (config.name, config.dir, config.tags) == ("1.10", Path("2026"), {"a": "[x"})
 
 
+@pytest.mark.parametrize("when", ["blowup", {"type": "blowup"}])
+def test_words_reach_the_lists_of_recover(when):
+    words = ["recover.when.0.patience_steps=0", "recover.items=model,ema"]
+    recover = resolved({"recover": {"when": when}}, overrides=words).recover
+    assert (recover.when, list(recover.items)) == ([{"type": "blowup", "patience_steps": 0}], ["model", "ema"])
+
+
+def test_tags_by_name_are_added_to_a_list_of_tags():
+    assert resolved({"tags": ["a"]}, RESULTBUS_TAGS__SITE="x").tags == {"a": "true", "site": "x"}
+    assert resolved({"tags": ["a"]}, {"tags": {"site": "x"}}).tags == {"a": "true", "site": "x"}
+
+
 def test_variables_find_keys_in_any_case_apply_a_section_before_its_parts_and_are_unset_when_empty():
     variables = {"STOP__0__STEPS": "4", "STOP": "max_steps", "PARAMS__DROPOUT": "0.5", "TRACKERS": ""}
     config = resolved(**{f"RESULTBUS_{name}": text for name, text in variables.items()})
