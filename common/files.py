@@ -3,6 +3,7 @@
 import codecs
 import functools
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -59,6 +60,14 @@ def replacing(path: Path) -> Generator[Path]:
         rename(partial, path, replace=True)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def link_or_copy(file: Path | str, copy: Path | str) -> None:
+    """For a file that nobody writes into again, such as a checkpoint's. A hard link takes no room and no time."""
+    try:
+        os.link(os.path.realpath(file), copy)
+    except OSError:
+        shutil.copyfile(file, copy)
 
 
 def create_as_private_as(original: os.stat_result, path: Path) -> None:

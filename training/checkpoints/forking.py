@@ -3,7 +3,6 @@
 So a fork needs its source only for a moment, though that may be training and pruning.
 """
 
-import os
 import shutil
 import time
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import ConfigError, ResultbusError
-from ...common.files import rename, sync_file, sync_tree
+from ...common.files import link_or_copy, rename, sync_file, sync_tree
 from ...common.manifest import (
     CHECKPOINT_FOLDER,
     GENERATORS,
@@ -114,17 +113,9 @@ def _copy(original: Path, manifest: Manifest, draft: Path) -> None:
     draft.mkdir(parents=True)
     for item in manifest.items.values():
         if (original / item.path).is_dir():
-            shutil.copytree(original / item.path, draft / item.path, copy_function=_link_or_copy)
+            shutil.copytree(original / item.path, draft / item.path, copy_function=link_or_copy)
         else:
-            _link_or_copy(original / item.path, draft / item.path)
+            link_or_copy(original / item.path, draft / item.path)
     manifest.require_whole(draft)  # Its run may have deleted or slimmed it meanwhile.
     (draft / MANIFEST_NAME).write_bytes(manifest.to_bytes())
     sync_tree(draft)
-
-
-def _link_or_copy(file: Path | str, copy: Path | str) -> None:
-    """A hard link takes no room and no time, and no run ever writes into a checkpoint's file."""
-    try:
-        os.link(os.path.realpath(file), copy)
-    except OSError:
-        shutil.copyfile(file, copy)

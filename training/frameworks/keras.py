@@ -380,7 +380,7 @@ def _rate_of(optimizer: Any) -> _Rate | None:
 def _load_whole(model: Any, folder: Path) -> None:
     if not model.built:
         raise ConfigError("the run resumes, but the model has no weights to load into yet; build it before fit()")
-    if not model.optimizer.built:
+    if model.optimizer is not None and not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
     model.load_weights(folder / _WEIGHTS_FILE)
 

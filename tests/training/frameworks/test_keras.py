@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 
+from resultbus.callbacks import KerasCallback
 from resultbus.listeners import MissingMetricError
 from resultbus.training import start
 from support import LOSS
@@ -55,3 +56,17 @@ def test_a_score_for_each_class_is_refused_as_an_array():
 def test_a_validation_that_comes_later_is_not_called_missing():
     run = fit(new_model(), "adam", fit_options={"validation_freq": 2}, monitor=LOSS | {"metric": "val_loss"})
     assert run.best.step == 2
+
+
+def test_a_model_without_an_optimizer_resumes():
+    class Counting(keras.Sequential):
+        def train_step(self, data):
+            self.weights[0].assign_add(keras.ops.ones_like(self.weights[0]))
+            return {"loss": 1.0}
+
+    for epochs in (1, 2):
+        model = Counting([keras.Input((3,)), keras.layers.Dense(3, kernel_initializer="zeros")])
+        model.compile(optimizer=None)
+        callback = KerasCallback({"dir": "run", "resume": True, "trackers": []})
+        model.fit(INPUTS, TARGETS, epochs=epochs, verbose=0, callbacks=[callback])
+    assert np.array_equal(model.get_weights()[0], np.full((3, 3), 2))

@@ -104,7 +104,9 @@ class RunCheckpoints(pl.callbacks.Checkpoint):
     @property
     def best_model_score(self) -> Any:
         best = self._best()
-        score = best and best.metrics.get(self.callback.run.config["monitor"]["metric"])
+        # A job without a monitor has the best of the earlier jobs.
+        monitor = best and self.callback.run.config.get("monitor")
+        score = best.metrics.get(monitor["metric"]) if best and monitor else None
         return self._theirs("best_model_score", None) if score is None else torch.tensor(score)
 
     def __getattr__(self, name: str) -> Any:

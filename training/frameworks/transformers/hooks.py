@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Generator
@@ -13,6 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ....common.errors import ConfigError
+from ....common.files import link_or_copy
 from ....common.manifest import CheckpointError
 from ....common.secrets import is_secret
 from ....common.versions import check_version
@@ -129,9 +129,10 @@ def go_back(trainer: Any, folder: Path) -> None:
     """In the middle of training, load the model, the optimizer and the loss scale, and forget the unlogged losses."""
     with replacing_weights(trainer):
         load_weights(trainer.model, folder, partly=True, resuming=True)
-    for part, name in ((trainer.optimizer, "optimizer.pt"), (trainer.accelerator.scaler, "scaler.pt")):
-        if part is not None:
-            part.load_state_dict(torch.load(folder / name, map_location="cpu", weights_only=False))
+    load = partial(torch.load, map_location="cpu", weights_only=False)
+    trainer.optimizer.load_state_dict(load(folder / "optimizer.pt"))
+    if trainer.accelerator.scaler is not None and (folder / "scaler.pt").exists():  # transformers 4.46 saves none.
+        trainer.accelerator.scaler.load_state_dict(load(folder / "scaler.pt"))
     if (total := _sum_of_losses(trainer)) is not None:
         total.zero_()  # The Trainer clears it by a subtraction, which would leave a NaN.
         trainer._globalstep_last_logged = trainer.state.global_step
@@ -274,7 +275,7 @@ class Saves:
         if trainer.args.hub_strategy in ("checkpoint", "all_checkpoints"):
             self._uploads.mkdir(exist_ok=True)
             own = Path(tempfile.mkdtemp(dir=self._uploads), folder.name)
-            folder = Path(shutil.copytree(folder, own, copy_function=_link_or_copy))
+            folder = Path(shutil.copytree(folder, own, copy_function=link_or_copy))
         earlier = _pending_uploads(trainer)
         trainer.args.output_dir = self._output_dir
         try:
@@ -338,10 +339,3 @@ def _remove_after(jobs: list[Any], folder: Path) -> None:
     for job in jobs:
         job.add_done_callback(remove)
     remove(None)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)

@@ -199,6 +199,16 @@ def test_a_stop_inside_an_epoch_scores_the_last_weights():
     assert (run.best, run.best_checkpoint.step, len(module.trained)) == ((10, 1), 10, 10)
 
 
+def test_a_job_without_a_monitor_has_the_earlier_best_and_no_score():
+    with new_run() as first:
+        fit(first, Net())
+    with new_run(monitor=None) as run:
+        trainer = trainer_with(run.callback("lightning"))
+        trainer.validate(Net(), loader(), ckpt_path="best", verbose=False)
+        assert trainer.checkpoint_callback.best_model_path.startswith(str(first.best_checkpoint.path))
+        assert trainer.checkpoint_callback.best_model_score is None
+
+
 @pytest.mark.parametrize("theirs", [None, {}, {"monitor": "val_loss"}])
 def test_best_model_path_is_the_runs(theirs):
     others = [] if theirs is None else [ModelCheckpoint("theirs", **theirs)]
