@@ -32,7 +32,12 @@ _FOLD_FOLDER = re.compile(r"fold[-_=]?(\d+)", re.IGNORECASE)
 _SEED = re.compile(".*(seeds?|randomstate)")
 # They differ between any two runs, and so do not make another setting of one that has another seed.
 _OF_THE_JOB = re.compile(
-    "name|.*(dir|folder|path|file|id|host|hostname|time|timestamp|date|device|gpu|port|(run|job|exp|experiment)/?name)"
+    "name|.*(dir|folder|path|file|host|hostname|timestamp|device|gpu|(run|job|exp|experiment)/?name)"
+)
+_ENDS_LIKE_THE_JOBS = re.compile(".*(droppath|per(device|gpu)|nameorpath|modelid|pretrained.*|configfile|profile)")
+# This matches the key as it is written. Only a whole word counts, since `nhid` and `target_update` are settings.
+_WORD_OF_THE_JOB = re.compile(
+    r"(.*[\W_])?(?i:(run|job|uu|p)?id|(date|run)?time|date|port)|.*[a-z](Id|ID|Time|Date|Port)"
 )
 _ONLY_THE_SEED = "only another seed"
 # A loop may be a step or so shorter than planned.
@@ -154,7 +159,8 @@ def _role_of(key: str, *, is_flag: bool) -> str:
         return "seed"
     if _OF_THE_DATA.fullmatch(plain) and not is_flag:
         return "data"
-    return "job" if _OF_THE_JOB.fullmatch(plain) else "setting"
+    is_of_the_job = _OF_THE_JOB.fullmatch(plain) or _WORD_OF_THE_JOB.fullmatch(key)
+    return "job" if is_of_the_job and not _ENDS_LIKE_THE_JOBS.fullmatch(plain) else "setting"
 
 
 def _text(value: Any) -> str:

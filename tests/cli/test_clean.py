@@ -103,6 +103,16 @@ def test_each_fold_keeps_its_winner_and_the_setting_that_is_best_on_average():
     assert "nothing to delete" in clean("runs", "--keep", 1)
 
 
+@pytest.mark.parametrize("key", ["drop_path", "nhid", "target_update", "batch_size_per_gpu", "model_name_or_path"])
+def test_a_setting_whose_name_ends_like_a_jobs_fact_is_a_setting(key):
+    for value, losses in {"a": [1, 9], "b": [2, 2], "c": [9, 1]}.items():
+        for fold, loss in enumerate(losses):
+            facts = dict.fromkeys(["output_dir", "runId", "SLURM_JOB_ID", "start_time"], f"{value}{fold}")
+            train([loss], dir=f"runs/{value}{fold}", params={key: value, "fold": fold} | facts)
+    clean("runs", "--keep", 1)
+    assert survivors() == {"a0", "c1", "b0", "b1"}
+
+
 def test_seeds_compete_but_a_lucky_one_does_not_cost_the_best_setting():
     for lr, losses in {"a": [1, 9], "b": [3, 2], "c": [4, 5]}.items():
         for seed, loss in enumerate(losses):
