@@ -28,18 +28,9 @@ _COMMANDS = {
     "check": ("check", "Check a config without starting a run."),
 }
 
-app: typer.Typer
-"""With all subcommands. It is made when it is asked for."""
 
-
-def __getattr__(name: str) -> typer.Typer:
-    if name != "app":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _application(_COMMANDS)
-
-
-def _application(imported: Container[str]) -> typer.Typer:
-    """The other subcommands are only listed."""
+def application(imported: Container[str] = _COMMANDS) -> typer.Typer:
+    """Subcommands other than the `imported` are only listed."""
     made = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     made.callback()(_resultbus)
     for name, (module, summary) in _COMMANDS.items():
@@ -73,7 +64,7 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     name = next((word for word in sys.argv[1:] if not word.startswith("-")), None)
     if name not in _COMMANDS:
-        _application(())(prog_name="resultbus")
+        application(())(prog_name="resultbus")
         return
 
     from ..common.errors import ResultbusError, fit_to_print
@@ -84,7 +75,7 @@ def main() -> None:
 
     warnings.formatwarning = one_line
     try:
-        _application([name])(prog_name="resultbus")
+        application([name])(prog_name="resultbus")
     except ResultbusError as error:
         complain(error)
         sys.exit(2)

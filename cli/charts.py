@@ -88,7 +88,7 @@ def chart(
 
 
 def amount(number: float) -> str:
-    """Such as ``4000``, ``25.6k`` or ``1.2B``."""
+    """Such as ``4000``, ``256k`` or ``1.2B``."""
     for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if max(size, 1e5) <= abs(number) < 1000 * size:
             return f"{number / size:.4g}{unit}"

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -58,19 +58,14 @@ def check(
         complain(f"the config is valid, but could not start here now: {obstacle}")
 
 
-@dataclass(frozen=True)
-class Forecast:
-    """The checkpoints that step numbers alone decide on, and in words those that depend on the log or the clock."""
+def _checkpoint_lines(policies: PolicySet, steps: int) -> list[str]:
+    """The checkpoints of a loop of `steps` steps, or of fewer if a stopper has a step limit.
 
-    last_step: int
-    written: list[int]
-    kept: list[int]
-    also_written: list[str]
-    also_kept: list[str]
-
-
-def forecast(policies: PolicySet, rules: CheckpointRules, steps: int) -> Forecast:
-    """The checkpoints of a loop of `steps` steps, or of fewer if a stopper has a step limit."""
+    Those that step numbers alone decide on are listed. Those that depend on the log or the clock are put in words.
+    """
+    rules = policies.checkpoints
+    if rules is None:
+        return ["No checkpoint is written."]
     limits = [call(Stopper.step_limit, stopper) for stopper in policies.stoppers]
     last = min(limit for limit in [steps, *limits] if limit is not None)
     schedules = [(schedule, call(CheckpointSchedule.in_words, schedule)) for schedule in rules.schedule.alternatives()]
@@ -79,12 +74,18 @@ def forecast(policies: PolicySet, rules: CheckpointRules, steps: int) -> Forecas
         schedule=UnionCheckpointSchedule([schedule for schedule, words in schedules if words is None]),
         keeper=UnionCheckpointKeeper([keeper for keeper in rules.keeper.alternatives() if not listeners_of([keeper])]),
         pending=0,
+        recovery=None,
+        slow_to_tell=(),
     )
     foreseeable = PolicySet(checkpoints=by_step)
     written = [step for step in range(1, last + 1) if decide(foreseeable, step, final=step == last).save]
     # What a keeper of step numbers has let go it never wants back, so asking once gives what asking each time would.
     kept = sorted(by_step.steps_to_keep(dict.fromkeys(written, Circumstances()), None)) if written else []
-    return Forecast(last, written, kept, [words for _, words in schedules if words], _kept_by_score(policies, rules))
+    lines = [f"Checkpoints in {last} steps", f"  written: {listed(written)}", f"  kept:    {listed(kept)}"]
+    lines += [f"  also written: {words}" for _, words in schedules if words]
+    if rules.recovery:
+        lines.append("  also written: the start, and each rollback")
+    return lines + [f"  also kept: {rule}" for rule in _kept_by_score(policies, rules)]
 
 
 def _kept_by_score(policies: PolicySet, rules: CheckpointRules) -> list[str]:
@@ -96,18 +97,6 @@ def _kept_by_score(policies: PolicySet, rules: CheckpointRules) -> list[str]:
     kept = [f"the best by {key}" if count == 1 else f"the best {count} by {key}" for key, count in counts.items()]
     if rules.pending:
         kept.append(f"the newest {rules.pending} without a score")
+    if rules.recovery or rules.slow_to_tell:
+        kept.append("a few from before any trouble that may yet be found")
     return kept
-
-
-def _checkpoint_lines(policies: PolicySet, steps: int) -> list[str]:
-    if policies.checkpoints is None:
-        return ["No checkpoint is written."]
-    plan = forecast(policies, policies.checkpoints, steps)
-    lines = [
-        f"Checkpoints in {plan.last_step} steps",
-        f"  written: {listed(plan.written)}",
-        f"  kept:    {listed(plan.kept)}",
-    ]
-    lines += [f"  also written: {rule}" for rule in plan.also_written]
-    lines += [f"  also kept: {rule}" for rule in plan.also_kept]
-    return lines

@@ -106,9 +106,9 @@ class FollowedRun:
         """All that the patterns choose, whether or not there was room for their curves."""
         return [key for key, is_chosen in self._is_chosen.items() if is_chosen]
 
-    def refresh(self, *, final: bool = False, progress: Callable[[float], object] | None = None) -> bool:
+    def refresh(self, *, final: bool = False) -> bool:
         """Read what is new, and say whether there was any. With `final` the log is complete. Raises `LogError`."""
-        return sum(1 for _ in self.news(final=final, progress=progress)) > 0
+        return sum(1 for _ in self.news(final=final)) > 0
 
     def news(self, *, final: bool = False, progress: Callable[[float], object] | None = None) -> Iterator[Event]:
         """Like :meth:`refresh`, but it passes the events on. After a `StartedOver` they all come again."""

@@ -220,7 +220,12 @@ def _of_latest(rows: Sequence[RunRow], monitors: set[str | None]) -> Column:
 
 def _key_to_follow(row: RunRow) -> str | None:
     keys = (key for key in row["last"] if not key.startswith(SYSTEM_PREFIX))
-    return min(keys, key=lambda key: (key != row["monitor"], "loss" not in key, not is_evaluation(key)), default=None)
+    return min(keys, key=lambda key: rank_of(key, [row["monitor"]]), default=None)
+
+
+def rank_of(key: str, monitored: Collection[str | None]) -> tuple[bool, bool, bool]:
+    """A monitored key comes first, then losses, then scores."""
+    return key not in monitored, "loss" not in key.lower(), not is_evaluation(key)
 
 
 def _differing_params(rows: Sequence[RunRow]) -> list[str]:

@@ -45,6 +45,7 @@ OneLog = Annotated[
 Folders = Annotated[
     list[str], typer.Argument(help="Runs, or folders with runs at any depth.", metavar="FOLDER...", show_default=False)
 ]
+X = Annotated[str, typer.Option("--x", help="Chart by this key, such as tokens, or by `time`.", metavar="KEY")]
 StepColumn = Annotated[
     str | None, typer.Option(help="The column or field that holds the step, or `row` to count rows.", metavar="NAME")
 ]

@@ -88,7 +88,7 @@ def progress_bar(label: str) -> Generator[Callable[[float], None]]:
     console = Console(stderr=True)
     # Standard output may be a file or a pipe. Rich would send it to the bar's terminal, as it does with messages.
     with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as progress:
-        task = progress.add_task(escape(printable(label)), total=1)
+        task = progress.add_task(escape(printable(redact_message(label))), total=1)
         yield lambda share: progress.update(task, completed=share)
 
 

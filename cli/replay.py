@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from ..common.errors import ResultbusError
+from ..common.secrets import redact
 from ..listeners.logs.base import Hints, LogError, Reading, Request
 from ..listeners.logs.detect import as_path
 from ..listeners.logs.reading import Log, Summary, each_run
@@ -260,7 +261,7 @@ def _play_sweep(sources: list[str], config: Mapping[str, Any], hints: Hints, wor
                 complain(error)
             progress(done / len(sources))
     return [
-        Examined(source, Summary(), replayed, replayer.tracks.state, run_folder(source), replayer.readings)
+        Examined(redact(source), Summary(), replayed, replayer.tracks.state, run_folder(source), replayer.readings)
         for (source, replayer), replayed in zip(read, sweep.play(), strict=True)
     ]
 

@@ -33,9 +33,7 @@ def report(
         list[str] | None,
         typer.Option(help="Chart only these keys, such as 'val/*', beside the monitored one.", metavar="PATTERN"),
     ] = None,
-    x: Annotated[
-        str, typer.Option("--x", help="Chart by this key, such as tokens, or by `time`.", metavar="KEY")
-    ] = "step",
+    x: options.X = "step",
     where: options.Where = None,
     group_by: options.GroupBy = None,
     show: Annotated[

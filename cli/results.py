@@ -31,6 +31,8 @@ _COLUMNS = {name: name for name in RunRow.__annotations__ if name not in SECTION
 # Scripts often have a `name` or a `mode` of their own, and whoever asks for one then means that.
 _GIVE_WAY = ("run", "name", "mode", "monitor", "sweep", "reason", "alerts", "rollbacks")
 _MOST_NAMES_LISTED = 30
+# `float` takes any underscore between digits, but only one before thousands is part of a number: 64_32 is a name.
+_JOINS_NUMBERS = re.compile(r"_(?!\d{3}(?!\d))")
 _ONLY_SPELLING_IN_A_LIST = str.maketrans("()", "[]", " '\"")
 _CONDITION = re.compile(r"\s*(?P<name>.+?)\s*(?P<sign><=|>=|!=|==|=|<|>)\s*(?P<value>.*?)\s*")
 _SIGNS: dict[str, Callable[[Any, Any], bool]] = {
@@ -263,7 +265,7 @@ def identity(value: Any) -> object:
 
 def as_number(value: Any) -> float | None:
     """None unless it is a number, or a text that spells one, as `1e-3` on a command line and in a tag."""
-    if not isinstance(value, bool):
+    if not (isinstance(value, bool) or (isinstance(value, str) and _JOINS_NUMBERS.search(value))):
         with suppress(ValueError, TypeError, OverflowError):
             return float(value)
     return None

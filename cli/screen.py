@@ -16,7 +16,7 @@ from .cells import best_cell, cut
 from .charts import COLOURS, Floats, Trace, amount, chart
 from .curves import STEP, TIME, FollowedRun
 from .drawn_runs import BUCKETS, DrawnRun, DrawnRuns
-from .listing import ASKED_FOR, MINOR, PARAM, USEFUL, VITAL, best_heading, if_any, param_columns, run_columns
+from .listing import ASKED_FOR, MINOR, PARAM, USEFUL, VITAL, best_heading, if_any, param_columns, rank_of, run_columns
 from .output import figure
 from .terminal import Column, fitted, remark_lines, without_common_folder
 
@@ -75,7 +75,7 @@ def _keys_to_draw(drawn: DrawnRuns) -> list[str]:
             is_wanted = drawn.patterns or not (key == drawn.x or key.startswith(SYSTEM_PREFIX))
             if curve and is_wanted and not curve.is_single and is_dull.get(key, True):
                 is_dull[key] = not drawn.patterns and _is_counter_or_constant(key, curve.thinned(64).points.values)
-    ranks = {key: (key not in monitored, "loss" not in key.lower(), not is_evaluation(key)) for key in is_dull}
+    ranks = {key: rank_of(key, monitored) for key in is_dull}
     keys = [key for key in is_dull if not (is_dull[key] and all(ranks[key]))] or list(is_dull)
     return sorted(keys, key=ranks.__getitem__)
 

@@ -17,9 +17,7 @@ def show(
     metrics: Annotated[
         list[str] | None, typer.Option(help="Draw only these keys, such as 'val/*'.", metavar="PATTERN")
     ] = None,
-    x: Annotated[
-        str, typer.Option("--x", help="Chart by this key, such as tokens, or by `time`.", metavar="KEY")
-    ] = "step",
+    x: options.X = "step",
     where: options.Where = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep it live, until Ctrl-C.")] = False,
     monitor: options.Monitor = None,

@@ -80,6 +80,17 @@ def test_it_names_the_checkpoints_that_depend_on_the_log_or_the_clock():
     ]
 
 
+def test_what_recover_keeps_depends_on_the_log():
+    Path("run.yaml").write_text(
+        "checkpoints: {save: {type: every, frequency: 50}}\nrecover: {when: {type: blowup, monitor: loss, mode: min}}"
+    )
+    assert resultbus("check", "run.yaml", "--steps", 200).out.splitlines()[-3:] == [
+        "#   kept:    200",
+        "#   also written: the start, and each rollback",
+        "#   also kept: a few from before any trouble that may yet be found",
+    ]
+
+
 @pytest.mark.heavy
 def test_params_are_checked_by_the_model_beside_the_config():
     assert parse_yaml(resultbus("check", EXPERIMENT, "--params", "experiment.Params").out)["params"]["seed"] == 0

@@ -174,3 +174,11 @@ def test_a_report_says_whether_its_marks_are_simulated():
         resultbus("report", run.dir, *flags)
         page = Path("report.html").read_text()
         assert ("Would keep" in page) == ("These are simulated" in page) == bool(flags)
+
+
+def test_a_sweep_names_its_logs_without_their_secrets(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", "dummy-word-99")
+    Path("a_dummy-word-99.csv").write_text("step,loss\n1,3\n2,4\n")
+    flags = ["--monitor", "loss", "--mode", "min", "--patience", 1, "--workers", 1]
+    out = resultbus("replay", "a_dummy-word-99.csv", *flags).out
+    assert ("a_***.csv" in out, "dummy-word-99" in out) == (True, False)

@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
+from resultbus import start
 from resultbus.cli import runs as runs_command
 from resultbus.cli import terminal
 from resultbus.cli.cells import param_cells, shortened
@@ -206,6 +207,18 @@ def test_settings_are_ranked_by_their_mean():
 def test_a_slip_in_a_condition_is_refused(condition, problem):
     train([1], params={"lr": 0.1}, checkpoints=False)
     assert problem in resultbus("ls", "runs", "--where", condition, status=2).err
+
+
+def test_numbers_that_an_underscore_joins_are_a_name_unless_it_marks_thousands():
+    for number, layers in enumerate(["1_16", "11_6", "10_000", 10000]):
+        train([number], dir=f"runs/{number}", params={"layers": layers})
+    assert [each["n"] for each in records("--group-by", "layers")] == [1, 1, 2]
+
+
+def test_a_live_run_without_a_monitor_shows_its_loss_in_any_case():
+    with start({"dir": "runs/a", "trackers": []}) as run:
+        run.log_metrics({"lr": 0.25, "Loss/train": 1.5})
+        assert "Loss/train" in resultbus("ls", "runs").out
 
 
 def test_lists_and_none_are_found_as_they_are_typed():

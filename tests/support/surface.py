@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import typer
 
-from resultbus.cli.app import app
+from resultbus.cli.app import application
 from resultbus.training.config.schema import RESOLVERS, json_schema
 from resultbus.training.frameworks.finding import FRAMEWORKS
 from support import ROOT
@@ -112,7 +112,7 @@ def _config_lines():
 
 
 def _command_lines():
-    group = typer.main.get_command(app)
+    group = typer.main.get_command(application())
     commands = {"resultbus": group} | {f"resultbus {name}": command for name, command in group.commands.items()}
     for name, command in commands.items():
         for parameter in command.params:
