@@ -1,1 +1,1 @@
-"""Running policies outside a run: on a stored log, on a growing one, or before anything is logged."""
+"""Running policies outside a run: on a stored log, or on a growing one."""

@@ -10,6 +10,7 @@ from ...common.errors import JournalError
 from ...common.limits import LONGEST_EVENT, LONGEST_LINE
 
 BLOCK = 65536
+_OWN_START = b'{"event"'
 
 Line = tuple[bytes, int]
 """A line with its break, and the position after it."""
@@ -17,14 +18,14 @@ Block = tuple[list[bytes], int]
 """Consecutive lines, and the position before them."""
 
 
-def lines_in(file: BinaryIO, end: int = sys.maxsize, own_start: bytes = b'{"event"') -> Iterator[Line]:
+def lines_in(file: BinaryIO, end: int = sys.maxsize) -> Iterator[Line]:
     """The lines that begin before byte `end`, from where `file` stands. Only the last one may lack its break.
 
     Two kinds of long line are never held in memory. One with zeros, which a power cut has left, comes as its last zero
-    and what follows that. One over its limit raises `JournalError`: `LONGEST_EVENT` if it has `own_start`, and else
-    `LONGEST_LINE`.
+    and what follows that. One over its limit raises `JournalError`: `LONGEST_EVENT` if it begins like ours, and
+    else `LONGEST_LINE`.
     """
-    return lines_of(blocks_in(file, end, own_start))
+    return lines_of(blocks_in(file, end))
 
 
 def lines_of(blocks: Iterable[Block]) -> Iterator[Line]:
@@ -59,7 +60,7 @@ def start_of_line(file: BinaryIO, position: int) -> int:
     return 0 if found is None else found + 1
 
 
-def blocks_in(file: BinaryIO, end: int = sys.maxsize, own_start: bytes = b'{"event"') -> Iterator[Block]:
+def blocks_in(file: BinaryIO, end: int = sys.maxsize) -> Iterator[Block]:
     """The same lines as :func:`lines_in`, many at a time."""
     position = file.tell()
     while position < end:
@@ -69,7 +70,7 @@ def blocks_in(file: BinaryIO, end: int = sys.maxsize, own_start: bytes = b'{"eve
         if is_open and lines and len(lines[-1]) >= BLOCK:
             first_part = lines.pop()
             yield lines, position
-            line, position = _long_line(file, position + len(block) - len(first_part), own_start)
+            line, position = _long_line(file, position + len(block) - len(first_part))
             yield [line], position - len(line)
             is_open = not line.endswith(b"\n")
         else:
@@ -85,11 +86,11 @@ def _with_ends(lines: list[bytes], start: int) -> Iterable[Line]:
     return zip(lines, positions, strict=True)
 
 
-def _long_line(file: BinaryIO, start: int, own_start: bytes) -> Line:
+def _long_line(file: BinaryIO, start: int) -> Line:
     """It is measured before it is read."""
     end = file.seek(start)
     part = file.readline(BLOCK)
-    limit = LONGEST_EVENT if part.startswith(own_start) else LONGEST_LINE
+    limit = LONGEST_EVENT if part.startswith(_OWN_START) else LONGEST_LINE
     while part:
         if (zero := part.rfind(b"\0")) >= 0:
             start = end + zero

@@ -511,7 +511,7 @@ class RunState:
         self.slim_checkpoints.pop(event.path, None)  # The name may be that of one which was removed by hand.
         if event.is_best:
             self.best_checkpoint = event.path
-        # A loop of the user's own announces no start, but this shows that it has trained past the divergence.
+        # In an earlier release, a loop of the user's own announced no start. This shows that it has trained on.
         if self.divergence is not None and event.step > self.divergence.step:
             self.divergence = self.inherited_divergence = None
 

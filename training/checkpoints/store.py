@@ -53,7 +53,7 @@ class _Fields:
 
 
 class Checkpoint(_Fields):
-    """A complete checkpoint: its step, its folder, and the first value of each metric known for that step.
+    """A complete checkpoint: its step, its folder, and that step's metrics as saved. Later values only add keys.
 
     Asking for its `path` waits for a background save, and fetches any files that are only in the run's mirror.
     """

@@ -63,7 +63,7 @@ class Follower:
             yield self._arrived.get()
 
     def close(self) -> None:
-        """Look one last time. What that finds can still be taken."""
+        """Have a log that is read in the background read one last time. What that finds can still be taken."""
         self._closed.set()
         if self._thread is not None:
             self._thread.join(_SECONDS_FOR_LAST_POLL)
