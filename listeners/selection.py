@@ -5,6 +5,7 @@ import re
 import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Annotated, Any, Literal, cast
 
@@ -279,6 +280,12 @@ def closest_keys(wanted: str, logged: Iterable[str]) -> str:
 def is_evaluation(key: str) -> bool:
     """Whether a key is named like a score on held-out data, as ``val/loss`` and ``eval_accuracy`` are."""
     return _split(key)[0] in _EVALUATION
+
+
+@lru_cache(maxsize=4096)
+def resembles(logged: str, wanted: str) -> bool:
+    """Whether a listener that waits for the key `wanted` would point out `logged`."""
+    return _spelling(logged) == _spelling(wanted) or _looks_like(logged, wanted)
 
 
 def _spelling(key: str) -> str:

@@ -10,7 +10,7 @@ from ...common.errors import InvalidValueError
 from ...trackers.values import to_step
 from ..printed_line import as_number, as_pattern, assignments, captured, read_line, split_line
 from ..printed_series import EXAMPLE_LENGTH, Source, Wanted, best_fit, is_echo, several_series
-from ..selection import MissingMetricError
+from ..selection import MissingMetricError, resembles
 from .tracker import AttachedTracker, Logged, LoggerKind, add_kind
 
 _ANY_FORM: Any = object()
@@ -73,7 +73,7 @@ class _Messages:
         self._latest: dict[str, _Kind] = {}
 
     def values_in(self, message: str, monitored: Collection[str]) -> dict[str, Any]:
-        """A message that has ``key=value`` is taken at its word. Any other is read like a line of a printed log."""
+        """A message that has ``key=value`` is taken at its word. Any other, and a step, are read as if printed."""
         message = message.replace("\0", "")
         values: dict[str, Any] = {key: as_number(number) for key, number in assignments(message)}
         is_explicit = bool(values)
@@ -90,12 +90,14 @@ class _Messages:
                 values.pop(key, None)
                 if self._counts(key, _Kind(source, message[:EXAMPLE_LENGTH], number)):
                     found[key] = amount
-            elif value.mark and not is_explicit:  # Without a mark, `took 3.5 s` would be a metric.
+            # Without a mark, `took 3.5 s` would be a metric. But a misspelt monitor has to be found out.
+            elif not is_explicit and (value.mark or any(resembles(value.labelled, each) for each in monitored)):
                 values.setdefault(value.labelled, amount)
         values |= found
         counts = {count.counter: as_number(numbers[count.at]) for count in reversed(shape.counts)}
         counts = {counter: count for counter, count in counts.items() if count is not None}
-        return values if is_explicit or not values else counts | values
+        has_step = any(key.lower() in _STEP_KEYS for key in values)
+        return values if has_step or not values else counts | values
 
     def _counts(self, key: str, kind: _Kind) -> bool:
         followed, other, latest = self._followed.setdefault(key, kind), self._others.get(key), self._latest.get(key)

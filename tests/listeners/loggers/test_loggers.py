@@ -157,7 +157,7 @@ def logger():
         (("100%% loss=%6.2f n=%d", 0.123456789, 3), (1, {"loss": 0.123456789, "n": 3})),
         (("loss=%(loss).1e", {"loss": 0.123}), (1, {"loss": 0.123})),
         (("a=1 model=resnet50 v=1.2.3 t=12:30 day=2026-01-02 size=5MB mode=infer",), (1, {"a": 1})),
-        (("Epoch 3 val loss=2, best: 1",), (1, {"loss": 2})),
+        (("Epoch 3 val loss=2, best: 1",), (3, {"loss": 2})),
         (("Epoch %d/9 took 3.5 s - val loss: %.1f", 3, 0.125), (3, {"val loss": 0.125})),
         (("%s", {"step": 5, "loss": 0.5}), (5, {"loss": 0.5})),
     ],
@@ -178,6 +178,13 @@ def test_metrics_in_extra_and_from_child_loggers_but_not_from_others(logger, cap
     assert heard == [(7, {"loss": 2}), (8, {"name": 3}), (1, {"odd": 4})]
     assert logger.handlers == []
     assert {record.pathname for record in caplog.records} == {__file__}
+
+
+def test_a_misspelt_monitor_is_found_out_by_a_name_without_a_mark(logger):
+    should_stop = EarlyStopping(logger, "val_loss", mode="min", patience=1)
+    logger.info("epoch 1 validation loss 0.5")
+    with pytest.raises(MissingMetricError, match="but 'validation loss' has"):
+        should_stop(1)
 
 
 def test_a_monitored_name_needs_no_mark_before_its_number(logger):
