@@ -4,6 +4,7 @@ The job is a command that it starts, a process that runs already, or what writes
 """
 
 import os
+import shutil
 import signal
 import time
 from collections import deque
@@ -91,6 +92,8 @@ def watch(
         raise ConfigError("there is nothing to stop by; give --patience, --blowup, or a --config with `stop`")
     if command and pid:
         raise ConfigError("give either a command or --pid, not both")
+    if command and not os.path.exists(log) and shutil.which(log) and not shutil.which(command[0]):  # noqa: PTH110
+        raise ConfigError(f"missing; to read what {log} prints, put - in front of the options", "LOG")
     seconds = options.seconds_in(interval, "--interval")
     action = None if dry_run else _StopAction(signal_name, grace, max_wait, stop_file)
     settle_seconds = options.seconds_in(settle, "--settle", may_be_zero=True)

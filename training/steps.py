@@ -87,6 +87,7 @@ class CountedLoop:
                 f"this run is through run.steps({last}) already, so it would train nothing with the new "
                 f"{', '.join(changed)}. Give each fold, seed or trial a run of its own: call start() in the outer loop"
             )
+        self._warn_of_no_steps(last)  # The model may have been reset in place.
 
     def _start_walking(self, last: int) -> Iterator[int]:
         self._tracker.start_run()  # Refuses a run that has ended.

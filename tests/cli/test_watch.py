@@ -298,3 +298,8 @@ def test_a_new_run_of_ours_is_followed_by_its_journal_and_one_of_two_loggers_wil
     losses_csv([1], "logs/version_1/metrics.csv")
     assert list(logs[0].poll()) == list(read_journal(run.dir))
     assert readers.from_events(logs[1].poll()).series == {"loss": [(1, 1)]}
+
+
+def test_a_command_without_a_log_is_told_of_the_dash():
+    flags = ["--monitor", "loss", "--mode", "min", "--patience", 1]
+    assert "put - in front" in resultbus("watch", *flags, "--", "sh", "train.sh", status=2).err

@@ -21,6 +21,7 @@ from resultbus.trackers import (
     MediaLogged,
     MetricsLogged,
     ResultbusError,
+    ResultbusWarning,
     RunEnded,
     RunResumed,
     RunStarted,
@@ -571,3 +572,11 @@ def test_a_loop_of_ones_own_that_an_exit_has_left_goes_on_after_a_cleaning(clean
         raise SystemExit(0)
     clean()
     assert job([1, 2, 3, 4, 5], is_own=True).resumed_step == 4
+
+
+def test_the_same_steps_for_a_model_that_was_reset_in_place_are_not_skipped_in_silence():
+    with start(RUN | {"trackers": []}) as run:
+        run.register(model=Model())
+        assert list(run.steps(2)) == [1, 2]
+        with pytest.warns(ResultbusWarning, match=r"run.steps\(2\) has no steps"):
+            assert list(run.steps(2)) == []

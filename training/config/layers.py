@@ -65,6 +65,10 @@ class Layers:
                 remember(text)
         if self._misspelt_params and not params_are_checked:
             raise self._misspelt_params[0]
+        params = as_settings(self._data.get("params"))
+        for name in self._data.keys() - RunConfig.model_fields.keys():
+            if isinstance(params, Mapping) and name in params:
+                raise ConfigError(f"unknown setting {name!r}; did you mean 'params.{name}'?", name)
         return read_as(RunConfig, self._data)
 
     @contextmanager
@@ -323,7 +327,8 @@ def _with_value(node: object, path: Sequence[str], value: object, above: Keys = 
         if isinstance(node, list | tuple) or (name.isdecimal() and _LISTS.fullmatch(".".join(above))):
             items = as_list(cast("object", node))
             if not name.isdecimal() or int(name) > len(items):
-                raise ConfigError(f"cannot be overridden: expected a list index from 0 to {len(items)}")
+                example = "" if name.isdecimal() else f", as in {'.'.join((*above, '0', *path))}"
+                raise ConfigError(f"cannot be overridden: expected a list index from 0 to {len(items)}{example}")
             index = int(name)
             item = items[index] if index < len(items) else None
             items[index : index + 1] = [_with_value(item, rest, value, (*above, name))]

@@ -142,6 +142,12 @@ def test_words_reach_the_lists_of_recover(when):
     assert (recover.when, list(recover.items)) == ([{"type": "blowup", "patience_steps": 0}], ["model", "ema"])
 
 
+@pytest.mark.parametrize(("word", "meant"), [("lr=2", "params.lr"), ("stop.patience=2", "stop.0.patience")])
+def test_an_override_that_skips_a_level_is_told_its_path(word, meant):
+    with pytest.raises(ConfigError, match=meant):
+        resolved(overrides=word)
+
+
 def test_tags_by_name_are_added_to_a_list_of_tags():
     assert resolved({"tags": ["a"]}, RESULTBUS_TAGS__SITE="x").tags == {"a": "true", "site": "x"}
     assert resolved({"tags": ["a"]}, {"tags": {"site": "x"}}).tags == {"a": "true", "site": "x"}
