@@ -44,7 +44,8 @@ _HARMLESS_NAME = re.compile(
 # Values that are no secret under any name: switches, small numbers, placeholders, and paths of files that hold one.
 _HARMLESS_VALUE = re.compile(
     r"(?i:|true|false|none|null|yes|no|on|off|auto|default|basic|bearer|oauth2?)|-?\d{1,3}|\$\{[^{}]*\}|<[^<>]*>"
-    r"|\[[A-Z_]+\]|(?:~|\.\.?)/.*|/[a-z\d]+/[\w./-]*|[\w./-]+\.(?:json|pem|txt|ya?ml)"
+    r"|\[[A-Z_]+\]|(?:~|\.\.?|/Users|/Volumes)/.*|/(?:app|content|root|workspace)|/[a-z\d]+/[\w./-]*"
+    r"|[\w./-]+\.(?:json|pem|txt|ya?ml)"
 )
 _LIKE_A_TOKEN = re.compile(r"[A-Za-z\d][\w.+/=:|~-]{11,}", re.ASCII)
 _LIKE_A_KEY = re.compile(r"(?=\D*\d)(?=.*[A-Za-z\d]{16})[\w+/=-]{20,}", re.ASCII)
@@ -88,6 +89,7 @@ _FORMS = [
         ("/api/webhooks/", r"(/api/webhooks/)\d+/[\w-]+"),
         ("/bot", r"(/bot)\d+:[\w-]{16,}"),
         ("/IncomingWebhook/", r"(/IncomingWebhook/)[\w/-]{20,}"),
+        ("Authorization: Basic ", r"(Authorization: Basic )[A-Za-z\d+/]{8,}={0,2}"),
         ("Bearer ", r"(Bearer )(?=[A-Za-z_.-]*\d)[\w.~+/=-]{16,}"),
         ("PRIVATE KEY-----", r"(PRIVATE KEY-----)(?:\s|\\n){1,4}[A-Za-z\d+/]{40}[\w+/=\s\\]*"),
     )
@@ -103,7 +105,7 @@ _SETTING = re.compile(
     r"""(?:=|["']: ?|(?(option)(?: |["'], )(?!["']?--)|(?!)))"""
 )
 _SETTING_VALUE = re.compile(r"""(?:"(?P<double>[^"\n]*)|'(?P<single>[^'\n]*)|(?P<bare>[^\s,;&(){}\[\]"']*))""")
-_MADE_OF_SETTINGS = re.compile(r"""\[?\{\s*["']|--?\w|[\w.]+[=(]|python\S* """)
+_MADE_OF_SETTINGS = re.compile(r"""\[?\{\s*["']|--?\w|\+{0,2}[\w.]+[=(]|python\S* |(?:[\w./:=+-]+ ){1,8}--\w""")
 _OPTION = re.compile(r"--|-[A-Za-z]{1,2}$")
 _NAMED_WORD = re.compile(r"([+-]{0,2}\w[\w.\[\]-]*)(=|: ?)(?!/)(.*)", re.DOTALL)
 _FLOW_FIELD = re.compile(r"(?<=[{,]) ?(?P<name>[\w.-]+): (?P<value>[^,{}\[\]]+)")

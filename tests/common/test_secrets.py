@@ -277,3 +277,16 @@ def test_no_message_has_a_raw_escape_code(reports):
     report(evil)
     assert [str(caught[0].message), *reports()] == [spelled, f"resultbus: {spelled}"]
     assert (str(JournalError(evil)), str(ConfigError(evil, evil))) == (spelled, f"{spelled}: {spelled}")
+
+
+@pytest.mark.parametrize(
+    "text", ["a.py --password {}", "torchrun a.py --api-key {}", "+db.password={}", "Authorization: Basic {}"]
+)
+def test_a_command_in_a_param(text):
+    assert logged({"command": text.format("YWJjOmRlZg==")}) == {"command": text.format("***")}
+
+
+@pytest.mark.parametrize("folder", ["/workspace", "/Users/ann/proj"])
+def test_the_working_folder_is_no_password(folder):
+    params = {"pwd": folder, "data": f"{folder}/data"}
+    assert logged(params) == params
