@@ -46,8 +46,8 @@ def reader_for(source: str, request: Request, *, final: bool) -> Reader:
         source = f"{os.environ.get('MLFLOW_TRACKING_URI') or 'mlflow.db'}#{source.removeprefix('runs:/').strip('/')}"
     page = _RUN_PAGE.fullmatch(source)
     place, name = page.groups() if page else source.partition("#")[::2]
-    if place.startswith(("sqlite:///", "file://")):
-        place = unquote(place.removeprefix("sqlite:///").removeprefix("file://").partition("?")[0])
+    if local := re.match(r"sqlite:///|file:(//)?", place):
+        place = unquote(place[local.end() :].partition("?")[0])
     elif _URI.match(place):
         workspace = _WORKSPACE.search(source)
         return _on_server(place, name, unquote(workspace[1]) if workspace else None, request)

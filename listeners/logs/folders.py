@@ -75,7 +75,10 @@ def runs_below(folder: Path) -> list[Path]:
 
 def may_hold_runs(folder: Path) -> bool:
     """Whether it is a folder that is no log itself."""
-    if not folder.is_dir() or any((folder / name).is_file() for name in (JOURNAL_NAME, *USUAL_NAMES)):
+    if not folder.is_dir() or has_journal(folder):
+        return False
+    # Beside runs of ours, such a file is the sweep's table or output.
+    if any((folder / name).is_file() for name in USUAL_NAMES) and not any(map(has_journal, subfolders(folder))):
         return False
     is_one = FolderStore.is_one(folder) or trainer_states(folder) or run_file(folder)
     return not is_one and not any(folder.glob("*tfevents*"))

@@ -89,7 +89,12 @@ class MLflowReader(Reader):
             yield ParamsLogged(FrozenDict(stored_params(new)), time=run.start_milliseconds / 1000)
         points = heapq.merge(*(series.take(final=final) for series in self._series.values()), key=_moment)
         for (milliseconds, step), group in itertools.groupby(points, _moment):
-            yield MetricsLogged(FrozenDict({key: value for _, _, value, key in group}), step, time=milliseconds / 1000)
+            calls: list[dict[str, float]] = [{}]
+            for _, _, value, key in group:  # A quick loop logs a key several times in one millisecond.
+                if repr(calls[-1].get(key, value)) != repr(value):
+                    calls.append({})
+                calls[-1][key] = value
+            yield from (MetricsLogged(FrozenDict(call), step, time=milliseconds / 1000) for call in calls)
 
     def skip_existing(self) -> None:
         self._store.await_next_run()

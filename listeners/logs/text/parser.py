@@ -172,6 +172,7 @@ def step_column(names: Iterable[str], chosen: str | None = None) -> str | None:
     names = list(names)
     if chosen is not None:
         return chosen if chosen in names else next((name for name in names if letters(name) == letters(chosen)), None)
+    names.sort(key=lambda name: letters(name).startswith(("total", "num")))  # Beside a counter, that is its end.
     return next((name for like in _STEP_NAMES for name in names if like.fullmatch(letters(name))), None)
 
 

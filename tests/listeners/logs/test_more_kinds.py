@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from resultbus.listeners import LogError
+from resultbus.listeners import LogError, read_log
 from resultbus.policies import replay
 from support import LOSS, python_command
 from support.logs import append, poller, series, write
@@ -108,3 +108,10 @@ def test_a_real_wandb_run_whole_growing_and_damaged(reports):
         Path("damaged.wandb").write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
         left = series("damaged.wandb")["loss"]
         assert (set(left) < set(losses), left[-1], "damaged" in reports()[0]) == (True, losses[-1], True)
+
+
+@pytest.mark.parametrize("source", ["mlruns/0/a", "file:./mlruns#a"])
+def test_mlflows_values_of_one_millisecond_are_all_read(source):
+    write("mlruns/0/a/meta.yaml", "start_time: 1\n")
+    write("mlruns/0/a/metrics/loss", "1 0.9 1\n1 0.7 1\n2 0.6 2\n2 0.6 2\n")
+    assert [event.metrics["loss"] for event in read_log(source)] == [0.9, 0.7, 0.6]

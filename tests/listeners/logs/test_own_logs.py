@@ -9,6 +9,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from resultbus import read_metrics, start
 from resultbus.listeners import read_log
 from resultbus.listeners.logs.base import MAX_KEYS, MAX_LINE
 from resultbus.trackers import MemoryTracker, MultiTracker, ParamsLogged, make_tracker
@@ -104,3 +105,11 @@ def test_a_table_with_a_nul_as_earlier_versions_wrote_it_and_with_rows_that_were
     with make_tracker({"type": "csv", "path": paths["csv"]}):
         pass
     assert series(paths["csv"]) == expected
+
+
+def test_a_table_beside_runs_does_not_hide_them():
+    for name in "ab":
+        with start({"dir": f"runs/{name}", "checkpoints": False, "trackers": []}) as run:
+            run.log_metrics({"loss": 1})
+    Path("runs/summary.csv").write_text("lr,best\n0.1,3\n")
+    assert set(read_metrics("runs").run) == {"runs/a", "runs/b"}

@@ -203,3 +203,7 @@ def test_a_pipe_is_refused_and_not_waited_for():
     subprocess.run(["mkfifo", "pipe"], check=True)
     with pytest.raises(LogError, match="is no regular file"):
         series("pipe")
+
+
+def test_a_total_beside_its_counter_is_no_step():
+    assert series(write("a", "num_epochs,epoch,loss\n9,1,3\n9,2,2\n"))["loss"] == [(1, 3), (2, 2)]
