@@ -1,6 +1,6 @@
 """The errors that resultbus raises, and the warnings and reports that do not interrupt the loop.
 
-What they can mend in their own code is a warning (:func:`warn`). What happened to a backend goes to the ``resultbus``
+What users can mend in their own code is a warning (:func:`warn`). What happened to a backend goes to the ``resultbus``
 logger (:func:`report`), which never raises, whatever the warning filters say.
 """
 

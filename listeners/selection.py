@@ -18,7 +18,7 @@ from ..common.settings.classes import Recipe, classpath_of
 from ..common.spelling import meant_by
 from ..common.text import letters
 from ..trackers.base import ResultTracker
-from ..trackers.events import MetricsLogged
+from ..trackers.events import MetricsLogged, is_of_script
 from ..trackers.values import join_key
 
 Mode = Literal["min", "max"]
@@ -300,6 +300,8 @@ def _looks_like(logged: str, wanted: str) -> bool:
     if logged_prefix in ("", *_TRAINING) and wanted_prefix not in ("", *_TRAINING):
         return False
     if logged_prefix in _EVALUATION and wanted_prefix in _TRAINING:  # An evaluation before training, as nanoGPT's.
+        return False
+    if is_of_script(wanted) and not is_of_script(logged):
         return False
     return logged_name == wanted_name or meant_by(wanted, [logged]) is not None
 

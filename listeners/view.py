@@ -200,6 +200,7 @@ class MetricView:
             raise ConfigError(f"the state is of the metric {state['metric']!r}, not of {self.selection.key!r}")
         with self._lock:
             loaded = self._record.with_state(state)
+            loaded.values_heard = self._record.values_heard + 1
             if not self._record.is_shared:
                 self._record.stop_listening()
             self._record = loaded
@@ -361,10 +362,13 @@ class _Record:
                 for value in event.values[self._selection.key]:
                     self._add(event.step, value)
             case RunStarted() if self._run_ended:
+                self.values_heard += bool(self.series)
                 self._begin_run()
+            case RunEnded(status="failed"):  # Its error says why the metric has decided nothing.
+                self._run_ended = True
             case RunEnded():
                 self._run_ended = True
-                if self.missing is not None and event.status != "failed":  # Then its error says why.
+                if self.missing is not None:
                     self.missing.run_ended()
                 elif not self.series and self._selection.warmup_steps is not None:
                     self.warn_once("warm-up", f"never got past warmup_steps={self._selection.warmup_steps}")

@@ -26,6 +26,8 @@ OWN_PREFIX = "resultbus"
 
 SYSTEM_PREFIX = "system/"
 """The keys of `system_metrics` begin with this."""
+TIME_PREFIX = "time/"
+"""And those of a timer's totals with this."""
 
 DIVERGENCE = "divergence"
 BLOWUP = "blowup"
@@ -559,3 +561,8 @@ def facts_of(job: JobDescribed) -> dict[str, str]:
         "versions": ", ".join(f"{name} {version}" for name, version in job.versions.items()),
     }
     return {name: fact for name, fact in facts.items() if fact}
+
+
+def is_of_script(key: str) -> bool:
+    """Whether a metric shows the script's work. A run logs its timers' totals and its machine's use by itself."""
+    return not key.startswith((TIME_PREFIX, SYSTEM_PREFIX))

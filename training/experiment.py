@@ -17,12 +17,11 @@ from ..common.settings.checks import as_list
 from ..common.text import matches
 from ..listeners.selection import MetricSelection
 from ..trackers.base import ResultTracker
-from ..trackers.events import OWN_PREFIX, ExperimentDescribed, MetricsLogged, ParamsLogged, frozen
+from ..trackers.events import OWN_PREFIX, ExperimentDescribed, MetricsLogged, ParamsLogged, frozen, is_of_script
 from ..trackers.journal.format import read_from
 from ..trackers.journal.state import RunState
 from ..trackers.values import to_params
 from .config.models import RunConfig
-from .timekeeping import is_of_script
 
 _MOST_LISTED = 10
 _NOT_SET = "not set"

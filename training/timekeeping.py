@@ -7,16 +7,10 @@ from contextlib import ExitStack, contextmanager
 from ..policies.base import KeepsTime
 from ..policies.stoppers.timer import checked_stage
 from ..trackers.base import ResultTracker
-from ..trackers.events import SYSTEM_PREFIX, AlertRaised, Event, LoopEnded, LoopStarted, StepEnded, TimeMeasured, frozen
+from ..trackers.events import TIME_PREFIX, AlertRaised, Event, LoopEnded, LoopStarted, StepEnded, TimeMeasured, frozen
 
 # What a job that is killed between two saves can leave uncounted, besides the step that was under way.
 _RECORD_SECONDS = 60.0
-_TIME = "time"
-
-
-def is_of_script(key: str) -> bool:
-    """Whether a metric shows the script's work. A run logs its timers' totals and its machine's use by itself."""
-    return not key.startswith((f"{_TIME}/", SYSTEM_PREFIX))
 
 
 class Timekeeper:
@@ -87,7 +81,9 @@ class Timekeeper:
         """Log the seconds by stage as metrics, at the end of a job."""
         if self.timers:
             self._record()
-            self._tracker.log_metrics(self.timers[0].state_dict()["seconds"], step, prefix=_TIME)
+            self._tracker.log_metrics(
+                self.timers[0].state_dict()["seconds"], step, prefix=TIME_PREFIX.removesuffix("/")
+            )
 
     def _record(self) -> None:
         if self.timers:

@@ -23,13 +23,13 @@ from ..trackers.events import (
     RunResumed,
     RunStarted,
     Status,
+    is_of_script,
 )
 from ..trackers.journal.format import read_from
 from ..trackers.journal.state import RunState
 from ..trackers.journal.void import valid_events
 from .host import own_command
 from .loop import Loop
-from .timekeeping import is_of_script
 
 
 class Visit:

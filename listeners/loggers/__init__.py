@@ -1,1 +1,1 @@
-"""Hearing what is logged through other libraries. Each logger has a file; none of them imports its library."""
+"""Hearing what is logged through other libraries. No library is imported until its logger is attached."""

@@ -1,4 +1,5 @@
 import math
+from contextlib import nullcontext
 
 import pytest
 
@@ -202,3 +203,27 @@ def test_a_fold_is_right_however_far_the_steps_go_back(back):
     assert total() == sum(range(601))
     tracker.log_metrics({"loss": 0.5}, 600 - back)
     assert total() == sum(range(600 - back)) + 0.5
+
+
+@pytest.mark.parametrize(("key", "is_alike"), [("time/test", False), ("accuracy/test", True)])
+def test_a_timers_total_is_no_look_alike(key, is_alike):
+    listener = ResultListenerAdapter(tracker := MemoryTracker(), "acc/test", mode="max")
+    tracker.log_metrics({key: 0}, 1)
+    with pytest.raises(MissingMetricError) if is_alike else nullcontext():
+        listener.view.expect_no_look_alike()
+    tracker.log_metrics({"acc/test": 0}, 2)
+
+
+def test_a_loaded_state_is_news():
+    listener = ResultListenerAdapter(MemoryTracker(), "v", mode="min")
+    listener.load_state_dict({"metric": "v", "steps": [1], "values": [1.0], "checkpoint_scores": []})
+    assert listener.view.values_heard > 0
+
+
+def test_a_failed_run_does_not_blame_the_warm_up(recwarn):
+    tracker = MemoryTracker()
+    ResultListenerAdapter(tracker, {"metric": "v", "mode": "min", "warmup_steps": 3})
+    tracker.log_metrics({"x": 1}, 1)
+    with pytest.raises(KeyError), tracker:
+        raise KeyError
+    assert not recwarn

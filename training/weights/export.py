@@ -47,7 +47,8 @@ def export_weights(
     `source` and `which` are those of `restore`. With `average`, it writes the mean of that many best checkpoints.
     The `item` is ``model`` by default. It has to be named if another one is an average of that, such as ``ema``.
     `output` becomes a safetensors file. For a Hugging Face model it becomes a folder that `from_pretrained` opens,
-    unless it ends in ``.safetensors``. It is whole or not there. No pickled code is run. Raises `CheckpointError`.
+    unless it ends in ``.safetensors``. Each file is whole or not there. No pickled code is run.
+    Raises `CheckpointError`.
 
     It replaces its own earlier output. For any other file it raises `ConfigError`, unless you say `overwrite`.
     """
