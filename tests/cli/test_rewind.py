@@ -11,8 +11,8 @@ import pytest
 
 from resultbus.listeners import read_metrics, read_runs
 from resultbus.policies import replay
-from resultbus.trackers import ConfigError, RunRewound
-from resultbus.training import reopen, restore
+from resultbus.trackers import ConfigError, MirrorUpdated, RunRewound
+from resultbus.training import follow_checkpoints, reopen, restore
 from resultbus.training.checkpoints.store import CheckpointStore
 from support import LOSS, NAN, Model, change_a_byte, contents, quiet_run, read_journal, readers
 from support.cli import resultbus
@@ -295,3 +295,12 @@ def test_only_the_rollbacks_after_its_step_become_void_and_give_their_attempts_b
     found, trained = job([None] * step + [4.0] * (8 - step) + [NAN, 3], **recover)
     assert (found, trained) == ((6, 6) if step == 6 else (2, 8), list(range(step + 1, 11)))
     assert (rollbacks(), as_read()[0][:3]) == ([*remaining, 9], ["finished", None, 10])
+
+
+def test_a_mirror_offers_no_void_checkpoint_to_an_evaluator_or_as_its_newest(s3):
+    job(FIRST, mirror=s3.url)
+    rewind(2)
+    earlier = len([*read_journal("run")])
+    job([None, None, 5.5, 4.5], mirror=s3.url, at={3: lambda run: run.flush()})
+    assert [each.step for each in follow_checkpoints(s3.url)] == [2, 3, 4]
+    assert {event.step for event in [*read_journal("run")][earlier:] if type(event) is MirrorUpdated} <= {2, 3, 4}

@@ -3,6 +3,7 @@
 import codecs
 import os
 import pickle
+import shutil
 import stat
 from pathlib import Path
 
@@ -79,3 +80,14 @@ def test_a_journal_that_is_repaired():
     start({"dir": "run", "trackers": [], "checkpoints": False, "resume": True}).end_run()
     assert journal.read_bytes().startswith(b"{")
     assert mode_of(journal) == 0o600
+
+
+def test_a_logged_file_that_a_mirror_gives_back(s3):
+    Path("patients.csv").write_text("private")
+    Path("patients.csv").chmod(0o600)
+    config = {"dir": "run", "resume": True, "mirror": s3.url, "trackers": [], "checkpoints": False}
+    with start(config) as run:
+        run.log_file("patients.csv")
+    shutil.rmtree("run")
+    start(config).end_run()
+    assert modes_of_copies("run") == [0o600]

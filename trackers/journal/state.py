@@ -209,7 +209,8 @@ class RunState:
     def void_checkpoints(self) -> set[str]:
         """The paths of those that rewinds have made void, and that the run has yet to delete or never will."""
         waiting = [each.discarded for each, _ in self.rewinds if each.step == self.last_saved_step]
-        return set[str]().union(*waiting, *(each.spared for each, _ in self.rewinds))
+        void = set[str]().union(*waiting, *(each.spared for each, _ in self.rewinds))
+        return void.difference(self.checkpoints.values())  # The name of one that was removed by hand is used again.
 
     @property
     def is_paused(self) -> bool:

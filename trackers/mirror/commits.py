@@ -12,6 +12,7 @@ from typing import Any
 from ...common.anchor import Following
 from ...common.checksums import checksum_of_bytes
 from ...common.errors import JournalError, report
+from ...common.secrets import redact
 from ..delivery.feed import CURSOR_FOLDER
 from ..journal.format import JOURNAL_NAME, end_of_whole_lines
 from .client import Bucket, MirrorError, Transfer
@@ -131,7 +132,11 @@ class Committer:
             name = path.relative_to(self._folder).as_posix()
             if SMALL_FILE.fullmatch(name):
                 with suppress(FileNotFoundError):
-                    yield name, path.read_bytes()
+                    content = path.read_bytes()
+                    text = content.decode(errors="replace")
+                    # Our configs are masked, but the script may have written its own under such a name.
+                    if path.suffix != ".yaml" or redact(text) == text:
+                        yield name, content
 
     def _stored(self, head: Head, name: str, content: bytes) -> Blob:
         checksum = checksum_of_bytes(content)

@@ -50,8 +50,11 @@ class LocalFolder:
         """Whether a job works on the run. For a mirror that may take a lease to tell."""
         return RunFolder(self.path).is_in_use()
 
-    def expected_checkpoints(self, announced: Mapping[int, str]) -> Mapping[int, str]:
-        """The paths of those that are here or may still come, by step. The journal has `announced` these."""
+    def expected_checkpoints(self, announced: Mapping[int, str], void: Collection[str]) -> Mapping[int, str]:
+        """The paths of those that are here or may still come, by step. The journal has `announced` some.
+
+        A mirror also keeps those that a rewind has made `void`, which are left out.
+        """
         return announced
 
     def is_awaited(self, checkpoint: Path) -> bool:
@@ -93,11 +96,11 @@ class _MirrorFolder(LocalFolder):
     def is_in_use(self) -> bool:
         return self._head is not None and is_writer_alive(self._replica.bucket(), self._head)
 
-    def expected_checkpoints(self, announced: Mapping[int, str]) -> Mapping[int, str]:
+    def expected_checkpoints(self, announced: Mapping[int, str], void: Collection[str]) -> Mapping[int, str]:
         """The newest arrives first. So while a job is writing, an earlier one that it keeps is still to come."""
         if self._head is None:
             return {}
-        arrived = {stored.step: path for path, stored in self._head.checkpoints.items()}
+        arrived = {stored.step: path for path, stored in self._head.checkpoints.items() if path not in void}
         return {**announced, **arrived} if self._head.writer else arrived
 
     def is_awaited(self, checkpoint: Path) -> bool:

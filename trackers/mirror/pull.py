@@ -216,6 +216,9 @@ def fetch_media(bucket: Bucket, folder: Path, events: Iterable[MediaLogged]) -> 
     lacking = {event.path: event for event in events if not event.is_in(folder)}
     for parent in {(folder / path).parent for path in lacking}:
         parent.mkdir(parents=True, exist_ok=True)
+    for path, event in lacking.items():
+        if event.kind == "file":  # The bucket does not know who could read the original.
+            (folder / path).touch(0o600)
     lost: list[MediaLogged] = []
     transfers = [Transfer(path, folder / path, event.size) for path, event in lacking.items()]
     for transfer, checksum in bucket.download(transfers):

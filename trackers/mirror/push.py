@@ -124,6 +124,7 @@ class Uploader:
         if wanted is None:
             return False
         self._wanted = wanted
+        self._note_newest()
         lacking = self._lacking(wanted)
         others = [local for path, local in lacking.items() if path not in wanted.vital]
         self._send_media(wanted.position)
@@ -143,6 +144,12 @@ class Uploader:
     def release_pins(self) -> None:
         """Remove the hard links of :meth:`_pin`, also those that a killed job has left."""
         shutil.rmtree(self._folder / _PIN_FOLDER, ignore_errors=True)
+
+    def _note_newest(self) -> None:
+        """The bucket keeps void checkpoints, but no job would go on from one."""
+        head, void = self._committer.head, self._kept.void
+        valid = {path: each for path, each in head.checkpoints.items() if path not in void}
+        self.newest_step = head.model_copy(update={"checkpoints": valid}).newest_step
 
     def _send_media(self, end: int) -> None:
         """They go before the checkpoint that follows them, so that no job resumes from it without them."""
@@ -180,7 +187,7 @@ class Uploader:
         stored, best = self._to_hold(wanted, head, sent)
         if (stored, best) != (head.checkpoints, head.best) or self._uploads:
             self._committer.commit(head.job, checkpoints=stored, best=best)
-            self.newest_step = self._committer.head.newest_step
+            self._note_newest()
             uploaded = [key for upload in self._uploads.values() for key in upload.keys]
             self._uploads = {}
             self._holdings.delete_unused(head, self._committer.head, uploaded)
@@ -293,6 +300,11 @@ class _KeptInJournal:
                 return None
         staying = {*paths, *state.void_checkpoints}  # A rewind may yet be undone, also on another machine.
         return _Wanted(self._position, staying, found, [path for path in vital if path in found], best, can_resume)
+
+    @property
+    def void(self) -> set[str]:
+        """The paths of those that a rewind has made void."""
+        return self._state.void_checkpoints
 
     def forget(self, path: str) -> None:
         """Read that checkpoint's manifest again next time."""

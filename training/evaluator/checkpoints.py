@@ -125,7 +125,7 @@ class _Saves:
             self._is_down = True
 
     def _next_after(self, after: int) -> tuple[int, Path] | None:
-        expected = self._folder.expected_checkpoints(self._state.checkpoints)
+        expected = self._folder.expected_checkpoints(self._state.checkpoints, self._state.void_checkpoints)
         step = min((step for step in expected if step > after), default=None)
         return None if step is None else (step, self._path / expected[step])
 

@@ -392,3 +392,10 @@ def test_a_plain_write_that_the_store_refuses_as_a_conflict_is_made_again(s3, en
     assert s3.all_keys() == s3.named_keys()
     assert restore(s3.url, model=(model := Model())).step == model.weights == 2
     reports()
+
+
+def test_a_config_that_the_script_has_written_takes_no_secret_along(s3):
+    run, _ = quiet_run(dir="run", mirror=s3.url, monitor=None, params={"api_key": "dummy-abcdef-123"})
+    with run:
+        (run.dir / "config.yaml").write_text(f"api_key: {run.params['api_key']}")
+    assert not [key for key in s3.all_keys() if b"dummy-abcdef" in s3.bucket().read(key)[0]]
