@@ -6,7 +6,7 @@ import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -60,6 +60,8 @@ class NotifyTracker(ResultTracker):
 
     def write(self, event: Event) -> None:
         self._state.note(event)
+        if type(event) in (RunEnded, *_NEWS) and self._commission and (run := self._state.started) and run.dir:
+            self._state.started = replace(run, dir=self._commission.anchor.path)  # It may have been moved.
         if type(event) is RunStarted:
             self._earlier_end = _last_end_in(event)
             if event.dir is None and self._urls:
@@ -72,7 +74,8 @@ class NotifyTracker(ResultTracker):
                 self._hand_over(started, event)
         elif type(event) is RolledBack or (type(event) is AlertRaised and not event.is_told):
             if self._commission and self._errand and _NEWS[type(event)] in self._when:
-                message = _news(event, self._errand.run, self._errand.where)
+                where = _folder_line(self._state.started and self._state.started.dir, self._state.job)
+                message = _news(event, _run_in_words(self._state), where)
                 self._errand.news.append(message)
                 self._commission.tell(_Notifying.announce, message)
         elif type(event) in (StepEnded, CheckpointSaved):
@@ -187,6 +190,8 @@ class _Notifying(Errand[int]):
             for event, position in skim(self._folder / JOURNAL_NAME, latest=FREQUENT):
                 seen.note(event, position)
         state = seen.state
+        if state.started is not None and self.started.dir is not None:
+            state.started = replace(state.started, dir=self._folder)  # The journal names that of the first job.
         if state.is_visited:
             state.status, state.stop, state.ended = "running", None, None
         if state.outcome in self.when:

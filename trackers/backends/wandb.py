@@ -140,7 +140,7 @@ class WandbTracker(ResultTracker):
             id=run.id,
             resume="allow" if stores_resume or not offline else None,
             reinit="create_new",
-            name=(self._sifter.name if is_visit else run.name) or output_folder(run).name,
+            name=self._sifter.name or (None if is_visit else run.name) or output_folder(run).name,
             tags=None if is_visit else self._tags_of(run),
             dir=folder,
             # wandb would otherwise redirect stdout, and print a summary of its own.
@@ -153,7 +153,7 @@ class WandbTracker(ResultTracker):
         self._view = f"{sync}*-{run.id}*" if offline else wandb_run.url
 
     def _tags_of(self, run: RunStarted) -> list[str]:
-        tags = {**run.tags, **self._sifter.set_tags}
+        tags = {**(self._sifter.job_tags if self._sifter.started else run.tags), **self._sifter.set_tags}
         return [*self._tags, *(f"{key}={text}"[:64] for key, text in tags.items() if text is not None)]
 
     def _store(self, wandb_run: Any, event: Event) -> None:
@@ -173,6 +173,8 @@ class WandbTracker(ResultTracker):
             case RunResumed() if (run := self._run_started) is not None:
                 wandb_run.name = run.name or output_folder(run).name
                 wandb_run.tags = self._tags_of(run) or wandb_run.tags
+                outdated = ("stop_reason", "stop_step", "stop_message", "error")
+                wandb_run.summary.update({f"resultbus/{name}": None for name in outdated})
                 _summarise(wandb_run, checkpoints=sorted(self._sifter.checkpoints))
             case CheckpointSaved() | CheckpointDeleted():
                 _summarise(wandb_run, checkpoints=sorted(self._sifter.checkpoints))

@@ -110,3 +110,10 @@ def test_a_script_that_crashes_without_closing_its_run_still_sends(webhook):
     Path("train.py").write_text(f"import resultbus\nresultbus.start({{'trackers': [{webhook.entry}]}})\n1 / 0")
     subprocess.run([sys.executable, "train.py"], capture_output=True)
     assert titles(webhook) == ["Run run_1 failed"]
+
+
+def test_it_names_the_folder_where_that_is_now(webhook):
+    with start({"dir": "old", "trackers": [webhook.entry]}) as run:
+        Path("old").rename("new")
+    assert titles(webhook) == ["Run new finished"]
+    assert f"Folder: {run.dir}" in webhook.messages[0]["message"]

@@ -8,7 +8,7 @@ import wandb
 
 from resultbus.listeners import attach
 from resultbus.trackers import WandbTracker
-from resultbus.training import start
+from resultbus.training import reopen, start
 from support import heard_on, readers, run_python, train
 
 pytestmark = pytest.mark.heavy
@@ -75,3 +75,24 @@ def test_the_values_after_the_end_share_one_start_of_wandb(ending):
     """)
     assert len(list(Path("wb").rglob("*.wandb"))) == 2
     assert readers.from_wandb("wb").series["test"] == [(1, 1), (2, 2), (3, 3)]
+
+
+def test_a_later_job_clears_the_earlier_error_and_a_reopening_keeps_its_tags():
+    config = {"dir": "run", "resume": True, "trackers": ["wandb"]}
+    with pytest.raises(KeyError), start(config | {"tags": {"a": "1"}}):
+        raise KeyError
+    train([2, 1], tags={"a": "2", "b": "3"}, **config)
+    reopen("run").end_run()
+    records = list(readers.wandb_records("run"))
+    items = [item for record in records for item in record.summary.update]
+    errors = [item.value_json for item in items if (item.key or "/".join(item.nested_key)) == "resultbus/error"]
+    assert errors == ['"KeyError"', "null"]
+    assert list([record.run for record in records if record.HasField("run")][-1].tags) == ["a=2", "b=3"]
+
+
+def test_a_late_value_keeps_the_name():
+    with WandbTracker(dir="wb") as tracker:
+        tracker.start_run("mine")
+    tracker.log_metrics({"test": 1})
+    tracker.flush()
+    assert [record.run for record in readers.wandb_records("wb") if record.HasField("run")][-1].display_name == "mine"
