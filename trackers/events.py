@@ -484,7 +484,7 @@ class RunStopped(Event):
     requested: bool = False
 
     def __post_init__(self) -> None:
-        _mask(self, redact_message, "message")
+        _mask(self, redact_message, "reason", "message")
 
 
 @dataclass(frozen=True, slots=True)

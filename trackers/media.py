@@ -145,7 +145,8 @@ class Table(BaseModel):
     @classmethod
     def of(cls, value: Any) -> "Table":
         """Raises `InvalidValueError`."""
-        if hasattr(value, "columns") and len(getattr(value, "shape", ())) == 2:
+        is_frame = hasattr(value, "itertuples") or hasattr(value, "rows")
+        if is_frame and hasattr(value, "columns") and len(getattr(value, "shape", ())) == 2:
             _require_at_most(MOST_CELLS, max(value.shape[0], 1) * max(value.shape[1], 1), "cells")
             columns, rows = _of_pandas(value) if hasattr(value, "itertuples") else (value.columns, value.rows())
         elif isinstance(value, Sequence) and not isinstance(value, str | bytes):
@@ -270,6 +271,8 @@ def _finite_pieces(array: Any) -> Iterator[Any]:
 
 
 def _on_the_host(value: Any) -> Any:
+    if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())) and value.mask.any():
+        return value.astype("float64").filled(math.nan)
     if not _is_of_torch(value):
         return value
     if type(value) in (list, tuple):

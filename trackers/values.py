@@ -16,6 +16,7 @@ from ..common.errors import InvalidValueError
 from ..common.limits import LONGEST_KEY, MOST_VALUES
 from ..common.oversize import note_for, to_limited
 from ..common.plain import CYCLE, MAX_DEPTH, Walker, as_mapping, to_plain, to_text
+from ..common.secrets import HIDDEN, is_secret
 from .events import FrozenDict
 
 # Every backend stores a step as a signed 64-bit integer.
@@ -65,7 +66,8 @@ def to_metrics(
             number = value if type(value) is float else float(_scalar(value))
         except Exception:  # Array libraries raise errors of their own.
             wanted = f"not a number or a one-element tensor{_better_call(value)}"
-            refused[key] = f"{key!r} is {ONE_PART if is_one_part(value) else f'{describe(value)}, {wanted}'}"
+            shown = describe(HIDDEN if is_secret(key, value) else value)
+            refused[key] = f"{key!r} is {ONE_PART if is_one_part(value) else f'{shown}, {wanted}'}"
             continue
         if not key:
             refused[key] = f"the value {number} has an empty key"

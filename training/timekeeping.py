@@ -81,9 +81,8 @@ class Timekeeper:
         """Log the seconds by stage as metrics, at the end of a job."""
         if self.timers:
             self._record()
-            self._tracker.log_metrics(
-                self.timers[0].state_dict()["seconds"], step, prefix=TIME_PREFIX.removesuffix("/")
-            )
+            seconds = self.timers[0].state_dict()["seconds"]
+            self._tracker.log_metrics(seconds, step, prefix=TIME_PREFIX.removesuffix("/"))
 
     def _record(self) -> None:
         if self.timers:

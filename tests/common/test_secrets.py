@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from resultbus.common import secrets
 from resultbus.common.errors import ConfigError, JournalError, ResultbusWarning, report, warn
 from resultbus.common.secrets import redact, redact_command, redact_message, without_secrets
-from resultbus.trackers import MemoryTracker
+from resultbus.trackers import InvalidValueError, MemoryTracker, RunStopped
 
 RANDOM = "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6q7"
 HASH = "9f86d081884c7d659a2feaa0c55ad015a3bf4f1b"
@@ -290,3 +290,9 @@ def test_a_command_in_a_param(text):
 def test_the_working_folder_is_no_password(folder):
     params = {"pwd": folder, "data": f"{folder}/data"}
     assert logged(params) == params
+
+
+def test_a_stops_reason_and_a_refused_metric_are_masked():
+    assert RunStopped(1, "password=dummy-99", "").reason == "password=***"
+    with pytest.raises(InvalidValueError, match=r"'password' is '\*\*\*'"):
+        MemoryTracker().log_metrics({"password": "dummy-abcdef-99"})

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from resultbus.trackers import InvalidValueError, JournalError, JournalTracker, MemoryTracker
+from resultbus.trackers.media import Histogram
 from support import INF, NAN, quiet_run, read_journal
 from support.media import PIXELS, pixels_of
 
@@ -225,3 +227,13 @@ def test_a_large_file_is_copied_and_is_not_held_in_memory():
     Path("model.tar.gz").unlink()
     assert event.path.endswith(".tar.gz")
     assert Path("run", event.path).read_bytes() == data
+
+
+def test_masked_numbers_are_left_out_of_a_histogram():
+    histogram = Histogram.of(np.ma.array([1.0, 2, -9999], mask=[0, 0, 1]))
+    assert (histogram.min, histogram.not_finite) == (1, 1)
+
+
+def test_a_table_of_an_unknown_kind_is_refused():
+    with pytest.raises(InvalidValueError):
+        MemoryTracker().log_table("k", SimpleNamespace(columns=[[1]], shape=(1, 1)))
