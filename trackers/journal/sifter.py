@@ -7,7 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...common.errors import JournalError
-from ..events import SUPERSEDED, CheckpointDeleted, Event, RunEnded, RunResumed, RunStarted, RunStopped
+from ..events import (
+    SUPERSEDED,
+    CheckpointDeleted,
+    Event,
+    RunEnded,
+    RunResumed,
+    RunStarted,
+    RunStopped,
+    RunTagged,
+    frozen,
+)
 from .format import JOURNAL_NAME, skim
 from .state import NEVER_HELD, RunState
 
@@ -72,3 +82,5 @@ class Sifter(RunState):
         if type(event) is RunResumed:  # The job may have pruned while this was held.
             event = replace(event, checkpoints=tuple(sorted(self.checkpoints.items())))
         self._counted.append(event)
+        if type(event) is RunStarted and self.set_tags and not self._follows_jobs:  # They win over this job's too.
+            self._counted.append(RunTagged(frozen(self.set_tags), time=event.time))

@@ -1,1 +1,1 @@
-"""The MLflow backend. Only a tracker that is built imports the modules here that import mlflow."""
+"""The MLflow backend. Only `store`, `sender` and `remote_run` import mlflow, so they are imported late."""

@@ -16,7 +16,7 @@ from urllib.parse import quote, urlsplit
 from ....common.errors import ConfigError, require_extra
 from ....common.files import require_writable
 from ....common.process import command
-from ....common.secrets import HIDDEN, may_stand_for
+from ....common.secrets import HIDDEN, may_stand_for, redact
 from ....common.settings.masked import MASKED_SETTING
 from ....common.versions import check_version
 from ...journal.sweep import levels_in_multirun
@@ -135,7 +135,7 @@ def view(uri: str, find_state: Callable[[], Mapping[str, Any]]) -> str:
     """The address of the page of the run in a destination's state, or the command that serves it."""
     is_served = urlsplit(uri).scheme in ("http", "https")
     if not is_served and not uri.startswith("databricks"):
-        return command("mlflow", "ui", "--backend-store-uri", uri)
+        return command("mlflow", "ui", "--backend-store-uri", redact(uri))  # Quoting could hide its password.
     state = find_state()
     run_id = state.get("run_id")
     workspace = state.get("workspace", DEFAULT_WORKSPACE)

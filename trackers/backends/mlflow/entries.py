@@ -30,6 +30,7 @@ from ...events import (
     RunEnded,
     RunRenamed,
     RunResumed,
+    RunStarted,
     RunStopped,
     RunTagged,
 )
@@ -109,6 +110,8 @@ class Translator:
                 self.set_tags({NAME_TAG: event.name})
             case RunTagged():
                 self.set_tags({key: text or "" for key, text in event.tags.items()})  # A batch cannot delete one.
+            case RunStarted():  # A job that finds the training done has no resume that counts.
+                self._clear_own_tags("error")
             case RunResumed():
                 self._add_resume(event)
             case MonitorUpdated() if event.best_step is not None:
@@ -129,6 +132,11 @@ class Translator:
         for key, text in tags.items():
             parts = [text[start : start + _TAG_LIMIT] for start in range(0, len(text) or 1, _TAG_LIMIT)]
             names = [self._key(key), *(valid_key(f"{key}.{number}") for number in range(2, len(parts) + 1))]
+            while len(self._tags.get(names[-1], "")) == _TAG_LIMIT:  # The text that it replaces may be longer.
+                if (rest := valid_key(f"{key}.{len(names) + 1}")) not in self._tags:
+                    break
+                names.append(rest)
+                parts.append("")
             for name, part in zip(names, parts, strict=True):
                 if self._tags.get(name) != part:
                     self._tags[name] = self._new_tags[name] = part
@@ -181,7 +189,7 @@ class Translator:
         if event.kind in ("image", "histogram"):
             self.set_tags({"mlflow.loggedImages": "True"})
         elif event.kind == "table":
-            path = _artifact_path(event)
+            path = artifact_path(event)
             with suppress(ValueError, TypeError, KeyError):  # Somebody else has set it.
                 listed = json.loads(self._tags.get(_TABLES_TAG, "[]"))
                 others = [each for each in listed if posixpath.dirname(each["path"]) != posixpath.dirname(path)]
@@ -193,11 +201,13 @@ class Translator:
         # MLflow cannot delete points. This says which ones were made void, by their timestamps.
         since, until = round(event.void_since * 1000), round(event.time * 1000)
         void = f"what the loop logged after step {event.step or 0}, at timestamps from {since} to {until}"
-        outdated = ("resultbus.stop_reason", "resultbus.stop_step", "resultbus.stop_message", "resultbus.error")
-        self.set_tags({name: "" for name in outdated if name in self._tags})
+        self._clear_own_tags("stop_reason", "stop_step", "stop_message", "error")
         if event.void_since < event.time:  # An export has left them out.
             self.set_tags({f"resultbus.void.{until}": void})
         self._set_checkpoints(step for step, _ in event.checkpoints)
+
+    def _clear_own_tags(self, *names: str) -> None:
+        self._set_own_tags(**{name: "" for name in names if f"resultbus.{name}" in self._tags})
 
     def _set_checkpoints(self, steps: Iterable[int]) -> None:
         self._checkpoints[:] = sorted(steps)
@@ -280,7 +290,7 @@ def in_requests(entries: list[Entry], most_bytes: Callable[[], int]) -> Iterator
 def upload_media(artifacts: Any, event: MediaLogged) -> None:
     """Store `event` in a run's artifact repository. Raises `JournalError` if its content is lost."""
     with tempfile.TemporaryDirectory() as folder:
-        content = Path(folder, _artifact_path(event))
+        content = Path(folder, artifact_path(event))
         write_content(event, content)
         if event.kind == "file":  # A local store keeps the permissions of one file, and not those in a folder.
             artifacts.log_artifact(str(content), content.parent.name)
@@ -298,7 +308,7 @@ def upload_media(artifacts: Any, event: MediaLogged) -> None:
         artifacts.log_artifacts(folder)
 
 
-def _artifact_path(event: MediaLogged) -> str:
+def artifact_path(event: MediaLogged) -> str:
     """Where the content goes. It is the same each time, so an upload that is repeated stores nothing twice."""
     if event.kind == "image":
         return f"{_picture_path(event)}.png"

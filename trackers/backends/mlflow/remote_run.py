@@ -33,7 +33,7 @@ from ...journal.format import decode_media, encode
 from ...mirror import fetch_items
 from . import store
 from .address import DEFAULT_WORKSPACE, current_workspace, run_name, sqlite_path
-from .entries import NAME_LIMIT, NAME_TAG, Entry, Translator, upload_media
+from .entries import NAME_LIMIT, NAME_TAG, Entry, Translator, artifact_path, upload_media
 from .sender import Sender, active_run
 from .store import in_workspace, without_retries
 
@@ -90,12 +90,12 @@ class RemoteRun:
         latest = next((event for event in reversed(events) if type(event) in (RunStarted, RunEnded)), None)
         translator, sender = self._open or self._open_run(started)
         self._open = None  # After a failure nobody knows what arrived, so they are made anew from what the server has.
-        if started is not None:
-            name = started.name or self._to.settings["run_name"]
-            translator.set_tags({**started.tags, **self._tags(), **({NAME_TAG: name} if name else {})})
         for event in events:
             translator.add(event)
-            if type(event) is JobDescribed:
+            if type(event) is RunStarted:
+                name = event.name or self._to.settings["run_name"]
+                translator.set_tags({**event.tags, **self._tags(), **({NAME_TAG: name} if name else {})})
+            elif type(event) is JobDescribed:
                 translator.set_tags(self._tags_of_job(event))
         self._send(sender, translator.take())
         self._upload_media([event for event in events if type(event) is MediaLogged])
@@ -157,18 +157,20 @@ class RemoteRun:
 
     def _upload_media(self, events: list[MediaLogged]) -> None:
         """Upload these and those that wait. Artifacts have their own store, whose failure holds up no metric."""
-        waiting = dict.fromkeys([*self._to.state.get("media", []), *(encode(event).decode() for event in events)])
+        earlier = [decode_media(line.encode(), self._to.folder) for line in self._to.state.get("media", [])]
+        # Of those that go to one path only the latest, since a failure changes their order.
+        waiting = {artifact_path(event): event for event in [*earlier, *events]}
         if not waiting:
             return
         try:
             artifacts = store.artifacts_of(self._client, self._to.state["run_id"])
-            for line in list(waiting):
-                waiting[line] = waiting.pop(line)  # To the end, so that one which always fails holds up no other.
-                self._upload_one(artifacts, decode_media(line.encode(), self._to.folder))
-                del waiting[line]
+            for path in list(waiting):
+                waiting[path] = waiting.pop(path)  # To the end, so that one which always fails holds up no other.
+                self._upload_one(artifacts, waiting[path])
+                del waiting[path]
         except Exception as error:  # The clients of the clouds raise errors of their own.
             self.why_media_wait = f"it fails on an upload: {in_words(error)}"
-        lines = list(waiting)
+        lines = [encode(event).decode() for event in waiting.values()]
         for _ in lines[:-_MOST_MEDIA_WAITING]:
             self._skip(f"uploads until {_MOST_MEDIA_WAITING:,} were waiting", self.why_media_wait, "too many media")
         self._to.state["media"] = lines[-_MOST_MEDIA_WAITING:]

@@ -1,5 +1,7 @@
 import subprocess
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import mlflow
 import pytest
@@ -7,11 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric
 
-from resultbus.trackers import ConfigError, MLflowTracker
-from resultbus.trackers.backends.mlflow.entries import valid_key
+from resultbus.trackers import ConfigError, MLflowTracker, ResultbusError
+from resultbus.trackers.backends.mlflow.entries import Translator, valid_key
 from resultbus.training import restore
 from resultbus.training.verifying import verify
 from support import Model, python_command, quiet_run, readers, run_python, skip_before, train
+from support.cli import resultbus
+from support.mlflow_runs import deliver, only_run
 from support.servers import MLFLOW_STORE
 
 pytestmark = pytest.mark.heavy
@@ -223,3 +227,60 @@ def test_creating_a_store_leaves_the_scripts_logging_alone():
         logging.info("still here")
     """)
     assert "still here" in Path("train.log").read_text()
+
+
+def offline(uri, **config):
+    tracker = {"type": "mlflow", "tracking_uri": uri, "experiment": "e", "offline": True}
+    return {"dir": "run", "resume": True, "trackers": tracker} | config
+
+
+def test_a_password_that_a_shell_must_quote_is_masked(capsys, reports):
+    tracker = {"type": "mlflow", "tracking_uri": "postgresql://me:my'dummy-pw@127.0.0.1/db", "offline": True}
+    train([1], dir="run", trackers=["console", tracker])
+    assert "dummy-pw" not in Path("run/journal.jsonl").read_text() + capsys.readouterr().out
+    reports()
+
+
+def test_the_latest_version_of_a_file_wins_after_a_failed_upload(sqlite_uri, reports):
+    Path("in the way").touch()
+    readers.client(sqlite_uri).create_experiment("e", Path("in the way").absolute().as_uri())
+    with quiet_run(**offline(sqlite_uri, monitor=None))[0] as run:
+        for text in ("old", "new"):
+            Path("notes.txt").write_text(text)
+            run.log_file("notes.txt")
+    with pytest.raises(ResultbusError, match="fails on an upload"):
+        deliver("run")
+    Path("in the way").unlink()
+    deliver("run")
+    assert readers.artifacts(sqlite_uri, only_run(sqlite_uri, "e")[0].info.run_id) == {"files/notes.txt": b"new"}
+    reports()
+
+
+def test_a_later_job_gives_its_name_and_tags_but_those_set_by_hand_stay(sqlite_uri, reports):
+    train([3], **offline(sqlite_uri, name="first", tags={"phase": "1", "verdict": "open"}))
+    resultbus("tag", "run", "verdict=keep")
+    train([3, 2], **offline(sqlite_uri, name="second", tags={"phase": "2", "verdict": "open"}))
+    deliver("run")
+    run, _ = only_run(sqlite_uri, "e")
+    assert (run.info.run_name, run.data.tags["phase"], run.data.tags["verdict"]) == ("second", "2", "keep")
+    reports()
+
+
+def test_a_job_that_finds_the_training_done_clears_the_error(sqlite_uri, reports):
+    for fails in (True, False):
+        with suppress(MemoryError), quiet_run(**offline(sqlite_uri))[0] as run:
+            for step in run.steps(2):
+                run.log_metrics({"loss": 1 / step})
+            if fails:
+                raise MemoryError
+        deliver("run")
+    remote, _ = only_run(sqlite_uri, "e")
+    assert (remote.info.status, remote.data.tags["resultbus.error"]) == ("FINISHED", "")
+    reports()
+
+
+def test_a_shorter_tag_empties_the_parts_of_a_longer():
+    translator = Translator(SimpleNamespace(params={}, tags={}, _metric_objs=[]), [], set())
+    for text in ("a" * 17000, "b"):
+        translator.set_tags({"note": text})
+    assert {entry.key: entry.value for entry in translator.take()} == {"note": "b", "note.2": "", "note.3": ""}
