@@ -112,7 +112,7 @@ function currentScene() {
     .filter(group => runs.some(run => run.group === group.number));
   const coloured = data.groups.length ? groups : runs;
   giveColours(coloured);
-  for (const each of coloured) each.isHidden = chosen.hidden.has(each.id);
+  for (const each of coloured) each.isHidden = chosen.hidden.has(each.id) && each.colour !== GREY;
   for (const run of data.groups.length ? runs : []) {
     const {id, colour, isHidden} = groups.find(group => group.number === run.group) ?? {colour: GREY};
     Object.assign(run, {id, colour, isHidden});

@@ -211,3 +211,13 @@ def test_a_live_run_is_replayed_again_even_if_nothing_follows_its_last_values():
     version = run.version
     run.refresh(final=False)
     assert run.version == version
+
+
+def test_a_hidden_run_that_loses_its_colour_comes_back(report):
+    for fold in range(9):
+        finished(1, fold)
+    tab = report("runs")
+    tab.type(RUNS, "fold=8")
+    tab.click(".legendtoggle")
+    tab.type(RUNS, "")
+    wait_for(lambda: "1-8" in lines(tab.look()))
