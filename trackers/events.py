@@ -5,6 +5,7 @@ is read from the journal of an earlier release.
 """
 
 import os
+import re
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ SYSTEM_PREFIX = "system/"
 """The keys of `system_metrics` begin with this."""
 TIME_PREFIX = "time/"
 """And those of a timer's totals with this."""
+_OF_A_SAMPLE = re.compile(rf"{SYSTEM_PREFIX}(cpu|system|process|disk|gpu_\d+)_\w+_(percentage|megabytes|watts)")
 
 DIVERGENCE = "divergence"
 BLOWUP = "blowup"
@@ -561,6 +563,11 @@ def facts_of(job: JobDescribed) -> dict[str, str]:
         "versions": ", ".join(f"{name} {version}" for name, version in job.versions.items()),
     }
     return {name: fact for name, fact in facts.items() if fact}
+
+
+def is_system_sample(event: Event) -> bool:
+    """Whether `event` is one of `system_metrics`. A script may have keys of its own under the same prefix."""
+    return type(event) is MetricsLogged and bool(event.metrics) and all(map(_OF_A_SAMPLE.fullmatch, event.metrics))
 
 
 def is_of_script(key: str) -> bool:

@@ -74,3 +74,13 @@ def test_what_cannot_be_reopened_is_refused():
     with reopen("run"), pytest.raises(ConfigError, match="another job is running"):
         quiet_run(dir="run", resume=True)
     assert not Path("nowhere").exists()
+
+
+@pytest.mark.heavy
+def test_it_gives_a_backend_back_the_last_jobs_points():
+    train([3, 2], dir="run", trackers="tensorboard")
+    shutil.rmtree("run/tensorboard")
+    for _ in range(2):
+        with reopen("run") as run:
+            run.log_metrics({"test": 1})
+    assert readers.from_tensorboard("run/tensorboard").series["loss"] == [(1, 3), (2, 2)]

@@ -7,7 +7,8 @@ import pytest
 
 from resultbus.trackers import MetricsLogged
 from resultbus.training import start
-from support import Model, read_journal, readers, wait_for
+from support import Model, read_journal, readers, train, wait_for
+from support.cli import resultbus
 
 CPU = "system/cpu_utilization_percentage"
 THREE_GPUS = "echo '0, 99, 1, 1, GPU-aa-0'; echo '1, 50, 1, 1, GPU-bb-1'; echo '2, 7, 1, 1, GPU-cc-2'"
@@ -77,3 +78,19 @@ def test_tensorboard_keeps_each_sample_of_each_job():
     assert steps == sorted(set(steps))
     assert len(steps) == len(samples_in("run")) >= 12
     assert series["system/queue"] == [(1, 1), (2, 2), (3, 3)]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("key", ["system/cpu_utilization", "system/gpu_0_peak_megabytes"])
+def test_a_scripts_own_call_is_no_sample(capsys, key):
+    train([{key: 5, "loss": 1}], dir="run", trackers=["console", "tensorboard"])
+    assert f"{key} 5" in capsys.readouterr().out
+    assert readers.from_tensorboard("run/tensorboard").series["loss"] == [(1, 1)]
+
+
+@pytest.mark.heavy
+def test_an_export_counts_from_the_runs_start():
+    with start({"dir": "run", "trackers": ["memory"], "system_metrics": 0.02}) as run:
+        await_samples(run, 2)
+    resultbus("export", "run", "--to", "tensorboard", "-o", "tb")
+    assert readers.from_tensorboard("tb").series[CPU][-1][0] < 600_000

@@ -88,6 +88,8 @@ def events_since(time: float | None, run: RunStarted, thinning: Thinning) -> Ite
         end = content.rfind(start_of(RunStarted))
         if end <= 0:
             return
+        if content.find(b'"time":%a,' % run.time, end) < 0:  # `reopen` journals no start, so all jobs are before it.
+            end = len(content)
         found = -1 if time is None else content.rfind(b'"time":%a,' % time, 0, end)
         start = content.rfind(b"\n", 0, found) + 1 if found >= 0 else 0
     sifter, thinner = Sifter.at(journal, start), Thinner(thinning)

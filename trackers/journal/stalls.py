@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ...common.durations import format_duration
-from ..events import STALL, SYSTEM_PREFIX, AlertRaised, Event, MediaLogged, MetricsLogged, StepEnded
+from ..events import STALL, AlertRaised, Event, MediaLogged, MetricsLogged, StepEnded, is_system_sample
 from .format import event_in
 from .lines import start_of_line
 from .state import RunState
@@ -35,7 +35,7 @@ class Silence:
 def is_progress(event: Event) -> bool:
     """Whether `event` shows that the script moves on. The system's metrics keep coming while it hangs."""
     if type(event) is MetricsLogged:
-        return not next(iter(event.metrics), "").startswith(SYSTEM_PREFIX)
+        return not is_system_sample(event)
     return type(event) in (StepEnded, MediaLogged)
 
 

@@ -2,11 +2,13 @@
 
 import textwrap
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import islice
 from operator import itemgetter
 
 from ....common.anchor import Place
 from ....common.durations import format_duration
+from ....common.errors import JournalError
 from ....common.plain import param_text
 from ....common.process import short_path
 from ...events import (
@@ -19,8 +21,10 @@ from ...events import (
     MirrorUpdated,
     MonitorUpdated,
     RunEnded,
+    RunResumed,
     RunStarted,
 )
+from ...journal.format import JOURNAL_NAME
 from ...journal.state import RunState
 
 _MOST_STEPS_LISTED = 8
@@ -55,6 +59,11 @@ class Report:
 
     def note(self, event: Event) -> None:
         """Take in anything but metrics."""
+        if type(event) is RunResumed and self._folder:
+            with suppress(OSError, JournalError):  # The resume then takes out the rollbacks that it makes void.
+                earlier, state = RunState.read(self._folder.path / JOURNAL_NAME), self._state
+                state.rollbacks, state.alerts = earlier.rollbacks, earlier.alerts
+                state.slim_checkpoints = earlier.slim_checkpoints
         self._state.note(event)
         match event:
             case MonitorUpdated():

@@ -14,7 +14,6 @@ from ....common.terminal import drop_unwritten, is_terminal, print_lines, termin
 from ...base import ResultTracker
 from ...events import (
     OWN_PREFIX,
-    SYSTEM_PREFIX,
     AlertRaised,
     CheckpointDeleted,
     CheckpointSaved,
@@ -29,6 +28,7 @@ from ...events import (
     RunResumed,
     RunStarted,
     StepEnded,
+    is_system_sample,
 )
 from .progress import ProgressLine
 from .report import Report, laid_out, params_line
@@ -141,7 +141,7 @@ class ConsoleTracker(ResultTracker):
 
     def _show_metrics(self, event: MetricsLogged) -> None:
         keys = list(event.metrics)
-        if keys and keys[0].startswith(f"{SYSTEM_PREFIX}cpu_utilization") and self.thinning.metrics is None:
+        if is_system_sample(event) and self.thinning.metrics is None:
             return  # The run's `system_metrics` are for charts, unless `metrics` asks for them.
         if self._report.loop is None or not self._interval:
             self._report.note_values(event, keys)

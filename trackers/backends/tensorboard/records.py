@@ -13,7 +13,6 @@ from ....common.append_file import Content
 from ....common.errors import JournalError, needs_extra, report
 from ....common.plain import param_text
 from ...events import (
-    SYSTEM_PREFIX,
     CheckpointDeleted,
     CheckpointSaved,
     Event,
@@ -23,19 +22,14 @@ from ...events import (
     RunEnded,
     RunStopped,
     facts_of,
+    is_system_sample,
 )
 from ...media import Histogram, Table
 
 _FLOAT32_RANGE = (1.4e-45, 3.4028235e38)
-_OF_A_SAMPLE = re.compile(rf"{SYSTEM_PREFIX}(cpu|system|process|disk|gpu_\d+)_\w+_(percentage|megabytes|watts)")
 _MOST_ROWS = 1000
 _LINE_BREAK = re.compile(r"\r\n|\r|\n")
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
-
-
-def is_system_sample(event: Event) -> bool:
-    """Whether `event` is one of `system_metrics`. A script may have keys of its own under the same prefix."""
-    return type(event) is MetricsLogged and _OF_A_SAMPLE.fullmatch(next(iter(event.metrics), "")) is not None
 
 
 class Records:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
+from ....common.anchor import Following
 from ....common.append_file import content_of, cut_off
 from ....common.files import sync_file
 from ...events import (
@@ -24,6 +25,7 @@ from ...events import (
     RunResumed,
     RunStarted,
     RunStopped,
+    is_system_sample,
 )
 from ...journal.format import read_from, skim
 from ...journal.repair import events_since, last_time_before
@@ -32,7 +34,7 @@ from ...journal.state import RunState
 from ...journal.void import Voided, valid_events
 from ...thinning import Thinner, Thinning
 from ...values import STEP_LIMIT
-from .records import Records, is_system_sample
+from .records import Records
 
 OWN_NAME = re.compile(r"events\.out\.tfevents\.[\d.]+\.(?P<run>[0-9a-f]{32})(?P<params>\.params)?")
 """The name of an event file that we have written."""
@@ -45,6 +47,9 @@ _MOST_COPIED_BYTES = 64 << 20
 
 class EarlierJobs:
     """What the jobs before `run` have left in `log_dir`, held against the run's `journal`."""
+
+    _log_dir = Following()
+    _journal = Following()
 
     def __init__(self, log_dir: Path, run: RunStarted, journal: Path, records: Records) -> None:
         self._log_dir = log_dir

@@ -117,6 +117,7 @@ class TensorBoardTracker(FileTracker):
 
     def _file_for(self, run: RunStarted) -> AppendFile:
         self._records.params = {}
+        self._records.run_began = run.time
         self._earlier_jobs = None
         log_dir = self._given_dir or output_folder(run) / "tensorboard"
         name = f"events.out.tfevents.{run.time:017.6f}.{os.getpid()}.{run.id}"

@@ -201,3 +201,13 @@ with ConsoleTracker(interval=0) as tracker:
 assert os.path.sameopenfile(written, 1)
 """
     assert run_python(script, env=os.environ | {"PYTHONUNBUFFERED": ""}).stderr == ""
+
+
+def test_the_summary_has_the_rollbacks_and_alerts_of_earlier_jobs(capsys):
+    recover = {"when": {"type": "early_stopping", "patience": 2}, "lr_factor": 1}
+    alert = {"type": "divergence", "threshold": 50}
+    for values in ([3, 2, 99, 99, 1], [3, 2, 99, 99, 1, 0.5]):
+        train(values, dir="run", resume=True, trackers="console", recover=recover, alert=alert)
+        output = capsys.readouterr().out
+        assert output.count("at step 4 to 2, by early_stopping") == 1
+        assert "divergence at step 3" in output

@@ -101,3 +101,12 @@ def test_where_too_many_points_would_have_to_be_copied_none_is_purged_that_is_va
     loaded = in_both_loaders()
     assert loaded["train"] == EXPECTED["train"]
     assert set(loaded["loss"]) > set(EXPECTED["loss"])
+
+
+def test_in_a_folder_that_moves_before_the_loop():
+    job(1, leaves_in=5)
+    with quiet_run(dir="run", resume=True, trackers="tensorboard", monitor=None)[0] as run:
+        Path("run").rename("moved")
+        for _ in run.steps(6):
+            run.log_metrics({"loss": 2})
+    assert readers.from_tensorboard("moved/tensorboard").series["loss"] == EXPECTED["loss"]
