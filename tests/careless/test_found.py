@@ -11,7 +11,8 @@ import pytest
 from resultbus import restore, start
 from resultbus.listeners import read_runs
 from resultbus.policies import replay
-from resultbus.trackers import MetricsLogged, RolledBack, StepError
+from resultbus.trackers import MetricsLogged, ResultbusWarning, RolledBack, StepError
+from resultbus.training import CheckpointError
 from support.cli import resultbus
 
 MONITOR = {"metric": "loss", "mode": "min"}
@@ -301,7 +302,8 @@ def test_a_step_that_was_cut_short_is_saved_even_after_a_loop_without_steps():
             for step in run.steps(1):
                 train(run, step, 1)
                 assert 1 / 0
-        assert not list(run.steps(1))
+        with pytest.warns(ResultbusWarning, match="has no steps"):
+            assert not list(run.steps(1))
     assert (run.best, best_weights()) == ((1, 1), 1)
 
 
@@ -526,3 +528,14 @@ def test_replay_knows_the_start_that_a_killed_job_has_saved():
     with training(recover=ON_PLATEAU, resume=True) as run:
         own_loop(run, [2.0])
     assert rollbacks(run) == [(1, 0, 1)]
+
+
+def test_a_best_that_is_trained_again_without_a_score_is_no_best():
+    with training(checkpoints=EACH_STEP | {"keep": {"type": "last", "keep": 2}}) as run:
+        run.end_step(1)
+        own_loop(run, [1.0], first=2)
+        run.restore(1)
+        train(run, 2)
+        run.end_step(2)
+    with pytest.raises(CheckpointError, match="ranked no checkpoint"):
+        best_weights()

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from resultbus.policies import EarlyStopping, Stop
-from resultbus.trackers import InvalidValueError, MetricsLogged, RunStopped
+from resultbus.trackers import InvalidValueError, MetricsLogged, ResultbusWarning, RunStopped
 from support import LOSS, NAN, kept, quiet_run, readers, train
 
 PATIENCE_1 = [{"type": "early_stopping", "patience": 1}]
@@ -97,7 +97,7 @@ def test_in_a_loop_of_the_users_own_evaluating_restored_weights_changes_nothing_
 
 def test_a_stopped_or_finished_run_trains_no_more_but_a_longer_loop_counts_on():
     run, _ = quiet_run(stop=PATIENCE_1)
-    with run:
+    with run, pytest.warns(ResultbusWarning, match=r"steps\(2\) has no steps"):  # noqa: PT031
         trained = []
         for last in (2, 2, 9, 20):
             trained.append([step for step in run.steps(last) if not run.log_metrics({"loss": abs(step - 3)})])

@@ -512,6 +512,8 @@ class RunState:
         self.slim_checkpoints.pop(event.path, None)  # The name may be that of one which was removed by hand.
         if event.is_best:
             self.best_checkpoint = event.path
+        elif event.path == self.best_checkpoint:  # The step was trained again, and other weights have its name now.
+            self.best_checkpoint = None
         # In an earlier release, a loop of the user's own announced no start. This shows that it has trained on.
         if self.divergence is not None and event.step > self.divergence.step:
             self.divergence = self.inherited_divergence = None
