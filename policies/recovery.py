@@ -40,8 +40,8 @@ class Recovery(Stopper):
         self.when = list(when)
         self.rollbacks: list[RolledBack] = []
         """Those whose steps have not been trained again since. Each has used up an attempt."""
-        self.find_saved: Callable[[], Saved] = dict
-        """Whoever saves the checkpoints sets this."""
+        self.find_saved: Callable[[int], Saved] = lambda _: {}
+        """The checkpoints at the end of a step. Whoever saves them sets this."""
         self._rankings = rankings
         self._suspecting = [each for each in self.when if isinstance(each, SuspectsTrouble)]
         tracker.bus.subscribe(self._hear_rollback, RolledBack)
@@ -83,7 +83,7 @@ class Recovery(Stopper):
         return None
 
     def _remedy(self, trigger: Any, stop: Stop) -> Rollback | Stop | None:
-        attempt, step, saved = len(self.rollbacks) + 1, stop.step, self.find_saved()
+        attempt, step, saved = len(self.rollbacks) + 1, stop.step, self.find_saved(stop.step)
         if attempt > self.config.attempts:
             return _with_remark(stop, f"No attempt is left, after {counted(len(self.rollbacks), 'rollback')}.")
         onset = step if stop.onset is None else stop.onset

@@ -132,7 +132,7 @@ class Replayer:
         self._next_rollback: RolledBack | None = None
         self._owes_save = self.policies.recovery is not None
         if self.policies.recovery is not None:
-            self.policies.recovery.find_saved = lambda: self._saved
+            self.policies.recovery.find_saved = lambda _: self._saved
 
     @property
     def has_stopped(self) -> bool:

@@ -539,3 +539,12 @@ def test_a_best_that_is_trained_again_without_a_score_is_no_best():
         run.end_step(2)
     with pytest.raises(CheckpointError, match="ranked no checkpoint"):
         best_weights()
+
+
+def test_the_weights_that_a_rollback_loads_get_no_score_of_a_step_that_was_saved_before_its_evaluation():
+    with training(recover=ON_NAN) as run:
+        for step in run.steps(2):
+            train(run, step)
+            run.checkpoint(step, force=True)
+            run.log_metrics({"loss": 1 / step, "error": math.nan if step == 2 else 1})
+    assert (run.best, best_weights(), rollbacks(run)) == ((1, 1), 1, [(2, 1, 1)])

@@ -18,7 +18,7 @@ from ...common.plain import to_plain
 from ...common.terminal import showing_progress
 from ...listeners.selection import MissingMetricError, closest_keys
 from ...policies.decide import PolicySet
-from ...policies.keepers import NO_STEPS
+from ...policies.keepers import NO_STEPS, Saved
 from ...trackers.base import ResultTracker
 from ...trackers.events import (
     CheckpointDeleted,
@@ -105,7 +105,7 @@ class CheckpointManager:
         if self._ranks.is_main:  # Also in a new run: a power cut may have taken the whole journal of the last one.
             store.clear_leftovers()
         if policies.recovery is not None:
-            policies.recovery.find_saved = lambda: self._inventory.circumstances(self._inventory.steps())
+            policies.recovery.find_saved = self._saved_for_good
 
     # What there is
 
@@ -176,10 +176,19 @@ class CheckpointManager:
         return self._has_new_value(taken) or (taken.score is None and has_logged)
 
     def must_save_again(self, step: int) -> bool:
+        """Whether `step` has to take the place of checkpoints that no longer count, or of its own outdated one."""
+        replaces = bool(self._inventory.replaced) and self._rules is not None and self._inventory.in_flight() is None
+        return replaces or self._is_outdated(step)
+
+    def _saved_for_good(self, step: int) -> Saved:
+        """Without an outdated one of `step`. A rollback would spare its score, and its own weights would get that."""
+        return self._inventory.circumstances(
+            [each for each in self._inventory.steps() if each != step or not self._is_outdated(step)]
+        )
+
+    def _is_outdated(self, step: int) -> bool:
         """Whether the checkpoint of `step` would rank by a value that other weights have earned, or the reverse."""
         taken = self._taken
-        if self._inventory.replaced and self._rules is not None and self._inventory.in_flight() is None:
-            return True
         if taken is None or taken.step != step or not self._has_new_value(taken):
             return False
         return taken.score is not None or self.best_step == step
