@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -55,7 +56,8 @@ def last_commit():
 def lowest_versions():
     project = tomli.loads((ROOT / "pyproject.toml").read_text())["project"]
     allowed = itertools.chain(project["dependencies"], *project["optional-dependencies"].values())
-    return "".join(f"{line.replace('>=', '==')}\n" for line in allowed if ">=" in line)
+    # A constraint can name no extra.
+    return "".join(re.sub(r"(\[.*\])?>=", "==", line) + "\n" for line in allowed if ">=" in line)
 
 
 def check(python, url, extras, *, lowest):
