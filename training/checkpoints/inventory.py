@@ -73,7 +73,7 @@ class Inventory:
         self.skipped = dict(lineage.skipped)
         self.replaced, self.left_over = list(lineage.discarded), list(lineage.replaced)
         self.requested = set(lineage.requested)
-        self.slim_steps = {step for step, path in lineage.resumed.checkpoints if path in lineage.state.slim_checkpoints}
+        self.slim_steps = set(lineage.slimmed)
 
     def add(self, checkpoint: Checkpoint) -> None:
         """A new step becomes the latest. One that it has already keeps its place."""

@@ -63,6 +63,7 @@ class Lineage:
     that were passed over on the way to it. `replaced` are those that a job was about to delete, since it had saved
     their steps anew or gone back before them. `skipped` has the steps that the loop had jumped over right before each.
     `requested` are the steps of those that the file SAVE has asked for. A rewind has `discarded` some.
+    `slimmed` are the steps of those whose slimming is complete and announced.
     """
 
     journal: Path
@@ -75,6 +76,7 @@ class Lineage:
     skipped: Mapping[int, range] = field(default_factory=dict[int, range])
     requested: Collection[int] = ()
     discarded: Sequence[Checkpoint] = ()
+    slimmed: Collection[int] = ()
 
     @classmethod
     def find(
@@ -115,8 +117,11 @@ class Lineage:
         paths = tuple((step, kept[step].location.relative_to(run_dir).as_posix()) for step in sorted(kept))
         checkpoints = [saved for saved, _ in found if kept.get(saved.step) is saved]
         resumed = RunResumed(latest.step, latest.journal_position, latest.time, paths)
-        requested = [saved.step for saved, each in ancestors if each.is_requested and kept.get(saved.step) is saved]
-        return cls(journal, state, checkpoints, damage, resumed, slim, replaced, skipped, requested, discarded)
+        manifests = {saved.step: each for saved, each in ancestors if kept.get(saved.step) is saved}
+        requested = [step for step, each in manifests.items() if each.is_requested]
+        # A mirror may have given back the whole of one that the journal calls slim.
+        slimmed = [step for step, path in paths if path in state.slim_checkpoints and manifests[step].is_slim]
+        return cls(journal, state, checkpoints, damage, resumed, slim, replaced, skipped, requested, discarded, slimmed)
 
     def events(self) -> Iterator[Event]:
         """What a listener must hear to stand where the run stood at its latest checkpoint."""

@@ -258,3 +258,14 @@ def test_a_step_that_is_trained_again_is_slimmed_again():
             run.end_step(step)
     assert held() == {1: ALL, 2: ["model"], 3: ALL}
     assert [event.step for event in read_journal("run") if type(event) is CheckpointSlimmed] == [2, 2]
+
+
+def test_one_that_is_whole_again_as_from_a_mirror_can_be_gone_back_to():
+    job([1])
+    shutil.copytree("run/checkpoints/step-00000001", "whole")
+    job([1, 2])
+    shutil.rmtree("run/checkpoints/step-00000001")
+    Path("whole").rename("run/checkpoints/step-00000001")
+    recover = {"when": {"type": "early_stopping", "patience": 2}, "lr_factor": 1, "items": ALL}
+    _, items = job([1, 2, 3], recover=recover)
+    assert items["optimizer"].weights == 1
