@@ -91,7 +91,7 @@ class MLflowReader(Reader):
         for (milliseconds, step), group in itertools.groupby(points, _moment):
             calls: list[dict[str, float]] = [{}]
             for _, _, value, key in group:  # A quick loop logs a key several times in one millisecond.
-                if repr(calls[-1].get(key, value)) != repr(value):
+                if key in calls[-1] and repr(calls[-1][key]) != repr(value):
                     calls.append({})
                 calls[-1][key] = value
             yield from (MetricsLogged(FrozenDict(call), step, time=milliseconds / 1000) for call in calls)

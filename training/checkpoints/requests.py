@@ -31,7 +31,7 @@ class SaveRequest:
 
     def close(self) -> None:
         """Remove the file, now that `step` is saved. One that cannot be removed does not ask again."""
-        report(f"step {self.step} is saved, as the file {SAVE_NAME} has asked. Its checkpoint is kept for good")
+        report(f"step {self.step} is saved, as the file {SAVE_NAME} has asked. No keeper deletes its checkpoint")
         self.step, self._is_there = None, False
         try:
             (self._anchor.path / SAVE_NAME).unlink(missing_ok=True)

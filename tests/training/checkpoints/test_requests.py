@@ -41,7 +41,7 @@ def test_the_step_is_saved_once_and_outlasts_the_keepers_of_every_job(loop, back
     checkpoints = RARELY | {"background": background}
     run, model = job(9, [2], loop, checkpoints=checkpoints)
     assert (model.saves, kept(run), SAVE.exists()) == ([2, 4, 8, 9], [2, 9], False)
-    assert reports() == ["resultbus: step 2 is saved, as the file SAVE has asked. Its checkpoint is kept for good"]
+    assert reports() == ["resultbus: step 2 is saved, as the file SAVE has asked. No keeper deletes its checkpoint"]
     assert kept(job(13, loop=loop, checkpoints=checkpoints)[0]) == [2, 13]
 
 
