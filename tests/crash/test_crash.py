@@ -3,6 +3,7 @@ import pytest
 from crash import lost_machines
 from crash.job import is_for_large_models
 from crash.rounds import KINDS, SCENARIOS, CrashTest
+from support import long
 
 pytestmark = pytest.mark.heavy
 
@@ -26,7 +27,7 @@ def mirror_crash_test(crash_test, server_uri, object_store):
     return lost_machines.MirrorCrashTest(crash_test, server_uri, object_store)
 
 
-@pytest.mark.parametrize("kind", lost_machines.KINDS)
+@pytest.mark.parametrize("kind", [long(kind) if "outage" in kind else kind for kind in lost_machines.KINDS])
 def test_a_run_that_loses_its_machine_and_goes_on_from_its_mirror_ends_like_an_unbroken_one(mirror_crash_test, kind):
     number, kinds = lost_machines.KINDS.index(kind), len(lost_machines.KINDS)
     seeds = range(number + kinds * (number % 2), 5000, kinds * SCENARIOS)  # Two scenarios serve all kinds.
